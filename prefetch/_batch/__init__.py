@@ -1,0 +1,1 @@
+"""Pure functions on one batch: leaves, padding, sharding and collation."""

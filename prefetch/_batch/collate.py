@@ -1,0 +1,178 @@
+"""Turns a list of examples into a batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from prefetch._batch import leaves, ragged, tree
+from prefetch._batch.ragged import Concat, Pad
+from prefetch._batch.tree import Path
+
+Mode = str | Pad | Concat
+
+_MODES: dict[str, Mode] = {
+    "stack": "stack",
+    "skip": "skip",
+    "pad": Pad(),
+    "pad2d": Pad(axes=(0, 1)),
+    "padimage": Pad(axes=(1, 2)),
+    "concat": Concat(),
+}
+
+
+class Collate:
+    """Called on a list of examples, gives a batch of the same structure.
+
+    >>> prefetch.Collate()([{"x": [1, 2], "id": "a"}, {"x": [3, 4], "id": "b"}])
+    {'x': array([[1, 2],
+           [3, 4]]), 'id': ['a', 'b']}
+
+    Numbers and arrays are stacked, in a dtype that holds them all. Strings and other objects
+    stay a list.
+
+    Args:
+        guide: Maps a key, dotted when nested, to `"stack"`, `"skip"` (keep a list on the host),
+            `"pad"`, `"pad2d"` (axes 0 and 1), `"padimage"` (axes 1 and 2), `"concat"`, a `Pad`
+            or a `Concat`. Keys that the examples lack are ignored.
+    """
+
+    def __init__(self, guide: Mapping[Any, Mode] | None = None) -> None:
+        if not isinstance(guide, Mapping | None):
+            raise TypeError(
+                f"guide must map keys to modes, not be a {type(guide).__name__}. "
+                "To collate examples, write Collate()(examples)."
+            )
+        self._guide: dict[str, Mode] = {}
+        for key, mode in (guide or {}).items():
+            if not isinstance(mode, Mode) or (isinstance(mode, str) and mode not in _MODES):
+                raise ValueError(
+                    f"The guide gives {key!r} the unknown mode {mode!r}. "
+                    f"Use one of {', '.join(map(repr, _MODES))}, a Pad or a Concat."
+                )
+            self._guide[str(key)] = _MODES[mode] if isinstance(mode, str) else mode
+
+    def __call__(self, examples: Sequence[Any]) -> Any:
+        if len(examples) == 0:
+            raise ValueError("There are no examples to collate. Pass at least one.")
+        return self._field(list(examples), ())
+
+    def __repr__(self) -> str:
+        return f"Collate({self._guide or ''})"
+
+    def _mode(self, path: Path) -> Mode | None:
+        return self._guide.get(_dotted(path)) if self._guide else None
+
+    def _field(self, values: list[Any], path: Path) -> Any:
+        mode = self._mode(path)
+        if mode == "skip":
+            return leaves.Skipped(values)
+        if isinstance(mode, Pad | Concat):
+            raise ValueError(
+                f"{_name(path)} is not an entry of a dict, so there is nowhere to put its "
+                "lengths. Make each example a dict."
+            )
+        first: Any = next((value for value in values if type(value) is not list or value), [])
+        node = None if leaves.is_leaf(first) else tree.split(first)
+        if node is None:
+            return _stack(values, path)
+        tree.check_depth(path)
+        columns = _columns(values, node, path)
+        if not isinstance(first, Mapping):
+            return node.make([self._field(c, (*path, k)) for k, c in zip(node.keys, columns)])
+        entries: dict[Any, Any] = {}
+        for key, column in zip(node.keys, columns):
+            for suffix, field in self._entries(column, (*path, key)).items():
+                if suffix and f"{key}{suffix}" in first:
+                    raise ValueError(
+                        f"Collating {_name((*path, key))} adds '{key}{suffix}', which the "
+                        "examples already have. Rename or remove that field."
+                    )
+                entries[f"{key}{suffix}" if suffix else key] = field
+        return tree.like(first, entries)
+
+    def _entries(self, values: list[Any], path: Path) -> dict[str, Any]:
+        mode = self._mode(path)
+        if isinstance(mode, Pad):
+            return ragged.pad(mode, _name(path), numpy_arrays(values, path))
+        if isinstance(mode, Concat):
+            return ragged.concat(mode, _name(path), numpy_arrays(values, path))
+        return {"": self._field(values, path)}
+
+
+def varying_fields(collate_fn: Any) -> list[str]:
+    """The keys to which `collate_fn`, if it is a `Collate`, may give more than one shape."""
+    guide = collate_fn._guide if isinstance(collate_fn, Collate) else {}
+    return [k for k, m in guide.items() if not isinstance(m, str) and len(ragged.sizes_of(m)) != 1]
+
+
+def numpy_arrays(values: list[Any], path: Path) -> list[np.ndarray[Any, Any]]:
+    arrays = []
+    for i, value in enumerate(values):
+        array = leaves.as_array(list(value) if type(value) is tuple else value, path)
+        if array is None:
+            raise ValueError(
+                f"{_name(path)} is {type(value).__name__} in example {i}, where numbers are "
+                "needed. Give it numbers in every example, or collate it with 'skip'."
+            )
+        # `[]` is float to NumPy, but a batch with no tokens at all must not change dtype.
+        no_dtype = not array.size and isinstance(value, list | tuple)
+        arrays.append(np.asarray(array, np.int64 if no_dtype else None))
+    return arrays
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _name(path: Path) -> str:
+    return f"Field {_dotted(path)!r}" if path else "The data"
+
+
+def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]:
+    """Each child of `first`, across all the examples."""
+    kinds = set(map(type, values))
+    if kinds in ({dict}, {tuple}) and set(map(len, values)) == {len(first.keys)}:
+        try:
+            return [[value[key] for value in values] for key in first.keys]
+        except KeyError:
+            pass  # The slow way names the key.
+    rows = []
+    for i, value in enumerate(values):
+        if (node := tree.split(value)) is None:
+            raise ValueError(
+                f"{_name(path)} is {type(value).__name__} in example {i}, but a container in "
+                "others. Give every example the same structure, or collate it with 'skip'."
+            )
+        rows.append(dict(zip(node.keys, node.children)))
+        for key in rows[i].keys() ^ rows[0].keys():
+            has, lacks = (0, i) if key in rows[0] else (i, 0)
+            raise ValueError(
+                f"{_name((*path, key))} is in example {has} but missing from example {lacks}. "
+                "Give every example the same fields, with a default where there is no value."
+            )
+    return [[row[key] for row in rows] for key in first.keys]
+
+
+def _stack(values: list[Any], path: Path) -> Any:
+    kinds = set(map(type, values))
+    if kinds == {type(None)}:
+        return None
+    if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
+        return leaves.from_numbers(values, path)
+    if leaves.is_key(values[0]):
+        return jnp.stack(values)
+    if kinds != {np.ndarray} or not all(map(leaves.is_numeric, {v.dtype for v in values})):
+        given = [value for value in values if type(value) is not list or value]
+        if given and all(leaves.as_array(value, path) is None for value in given):
+            return values
+        values = numpy_arrays(values, path)
+    if len({array.shape for array in values}) > 1:
+        i = next(i for i, array in enumerate(values) if array.shape != values[0].shape)
+        raise ValueError(
+            f"{_name(path)} has shape {values[0].shape} in example 0 and {values[i].shape} in "
+            f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, and "
+            f"pass a guide such as Collate({{{_dotted(path) or 'key'!r}: 'pad'}})."
+        )
+    return np.array(values, ragged.common_dtype(_name(path), values))

@@ -1,0 +1,182 @@
+"""`Pad` and `Concat`: two ways to put arrays of different lengths in one batch."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from prefetch import _checks
+from prefetch._batch.leaves import NUMBERS, Ragged
+from prefetch._batch.padding import filled
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pad:
+    """Tells `Collate` to pad a field, and to add `<key>_length`.
+
+    >>> prefetch.Collate({"x": prefetch.Pad([4, 8])})([{"x": [1, 2, 3]}, {"x": [4]}])
+    {'x': array([[1, 2, 3, 0],
+           [4, 0, 0, 0]]), 'x_length': array([3, 1], dtype=int32)}
+
+    Attributes:
+        sizes: Each axis is padded to the smallest of these that fits, so a step compiles once
+            per size. By default it is padded to the longest example.
+        axes: The axes of one example to pad. With several, `<key>_length` has a column for each.
+        fill: The value of the padding.
+        mask: Whether to add a bool `<key>_mask`, over the batch axis and `axes`.
+        truncate: Whether to cut an example that is longer than the largest size, rather than fail.
+    """
+
+    sizes: int | Sequence[int] | None = None
+    _: dataclasses.KW_ONLY
+    axes: int | Sequence[int] = (0,)
+    fill: complex = 0
+    mask: bool = False
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        _check_options(self)
+        object.__setattr__(self, "axes", _checks.integers("axes", self.axes, None))
+        if self.truncate and self.sizes is None:
+            raise ValueError("truncate=True needs sizes, to know where to cut.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Concat:
+    """Tells `Collate` to join a field along axis 0, and to add `<key>_length`.
+
+    >>> batch = prefetch.Collate({"x": prefetch.Concat([4])})([{"x": [1, 2]}, {"x": [3]}])
+    >>> batch["x"].tolist(), batch["x_segment_ids"].tolist()
+    ([1, 2, 3, 0], [0, 0, 1, 2])
+
+    Attributes:
+        sizes: The result is padded to the smallest of these that fits, and gains
+            `<key>_segment_ids`: each row's example, and on padding the number of examples,
+            which `jax.ops.segment_sum` drops.
+        groups: The number of blocks to make, one for each device. Each is padded to the same
+            one of `sizes` (or to the longest) and has its own ids from 0.
+        fill: The value of the padding.
+    """
+
+    sizes: int | Sequence[int] | None = None
+    _: dataclasses.KW_ONLY
+    groups: int = 1
+    fill: complex = 0
+
+    def __post_init__(self) -> None:
+        _check_options(self)
+        _checks.integer("groups", self.groups, 1)
+
+
+def sizes_of(mode: Pad | Concat) -> tuple[int, ...]:
+    return () if mode.sizes is None else _checks.integers("sizes", mode.sizes)
+
+
+def pad(mode: Pad, name: str, arrays: list[Array]) -> dict[str, Array]:
+    """The padded field and those that go with it, by the suffix of their keys."""
+    arrays, axes, dtype = _aligned(name, arrays, _checks.integers("axes", mode.axes, None))
+    sizes, shape = sizes_of(mode), list(arrays[0].shape)
+    lengths = np.array([array.shape for array in arrays], np.int32)[:, axes]
+    if mode.truncate:
+        lengths = np.minimum(lengths, sizes[-1])
+    for axis, column in zip(axes, lengths.T):
+        what = f"{name} in example {column.argmax()}"
+        shape[axis] = _fit(what, int(column.max()), sizes, "or pass truncate=True")
+    padded = filled(name, (len(arrays), *shape), dtype, mode.fill)
+    for row, array in zip(padded, arrays):
+        region = tuple(map(slice, map(min, array.shape, shape)))
+        row[region] = array[region]
+    fields = {"": padded, "_length": lengths[:, 0] if len(axes) == 1 else lengths}
+    if mode.mask:
+        fields["_mask"] = np.zeros((len(arrays), *(shape[axis] for axis in axes)), bool)
+        for row, extent in zip(fields["_mask"], lengths.tolist()):
+            row[tuple(map(slice, extent))] = True
+    return fields
+
+
+def concat(mode: Concat, name: str, arrays: list[Array]) -> dict[str, Array]:
+    """The joined field and those that go with it, by the suffix of their keys."""
+    arrays, _, dtype = _aligned(name, arrays, (0,))
+    each, left_over = divmod(len(arrays), mode.groups)
+    if left_over:
+        raise ValueError(
+            f"{name} has {len(arrays)} examples, which do not make {mode.groups} equal groups. "
+            f"Use a batch size that {mode.groups} divides, with pad_last=True or drop_last=True."
+        )
+    lengths = np.array([len(array) for array in arrays], np.int32).reshape(mode.groups, each)
+    totals = lengths.sum(axis=1)
+    first = int(totals.argmax()) * each
+    what = f"{name} in examples {first} to {first + each - 1} together"
+    size = _fit(what, int(totals.max()), sizes_of(mode), "or use a smaller batch")
+    joined = filled(name, (mode.groups, size, *arrays[0].shape[1:]), dtype, mode.fill)
+    ids = np.full((mode.groups, size), each, np.int32)
+    for group, total in enumerate(totals):
+        members = arrays[group * each : (group + 1) * each]
+        np.concatenate(members, out=joined[group, :total], casting="unsafe")
+        ids[group, :total] = np.repeat(np.arange(each), lengths[group])
+    fields = {"": _ragged(joined), "_length": lengths.ravel()}
+    if mode.sizes is not None or mode.groups > 1:
+        fields["_segment_ids"] = _ragged(ids)
+    return fields
+
+
+def common_dtype(name: str, arrays: list[Array]) -> np.dtype[Any]:
+    """The dtype that holds every example. Empty ones have no say, since `[]` has no dtype."""
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):
+        raise ValueError(
+            f"{name} is uint64 in some examples and signed in others, and no integer type holds "
+            "both. Give it one dtype."
+        )
+    return dtype
+
+
+def _check_options(mode: Pad | Concat) -> None:
+    if mode.sizes is not None:
+        object.__setattr__(mode, "sizes", tuple(sorted(set(sizes_of(mode)))))
+    if not isinstance(mode.fill, NUMBERS):
+        raise TypeError(f"fill must be a number, not {mode.fill!r}.")
+
+
+def _aligned(
+    name: str, arrays: list[Array], axes: tuple[int, ...]
+) -> tuple[list[Array], list[int], np.dtype[Any]]:
+    """Checks that the arrays differ only along `axes`, and gives `[]` the others' shape."""
+    which = next((i for i, array in enumerate(arrays) if array.shape != (0,)), 0)
+    model = arrays[which]
+    free = [axis % model.ndim for axis in axes if -model.ndim <= axis < model.ndim]
+    if len(set(free)) != len(axes):
+        raise ValueError(
+            f"{name} has shape {model.shape} in example {which}, which does not have the axes "
+            f"{axes}. Name other axes, or use 'stack'."
+        )
+    empty = [0 if axis in free else size for axis, size in enumerate(model.shape)]
+    arrays = [array.reshape(empty) if array.shape == (0,) else array for array in arrays]
+    for i, array in enumerate(arrays):
+        fixed = [0 if axis in free else size for axis, size in enumerate(array.shape)]
+        if fixed != empty:
+            raise ValueError(
+                f"{name} has shape {model.shape} in example {which} and {array.shape} in example "
+                f"{i}, but only axes {axes} may differ. Pad the others too, with Pad(axes=...)."
+            )
+    return arrays, free, common_dtype(name, arrays)
+
+
+def _fit(what: str, length: int, sizes: tuple[int, ...], remedy: str) -> int:
+    if sizes and length > sizes[-1]:
+        raise ValueError(
+            f"{what} has length {length}, but the largest size is {sizes[-1]}. "
+            f"Add a larger size, {remedy}."
+        )
+    return next((size for size in sizes if size >= length), length)
+
+
+def _ragged(blocks: Array) -> Ragged:
+    groups, size, *rest = blocks.shape
+    ragged = blocks.reshape(groups * size, *rest).view(Ragged)
+    ragged.groups = groups
+    return ragged

@@ -1,0 +1,51 @@
+"""Notices a source that overwrites an array which it has already handed over."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from prefetch._batch import leaves, tree
+from prefetch._batch.tree import Path
+
+_MOST_NODES = 256
+_MOST_SAMPLES = 4096
+
+
+def samples(item: Any) -> dict[Path, bytes]:
+    """Some bytes of each array in `item`, at a cost that does not grow with its size."""
+    return {
+        path: array.flat[:: array.size // _MOST_SAMPLES + 1].tobytes()
+        for path, array in _arrays(item).items()
+    }
+
+
+def overwritten(old: Any, before: dict[Path, bytes], new: Any) -> str | None:
+    """The name of an array in `old` that has changed since `before` and is in `new` too."""
+    after, olds, news = samples(old), _arrays(old), _arrays(new)
+    for path, array in olds.items():
+        changed = before.get(path) != after.get(path)
+        if changed and path in news and np.may_share_memory(array, news[path]):
+            return tree.describe(path, "item")
+    return None
+
+
+def _arrays(item: Any) -> dict[Path, np.ndarray[Any, Any]]:
+    """Items can be any object, so this looks at a bounded part and never fails."""
+    found = {}
+    nodes: list[tuple[Path, Any]] = [((), item)]
+    for path, value in itertools.islice(nodes, _MOST_NODES):
+        if isinstance(value, Mapping) and not isinstance(value, dict | collections.UserDict):
+            continue  # It may load its values when asked for them.
+        with contextlib.suppress(Exception):
+            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                found[path] = np.asarray(value)
+            elif leaves.is_tensor(value) and value.is_cpu:
+                found[path] = leaves.tensor_to_numpy(value)
+            elif not leaves.is_leaf(value) and (node := tree.split(value)):
+                children = itertools.islice(zip(node.keys, node.children), _MOST_NODES)
+                nodes += [((*path, key), child) for key, child in children]
+    return found

@@ -1,0 +1,119 @@
+"""Takes nested containers apart and puts them back together.
+
+`jax.tree` will not do: it sorts a dict's keys, and does not look into other mappings or
+plain dataclasses.
+"""
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+MAX_DEPTH = 100
+
+Path = tuple[Any, ...]
+Builder = Callable[[Iterator[Any]], Any]
+
+
+class Attribute(str):
+    """A key that is written `.name` rather than `['name']`."""
+
+
+class Node(NamedTuple):
+    """One level of a container."""
+
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    make: Callable[[list[Any]], Any]
+
+
+def describe(path: Path, root: str = "batch") -> str:
+    return root + "".join(f".{k}" if isinstance(k, Attribute) else f"[{k!r}]" for k in path)
+
+
+def check_depth(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise ValueError(
+            f"{describe(path[:3])}... is nested more than {MAX_DEPTH} levels deep, "
+            "or contains itself. Flatten it, or remove the cycle."
+        )
+
+
+def split(value: Any) -> Node | None:
+    """The top level of `value`, or None if it is not a container."""
+    if isinstance(value, Mapping):
+        keys = list(value)
+        return Node(keys, list(value.values()), lambda new: like(value, zip(keys, new)))
+    if type(value) in (list, tuple):
+        return Node(range(len(value)), value, type(value))
+    if value is not None and not jax.tree_util.all_leaves([value]):
+        treedef: Any
+        found, treedef = jax.tree.flatten_with_path(value, lambda node: node is not value)
+        keys = [_key(path[0]) for path, _ in found]
+        return Node(keys, [child for _, child in found], treedef.unflatten)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        keys = [Attribute(field.name) for field in dataclasses.fields(value)]
+        return Node(keys, [getattr(value, k) for k in keys], partial(_replace, value, keys))
+    if isinstance(value, list | tuple):
+        return Node(range(len(value)), value, tuple if isinstance(value, tuple) else list)
+    return None
+
+
+def like(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
+    """A mapping of the same type with other entries; a dict if the type cannot be rebuilt."""
+    plain = dict(entries)
+    if type(mapping) is dict:
+        return plain
+    if isinstance(mapping, collections.defaultdict):
+        return collections.defaultdict(mapping.default_factory, plain)
+    try:
+        rebuilt = type(mapping)(plain)  # type: ignore[call-arg]
+        return rebuilt if set(rebuilt) == set(plain) else plain
+    except (TypeError, AttributeError):
+        return plain
+
+
+def flatten(
+    value: Any,
+    is_leaf: Callable[[Any], bool],
+    leaves: list[tuple[Path, Any]],
+    path: Path = (),
+    *,
+    for_jax: bool = False,
+) -> Builder:
+    """Appends to `leaves`, and returns what rebuilds `value` from an iterator of new ones.
+
+    With `for_jax`, mappings that JAX cannot look into are rebuilt as dicts.
+    """
+    node = None if is_leaf(value) else split(value)
+    if node is None:
+        leaves.append((path, value))
+        return next
+    check_depth(path)
+    builders = [
+        flatten(child, is_leaf, leaves, (*path, key), for_jax=for_jax)
+        for key, child in zip(node.keys, node.children)
+    ]
+    if for_jax and isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
+        return lambda new: {key: build(new) for key, build in zip(node.keys, builders)}
+    return lambda new: node.make([build(new) for build in builders])
+
+
+def _key(entry: Any) -> Any:
+    if isinstance(entry, jax.tree_util.GetAttrKey):
+        return Attribute(entry.name)
+    return (
+        entry.idx if isinstance(entry, jax.tree_util.SequenceKey) else getattr(entry, "key", entry)
+    )
+
+
+def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
+    # Not the constructor: a `__post_init__` written for one example must not see a batch.
+    new = copy.copy(original)
+    for name, value in zip(names, values):
+        object.__setattr__(new, str(name), value)
+    return new

@@ -1,0 +1,43 @@
+"""Builds the shardings that data is placed on."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from prefetch._batch.sharding import Devices, device_count
+
+# Each new name costs pmap a compile, so this is the one that flax uses.
+PMAP_AXIS = "_device_put_sharded"
+
+
+def on_mesh(spec: PartitionSpec, fallback: Mesh | None = None) -> NamedSharding:
+    """`spec` on the current mesh, or else on `fallback`."""
+    for mesh in (jax.sharding.get_mesh(), fallback):
+        if mesh is not None and not mesh.empty:
+            return NamedSharding(mesh, spec)
+    raise ValueError(
+        f"{spec} needs a mesh, and none is set. Make this call under jax.set_mesh(mesh), "
+        "or pass jax.NamedSharding(mesh, spec)."
+    )
+
+
+def for_pmap(devices: Devices, axis_name: str = PMAP_AXIS) -> NamedSharding:
+    """The sharding that pmap takes with no transfer: row `i` on device `i`."""
+    local, count = jax.local_devices(), device_count(devices)
+    listed = isinstance(devices, list | tuple | np.ndarray)
+    chosen = tuple(np.ravel(devices)) if listed else tuple(local[:count])  # type: ignore[arg-type]
+    if len({d for d in chosen if getattr(d, "process_index", -1) == jax.process_index()}) != count:
+        raise ValueError(
+            f"devices is {devices!r}. Pass a count up to {len(local)}, the number on this host, "
+            "or a list of different devices from jax.local_devices()."
+        )
+    return _along_rows(chosen, axis_name)
+
+
+@functools.lru_cache(maxsize=64)
+def _along_rows(devices: tuple[Any, ...], axis_name: str) -> NamedSharding:
+    # Not `jax.make_mesh`: its axes are Explicit, which pmap refuses.
+    return NamedSharding(Mesh(np.array(devices), (axis_name,)), PartitionSpec(axis_name))
