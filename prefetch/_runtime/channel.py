@@ -1,0 +1,122 @@
+"""The one bounded buffer between two threads."""
+
+import collections
+import contextlib
+import queue
+from typing import Self
+
+from prefetch._runtime import threads
+from prefetch._runtime.meter import clock
+from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.stage import Pair, Pairs
+
+# A caller who has just taken a batch needs the GIL to launch its step. So a producer that has
+# been idle for at least the first of these waits up to the second before it refills.
+_SLACK_SECONDS = 0.002
+_COURTESY_SECONDS = 0.002
+
+
+class Channel:
+    """Reads pairs on a thread of its own, at most `size` ahead of its one reader.
+
+    It is a class because a timeout or Ctrl-C would end a generator. The items sit in a deque, and
+    the threads sleep on bells that carry nothing, so an interrupted wait cannot lose an item.
+
+    Attributes:
+        error: What the input raised, once `wait` has returned False.
+    """
+
+    def __init__(self, scope: Scope, size: int, timeout: float | None = None) -> None:
+        self.items: collections.deque[Pair] = collections.deque()
+        self.error: BaseException | None = None
+        self._scope, self._meter, self._size, self._timeout = scope, scope.meter, size, timeout
+        self._done = False
+        self._stall: TimeoutError | None = None
+        self._ready, self._room, self._hungry = threads.Bell(), threads.Bell(), threads.Bell()
+        for bell in (self._ready, self._room, self._hungry):
+            scope.on_cancel(bell.ring)
+        scope.inlet = self
+
+    def feed(self, pairs: Pairs, name: str | None = None, *, courteous: bool = True) -> Self:
+        """Starts the thread."""
+        name = name or f"prefetch: {self._meter.inputs[0].name}"
+        self._scope.lend_inputs(name, lambda: self._produce(pairs, courteous))
+        return self
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Pair:
+        if not self.items and not self.wait():
+            raise StopIteration if self.error is None else self.error
+        pair = self.items.popleft()
+        self.taken()
+        return pair
+
+    def wait(self) -> bool:
+        """Waits for an item. False if there will be no more."""
+        deadline = self._timeout and clock() + self._timeout
+        while not self.items:
+            if self._scope.cancelled:
+                raise Cancelled
+            if self._done:
+                return bool(self.items)
+            if self._stall:
+                stall, self._stall = self._stall, None
+                self._scope.stall(stall)
+            self._room.ring()  # In case Ctrl-C came between taking an item and `taken`.
+            self._hungry.ring()
+            with contextlib.suppress(queue.Empty):
+                self._ready.get(timeout=deadline and max(0, deadline - clock()))
+            if deadline and self._timeout and clock() >= deadline and not self.items:
+                self._stall, deadline = self._timed_out(), clock() + self._timeout
+        return True
+
+    def taken(self) -> None:
+        """To be called after each item is removed from `items`."""
+        self._meter.takes += 1
+        self._meter.fill += len(self.items) + 1
+        if self._room.empty():
+            self._room.put(None)
+
+    def stall(self, error: TimeoutError) -> None:
+        self._stall = error
+        self._ready.ring()
+
+    def close(self) -> None:
+        self.items.clear()
+        self.error = None
+
+    def _produce(self, pairs: Pairs, courteous: bool) -> None:
+        items, size, ready = self.items, self._size, self._ready
+        try:
+            for pair in pairs:
+                self._stall = None
+                items.append(pair)
+                if ready.empty():
+                    ready.put(None)
+                if len(items) >= size:
+                    self._rest(courteous)
+        except BaseException as error:
+            if self._scope.cancelled:
+                return
+            self.error = error
+        self._done = True
+        ready.ring()
+
+    def _rest(self, courteous: bool) -> None:
+        if not self._hungry.empty():
+            self._hungry.get()
+        began = clock()
+        while len(self.items) >= self._size and not self._scope.cancelled:
+            self._room.get()
+        if courteous and (idle := clock() - began) > _SLACK_SECONDS and not self._scope.cancelled:
+            with contextlib.suppress(queue.Empty):
+                self._hungry.get(timeout=min(idle / 2, _COURTESY_SECONDS))
+
+    def _timed_out(self) -> TimeoutError:
+        return TimeoutError(
+            f"{self._meter.name} has waited {self._timeout:g} s for an item from "
+            f"{self._meter.deepest_busy().name}. Fix what is stuck, or raise the timeout."
+            + threads.stacks(self._scope.crew.stuck())
+        )

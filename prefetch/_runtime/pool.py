@@ -1,0 +1,139 @@
+"""Runs tasks on worker threads, and gives their results in order."""
+
+import collections
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from jax.profiler import TraceAnnotation
+
+from prefetch._runtime.channel import Channel
+from prefetch._runtime.meter import clock
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Cursor, Pairs
+from prefetch._runtime.threads import Bell
+
+
+class Failure(NamedTuple):
+    """Stands for the result of a call that raised."""
+
+    error: BaseException
+
+
+class Task(NamedTuple):
+    """`join([work(part) for part in parts])`, with a `Failure` for each part that raises.
+
+    All the workers share the parts of the oldest task, so that it is ready as soon as can be.
+    """
+
+    work: Callable[[Any], Any]
+    parts: Sequence[Any]
+    join: Callable[[list[Any]], Any] = itemgetter(0)
+
+
+def attempt(fn: Callable[[Any], Any], argument: Any, catch: type[BaseException] = Exception) -> Any:
+    try:
+        return fn(argument)
+    except catch as error:
+        return Failure(error)
+
+
+def run_here(scope: Scope, task: Task) -> Any:
+    """The result of `task`, computed on this thread."""
+    results = [attempt(task.work, part) for part in task.parts if not scope.cancelled]
+    scope.check()
+    return attempt(task.join, results)
+
+
+def run_on_workers(
+    scope: Scope, tasks: Iterator[tuple[Task, Cursor]], start: Callable[[int], Any] | None = None
+) -> Pairs:
+    """The result of each task. Every worker has called `start(worker)` before the first begins."""
+    pool = _Pool(scope, start)
+    jobs = Channel(scope, scope.meter.buffer).feed(pool.submit(tasks), courteous=False)
+    return pool.results(jobs)
+
+
+class _Job:
+    """A task in progress. Workers meet only in `pop`, which is atomic."""
+
+    def __init__(self, task: Task) -> None:
+        self.work, self.join = task.work, task.join
+        self.todo = collections.deque(enumerate(task.parts))
+        self.results: list[Any] = [None] * len(self.todo)
+        self.countdown = list(range(len(self.todo)))
+        self.outcome: list[Any] = []
+
+    def help(self, scope: Scope) -> None:
+        while not scope.cancelled:
+            try:
+                index, part = self.todo.popleft()
+            except IndexError:
+                return
+            self.results[index] = attempt(self.work, part, BaseException)
+            if self.countdown.pop() == 0:
+                outcome, self.results = attempt(self.join, self.results, BaseException), []
+                self.outcome.append(outcome)
+
+
+class _Pool:
+    def __init__(self, scope: Scope, start: Callable[[int], Any] | None) -> None:
+        self._scope, self._meter, self._workers = scope, scope.meter, scope.meter.workers
+        self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._finished, self._started = Bell(), Bell()
+        self._starts = [_Job(Task(start, [i])) for i in range(self._workers)] if start else []
+        scope.on_cancel(self._wake)
+
+    def submit(self, tasks: Iterator[tuple[Task, Cursor]]) -> Pairs:
+        """Runs on the feeding thread, so that starting many workers costs the caller nothing."""
+        for i in range(self._workers):
+            self._scope.check()
+            self._scope.spawn(f"prefetch: {self._meter.name} worker {i}", partial(self._work, i))
+        for job in self._starts:
+            if isinstance(outcome := self._await(job, self._started), Failure):
+                raise outcome.error
+        for task, cursor in tasks:
+            job = _Job(task)
+            for _ in range(min(self._workers, len(task.parts))):
+                self._queue.put(job)
+            yield job, cursor
+
+    def results(self, jobs: Channel) -> Pairs:
+        try:
+            for job, cursor in jobs:
+                yield self._await(job, self._finished), cursor
+        finally:
+            jobs.close()
+
+    def _await(self, job: _Job, bell: Bell) -> Any:
+        while not job.outcome:
+            self._scope.check()
+            bell.get()
+        return job.outcome.pop()
+
+    def _work(self, worker: int) -> None:
+        if self._starts:
+            self._starts[worker].help(self._scope)
+            self._started.ring()
+        while (job := self._queue.get()) is not None:
+            if job.todo:
+                self._help(job, worker)
+            del job
+        self._queue.put(None)  # For the next worker.
+
+    def _help(self, job: _Job, worker: int) -> None:
+        began, cpu = clock(), time.thread_time()
+        with TraceAnnotation(f"prefetch: {self._meter.name}"):
+            job.help(self._scope)
+        self._meter.cpu[worker] += time.thread_time() - cpu
+        self._meter.work[worker] += clock() - began
+        if job.outcome:
+            self._finished.ring()
+
+    def _wake(self) -> None:
+        self._queue.put(None)
+        self._finished.ring()
+        self._started.ring()

@@ -1,0 +1,258 @@
+"""The caller's end of a stream. No thread refers to it, so dropping it can stop them all."""
+
+import collections
+import contextlib
+import threading
+import traceback
+from collections.abc import Iterator
+from functools import partial
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from absl import logging
+
+from prefetch._runtime import threads
+from prefetch._runtime.channel import Channel
+from prefetch._runtime.epochs import Position
+from prefetch._runtime.meter import clock
+from prefetch._runtime.report import Report, Stopwatch
+from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.settings import Settings
+from prefetch._runtime.stage import Pair, Pairs, Stage
+
+T_co = TypeVar("T_co", covariant=True)
+
+_CLOSE_SECONDS = 1.5
+_END_SECONDS = 0.25  # Less, since the caller is waiting to hear of the end or the error.
+
+
+class _OnDemand:
+    """Stands in for a `Channel` where the last stage runs on the caller's thread."""
+
+    def __init__(self, pairs: Pairs, settings: Settings) -> None:
+        self.items: collections.deque[Pair] = collections.deque()
+        self.error: BaseException | None = None
+        self._pairs, self._run = pairs, settings.variables.run
+        # Comparing JAX's settings takes longer than a cheap stage does, so it is done once.
+        self._next: Any = partial(settings.call, next) if settings.differences() else next
+
+    def wait(self) -> bool:
+        try:
+            if not self.items:
+                self.items.append(self._run(self._next, self._pairs))
+        except StopIteration:
+            pass
+        except Cancelled:
+            raise
+        except BaseException as error:  # It has passed through the generators, and ended them.
+            self.error = error
+        return bool(self.items) and self.error is None
+
+    def taken(self) -> None:
+        pass
+
+
+class Reader(Generic[T_co]):
+    """Hands out the items of a stage, to any number of threads."""
+
+    _process: object = None  # The process that started it.
+
+    def __init__(self, stage: Stage, position: Position) -> None:
+        self._position = position
+        self._scope = Scope(Stage("caller", lambda *_: iter(()), (stage,)))
+        self._watch = Stopwatch(self._scope.meter.inputs[0])
+        self._lock = threading.Lock()
+        self._front: Any = None
+        self._items: collections.deque[Pair] = collections.deque()
+        self._delivered = 0
+        self._closed = False
+        self._error: BaseException | None = None
+        self._traceback: TracebackType | None = None
+        self._exhausted = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        if self._process is not threads.process:
+            self._claim()
+        pair, position = None, self._position
+        try:
+            with self._lock:
+                items, before = self._items, position.cursor
+                if not items or self._closed:
+                    items = self._fill(consuming=True)
+                # Python raises KeyboardInterrupt only at calls and loops: there is none here.
+                pair = items[0]
+                del items[0]
+                position.cursor = pair[1]
+                self._delivered += 1
+                self._front.taken()
+            return pair[0]  # type: ignore[no-any-return]
+        except BaseException:
+            if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
+                position.cursor = before
+                self._delivered -= 1
+                items.appendleft(pair)
+            raise
+        finally:
+            if self._closed:
+                self._release()
+
+    def peek(self) -> T_co:
+        """Returns the next item without consuming it, or raises what `next()` would."""
+        with self._turn():
+            return self._fill(consuming=False)[0][0]  # type: ignore[no-any-return]
+
+    def start(self) -> Self:
+        """Begins to fill the buffers now, say during compilation. Returns the stream."""
+        if self._front is None:
+            with self._turn():
+                self._open()
+        return self
+
+    def close(self) -> None:
+        """Stops the threads and lets go of the source. After this, `next()` ends.
+
+        It is safe twice and from any thread, and returns within 2 seconds even if the source is
+        stuck. A source that you still hold stays usable, less what was read ahead.
+        """
+        again = self._closed
+        if self._stop() and (left := self._scope.crew.join(_CLOSE_SECONDS)) and not again:
+            logging.warning(
+                "prefetch: close() left %d thread(s) behind. Each will end when the call that it "
+                "is stuck in returns.%s",
+                len(left),
+                threads.stacks(left),
+            )
+
+    def report(self) -> Report:
+        """Says where the time has gone so far. Safe at any time, from any thread."""
+        return self._watch.report()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if self._process is not None and self._stop():
+            self._scope.crew.orphan()
+
+    def _claim(self) -> None:
+        if self._process not in (None, threads.process):
+            raise RuntimeError(
+                "This stream was started before a fork, and its threads and position belong to "
+                "the parent process. Make a new stream in the child, or use the 'spawn' method."
+            )
+        self._process = threads.process
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._process is not threads.process:
+            self._claim()
+        try:
+            with self._lock:
+                yield
+        finally:
+            if self._closed:
+                self._release()
+
+    def _open(self) -> None:
+        if self._front is not None or self._scope.cancelled:
+            return
+        settings, stage = self._scope.crew.settings, self._watch.meter
+        try:
+            cursor = self._position.cursor
+            if stage.buffer and not stage.workers:
+                _, channel = settings.variables.run(
+                    settings.call, self._scope.open_unmetered, cursor
+                )
+                assert isinstance(channel, Channel)
+                self._front = channel
+            else:
+                pairs = settings.variables.run(settings.call, self._scope.open, cursor)
+                self._front = _OnDemand(pairs, settings)
+        except Cancelled:
+            pass
+        except BaseException as error:
+            self._finish(error)
+
+    def _fill(self, consuming: bool) -> collections.deque[Pair]:
+        """The items, once there is one. Otherwise raises the end, or the error."""
+        if self._front is None:
+            self._open()
+        front, watch = self._front, self._watch
+        if front is not None and not self._closed:
+            if self._items is not front.items and self._delivered:
+                # Start-up lasts until now: the first item, and the compile that followed it.
+                watch.start()
+                self._items = front.items
+            watch.since = began = clock()
+            try:
+                if front.wait():
+                    return front.items  # type: ignore[no-any-return]
+            except Cancelled:
+                raise StopIteration from None
+            finally:
+                watch.since = 0.0
+                watch.waited += clock() - began
+            self._finish(front.error)
+        if self._error is not None and not self._closed:
+            raise self._error.with_traceback(self._traceback)
+        if self._exhausted and consuming and not self._closed:
+            self._position.ended = True
+        raise StopIteration
+
+    def _finish(self, error: BaseException | None) -> None:
+        self._error, self._traceback = error, getattr(error, "__traceback__", None)
+        self._exhausted = error is None
+        self._unwind()
+        self._scope.crew.join(_END_SECONDS)
+        # The traceback outlives the run, and our frames in it hold items and the source.
+        for frame, _ in traceback.walk_tb(self._traceback):
+            if frame.f_globals.get("__name__", "").startswith("prefetch._"):
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
+
+    def _stop(self) -> bool:
+        """Cancels without waiting. False in a forked child, which has nothing to stop."""
+        self._closed = True
+        if self._process not in (None, threads.process):
+            return False
+        self._scope.cancel()
+        self._release()
+        return True
+
+    def _release(self) -> None:
+        # If a reader has the lock, it may be inside the generators. It comes here on its way out.
+        if self._lock.acquire(blocking=False):
+            try:
+                self._error = self._traceback = None
+                self._unwind()
+            finally:
+                self._lock.release()
+
+    def _unwind(self) -> None:
+        front, self._front = self._front, None
+        self._watch.stop()
+        self._scope.crew.settings.variables.run(self._scope.close)
+        if front is not None:
+            front.items.clear()
+
+
+def relay(scope: Scope, reader: Reader[Any]) -> Iterator[Any]:
+    """The items of a stream that is another's source. A timeout that it survives, both do."""
+    while True:
+        try:
+            item = next(reader)
+        except StopIteration:
+            return
+        except TimeoutError as error:
+            if error is reader._error:
+                raise
+            scope.stall(error)
+            scope.check()
+        else:
+            yield item
