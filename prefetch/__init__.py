@@ -1,0 +1,57 @@
+"""Exact, cheap input for JAX: any generator, prefetched on a thread and placed on the devices."""
+
+from prefetch._batch.collate import Collate
+from prefetch._batch.dataset import ArrayDataset
+from prefetch._batch.padding import pad_and_mask, unpad
+from prefetch._batch.ragged import Concat, Pad
+from prefetch._batch.sharding import shard, unshard
+from prefetch._compat.jaxline_patch import patch_jaxline
+from prefetch._compat.streams import (
+    double_buffer,
+    double_buffer_on_gpu,
+    prefetch_to_device,
+    py_prefetch,
+)
+from prefetch._compat.trees import (
+    bcast_local_devices,
+    get_first,
+    pad_shard_unpad,
+    replicate,
+    unreplicate,
+)
+from prefetch._devices.hosts import Hosts
+from prefetch._devices.placement import to_device
+from prefetch._loader import DataLoader
+from prefetch._pipeline import Pipeline
+from prefetch._runtime.report import Report, StageReport
+from prefetch._stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArrayDataset",
+    "Collate",
+    "Concat",
+    "DataLoader",
+    "Hosts",
+    "Pad",
+    "Pipeline",
+    "Report",
+    "StageReport",
+    "Stream",
+    "bcast_local_devices",
+    "double_buffer",
+    "double_buffer_on_gpu",
+    "get_first",
+    "pad_and_mask",
+    "pad_shard_unpad",
+    "patch_jaxline",
+    "prefetch_to_device",
+    "py_prefetch",
+    "replicate",
+    "shard",
+    "to_device",
+    "unpad",
+    "unreplicate",
+    "unshard",
+]

@@ -1,0 +1,1 @@
+"""The calls that jaxline and flax users already know."""

@@ -1,0 +1,50 @@
+"""Makes an installed jaxline run on current JAX."""
+
+import importlib
+from typing import Any
+
+import jax
+from absl import logging
+
+from prefetch._compat import streams, trees
+from prefetch._devices.replicas import to_host
+
+
+def patch_jaxline() -> None:
+    """Puts this package's functions into `jaxline.utils`, and mends its `InMemoryCheckpointer`.
+
+    Call it before training, and before any `from jaxline.utils import ...`. It is safe to call
+    twice, and changes nothing in `jax`.
+
+    Raises:
+        ModuleNotFoundError: If jaxline is not installed.
+    """
+    try:
+        utils: Any = importlib.import_module("jaxline.utils")
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] != "jaxline":
+            raise
+        raise ModuleNotFoundError(
+            "patch_jaxline() needs jaxline, which is not installed. Run: pip install jaxline",
+            name="jaxline",
+        ) from None
+    for fn in (streams.py_prefetch, streams.double_buffer, streams.double_buffer_on_gpu):
+        setattr(utils, fn.__name__, fn)
+    utils.bcast_local_devices, utils.get_first = trees.bcast_local_devices, trees.get_first
+    utils.InMemoryCheckpointer.save = _save
+
+
+def _save(self: Any, ckpt_series: str) -> None:
+    """Saves a checkpoint, as copies that later steps can neither donate nor change."""
+    utils = importlib.import_module("jaxline.utils")
+    live = self.get_experiment_state(ckpt_series)
+    values = dict(live.items())
+    if "experiment_module" in values:
+        values["experiment_module"] = values["experiment_module"].snapshot_state()
+    series = utils.GLOBAL_CHECKPOINT_DICT[ckpt_series]
+    number = series.history[-1].id + 1 if series.history else 0
+    snapshot = type(live)(jax.tree.map(to_host, values))
+    history = [*series.history, utils.SnapshotNT(number, snapshot)]
+    kept = history[-self._max_checkpoints_to_keep :]
+    utils.GLOBAL_CHECKPOINT_DICT[ckpt_series] = series._replace(history=kept)
+    logging.info("prefetch: checkpoint %s of series %r is in memory.", number, ckpt_series)

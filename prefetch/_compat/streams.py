@@ -1,0 +1,90 @@
+"""Pipelines of one stage, as plain calls."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+
+from prefetch import _checks
+from prefetch._batch.sharding import Devices
+from prefetch._devices.mesh import PMAP_AXIS
+from prefetch._devices.placement import Placement
+from prefetch._pipeline import Pipeline
+from prefetch._stream import Stream
+
+T = TypeVar("T")
+
+
+def py_prefetch(
+    iterable_function: Callable[[], Iterable[T]] | Iterable[T],
+    buffer_size: int = 5,
+    *,
+    thread_name: str | None = None,
+    timeout: float | None = None,
+    copy: bool = False,
+) -> Stream[T]:
+    """Runs any generator on a background thread, and delivers its items and its exceptions.
+
+    >>> def squares():
+    ...     for i in range(4):
+    ...         yield i * i
+    >>> list(prefetch.py_prefetch(squares))
+    [0, 1, 4, 9]
+
+    Args:
+        iterable_function: A function that returns an iterable, which is called on the background
+            thread; or any iterable. Items are any objects, and pass by reference.
+        buffer_size: The most items to read ahead, the one being made included.
+        thread_name: The name of the thread.
+        timeout: Seconds to wait for an item before raising `TimeoutError`.
+        copy: Whether to copy each item's arrays before the source moves on, for a source that
+            refills one array.
+    """
+    size = _checks.integer("buffer_size", buffer_size, 1)
+    if not isinstance(thread_name, str | None):
+        raise TypeError(f"thread_name must be a string, not {thread_name!r}.")
+    pipeline = Pipeline(iterable_function, copy=copy)
+    return pipeline._buffered(size, timeout, "py_prefetch", thread_name).iterate()
+
+
+def prefetch_to_device(
+    iterator: Callable[[], Iterable[Any]] | Iterable[Any],
+    size: int = 2,
+    devices: Devices = None,
+    axis_name: str = PMAP_AXIS,
+    *,
+    sharding: Any = None,
+    timeout: float | None = None,
+) -> Stream[Any]:
+    """Reads batches and applies `to_device`, on a background thread.
+
+    >>> batches = prefetch.prefetch_to_device([np.arange(3)], sharding=jax.devices()[0])
+    >>> next(batches)
+    Array([0, 1, 2], dtype=int32)
+
+    Args:
+        iterator: An iterable of batches, or a function that returns one. It may overwrite a
+            batch's arrays as soon as it is asked for the next.
+        size: The most batches to place ahead. 0 places each on demand, with no thread.
+        devices: As in `to_device`.
+        axis_name: The name of the mesh axis in pmap's layout. pmap takes any.
+        sharding: As in `to_device`.
+        timeout: Seconds to wait for a batch before raising `TimeoutError`.
+    """
+    placement = Placement(devices, sharding, axis_name)
+    return Pipeline(iterator)._placed(size, placement, timeout).iterate()
+
+
+def double_buffer(ds: Iterable[Any]) -> Stream[Any]:
+    """Keeps one batch on the devices ahead of the one in use, in pmap's layout.
+
+    >>> batches = prefetch.double_buffer([np.zeros((jax.local_device_count(), 2))])
+    >>> isinstance(next(batches), jax.Array)
+    True
+    """
+    return prefetch_to_device(ds, 1)
+
+
+def double_buffer_on_gpu(ds: Iterable[Any]) -> Any:
+    """`double_buffer(ds)` on a GPU, and `ds` itself elsewhere."""
+    return double_buffer(ds) if jax.default_backend() == "gpu" else ds

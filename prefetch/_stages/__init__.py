@@ -1,0 +1,1 @@
+"""The stages: each turns `(scope, cursor)` into an iterator of `(item, cursor)`."""

@@ -1,0 +1,76 @@
+"""Random numbers as pure functions of a key and a position.
+
+Saved states rest on these values, so they use integer arithmetic alone, not NumPy's generators.
+"""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Indices = np.ndarray[Any, Any]
+
+_MASK = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_SORT_UP_TO = 4096
+_ROUNDS = 6
+
+
+def make_key(*parts: Any) -> int:
+    """A 64-bit key from strings, integers and tuples of them."""
+    return _digest(parts, 8)
+
+
+def generator(*parts: Any) -> np.random.Generator:
+    return np.random.default_rng(_digest(parts, 16))
+
+
+def draw(key: int, position: int) -> int:
+    """The output of SplitMix64 at `position`."""
+    x = (key + (position + 1) * _GOLDEN) & _MASK
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
+    return x ^ (x >> 31)
+
+
+def permutation(key: int, n: int) -> Callable[[Indices], Indices]:
+    """A shuffle of `range(n)`, as a function that costs the same for any `n`."""
+    if n <= _SORT_UP_TO:
+        # A Feistel network is visibly uneven on a few elements.
+        order = np.argsort(_draws(key, np.arange(n, dtype=np.uint64)), kind="stable")
+        return lambda positions: order[positions]
+    keys, bits = [draw(key, i) for i in range(_ROUNDS)], (n - 1).bit_length()
+
+    def shuffled(positions: Indices) -> Indices:
+        values = _feistel(keys, bits, positions.astype(np.uint64))
+        # The network shuffles a power of two: follow each cycle until it is back in range.
+        outside = np.flatnonzero(values >= n)
+        while outside.size:
+            values[outside] = _feistel(keys, bits, values[outside])
+            outside = outside[values[outside] >= n]
+        return values.astype(np.int64)
+
+    return shuffled
+
+
+def _digest(parts: tuple[Any, ...], size: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=size).digest(), "big")
+
+
+def _draws(key: int, positions: Indices) -> Indices:
+    """`draw`, on an array of uint64."""
+    u = np.uint64
+    x = positions * u(_GOLDEN) + u((key + _GOLDEN) & _MASK)
+    x = (x ^ (x >> u(30))) * u(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> u(27))) * u(0x94D049BB133111EB)
+    return x ^ (x >> u(31))  # type: ignore[no-any-return]
+
+
+def _feistel(keys: list[int], bits: int, values: Indices) -> Indices:
+    u, low_bits = np.uint64, bits // 2
+    high, low = values >> u(low_bits), values & u(2**low_bits - 1)
+    for first, second in zip(keys[::2], keys[1::2]):
+        high ^= _draws(first, low) >> u(64 - (bits - low_bits))
+        low ^= _draws(second, high) >> u(64 - low_bits)
+    return (high << u(low_bits)) | low  # type: ignore[no-any-return]

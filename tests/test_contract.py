@@ -1,0 +1,287 @@
+"""What every stage must do. A new stage joins with one line in `CHAINS`."""
+
+import contextvars
+import threading
+import traceback
+import weakref
+
+import jax
+import numpy as np
+import pytest
+
+import prefetch
+from prefetch import Collate, DataLoader, Pad, Pipeline
+from tests import support
+from tests.support import Boom, Tracked, read, via_json
+
+N = 11
+
+
+def double(x):
+    return 2 * x
+
+
+def noisy(x, rng):
+    return x + 100 * int(rng.integers(1000))
+
+
+def text(x):
+    return {"t": np.full(1 + x % 4, x + 1)}
+
+
+def picky(x):
+    return 12 // (x % 5)
+
+
+def size(example):
+    return len(example["t"])
+
+
+def rows(x):
+    return {"x": np.full(support.DEVICES, x)}
+
+
+class Lazy:
+    """An iterable dataset."""
+
+    def __init__(self, factory):
+        self.factory = factory
+
+    def __iter__(self):
+        return iter(self.factory())
+
+
+PADDED = Collate({"t": Pad([2, 4])})
+
+# Each takes a factory of small integers, and a number of workers that must not change the output.
+CHAINS = {
+    "source": lambda f, w: Pipeline(f),
+    "copy": lambda f, w: Pipeline(f, copy=True).prefetch(1 + w),
+    "prefetch": lambda f, w: Pipeline(f).prefetch(1 + w),
+    "map": lambda f, w: Pipeline(f).map(double, workers=w),
+    "map skipping": lambda f, w: Pipeline(f).map(picky, workers=w, max_errors=3),
+    "random_map": lambda f, w: Pipeline(f).random_map(noisy, workers=w),
+    "filter": lambda f, w: Pipeline(f).prefetch(1 + w).filter(lambda x: x % 3),
+    "take": lambda f, w: Pipeline(f).prefetch(1 + w).take(7),
+    "repeat": lambda f, w: Pipeline(f).random_map(noisy, workers=w).repeat(2),
+    "repeat for ever": lambda f, w: Pipeline(f).shuffle(3).repeat().prefetch(1 + w).take(25),
+    "shuffle": lambda f, w: Pipeline(f).map(double, workers=w).shuffle(4),
+    "shuffle of everything": lambda f, w: Pipeline(f).shuffle(100).prefetch(1 + w),
+    "shuffle across epochs": lambda f, w: Pipeline(f).repeat(2).shuffle(5).shuffle(2),
+    "batch": lambda f, w: Pipeline(f).batch(3).prefetch(1 + w),
+    "batch, dropping": lambda f, w: Pipeline(f).batch(3, drop_last=True),
+    "batch, padding": lambda f, w: Pipeline(f).batch(4, pad_last=True),
+    "pad_and_mask, shard": lambda f, w: Pipeline(f).batch(3).pad_and_mask(8).shard(),
+    "prefetch_to_device": lambda f, w: Pipeline(f).map(rows).prefetch_to_device(w),
+    "bucket": lambda f, w: Pipeline(f).map(text).bucket(size, [2, 4], [3, 2], collate_fn=PADDED),
+    "pack": lambda f, w: Pipeline(f).map(text, workers=w).pack(5),
+    "mix": lambda f, w: Pipeline.mix([Pipeline(f).prefetch(1 + w), Pipeline([-1, -2])], stop="all"),
+    "mix, first": lambda f, w: Pipeline.mix([Pipeline(f), Pipeline([-1]).repeat().prefetch(1 + w)]),
+    "sync_hosts": lambda f, w: Pipeline(f).batch(3, pad_last=True).prefetch(1 + w).sync_hosts(),
+    "DataLoader, iterable": lambda f, w: DataLoader(Lazy(f), 3, num_workers=w, transform=noisy),
+    "DataLoader, sampler": lambda f, w: DataLoader(range(N), 2, sampler=Lazy(f), num_workers=w),
+    "all together": lambda f, w: (
+        Pipeline(f)
+        .prefetch(1 + w)
+        .random_map(noisy, workers=w)
+        .shuffle(3)
+        .repeat(2)
+        .batch(3)
+        .pad_and_mask(8)
+        .shard()
+        .prefetch_to_device(1 + w)
+    ),
+}
+# These read no factory, so they sit out the tests that watch one.
+INDEXED = {
+    "DataLoader": lambda f, w: DataLoader(list(f()), 2, True, num_workers=w, transform=noisy),
+    "DataLoader, arrays": lambda f, w: DataLoader(
+        prefetch.ArrayDataset({"x": np.array(list(f()))}), 4, True, num_workers=w, pad_last=True
+    ).repeat(2),
+}
+
+chains = pytest.mark.parametrize("build", CHAINS.values(), ids=CHAINS)
+every = pytest.mark.parametrize("build", (CHAINS | INDEXED).values(), ids=CHAINS | INDEXED)
+workers = pytest.mark.parametrize("w", [0, 2])
+
+
+@every
+def test_output_is_the_same_for_any_workers_and_buffers(build):
+    expected = read(build(Tracked(N), 0))
+    assert expected
+    for w in (1, 7):
+        assert read(build(Tracked(N), w)) == expected
+
+
+@every
+def test_len_is_right_or_refused(build):
+    pipeline = Pipeline(build(lambda: range(N), 1))
+    try:
+        length = len(pipeline)
+    except TypeError as error:
+        assert "no len" in str(error)
+    else:
+        assert length == len(read(pipeline))
+
+
+@chains
+@workers
+def test_the_end_stops_everything(build, w):
+    source = Tracked(N)
+    stream = iter(build(source, w))
+    assert source.opened == 0 and not support.our_threads()
+    read(stream)
+    support.assert_threads_end()
+    assert source.finished == source.opened > 0
+    assert list(stream) == []
+
+
+@chains
+@workers
+def test_an_empty_source_ends(build, w):
+    assert all(item in (-1, -2) for item in read(build(Tracked(0), w)))
+
+
+@chains
+@workers
+def test_an_error_at_any_position_comes_in_order_and_stays(build, w):
+    whole = read(build(Tracked(N), 0))
+    for position in range(7):
+        source = Tracked(N, fail_at=position)
+        stream, got = iter(build(source, w)), []
+        with pytest.raises(Boom) as caught:
+            got.extend(map(support.plain, stream))
+        assert caught.value is source.error
+        assert "__call__" in [frame.name for frame in traceback.extract_tb(caught.tb)]
+        serial = []
+        with pytest.raises(Boom):
+            serial.extend(map(support.plain, build(Tracked(N, fail_at=position), 0)))
+        assert got == serial == whole[: len(got)]
+        for _ in range(2):
+            with pytest.raises(Boom):
+                next(stream)
+        support.assert_threads_end()
+        assert got + read(build(Tracked(N), w).iterate(stream.state())) == whole
+
+
+@chains
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit, GeneratorExit, TimeoutError])
+def test_any_base_exception_arrives(build, kind):
+    source = Tracked(N, fail_at=2, error=kind())
+    stream = iter(build(source, 2))
+    for _ in range(2):
+        with pytest.raises(kind) as caught:
+            list(stream)
+        assert caught.value is source.error
+
+
+@chains
+@workers
+@pytest.mark.parametrize("how", ["close", "with", "drop"])
+def test_stopping_at_any_position_leaves_nothing(build, w, how):
+    with support.no_gc():
+        for position in range(len(read(build(Tracked(N), 0))) + 1):
+            source = Tracked(N)
+            stream = iter(build(source, w))
+            read(stream, position)
+            if how == "drop":
+                del stream
+                support.assert_threads_end()
+            else:
+                stream.close() if how == "close" else stream.__enter__().__exit__(None, None, None)
+                assert not support.our_threads()
+                assert list(stream) == []
+            assert source.finished == source.opened
+
+
+@chains
+@pytest.mark.parametrize("how", ["end", "close"])
+def test_a_stream_that_is_over_lets_go_of_its_source(build, how):
+    with support.no_gc():
+        source = Tracked(N)
+        held = weakref.ref(source)
+        stream = iter(build(source, 2))
+        del source
+        next(stream)
+        list(stream) if how == "end" else stream.close()
+        support.assert_threads_end()
+        assert held() is None
+
+
+@every
+@workers
+def test_resume_at_any_position(build, w):
+    unbroken = build(Tracked(N), 0)
+    whole, second = read(unbroken), read(unbroken)
+    for position in range(len(whole) + 1):
+        with iter(build(Tracked(N), w)) as stream:
+            read(stream, position)
+            if position < len(whole):
+                stream.peek()
+            state = via_json(stream.state())
+        assert stream.state() == state
+        pipeline = build(Tracked(N), 3 - w)
+        resumed = pipeline.iterate(state)
+        assert resumed.state() == state
+        step = min(1, len(whole) - position)
+        assert read(resumed, step) == whole[position : position + step]
+        again = pipeline.iterate(via_json(resumed.state()))
+        assert read(again) == whole[position + step :]
+        resumed.close()
+    assert read(pipeline) == second
+    assert read(build(Tracked(N), w).iterate(again.state())) == second
+
+
+@every
+def test_several_readers_share_the_items(build):
+    stream, got = iter(build(Tracked(N), 2)), []
+    readers = [threading.Thread(target=lambda: got.extend(read(stream))) for _ in range(4)]
+    for reader in readers:
+        reader.start()
+    for reader in readers:
+        reader.join()
+    assert sorted(map(repr, got)) == sorted(map(repr, read(build(Tracked(N), 0))))
+
+
+@chains
+@workers
+def test_the_source_runs_in_the_context_of_the_streams_making(build, w):
+    variable, seen = contextvars.ContextVar("variable", default="unset"), set()
+
+    def record(i):
+        seen.add((variable.get(), jax.config.jax_default_matmul_precision))
+        return i
+
+    token = variable.set("set")
+    with jax.default_matmul_precision("highest"):
+        stream = iter(build(Tracked(N, make=record), w))
+    variable.reset(token)
+    read(stream)
+    assert seen == {("set", "highest")}
+
+
+@chains
+def test_close_does_not_hang_on_a_stuck_source(build, gate, monkeypatch):
+    monkeypatch.setattr("prefetch._runtime.reader._CLOSE_SECONDS", 0.01)
+    source = Tracked(N, make=lambda i: gate.block(i) if i == 1 else i)
+    stream = iter(build(source, 2))
+    reader = threading.Thread(target=list, args=(stream,))
+    reader.start()
+    gate.wait_until_reached()
+    stream.close()
+    assert source.finished == 0
+    gate.open()
+    reader.join()
+    support.assert_threads_end()
+    assert (source.made, source.finished) == (2, 1)
+
+
+@every
+def test_the_report_counts_what_was_delivered(build):
+    stream = iter(build(Tracked(N), 2))
+    assert stream.report().bottleneck is None
+    count = len(read(stream))
+    report = stream.report()
+    assert report.stages[-1].items == count
+    assert 0 <= report.wait_fraction <= 1
+    assert all(stage.name in str(report) and stage.name in repr(stream) for stage in report.stages)
