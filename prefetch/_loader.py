@@ -127,7 +127,11 @@ class DataLoader(Pipeline[Any]):
 
         plain = collate_fn is None and transform is None
         method = "each" if size is None or not indexed else records.method_for(dataset, plain)
-        reading = records.Records(dataset, size or 1, batcher, transform, seed, max_errors, method)
+        share = (size or 1) // hosts.count
+        planned = indexed and sampler is None and batch_sampler is None
+        reading = records.Records(
+            dataset, share, batcher, transform, seed, max_errors, method, planned
+        )
         # The buffer at the end holds one of the batches that are ahead.
         stage = records.load(rows, reading, sharers, max(1, ahead - 1), start)
         self._stage = flow.buffer(stage, "DataLoader", 1, wait) if workers else stage

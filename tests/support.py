@@ -146,3 +146,8 @@ def python(*arguments, devices=DEVICES, check=True, cwd=ROOT):
 
 def script(code, **options):
     return python("-c", textwrap.dedent(code), **options)
+
+
+def is_waiting_for_an_item(thread):
+    frame = sys._current_frames().get(thread.ident)
+    return frame is not None and frame.f_code.co_qualname == "Channel.wait"

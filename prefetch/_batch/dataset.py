@@ -6,7 +6,7 @@ import numpy as np
 
 from prefetch._batch import leaves
 from prefetch._batch.collate import Collate
-from prefetch._batch.tree import Path, describe, flatten
+from prefetch._batch.tree import Path, describe, flatten, split
 
 
 class ArrayDataset:
@@ -20,12 +20,13 @@ class ArrayDataset:
 
     Args:
         tree: Arrays, or lists of strings, with one row per example. They are not copied.
+            A list of such columns becomes a tuple.
     """
 
     def __init__(self, tree: Any) -> None:
         found: list[tuple[Path, Any]] = []
-        self._build = flatten(tree, leaves.is_leaf, found)
         self._length = leaves.Arrays(tree, "dataset").rows()
+        self._build = flatten(_with_tuples(tree), leaves.is_leaf, found)
         self._columns = [_column(path, value, self._length) for path, value in found]
 
     def __len__(self) -> int:
@@ -47,6 +48,14 @@ def can_gather(dataset: Any) -> bool:
 
 def gather(dataset: ArrayDataset, indices: np.ndarray[Any, Any]) -> Any:
     return dataset._build(iter([_take(column, indices) for column in dataset._columns]))
+
+
+def _with_tuples(value: Any) -> Any:
+    """One row of a list of columns could be a list of numbers, which collates as one array."""
+    if leaves.is_leaf(value) or (node := split(value)) is None:
+        return value
+    children = [_with_tuples(child) for child in node.children]
+    return tuple(children) if type(value) is list else node.make(children)
 
 
 def _column(path: Path, value: Any, rows: int) -> Any:

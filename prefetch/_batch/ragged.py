@@ -112,14 +112,14 @@ def concat(mode: Concat, name: str, arrays: list[Array]) -> dict[str, Array]:
     what = f"{name} in examples {first} to {first + each - 1} together"
     size = _fit(what, int(totals.max()), sizes_of(mode), "or use a smaller batch")
     joined = filled(name, (mode.groups, size, *arrays[0].shape[1:]), dtype, mode.fill)
-    ids = np.full((mode.groups, size), each, np.int32)
     for group, total in enumerate(totals):
         members = arrays[group * each : (group + 1) * each]
         np.concatenate(members, out=joined[group, :total], casting="unsafe")
-        ids[group, :total] = np.repeat(np.arange(each), lengths[group])
     fields = {"": _ragged(joined), "_length": lengths.ravel()}
     if mode.sizes is not None or mode.groups > 1:
-        fields["_segment_ids"] = _ragged(ids)
+        counts = np.column_stack([lengths, size - totals])  # Padding is one more segment.
+        ids = [np.repeat(np.arange(each + 1, dtype=np.int32), row) for row in counts]
+        fields["_segment_ids"] = _ragged(np.stack(ids))
     return fields
 
 

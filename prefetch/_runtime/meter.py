@@ -27,8 +27,8 @@ class Meter:
         self.skips = 0
         self.seconds = 0.0  # Spent asking the stage for items, its inputs' time included.
         self.since = 0.0  # When the request now in progress began, or 0.
-        self.work = [0.0] * stage.workers  # Spent by each worker,
-        self.cpu = [0.0] * stage.workers  # and how much of that on a core.
+        self.work = 0.0  # Spent by its workers on the items that it has passed on,
+        self.cpu = 0.0  # and how much of that on a core.
         self.takes = 0  # Items taken from its buffer,
         self.fill = 0  # and the sum of how many it held at those moments.
         self.startup = Counts()
@@ -36,8 +36,9 @@ class Meter:
     def counts(self) -> Counts:
         seconds, since = self.seconds, self.since
         items = self.takes if self.buffer and not self.workers else self.items
-        seconds += clock() - since if since else 0
-        return Counts(items, seconds, sum(self.work), sum(self.cpu))
+        pending = clock() - since if since else 0
+        stuck = pending * self.workers if self.deepest_busy() is self else 0
+        return Counts(items, seconds + pending, self.work + stuck, self.cpu)
 
     def walk(self) -> Iterator["Meter"]:
         for meter in self.inputs:

@@ -1,6 +1,7 @@
 """Runs tasks on worker threads, and gives their results in order."""
 
 import collections
+import contextlib
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -66,22 +67,26 @@ class _Job:
         self.results: list[Any] = [None] * len(self.todo)
         self.countdown = list(range(len(self.todo)))
         self.outcome: list[Any] = []
+        self.times: list[tuple[float, float]] = []  # Each helper's, in all and on a core.
 
     def help(self, scope: Scope) -> None:
-        while not scope.cancelled:
-            try:
+        began, cpu, outcome = clock(), time.thread_time(), []
+        with contextlib.suppress(IndexError):
+            while not scope.cancelled:
                 index, part = self.todo.popleft()
-            except IndexError:
-                return
-            self.results[index] = attempt(self.work, part, BaseException)
-            if self.countdown.pop() == 0:
-                outcome, self.results = attempt(self.join, self.results, BaseException), []
-                self.outcome.append(outcome)
+                self.results[index] = attempt(self.work, part, BaseException)
+                if self.countdown.pop() == 0:
+                    outcome = [attempt(self.join, self.results, BaseException)]
+                    self.results = []
+                    break
+        self.times.append((clock() - began, time.thread_time() - cpu))
+        self.outcome.extend(outcome)
 
 
 class _Pool:
     def __init__(self, scope: Scope, start: Callable[[int], Any] | None) -> None:
         self._scope, self._meter, self._workers = scope, scope.meter, scope.meter.workers
+        self._name = f"prefetch: {scope.meter.name}"
         self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._finished, self._started = Bell(), Bell()
         self._starts = [_Job(Task(start, [i])) for i in range(self._workers)] if start else []
@@ -91,7 +96,7 @@ class _Pool:
         """Runs on the feeding thread, so that starting many workers costs the caller nothing."""
         for i in range(self._workers):
             self._scope.check()
-            self._scope.spawn(f"prefetch: {self._meter.name} worker {i}", partial(self._work, i))
+            self._scope.spawn(f"{self._name} worker {i}", partial(self._work, i))
         for job in self._starts:
             if isinstance(outcome := self._await(job, self._started), Failure):
                 raise outcome.error
@@ -104,7 +109,11 @@ class _Pool:
     def results(self, jobs: Channel) -> Pairs:
         try:
             for job, cursor in jobs:
-                yield self._await(job, self._finished), cursor
+                outcome = self._await(job, self._finished)
+                for seconds, cpu in job.times:
+                    self._meter.work += seconds
+                    self._meter.cpu += cpu
+                yield outcome, cursor
         finally:
             jobs.close()
 
@@ -120,18 +129,12 @@ class _Pool:
             self._started.ring()
         while (job := self._queue.get()) is not None:
             if job.todo:
-                self._help(job, worker)
+                with TraceAnnotation(self._name):
+                    job.help(self._scope)
+                if job.outcome:
+                    self._finished.ring()
             del job
         self._queue.put(None)  # For the next worker.
-
-    def _help(self, job: _Job, worker: int) -> None:
-        began, cpu = clock(), time.thread_time()
-        with TraceAnnotation(f"prefetch: {self._meter.name}"):
-            job.help(self._scope)
-        self._meter.cpu[worker] += time.thread_time() - cpu
-        self._meter.work[worker] += clock() - began
-        if job.outcome:
-            self._finished.ring()
 
     def _wake(self) -> None:
         self._queue.put(None)

@@ -212,7 +212,7 @@ class Reader(Generic[T_co]):
         self._scope.crew.join(_END_SECONDS)
         # The traceback outlives the run, and our frames in it hold items and the source.
         for frame, _ in traceback.walk_tb(self._traceback):
-            if frame.f_globals.get("__name__", "").startswith("prefetch._"):
+            if threads.is_ours(frame):
                 with contextlib.suppress(RuntimeError):  # It is still running.
                     frame.clear()
 

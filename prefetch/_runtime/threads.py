@@ -14,7 +14,7 @@ from types import FrameType
 
 from prefetch._runtime.settings import Settings
 
-_EXIT_SECONDS = 2.5
+_EXIT_SECONDS = 2.0
 
 # Replaced in a forked child, which inherits our objects but none of their threads.
 process = object()
@@ -88,13 +88,20 @@ def in_background() -> bool:
 
 
 def stacks(threads: list[Thread], most: int = 4) -> str:
-    frames = sys._current_frames()
-    texts = [
-        f"\nThread '{thread.name}' is at:\n" + "".join(traceback.format_stack(frames[thread.ident]))
-        for thread in threads[:most]
-        if thread.ident in frames
-    ]
-    return "".join(texts) + (f"... and {len(threads) - most} more." if threads[most:] else "")
+    """Where each thread is, from the last of our own frames on."""
+    frames, text = sys._current_frames(), ""
+    for thread in threads[:most]:
+        if frame := frames.get(thread.ident or 0):
+            depth = next(
+                (i for i, (f, _) in enumerate(traceback.walk_stack(frame)) if is_ours(f)), 0
+            )
+            text += f"\nThread {thread.name!r} is at:\n"
+            text += "".join(traceback.format_stack(frame, limit=depth + 1))
+    return text + (f"... and {len(threads) - most} more." if threads[most:] else "")
+
+
+def is_ours(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("prefetch._"))
 
 
 def _is_waiting(frame: FrameType | None) -> bool:

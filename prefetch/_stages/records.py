@@ -36,7 +36,8 @@ class Records:
     transform: Callable[[Any, np.random.Generator], Any] | None
     seed: int
     max_errors: int
-    method: str
+    method: str  # From `method_for`.
+    keeps_step: bool  # Whether a padded batch is due even if all its records are bad.
 
     def task(self, rows: Rows) -> Task:
         # Only planned indices are an array, and only they are sure to be in range.
@@ -102,24 +103,25 @@ class Records:
         errors = [result.error for result in results if type(result) is Failure]
         if not rows.real and self.max_errors:  # A bad filler is for its own host to count.
             errors = [error for error in errors if not isinstance(error, Exception)]
-        if len(errors) > self.max_errors or not (good or self.batcher.pad_last):
+        if len(errors) > self.max_errors:
             return _Loaded(errors, [])
         if not self.batcher.pad_last:
-            return _Loaded(errors, [self._collate(rows, good)])
+            return _Loaded(errors, [self._collate(rows, good)] if good else [])
+        if not good and not self.keeps_step:
+            return _Loaded(errors, [])
         real = np.zeros(self.size, bool)
         real[: rows.real] = [type(result) is not Failure for result in results[: rows.real]]
-        filler = good[-1] if good else self._spare(rows)
+        filler = good[-1] if good else self._spare(rows.epoch)
         examples = [results[i] if is_real else filler for i, is_real in enumerate(real)]
         return _Loaded(errors, [self.batcher.mask(self._collate(rows, examples), real)])
 
-    def _spare(self, rows: Rows) -> Any:
+    def _spare(self, epoch: int) -> Any:
         """Any readable example, to give a batch with none of its own the right shapes."""
-        if rows.examples is None:
-            for index in range(len(self.dataset)):
-                example = self._read_each(Rows(rows.epoch, [index], 0))[0]
-                if not isinstance(example, Failure):
-                    return example
-        raise ValueError("No record could be read to fill a padded batch.")
+        for index in range(min(len(self.dataset), self.max_errors + 1)):
+            (example,) = self._read_each(Rows(epoch, [index], 0))
+            if not isinstance(example, Failure):
+                return example
+        raise example.error
 
     def _collate(self, rows: Rows, examples: Any) -> Any:
         try:

@@ -1,0 +1,190 @@
+"""What each process of test_hosts.py runs. Every check ends by printing its name."""
+
+import random
+import sys
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+
+import prefetch
+from prefetch import DataLoader, Hosts, Pipeline
+
+ADDRESS, COUNT, INDEX = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+jax.distributed.initialize(
+    ADDRESS, COUNT, INDEX, coordinator_bind_address=ADDRESS, cluster_detection_method="deactivate"
+)
+DEVICES = np.array(jax.devices())
+MESH = jax.sharding.Mesh(DEVICES, ("data",))
+ROWS = jax.NamedSharding(MESH, jax.P("data"))
+DELAYS = random.Random(INDEX)
+N = 37
+CHECKS = []
+
+
+def check(fn):
+    CHECKS.append(fn)
+
+
+def late(value):
+    time.sleep(DELAYS.random() * 0.004)
+    return value
+
+
+class Dataset:
+    def __init__(self, n):
+        self.n, self.reads = n, []
+
+    def __len__(self):
+        return self.n
+
+    def __getitem__(self, i):
+        self.reads.append(i)
+        return late({"i": i})
+
+
+@jax.jit
+def counts(batch):
+    """How often each example is unmasked in a global batch: a collective."""
+    return (jax.nn.one_hot(batch["i"], N) * batch["mask"][:, None]).sum(axis=0)
+
+
+def total(batches):
+    steps = [np.asarray(counts(late(batch))) for batch in batches]
+    return len(steps), np.sum(steps, axis=0).tolist()
+
+
+def once(n):
+    return [1] * n + [0] * (N - n)
+
+
+def loader(dataset, hosts):
+    return DataLoader(dataset, 8, True, num_workers=INDEX, pad_last=True, hosts=hosts)
+
+
+@check
+def every_example_counts_once_under_jit():
+    for n in (N, 1):
+        dataset = Dataset(n)
+        batches = loader(dataset, Hosts.current()).prefetch_to_device(sharding=ROWS)
+        assert total(batches) == (-(-n // 8), once(n))
+        assert len(dataset.reads) <= -(-n // 8) * 8 // COUNT
+
+
+@check
+def every_example_counts_once_under_pmap():
+    step = jax.pmap(lambda batch: jax.lax.psum(counts(batch), "i"), "i")
+    batches = loader(Dataset(N), Hosts.current()).shard().prefetch_to_device()
+    assert sum(np.asarray(prefetch.get_first(step(batch))) for batch in batches).tolist() == once(N)
+    summed = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(prefetch.replicate(1))
+    assert prefetch.unreplicate(summed) == len(DEVICES)
+
+
+@check
+def global_batches_are_those_of_one_host_on_any_mesh():
+    expected = [batch["i"].tolist() for batch in loader(Dataset(N), None)]
+    for devices, spec, hosts in (
+        (DEVICES[::-1].reshape(-1, 1), jax.P("a"), Hosts(COUNT - 1 - INDEX, COUNT)),
+        (DEVICES.reshape(2, -1), jax.P("a"), Hosts(2 * INDEX // COUNT, 2)),
+        (DEVICES.reshape(-1, 2), jax.P("b"), Hosts(0, 1)),
+        (DEVICES.reshape(-1, 2), jax.P(), Hosts(0, 1)),
+    ):
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("a", "b")), spec)
+        assert Hosts.of(sharding) == hosts
+        whole = jax.jit(lambda x: x, out_shardings=jax.NamedSharding(sharding.mesh, jax.P()))
+        batches = loader(Dataset(N), hosts).prefetch_to_device(sharding=sharding)
+        assert [np.asarray(whole(batch["i"])).tolist() for batch in batches] == expected
+
+
+@check
+def a_layout_that_interleaves_hosts_is_refused():
+    mesh = jax.sharding.Mesh(DEVICES.reshape(-1, 2).T.ravel(), ("data",))
+    with pytest.raises(ValueError, match="unbroken"), jax.set_mesh(mesh):
+        Hosts.of(jax.P("data"))
+
+
+@check
+def placing_takes_no_collective():
+    if INDEX == 0:  # A collective would wait for the others, or pair with their next one.
+        batch = {
+            "x": np.ones(2),
+            "jax": jax.numpy.ones(2),
+            "key": jax.random.split(jax.random.key(0)),
+        }
+        for sharding in (ROWS, jax.NamedSharding(MESH, jax.P())):
+            placed = next(prefetch.prefetch_to_device([batch], sharding=sharding))
+            assert prefetch.to_device(placed, sharding=sharding)["key"].sharding.num_devices > 2
+        with pytest.raises(ValueError, match="would take a collective"):
+            prefetch.to_device(placed, sharding=ROWS)
+
+
+def uneven(on_end="pad", fault=lambda i: i):
+    """Host 0 has the examples up to 11, in three batches. Each other host has one of its own."""
+    own = range(11) if INDEX == 0 else [10 + INDEX]
+    examples = Pipeline(own).map(lambda i: late({"i": fault(i)}))
+    return examples.batch(4).pad_and_mask(4).prefetch_to_device(sharding=ROWS).sync_hosts(on_end)
+
+
+@check
+def sync_hosts_pads_or_stops():
+    def donated(batches):
+        for batch in batches:
+            yield batch
+            jax.tree.map(lambda x: x.delete(), batch)
+
+    with jax.set_mesh(MESH):
+        assert total(donated(uneven())) == (3, once(10 + COUNT))
+    assert total(uneven("stop"))[0] == 1
+    assert list(Pipeline([]).sync_hosts()) == []
+
+
+@check
+def sync_hosts_pads_pairs_on_the_host_and_for_pmap():
+    pairs = Pipeline(range(2 + 2 * INDEX)).batch(2, pad_last=True)
+    for pipeline in (pairs, pairs.shard().prefetch_to_device()):
+        masks = [float(np.sum(mask)) for _, mask in pipeline.sync_hosts()]
+        assert masks == [2] * (1 + INDEX) + [0] * (COUNT - 1 - INDEX)
+
+
+@check
+def sync_hosts_resumes_after_a_host_has_finished():
+    for on_end in ("pad", "stop"):
+        whole = [np.asarray(counts(batch)).tolist() for batch in uneven(on_end)]
+        state = iter(uneven(on_end)).state()
+        for expected in [*whole, None]:
+            with uneven(on_end).iterate(state) as stream:
+                batch = next(stream, None)
+                assert (batch and np.asarray(counts(batch)).tolist()) == expected
+                state = stream.state()
+
+
+@check
+def one_hosts_fault_is_an_error_on_all():
+    stream = iter(uneven(fault=lambda i: i // (i != 9)))
+    next(stream), next(stream)
+    with pytest.raises(RuntimeError if INDEX else ZeroDivisionError):
+        next(stream)
+    for on_end in ("pad", "stop"):
+        with pytest.raises(ValueError, match="Host 0 has no batch at all"):
+            next(iter(Pipeline(range(INDEX)).batch(9, pad_last=True).sync_hosts(on_end)))
+        with pytest.raises(ValueError, match="Shapes differ"):
+            next(iter(Pipeline([1]).batch(1 + (INDEX == 1), pad_last=True).sync_hosts(on_end)))
+    with pytest.raises(ValueError, match="needs batches with a mask"):
+        next(iter(Pipeline([(np.ones(2), np.ones(2))]).sync_hosts()))
+    with pytest.raises(RuntimeError, match="background thread"):
+        next(prefetch.py_prefetch(iter(uneven())))
+
+
+def on_the_main_thread_only(*args, gather=multihost_utils.process_allgather):
+    assert threading.current_thread() is threading.main_thread()
+    return gather(*args)
+
+
+multihost_utils.process_allgather = on_the_main_thread_only
+for fn in CHECKS:
+    fn()
+    print("passed", fn.__name__, flush=True)
+print("all passed")
