@@ -197,7 +197,7 @@ def test_stopping_frees_the_items_and_finishes_the_generator_on_its_thread(how):
 def test_closing_nested_calls_stops_the_inner_thread_before_it_returns():
     for _ in range(30):
         source = Tracked(100, make=row)
-        stream = prefetch_to_device(map(abs, py_prefetch(py_prefetch(source))))
+        stream = prefetch_to_device(py_prefetch(py_prefetch(source)))
         next(stream)
         stream.close()
         assert not support.our_threads() and source.finished == 1
@@ -229,7 +229,7 @@ def test_a_new_stream_waits_for_a_dropped_one_to_leave_the_generator(gate):
     del first  # This returns though the thread is stuck.
     second = py_prefetch(generator, thread_name="second").start()
     (thread,) = [thread for thread in support.our_threads() if thread.name == "second"]
-    support.wait_until(lambda: support.is_in(thread, "in_turn"))
+    support.wait_until(lambda: support.is_in(thread, "_in_turn"))
     gate.open()
     assert list(second) == [2, 3]
 
@@ -372,6 +372,10 @@ def test_ctrl_c_at_any_moment_loses_nothing():
         signal.signal(signal.SIGVTALRM, before)
     assert got == list(range(len(got)))
     assert stream.state()["position"] == [len(got)]
+    other = threading.Thread(target=stream.peek, daemon=True)  # No lock was left held.
+    other.start()
+    other.join(support.LIMIT)
+    assert not other.is_alive()
 
 
 def test_a_signal_handler_may_save_and_close_during_a_wait(gate, monkeypatch):

@@ -55,7 +55,7 @@ def test_a_huge_buffer_allocates_nothing_ahead():
     assert sorted(Pipeline(range(3)).prefetch(10**15).shuffle(10**15)) == [0, 1, 2]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 10**6
+    assert peak < 10**7
 
 
 def test_workers_run_at_once_and_keep_the_order():

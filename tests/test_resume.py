@@ -31,9 +31,8 @@ def test_a_state_resumes_in_a_new_process_with_other_workers_and_devices():
     code = """
 import json, sys, numpy as np, prefetch
 def build(workers):
-    loader = prefetch.DataLoader(
-        range(50), 8, True, num_workers=workers, pad_last=True, transform=lambda x, r: x + r.random()
-    )
+    options = {"num_workers": workers, "pad_last": True, "transform": lambda x, r: x + r.random()}
+    loader = prefetch.DataLoader(range(50), 8, True, **options)
     return loader.shuffle(3).repeat(2).shard().prefetch_to_device(1 + workers)
 def flat(stream):
     return [np.ravel(batch).tolist() for batch in stream]

@@ -24,6 +24,12 @@ def on_mesh(spec: PartitionSpec, fallback: Mesh | None = None) -> NamedSharding:
     )
 
 
+def on_device(device: Any) -> jax.sharding.Sharding:
+    # Newer JAX deprecates the class for the function, which older JAX lacks.
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
 def for_pmap(devices: Devices, axis_name: str = PMAP_AXIS) -> NamedSharding:
     """The sharding that pmap takes with no transfer: row `i` on device `i`."""
     local, count = jax.local_devices(), device_count(devices)

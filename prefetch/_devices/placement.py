@@ -6,7 +6,7 @@ from typing import Any
 
 import chex
 import jax
-from jax.sharding import PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec, Sharding
 
 from prefetch._batch import tree
 from prefetch._batch.leaves import Arrays, Leaf
@@ -74,7 +74,7 @@ class Placement:
             if isinstance(target, PartitionSpec):
                 shardings[path] = mesh.on_mesh(target, self._mesh)
             elif isinstance(target, jax.Device):
-                shardings[path] = SingleDeviceSharding(target)
+                shardings[path] = mesh.on_device(target)
             elif target is not None:
                 shardings[path] = target
         return shardings

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -61,7 +61,7 @@ class Reader(Generic[T_co]):
         self._position = position
         self._scope = Scope(Stage("caller", lambda *_: iter(()), (stage,)))
         self._watch = Stopwatch(self._scope.meter.inputs[0])
-        self._lock = threading.Lock()
+        self._lock: Any = threading.RLock()  # Not for re-entry, but because it knows its owner.
         self._front: Any = None
         self._items: collections.deque[Pair] = collections.deque()
         self._delivered = 0
@@ -76,7 +76,8 @@ class Reader(Generic[T_co]):
     def __next__(self) -> T_co:
         if self._process is not threads.process:
             self._claim()
-        pair, position = None, self._position
+        items = pair = None
+        position = self._position
         try:
             with self._lock:
                 items, before = self._items, position.cursor
@@ -90,7 +91,9 @@ class Reader(Generic[T_co]):
                 self._front.taken()
             return pair[0]  # type: ignore[no-any-return]
         except BaseException:
-            if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
+            if items is None:
+                self._mend_lock()
+            elif pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
                 position.cursor = before
                 self._delivered -= 1
                 items.appendleft(pair)
@@ -101,14 +104,12 @@ class Reader(Generic[T_co]):
 
     def peek(self) -> T_co:
         """Returns the next item without consuming it, or raises what `next()` would."""
-        with self._turn():
-            return self._fill(consuming=False)[0][0]  # type: ignore[no-any-return]
+        return self._locked(lambda: self._fill(consuming=False)[0][0])  # type: ignore[no-any-return]
 
     def start(self) -> Self:
         """Begins to fill the buffers now, say during compilation. Returns the stream."""
         if self._front is None:
-            with self._turn():
-                self._open()
+            self._locked(self._open)
         return self
 
     def close(self) -> None:
@@ -137,6 +138,7 @@ class Reader(Generic[T_co]):
         self.close()
 
     def __del__(self) -> None:
+        """Cancels without waiting."""
         if self._process is not None and self._stop():
             self._scope.crew.orphan()
 
@@ -148,16 +150,25 @@ class Reader(Generic[T_co]):
             )
         self._process = threads.process
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self, action: Callable[[], Any]) -> Any:
+        """`__next__` does the same, written out for speed."""
         if self._process is not threads.process:
             self._claim()
+        entered = False
         try:
             with self._lock:
-                yield
+                entered = True
+                return action()
         finally:
+            if not entered:
+                self._mend_lock()
             if self._closed:
                 self._release()
+
+    def _mend_lock(self) -> None:
+        # From Python 3.14, Ctrl-C can land after `with` takes a lock and before it guards it.
+        if self._lock._is_owned():
+            self._lock.release()
 
     def _open(self) -> None:
         if self._front is not None or self._scope.cancelled:
@@ -227,7 +238,7 @@ class Reader(Generic[T_co]):
 
     def _release(self) -> None:
         # If a reader has the lock, it may be inside the generators. It comes here on its way out.
-        if self._lock.acquire(blocking=False):
+        if not self._lock._is_owned() and self._lock.acquire(blocking=False):
             try:
                 self._error = self._traceback = None
                 self._unwind()
@@ -240,19 +251,3 @@ class Reader(Generic[T_co]):
         self._scope.crew.settings.variables.run(self._scope.close)
         if front is not None:
             front.items.clear()
-
-
-def relay(scope: Scope, reader: Reader[Any]) -> Iterator[Any]:
-    """The items of a stream that is another's source. A timeout that it survives, both do."""
-    while True:
-        try:
-            item = next(reader)
-        except StopIteration:
-            return
-        except TimeoutError as error:
-            if error is reader._error:
-                raise
-            scope.stall(error)
-            scope.check()
-        else:
-            yield item

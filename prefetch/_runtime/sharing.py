@@ -1,15 +1,14 @@
-"""Lets streams take turns on an iterator that the caller holds.
+"""Reads an iterator that was made elsewhere, and that others may hold too."""
 
-Dropping a stream does not wait for its thread, which may still be inside the generator when a
-new stream starts to read it.
-"""
-
+import sys
 import threading
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from prefetch._runtime import threads
+from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope
 
 _END = object()
@@ -19,13 +18,47 @@ _turns: weakref.WeakValueDictionary[tuple[object, int], Any] = weakref.WeakValue
 _guards: dict[object, threading.Lock] = {}
 
 
-def in_turn(scope: Scope, iterator: Iterator[Any]) -> Iterator[Any]:
+def is_shared(box: list[Any]) -> bool:
+    """Whether anything but `box` refers to what is in it."""
+    alone = [object()]
+    return sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
+
+
+def borrow(scope: Scope, box: list[Iterator[Any]]) -> Iterator[Any]:
+    """The items of the iterator in `box`."""
+    step = _relay if isinstance(box[0], Reader) else _in_turn
+    turn = _turn_for(box[0])
+    try:
+        while (item := step(scope, box[0], turn)) is not _END:
+            yield item
+    finally:
+        # Letting go is not enough: free-threaded Python finalises on the thread that made it.
+        if not is_shared(box):
+            if isinstance(box[0], Reader):
+                box[0].__del__()
+            elif isinstance(box[0], types.GeneratorType):
+                box[0].close()
+
+
+def _turn_for(iterator: Iterator[Any]) -> Any:
     with _guards.setdefault(threads.process, threading.Lock()):
-        turn = _turns.setdefault((threads.process, id(iterator)), threading.Lock())
+        return _turns.setdefault((threads.process, id(iterator)), threading.Lock())
+
+
+def _in_turn(scope: Scope, iterator: Any, turn: Any) -> Any:
+    """The thread of a dropped stream may still be inside the generator that a new one reads."""
+    with turn:
+        scope.check()
+        return next(iterator, _END)
+
+
+def _relay(scope: Scope, stream: Any, _: Any) -> Any:
+    """A timeout that an inner stream survives must not end the outer one."""
     while True:
-        with turn:
+        try:
+            return next(stream, _END)
+        except TimeoutError as error:
+            if error is stream._error:
+                raise
+            scope.stall(error)
             scope.check()
-            item = next(iterator, _END)
-        if item is _END:
-            return
-        yield item

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prefetch._runtime import sharing
-from prefetch._runtime.reader import Reader, relay
+from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Cursor, Pairs, Stage, name_of, pop
 
@@ -64,20 +63,16 @@ class Origin:
         made = given() if callable(given) else given
         if skip and type(made) in _INDEXED and skip <= len(made):
             return map(made.__getitem__, range(skip, len(made)))
-        iterator: Iterator[Any] = iter(made)
-        rewinds, alone = is_from_torch(made), object()
+        box, rewinds = [iter(made)], is_from_torch(made)
         del given, made
-        # Whether anyone else holds it, and so could read it too, or hand it to us again.
-        shared = self._once or sys.getrefcount(iterator) > sys.getrefcount(alone)
+        shared = sharing.is_shared(box)
         if shared and not self._once and not rewinds:
-            self._remember(iterator)
-        if isinstance(iterator, Reader):
-            iterator = relay(scope, iterator)
-        elif shared:
-            iterator = sharing.in_turn(scope, iterator)
+            self._remember(box[0])
+        borrowed = shared or self._once or isinstance(box[0], Reader)
+        iterator: Iterator[Any] = sharing.borrow(scope, box) if borrowed else box[0]
         for done in range(skip):
             scope.check()
-            if next(iterator, alone) is alone:
+            if next(iterator, box) is box:
                 raise ValueError(
                     f"The state is {skip} items into the source, which now ends after {done}. "
                     "Resume on the data that the state was saved with."
