@@ -1,0 +1,52 @@
+"""The examples that need Orbax, jaxline or Fashion-MNIST."""
+
+import os
+import signal
+
+import pytest
+
+from tests import support
+from tests.test_examples import metrics, numbers, run
+
+FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+
+# Runs an example unchanged, but for a SIGKILL as it asks for a batch.
+KILLER = """
+import itertools, os, runpy, signal, sys
+import prefetch
+
+calls, real, at = itertools.count(), prefetch.Stream.__next__, int(sys.argv[1])
+def killing(stream):
+    if next(calls) == at:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(stream)
+prefetch.Stream.__next__ = killing
+sys.argv[:2], sys.path[0] = [], "examples"
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_classifier_learns_fashion_mnist():
+    count, accuracy = metrics(run("train_classifier", f"--data_dir={FASHION_MNIST}"))
+    assert count == 10_000 and accuracy >= 0.85
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "call"),
+    [("resume_with_orbax", [], 37), ("jaxline_experiment", ["--noisy_input"], 141)],
+)
+def test_a_killed_run_ends_with_the_same_parameters(name, flags, call, tmp_path):
+    unbroken = run(name, *flags, f"--checkpoint_dir={tmp_path / 'unbroken'}").stdout.splitlines()
+    flags = [*flags, f"--checkpoint_dir={tmp_path / 'killed'}"]
+    killed = support.python(
+        "-c", KILLER, call, f"examples/{name}.py", *flags, devices=1, check=False
+    )
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    resumed = run(name, *flags).stdout.splitlines()
+    assert numbers(resumed[0])[0] in (20, 30, 60)  # Each in mid-epoch: one has 23 steps.
+    assert resumed[-1] == unbroken[-1] and resumed[-1].startswith("Final parameters")
+
+
+def test_the_jaxline_experiment_trains_restores_and_evaluates():
+    count, accuracy = numbers(run("jaxline_experiment").stdout.splitlines()[0])
+    assert count == 360 and accuracy >= 0.9

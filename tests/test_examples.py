@@ -1,0 +1,63 @@
+"""The examples that need no other library, run as a user would."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+
+from tests import support
+
+
+def run(name, *flags):
+    return support.python(f"examples/{name}.py", *flags, devices=1)
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"\d+\.?\d*(?:e[-+]\d+)?", text)]
+
+
+def metrics(result):
+    """Test images and accuracy, once the masked figures are seen to equal NumPy's."""
+    masked, plain = map(numbers, result.stdout.splitlines()[-2:])
+    assert masked == pytest.approx(plain, abs=2e-4)
+    return masked[:2]
+
+
+def test_the_classifier_learns_digits():
+    result = run("train_classifier")
+    count, accuracy = metrics(result)
+    assert count == 360 and accuracy >= 0.9
+    assert "4 devices" in result.stdout and "1500/1500" in result.stderr
+
+
+def test_the_classifier_reads_mnist_files_zipped_or_not(tmp_path):
+    for split, count in (("train", 300), ("t10k", 21)):
+        labels = (np.arange(count) % 10).astype(np.uint8)
+        pixels = 255 * np.eye(10, dtype=np.uint8)[labels].reshape(count, 2, 5)
+        for name, array in (("images-idx3-ubyte.gz", pixels), ("labels-idx1-ubyte", labels)):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            with (gzip.open if "gz" in name else open)(tmp_path / f"{split}-{name}", "wb") as file:
+                file.write(header + array.tobytes())
+    assert metrics(run("train_classifier", f"--data_dir={tmp_path}", "--steps=100")) == [21, 1]
+
+
+def test_embedding_gives_one_row_per_example_in_order():
+    shape, difference = run("embed_dataset").stdout.splitlines()
+    assert numbers(shape) == [1437, 16, 0, 1436] and numbers(difference)[0] < 1e-5
+
+
+def test_ragged_outputs_go_back_to_their_scenes():
+    right, scenes = numbers(run("ragged_scenes").stdout)
+    assert scenes == 101 and right >= 99
+
+
+def test_the_language_model_learns_from_full_rows():
+    first, last, fill = numbers(run("language_model", "--steps=100").stdout)
+    assert first > 5 and last < 3 and fill > 95
+
+
+def test_several_hosts_start_with_one_command():
+    lines = re.findall(r"Host \d: .*", run("several_hosts").stdout)
+    (_, *first), (_, *second) = map(numbers, lines)
+    assert first == second and first[0] == 360 and first[1] >= 0.9
