@@ -63,8 +63,8 @@ class Pipeline(Generic[T_co]):
         Args:
             fn: Takes an item.
             workers: Threads to run it on, up to 1,024, which read up to four items ahead each.
-            max_errors: How many items to skip, log and count, per epoch, when `fn` raises an
-                `Exception`.
+            max_errors: How many items to skip, log and count when `fn` raises an `Exception`. The
+                count starts again with each run, each pass of a later `repeat`, and a resume.
         """
         _checks.function("fn", fn)
         workers = _checks.workers("workers", workers)
@@ -93,7 +93,7 @@ class Pipeline(Generic[T_co]):
         return self._with(flow.take(self._stage, _checks.integer("n", n)))
 
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
-        """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends."""
+        """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends it."""
         epochs = None if epochs is None else _checks.integer("epochs", epochs)
         return self._with(flow.repeat(self._stage, epochs))
 

@@ -22,14 +22,15 @@ class Recipe:
         self._steps = [order for order in orders if order]
         self._obstacle = next((stage.unresumable for stage in stages if stage.unresumable), "")
 
-    def save(self, cursor: Cursor) -> dict[str, Any]:
-        self._check_resumable()
+    def save(self, cursor: Cursor, obstacle: object = None) -> dict[str, Any]:
+        """`obstacle` is a reason, found while running, why the position cannot be restored."""
+        _refuse(self._obstacle or obstacle)
         values = [VERSION, self._steps, cursor[0], cursor[1:]]
         text = json.dumps(values)
         return {**dict(zip(_FIELDS, json.loads(text))), "checksum": _checksum(text)}
 
     def load(self, state: Any) -> Cursor:
-        self._check_resumable()
+        _refuse(self._obstacle)
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError(f"This is not a saved state: {state!r:.80}. Pass Stream.state().")
         if isinstance(state["version"], int) and state["version"] > VERSION:
@@ -57,9 +58,10 @@ class Recipe:
                 )
         return _tuples([epoch, *position])  # type: ignore[no-any-return]
 
-    def _check_resumable(self) -> None:
-        if self._obstacle:
-            raise ValueError(f"This stream cannot be resumed: {self._obstacle}.")
+
+def _refuse(obstacle: object) -> None:
+    if obstacle:
+        raise ValueError(f"This stream cannot be resumed: {obstacle}.")
 
 
 def _checksum(text: str) -> str:

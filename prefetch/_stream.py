@@ -40,7 +40,7 @@ class Stream(Reader[T_co]):
         Raises:
             ValueError: If the stream cannot be resumed, as when its source is a one-shot iterator.
         """
-        return self._recipe.save(self._position.resume_at())
+        return self._recipe.save(self._position.resume_at(), self._scope.notes.get("unresumable"))
 
     def __len__(self) -> int:
         """The number of items left, where that is known."""

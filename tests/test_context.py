@@ -142,3 +142,10 @@ def test_items_are_any_objects_and_pass_by_reference():
     items = [None, loop, object(), StopIteration(), Exception(), {1: 1, "a": 2}, [[1], [2, 3]]]
     assert all(a is b for a, b in zip(py_prefetch(items), items, strict=True))
     assert next(py_prefetch([{"x": items[2]}], copy=True))["x"] is items[2]
+
+
+def test_placing_on_demand_keeps_its_dtype_when_the_setting_ends():
+    with jax.enable_x64(True):
+        stream = prefetch_to_device([np.ones(DEVICES)] * 2, size=0)
+        assert next(stream).dtype == np.float64
+    assert next(stream).dtype == np.float64

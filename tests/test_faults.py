@@ -1,5 +1,7 @@
 """Errors, stopping and waiting, beyond what the contract suite checks for every stage."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -432,3 +434,105 @@ def test_a_thread_that_cannot_start_is_an_error_that_leaves_nothing(allowed, mon
             read(stream)
     support.assert_threads_end()
     assert source.finished == source.opened
+
+
+@timed
+def test_dropping_after_a_timeout_needs_no_cycle_collector(build, gate):
+    source = Tracked(10**9, make=lambda i: row(gate.block(i)))
+    with support.no_gc():
+        stream = build(source, 0.01).start()
+        gate.wait_until_reached()
+        with contextlib.suppress(TimeoutError):
+            next(stream)
+        del stream
+        gate.open()
+        support.assert_threads_end()
+    assert source.finished == 1
+
+
+def test_a_timeout_is_not_kept_for_a_later_wait(gate, monkeypatch):
+    def item_arrives(*_):
+        gate.open()
+        support.wait_until(lambda: stream._front.items)
+        return ""
+
+    monkeypatch.setattr("prefetch._runtime.threads.stacks", item_arrives)
+    stream = py_prefetch(Tracked(1, make=gate.block), timeout=0.01)
+    with pytest.raises(TimeoutError):
+        next(stream)
+    assert next(stream) == 0 and not stream._front._stalls
+
+
+def test_a_new_pass_waits_for_a_cancelled_one_to_leave_the_source(gate):
+    class Rewinding:
+        def __iter__(self):
+            self.position = 0
+            while self.position < 3:
+                gate.block()
+                self.position += 1
+                yield self.position
+
+    dataset = Rewinding()
+    first = py_prefetch(dataset).start()
+    gate.wait_until_reached()
+    del first
+    second = py_prefetch(dataset, thread_name="second").start()
+    (thread,) = [thread for thread in support.our_threads() if thread.name == "second"]
+    support.wait_until(lambda: support.is_in(thread, "wait"))
+    gate.open()
+    assert list(second) == [1, 2, 3]
+
+
+def test_a_pass_that_is_stuck_for_good_does_not_block_the_next(gate, monkeypatch):
+    monkeypatch.setattr("prefetch._runtime.sharing._OVERLAP_SECONDS", 0.01)
+    passes = iter([gate.block, lambda: [1]])
+    pipeline = Pipeline(lambda: next(passes)() or []).prefetch()
+    first = iter(pipeline).start()
+    gate.wait_until_reached()
+    del first
+    assert list(pipeline) == [1]
+
+
+def test_closing_an_outer_stream_cancels_an_inner_one_that_it_is_waiting_for():
+    source = Tracked(10**12)
+    stream = py_prefetch(iter(Pipeline(source).filter(lambda _: False).prefetch())).start()
+    support.wait_until(lambda: source.made)
+    stream.close()
+    assert not support.our_threads() and source.finished == 1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_skipped_items_are_freed_without_the_cycle_collector(workers):
+    items = weakref.WeakSet()
+
+    def make(i, _=None):
+        items.add(item := Item())
+        return item if i % 2 else fail(Boom())
+
+    with support.no_gc():
+        list(Pipeline(range(9)).map(make, workers=workers, max_errors=9).map(id))
+        list(
+            DataLoader(
+                range(9), 3, num_workers=workers, collate_fn=len, transform=make, max_errors=9
+            )
+        )
+        support.assert_threads_end()
+        assert len(items) == 0
+
+
+def test_an_exception_that_takes_no_note_still_arrives():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    try:
+        list(DataLoader([Frozen()], transform=lambda error, _: fail(error)))
+    except Exception as error:
+        kind = type(error)
+    assert kind is Frozen
+
+
+def test_a_source_that_reads_its_own_stream_gets_an_error():
+    stream = iter(Pipeline(lambda: [stream.peek()]))
+    with pytest.raises(RuntimeError, match="inside a read of its own"):
+        next(stream)

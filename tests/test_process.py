@@ -98,3 +98,25 @@ def test_plain_items_start_no_backend_and_import_no_other_library():
             print("refused")
     """)
     assert result.stdout.splitlines() == ["[0, 1, 2]", "2", "set()", "refused"]
+
+
+def test_a_stream_that_exit_has_stopped_does_not_look_ended():
+    result = support.script("""
+        import atexit, itertools, threading
+
+        @atexit.register  # Before the import, so that it runs after the package's own hook.
+        def read_late():
+            reader.join()
+            try:
+                list(stream)
+            except RuntimeError as error:
+                print(error)
+
+        import prefetch
+
+        stream = prefetch.py_prefetch(range(99)).start()
+        other = prefetch.py_prefetch(itertools.count)
+        reader = threading.Thread(target=lambda: print(max(other)), daemon=True)
+        other.start(), reader.start()
+    """)
+    assert result.stdout.startswith("The interpreter is exiting") and result.stderr == ""

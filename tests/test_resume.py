@@ -175,3 +175,13 @@ def test_a_sampler_that_draws_other_indices_is_caught_on_resume():
     pipeline = DataLoader(range(50), 5, sampler=lambda: rng.sample(range(50), 50))
     with pytest.raises(ValueError, match="other indices"):
         next(pipeline.iterate(state_after(pipeline, 2)))
+
+
+def test_a_factory_that_returns_a_used_loader_cannot_be_resumed():
+    shared = loader()
+    state = state_after(Pipeline(lambda: shared), 2)
+    with pytest.raises(ValueError, match="epochs of its own"):
+        state_after(Pipeline(lambda: shared), 2)
+    with pytest.raises(ValueError, match="epochs of its own"):
+        next(Pipeline(lambda: shared).iterate(state))
+    assert read(Pipeline(loader).iterate(state)) == read(loader())[2:]

@@ -7,7 +7,8 @@ import jax
 from absl import logging
 
 from prefetch._compat import streams, trees
-from prefetch._devices.replicas import to_host
+from prefetch._devices.replicas import is_concrete, to_host
+from prefetch._devices.transfer import copy_in_place
 
 
 def patch_jaxline() -> None:
@@ -38,12 +39,13 @@ def _save(self: Any, ckpt_series: str) -> None:
     """Saves a checkpoint, as copies that later steps can neither donate nor change."""
     utils = importlib.import_module("jaxline.utils")
     live = self.get_experiment_state(ckpt_series)
-    values = dict(live.items())
+    # The rest stay on the devices: `restore` refuses a value of another type than the live one.
+    values = jax.tree.map(lambda x: copy_in_place(x) if is_concrete(x) else x, dict(live.items()))
     if "experiment_module" in values:
-        values["experiment_module"] = values["experiment_module"].snapshot_state()
+        values["experiment_module"] = jax.tree.map(to_host, live.experiment_module.snapshot_state())
     series = utils.GLOBAL_CHECKPOINT_DICT[ckpt_series]
     number = series.history[-1].id + 1 if series.history else 0
-    snapshot = type(live)(jax.tree.map(to_host, values))
+    snapshot = type(live)(values)
     history = [*series.history, utils.SnapshotNT(number, snapshot)]
     kept = history[-self._max_checkpoints_to_keep :]
     utils.GLOBAL_CHECKPOINT_DICT[ckpt_series] = series._replace(history=kept)

@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -35,11 +36,9 @@ def digest(text: str) -> int:
 
 def clone(leaf: Leaf, *, zeros: bool = False) -> Any:
     """A copy in the same place, which stays valid when the original is donated."""
-    if isinstance(leaf.array, jax.Array):
-        with jax.transfer_guard("allow"):
-            return transfer.map_shards(jax.numpy.zeros_like if zeros else _copy, leaf.array)
-    return np.zeros_like(leaf.array) if zeros else leaf.array.copy()
-
-
-def _copy(array: Any) -> Any:
-    return array.copy()
+    if not isinstance(array := leaf.array, jax.Array):
+        return np.zeros_like(array) if zeros else array.copy()
+    with jax.transfer_guard("allow"):
+        return (
+            transfer.map_shards(jnp.zeros_like, array) if zeros else transfer.copy_in_place(array)
+        )

@@ -34,8 +34,9 @@ def for_pmap(devices: Devices, axis_name: str = PMAP_AXIS) -> NamedSharding:
     """The sharding that pmap takes with no transfer: row `i` on device `i`."""
     local, count = jax.local_devices(), device_count(devices)
     listed = isinstance(devices, list | tuple | np.ndarray)
-    chosen = tuple(np.ravel(devices)) if listed else tuple(local[:count])  # type: ignore[arg-type]
-    if len({d for d in chosen if getattr(d, "process_index", -1) == jax.process_index()}) != count:
+    chosen = tuple(np.ravel(np.array(devices))) if listed else tuple(local[:count])
+    here = local[0].process_index
+    if len({device for device in chosen if getattr(device, "process_index", -1) == here}) != count:
         raise ValueError(
             f"devices is {devices!r}. Pass a count up to {len(local)}, the number on this host, "
             "or a list of different devices from jax.local_devices()."

@@ -50,5 +50,5 @@ def to_host(x: Any) -> Any:
     if not is_concrete(x):
         return x
     if is_key(x) or not x.is_fully_addressable:
-        return transfer.map_shards(lambda data: data.copy(), x)
+        return transfer.copy_in_place(x)
     return np.array(x)

@@ -26,7 +26,7 @@ def put(leaf: Leaf, sharding: Sharding) -> Any:
                 f"{leaf.name} already spans hosts, and moving it would take a collective. "
                 "Pass this host's rows, or reshard it inside the step."
             )
-        return map_shards(lambda data: data.copy(), array)
+        return copy_in_place(array)
     shape = (len(array) * hosts.count, *array.shape[1:])
     _check_shape(leaf, shape, sharding)
     if _on_accelerator(array) and sharding.is_fully_addressable:
@@ -50,6 +50,11 @@ def broadcast(leaf: Leaf, sharding: Sharding) -> Any:
     one = _private_copy(leaf)[None]
     shape = (sharding.num_devices, *one.shape[1:])
     return jax.make_array_from_callback(shape, sharding, lambda _: one)
+
+
+def copy_in_place(array: Any) -> Any:
+    """A copy on the same devices, which stays valid when the original is donated."""
+    return map_shards(lambda data: data.copy(), array)
 
 
 def map_shards(fn: Callable[[Any], Any], array: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Self
 
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
-from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Pair, Pairs
 
 # A caller who has just taken a batch needs the GIL to launch its step. So a producer that has
@@ -31,7 +31,7 @@ class Channel:
         self.error: BaseException | None = None
         self._scope, self._meter, self._size, self._timeout = scope, scope.meter, size, timeout
         self._done = False
-        self._stall: TimeoutError | None = None
+        self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
         self._ready, self._room, self._hungry = threads.Bell(), threads.Bell(), threads.Bell()
         for bell in (self._ready, self._room, self._hungry):
             scope.on_cancel(bell.ring)
@@ -57,19 +57,19 @@ class Channel:
         """Waits for an item. False if there will be no more."""
         deadline = self._timeout and clock() + self._timeout
         while not self.items:
-            if self._scope.cancelled:
-                raise Cancelled
+            self._scope.check()
             if self._done:
                 return bool(self.items)
-            if self._stall:
-                stall, self._stall = self._stall, None
-                self._scope.stall(stall)
+            if self._stalls:
+                with contextlib.suppress(IndexError):  # The producer has just cleared it.
+                    self._scope.stall(self._stalls.pop())
             self._room.ring()  # In case Ctrl-C came between taking an item and `taken`.
             self._hungry.ring()
             with contextlib.suppress(queue.Empty):
                 self._ready.get(timeout=deadline and max(0, deadline - clock()))
             if deadline and self._timeout and clock() >= deadline and not self.items:
-                self._stall, deadline = self._timed_out(), clock() + self._timeout
+                self._scope.stall(self._timed_out())
+                deadline = clock() + self._timeout
         return True
 
     def taken(self) -> None:
@@ -79,8 +79,8 @@ class Channel:
         if self._room.empty():
             self._room.put(None)
 
-    def stall(self, error: TimeoutError) -> None:
-        self._stall = error
+    def stall(self, message: str) -> None:
+        self._stalls[:] = [message]
         self._ready.ring()
 
     def close(self) -> None:
@@ -88,10 +88,11 @@ class Channel:
         self.error = None
 
     def _produce(self, pairs: Pairs, courteous: bool) -> None:
-        items, size, ready = self.items, self._size, self._ready
+        items, size, ready, stalls = self.items, self._size, self._ready, self._stalls
         try:
             for pair in pairs:
-                self._stall = None
+                if stalls:
+                    stalls.clear()
                 items.append(pair)
                 if ready.empty():
                     ready.put(None)
@@ -114,8 +115,8 @@ class Channel:
             with contextlib.suppress(queue.Empty):
                 self._hungry.get(timeout=min(idle / 2, _COURTESY_SECONDS))
 
-    def _timed_out(self) -> TimeoutError:
-        return TimeoutError(
+    def _timed_out(self) -> str:
+        return (
             f"{self._meter.name} has waited {self._timeout:g} s for an item from "
             f"{self._meter.deepest_busy().name}. Fix what is stuck, or raise the timeout."
             + threads.stacks(self._scope.crew.stuck())

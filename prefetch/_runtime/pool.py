@@ -96,7 +96,7 @@ class _Pool:
         """Runs on the feeding thread, so that starting many workers costs the caller nothing."""
         for i in range(self._workers):
             self._scope.check()
-            self._scope.spawn(f"{self._name} worker {i}", partial(self._work, i))
+            self._scope.crew.spawn(f"{self._name} worker {i}", partial(self._work, i))
         for job in self._starts:
             if isinstance(outcome := self._await(job, self._started), Failure):
                 raise outcome.error

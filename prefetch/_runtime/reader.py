@@ -42,10 +42,10 @@ class _OnDemand:
                 self.items.append(self._run(self._next, self._pairs))
         except StopIteration:
             pass
-        except Cancelled:
-            raise
         except BaseException as error:  # It has passed through the generators, and ended them.
             self.error = error
+        if isinstance(self.error, Cancelled):
+            raise Cancelled
         return bool(self.items) and self.error is None
 
     def taken(self) -> None:
@@ -195,24 +195,29 @@ class Reader(Generic[T_co]):
         if self._front is None:
             self._open()
         front, watch = self._front, self._watch
+        if watch.since:
+            raise RuntimeError("This stream is being read from inside a read of its own.")
         if front is not None and not self._closed:
             if self._items is not front.items and self._delivered:
                 # Start-up lasts until now: the first item, and the compile that followed it.
                 watch.start()
                 self._items = front.items
-            watch.since = began = clock()
+            began = clock()
             try:
+                watch.since = began
                 if front.wait():
                     return front.items  # type: ignore[no-any-return]
             except Cancelled:
-                raise StopIteration from None
+                raise StopIteration if self._closed else threads.exiting() from None
             finally:
                 watch.since = 0.0
                 watch.waited += clock() - began
             self._finish(front.error)
         if self._error is not None and not self._closed:
             raise self._error.with_traceback(self._traceback)
-        if self._exhausted and consuming and not self._closed:
+        if not self._closed and not self._exhausted:
+            raise threads.exiting()
+        if consuming and not self._closed:
             self._position.ended = True
         raise StopIteration
 
@@ -227,12 +232,15 @@ class Reader(Generic[T_co]):
                 with contextlib.suppress(RuntimeError):  # It is still running.
                     frame.clear()
 
+    def _cancel(self) -> None:
+        self._closed = True
+        self._scope.cancel()
+
     def _stop(self) -> bool:
         """Cancels without waiting. False in a forked child, which has nothing to stop."""
-        self._closed = True
         if self._process not in (None, threads.process):
             return False
-        self._scope.cancel()
+        self._cancel()
         self._release()
         return True
 

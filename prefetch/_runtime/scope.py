@@ -15,7 +15,7 @@ class Cancelled(BaseException):
 
 
 class Outlet(Protocol):
-    def stall(self, error: TimeoutError) -> None: ...
+    def stall(self, message: str) -> None: ...
 
 
 class Scope:
@@ -31,7 +31,7 @@ class Scope:
 
     def __init__(self, stage: Stage, parent: "Scope | None" = None, which: int = 0) -> None:
         self.cancelled = False
-        self.crew: Crew = parent.crew if parent else Crew()
+        self.crew: Crew = parent.crew if parent else Crew(self.cancel)
         self.meter: Meter = parent.meter.inputs[which] if parent else Meter(stage)
         self.notes: dict[str, object] = parent.notes if parent else {}
         self.branch: tuple[int, ...] = parent.branch if parent else ()
@@ -60,9 +60,6 @@ class Scope:
         pairs = child._pairs = inputs[which].run(child, cursor)
         return child, pairs
 
-    def spawn(self, name: str, target: Callable[[], None]) -> None:
-        self.crew.spawn(name, target, self.cancel)
-
     def lend_inputs(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` on a new thread, which from now on reads the inputs and closes them."""
 
@@ -74,17 +71,17 @@ class Scope:
 
         self._lent = True
         try:
-            self.spawn(name, read)
+            self.crew.spawn(name, read)
         except RuntimeError:  # The system has no thread to give.
             self._lent = False
             raise
 
-    def stall(self, error: TimeoutError) -> None:
+    def stall(self, message: str) -> None:
         """Tells the reader of a timeout: through the next buffer if there is one, so that the
         stages in between survive it."""
         if self._outlet is None:
-            raise error
-        self._outlet.stall(error.with_traceback(None))
+            raise TimeoutError(message)
+        self._outlet.stall(message)
 
     def check(self) -> None:
         """For a loop that could run long without reading an input."""

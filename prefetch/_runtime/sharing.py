@@ -1,7 +1,9 @@
 """Reads an iterator that was made elsewhere, and that others may hold too."""
 
+import contextlib
 import sys
 import threading
+import time
 import types
 import weakref
 from collections.abc import Iterator
@@ -12,9 +14,11 @@ from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope
 
 _END = object()
+_OVERLAP_SECONDS = 2.0  # One that is stuck for good must not block the next for good.
 
 # Keyed by process too, since a lock may be held at the moment of a fork.
 _turns: weakref.WeakValueDictionary[tuple[object, int], Any] = weakref.WeakValueDictionary()
+_passes: dict[Scope, tuple[object, threading.Event]] = {}
 _guards: dict[object, threading.Lock] = {}
 
 
@@ -27,17 +31,38 @@ def is_shared(box: list[Any]) -> bool:
 def borrow(scope: Scope, box: list[Iterator[Any]]) -> Iterator[Any]:
     """The items of the iterator in `box`."""
     step = _relay if isinstance(box[0], Reader) else _in_turn
-    turn = _turn_for(box[0])
+    turn, owned = _turn_for(box[0]), not is_shared(box)
+    if owned and isinstance(box[0], Reader):
+        scope.on_cancel(box[0]._cancel)
     try:
         while (item := step(scope, box[0], turn)) is not _END:
             yield item
+        scope.check()
     finally:
         # Letting go is not enough: free-threaded Python finalises on the thread that made it.
-        if not is_shared(box):
+        if owned or not is_shared(box):
             if isinstance(box[0], Reader):
                 box[0].__del__()
             elif isinstance(box[0], types.GeneratorType):
                 box[0].close()
+
+
+@contextlib.contextmanager
+def one_pass(scope: Scope, source: object) -> Iterator[None]:
+    """Gives cancelled passes over `source` time to leave it, since they may share a file."""
+    key, deadline = (threads.process, id(source)), time.monotonic() + _OVERLAP_SECONDS
+    _passes[scope] = key, (left := threading.Event())
+    try:
+        for other, (theirs, gone) in _passes.copy().items():
+            scope.check()
+            while theirs == key and other.cancelled and time.monotonic() < deadline:
+                if gone.wait(0.05):
+                    break
+                scope.check()
+        yield
+    finally:
+        del _passes[scope]
+        left.set()
 
 
 def _turn_for(iterator: Iterator[Any]) -> Any:
@@ -60,5 +85,5 @@ def _relay(scope: Scope, stream: Any, _: Any) -> Any:
         except TimeoutError as error:
             if error is stream._error:
                 raise
-            scope.stall(error)
+            scope.stall(str(error))
             scope.check()

@@ -44,18 +44,18 @@ class Thread(threading.Thread):
 class Crew:
     """The threads of one stream, which all run under the settings that it was made with."""
 
-    def __init__(self) -> None:
+    def __init__(self, stop: Callable[[], None]) -> None:
+        self._stop = weakref.WeakMethod(stop)
         self.settings = Settings()
         self.settings.variables.run(_current_crew.set, weakref.ref(self))
         self._threads: set[Thread] = set()
         self._adopted: set[Crew] = set()
 
-    def spawn(self, name: str, target: Callable[[], None], stop: Callable[[], None]) -> None:
-        """Runs `target` on a new thread, which `stop` asks to end."""
+    def spawn(self, name: str, target: Callable[[], None]) -> None:
         # A daemon, since a stalled source must not keep the process alive.
         arguments = (self.settings.call, target)
         thread = Thread(None, self.settings.variables.copy().run, name, arguments, daemon=True)
-        thread.stop = weakref.WeakMethod(stop)
+        thread.stop = self._stop
         thread.start()
         self._threads -= {done for done in self._threads.copy() if not done.is_alive()}
         self._threads.add(thread)
@@ -76,7 +76,7 @@ class Crew:
 
     def stuck(self) -> list[Thread]:
         """Our threads that are not waiting for each other, or else those of a nested stream."""
-        frames = sys._current_frames()
+        frames = _other_frames()
         for threads in (self.alive(), _all()):
             if busy := [t for t in threads if not _is_waiting(frames.get(t.ident or 0))]:
                 return busy
@@ -87,9 +87,16 @@ def in_background() -> bool:
     return isinstance(threading.current_thread(), Thread)
 
 
+def exiting() -> BaseException:
+    """For whoever reads a stream that exit has stopped. It ends another thread quietly."""
+    if threading.current_thread() is not threading.main_thread():
+        return SystemExit()
+    return RuntimeError("The interpreter is exiting, so this stream's threads have been stopped.")
+
+
 def stacks(threads: list[Thread], most: int = 4) -> str:
     """Where each thread is, from the last of our own frames on."""
-    frames, text = sys._current_frames(), ""
+    frames, text = _other_frames(), ""
     for thread in threads[:most]:
         if frame := frames.get(thread.ident or 0):
             depth = next(
@@ -98,6 +105,12 @@ def stacks(threads: list[Thread], most: int = 4) -> str:
             text += f"\nThread {thread.name!r} is at:\n"
             text += "".join(traceback.format_stack(frame, limit=depth + 1))
     return text + (f"... and {len(threads) - most} more." if threads[most:] else "")
+
+
+def _other_frames() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # A frame that holds itself keeps all its callers alive.
+    return frames
 
 
 def is_ours(frame: FrameType) -> bool:

@@ -1,6 +1,8 @@
 """Stages that work on one item at a time."""
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from absl import logging
@@ -28,7 +30,8 @@ def apply(upstream: Stage, name: str, fn: Callable[[Any], Any], **traits: Any) -
 
 def place(upstream: Stage, placement: Placement) -> Stage:
     def run(scope: Scope, cursor: Cursor) -> Pairs:
-        put = placement.bind()
+        # The settings decide the dtypes, so they must hold on the caller's thread too.
+        put = partial(scope.crew.settings.call, placement.bind())
         return ((put(batch), after) for batch, after in scope.open(cursor))
 
     return upstream.then("to_device", run, check=placement.check)
@@ -82,11 +85,13 @@ class Allowance:
         what = " ".join([repr(error), *getattr(error, "__notes__", ())])
         name, used = self._meter.name, self._used
         logging.warning("prefetch: %s skipped %d of at most %d: %s", name, used, self._most, what)
+        error.__traceback__ = None  # Its frames are in a cycle with it, and hold the items.
 
 
 def add_note(error: BaseException, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+        with contextlib.suppress(AttributeError):  # A frozen dataclass, say.
+            error.add_note(note)
 
 
 def _traits(workers: int) -> dict[str, Any]:

@@ -14,6 +14,10 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Cursor, Pairs, Stage, name_of, pop
 
 _INDEXED = (list, tuple, range, np.ndarray)
+_OWN_EPOCHS = (
+    "its factory returns a pipeline that counts epochs of its own. Pass the pipeline itself, "
+    "not a function that returns it"
+)
 
 
 def source(given: Any) -> Stage:
@@ -21,10 +25,10 @@ def source(given: Any) -> Stage:
 
     def run(scope: Scope, cursor: Cursor) -> Pairs:
         (epoch,), done = pop(cursor, 0)
-        items = origin.open(scope, done)
         cursors = zip(itertools.repeat(epoch), itertools.count(done + 1))
-        # A zip does not pass `close` on to a generator, which the caller may still hold.
-        yield from zip(items, cursors)
+        with origin.one_pass(scope):
+            # A zip does not pass `close` on to a generator, which the caller may still hold.
+            yield from zip(origin.open(scope, done), cursors)
 
     def order() -> str:
         return "source" if (n := origin.length()) is None else f"source(length={n})"
@@ -54,6 +58,11 @@ class Origin:
                 return len(self._given[0])
         return None
 
+    def one_pass(self, scope: Scope) -> contextlib.AbstractContextManager[None]:
+        if self._once or type(self._given[0]) in _INDEXED:
+            return contextlib.nullcontext()
+        return sharing.one_pass(scope, getattr(self._given[0], "__self__", self._given[0]))
+
     def open(self, scope: Scope, skip: int = 0) -> Iterator[Any]:
         """A new pass, from item `skip` on."""
         try:
@@ -68,6 +77,10 @@ class Origin:
         shared = sharing.is_shared(box)
         if shared and not self._once and not rewinds:
             self._remember(box[0])
+        if isinstance(box[0], Reader) and box[0]._position.cursor != (0,):
+            scope.notes["unresumable"] = _OWN_EPOCHS
+            if skip:
+                raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
         borrowed = shared or self._once or isinstance(box[0], Reader)
         iterator: Iterator[Any] = sharing.borrow(scope, box) if borrowed else box[0]
         for done in range(skip):

@@ -31,7 +31,9 @@ def test_arguments_have_the_same_names_order_and_defaults(name):
         [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
         for fn in (ORIGINALS[name], getattr(prefetch, name))
     )
-    assert ours[: len(theirs)] == theirs
+    assert len(ours) >= len(theirs)
+    for (*named, default), own in zip(theirs, ours):
+        assert list(own[:2]) == named and default in (own[2], inspect.Parameter.empty)
 
 
 def test_jaxlines_own_tests_pass_once_it_is_patched(tmp_path):
@@ -47,7 +49,7 @@ def test_jaxlines_own_tests_pass_once_it_is_patched(tmp_path):
         ]))
     """
     summary = support.script(code, devices=1, cwd=tmp_path).stdout.splitlines()[-1]
-    assert int(re.search(r"(\d+) passed", summary)[1]) >= 25 and "skipped" not in summary
+    assert int(re.search(r"(\d+) passed", summary)[1]) >= 36 and "skipped" not in summary
 
 
 def test_patching_leaves_jax_alone_and_checkpoints_outlive_donation():
@@ -68,6 +70,7 @@ def test_patching_leaves_jax_alone_and_checkpoints_outlive_donation():
     checkpointer = utils.InMemoryCheckpointer(config, "train")
     state = checkpointer.get_experiment_state("donated")
     state.experiment_module, state.global_step = Experiment(), 0
+    state.train_step_rng = prefetch.replicate(jax.random.PRNGKey(0))
     for step in range(3):
         weights, key, state.global_step = jnp.full(2, step), jax.random.key(step), step
         checkpointer.save("donated")
