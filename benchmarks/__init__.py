@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks`. docs/speed.md gives the methods and the figures."""

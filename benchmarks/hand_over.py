@@ -1,0 +1,57 @@
+"""How many trivial items pass from one thread to another in a second, and what measuring costs."""
+
+import functools
+import time
+
+import grain
+from jaxline import utils as jaxline_utils
+from spdl.pipeline import PipelineBuilder
+from torchdata import nodes
+
+import prefetch
+from benchmarks import harness, peers
+
+
+def workloads(scale):
+    n = 20_000 * scale
+
+    def source():
+        yield from range(n)
+
+    def runners(size):
+        return {
+            harness.OURS: lambda: prefetch.py_prefetch(source, size),
+            "jaxline": lambda: jaxline_utils.py_prefetch(source, size),
+            "grain": lambda: grain.experimental.ThreadPrefetchIterDataset(
+                peers.GrainSource(source), prefetch_buffer_size=size
+            ),
+            "torchdata": lambda: peers.run_torchdata(nodes.IterableWrapper(source()), size),
+            "spdl": lambda: peers.run_spdl(PipelineBuilder().add_source(source()), size, 1),
+        }
+
+    for size in (5, 64):
+        title = f"Hand-over, buffer of {size}"
+        yield harness.Workload(title, "items/s", runners(size), harness.rate(n), _in_order)
+
+    def chain(stages):
+        pipeline = prefetch.Pipeline(range(n // 10))
+        return functools.reduce(lambda p, _: p.map(int), range(stages), pipeline).map(_spin)
+
+    overheads = {
+        harness.OURS: lambda: chain(0),
+        "(with ten more stages)": lambda: chain(10),
+        "(built-in map)": lambda: map(_spin, range(n // 10)),
+    }
+    title = "A stage of 100 microseconds"
+    yield harness.Workload(title, "items/s", overheads, harness.rate(n // 10), _in_order)
+
+
+def _in_order(runner):
+    return hash(tuple(runner()))
+
+
+def _spin(item):
+    end = time.perf_counter() + 100e-6
+    while time.perf_counter() < end:
+        pass
+    return item
