@@ -1,6 +1,8 @@
 """How many trivial items pass from one thread to another in a second, and what measuring costs."""
 
 import functools
+import queue
+import threading
 import time
 
 import grain
@@ -27,6 +29,7 @@ def workloads(scale):
             ),
             "torchdata": lambda: peers.run_torchdata(nodes.IterableWrapper(source()), size),
             "spdl": lambda: peers.run_spdl(PipelineBuilder().add_source(source()), size, 1),
+            "(two bare queues)": lambda: _bare_queues(source(), size),
         }
 
     for size in (5, 64):
@@ -44,6 +47,24 @@ def workloads(scale):
     }
     title = "A stage of 100 microseconds"
     yield harness.Workload(title, "items/s", overheads, harness.rate(n // 10), _in_order)
+
+
+def _bare_queues(items, size):
+    """The floor for any design whose threads sleep: no errors, no close and no position."""
+    full, free, end = queue.SimpleQueue(), queue.SimpleQueue(), object()
+
+    def produce():
+        for item in items:
+            free.get()
+            full.put(item)
+        full.put(end)
+
+    for _ in range(size):
+        free.put(None)
+    threading.Thread(target=produce).start()
+    while (item := full.get()) is not end:
+        free.put(None)
+        yield item
 
 
 def _in_order(runner):

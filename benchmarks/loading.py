@@ -13,9 +13,9 @@ from benchmarks import data, harness, peers
 from examples import model
 
 
-def ours(dataset, size, workers):
+def ours(dataset, size, workers, ahead=2):
     loader = prefetch.DataLoader(dataset, size, shuffle=True, num_workers=workers)
-    return loader.prefetch_to_device(sharding=harness.row_sharding()).iterate
+    return loader.prefetch_to_device(ahead, sharding=harness.row_sharding()).iterate
 
 
 def workloads(scale):
@@ -32,7 +32,9 @@ def training(scale):
     """One epoch of a small network, with every step waited for. The step shares the cores."""
     dataset = data.fashion_mnist(scale)
     everything = _in_memory(dataset)
-    runners = {name: everything[name] for name in everything if "batched" not in name}
+    runners = {
+        name: run for name, run in everything.items() if "," not in name or "example" in name
+    }
     replicated = jax.NamedSharding(harness.row_sharding().mesh, jax.P())
     first = jax.device_put(model.start(model.init(jax.random.key(0), 784, 10)), replicated)
 
@@ -59,6 +61,8 @@ def _workload(title, dataset, runners):
 
 
 def _in_memory(dataset, size=256):
+    arrays = prefetch.ArrayDataset((dataset.x, dataset.y))
+
     def gather():
         order = np.random.default_rng(0).permutation(len(dataset))
         return (peers.put(dataset[order[i : i + size]]) for i in range(0, len(order), size))
@@ -75,15 +79,20 @@ def _in_memory(dataset, size=256):
         batches = indices.map(dataset.__getitem__).to_iter_dataset(grain.ReadOptions(0, 0))
         return grain.experimental.device_put(batches, harness.row_sharding())
 
+    def put_alone():
+        return (peers.put(dataset[i : i + size]) for i in range(0, len(dataset), size))
+
     return {
-        harness.OURS: ours(prefetch.ArrayDataset((dataset.x, dataset.y)), size, 0),
+        harness.OURS: ours(arrays, size, 0),
         "prefetch, example by example": ours(dataset, size, 0),
+        "prefetch, no thread": ours(arrays, size, 0, ahead=0),
         "torch": peers.torch_loader(dataset, size, 0),
         "torch, 2 workers": peers.torch_loader(dataset, size, 2),
         "grain": peers.grain_loader(dataset, size, 0),
         "torchdata": peers.torchdata_loader(dataset, size, 0),
         "spdl": peers.spdl_loader(dataset, size, 1),
         "(NumPy gather by hand)": gather,
+        "(device_put alone, no shuffle)": put_alone,
         "(torch, batched reads)": torch_batched,
         "(grain, batched reads)": grain_batched,
         "(torchdata, batched reads)": peers.torchdata_loader(dataset, size, 0, dataset.__getitem__),

@@ -12,6 +12,7 @@ from torchdata import nodes
 from benchmarks import harness
 
 warnings.filterwarnings("ignore", message=r".*fork\(\)")  # torch's workers, under JAX.
+warnings.filterwarnings("ignore", message=r".*worker processes in total")
 
 
 class GrainSource(grain.IterDataset):

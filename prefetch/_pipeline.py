@@ -313,8 +313,9 @@ class Pipeline(Generic[T_co]):
         return self._with(stage)
 
     def _placed(self, size: int, placement: Placement, timeout: Any) -> "Pipeline[Any]":
-        placed = self._with(maps.place(self._stage, placement))
-        if size := _checks.integer("size", size):
+        size = _checks.integer("size", size)
+        placed = self._with(maps.place(self._stage, placement, size))
+        if size:
             return placed._buffered(size, timeout, "prefetch_to_device")
         if timeout is not None:
             raise ValueError("A timeout needs a thread to wait for. Use a size of 1 or more.")

@@ -1,5 +1,6 @@
 """Decides where each array of a batch goes."""
 
+import collections
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._batch.sharding import Devices
 from prefetch._batch.tree import Path
 from prefetch._devices import mesh, transfer
+
+_SMALL = 2**20  # Elements.
 
 
 def to_device(batch: chex.ArrayTree, devices: Devices = None, *, sharding: Any = None) -> Any:
@@ -60,13 +63,27 @@ class Placement:
         """Fails if a mesh is needed and there is none. Starts no backend."""
         self._shardings()
 
-    def bind(self) -> Callable[[Any], Any]:
-        """The function that places one batch."""
+    def bind(self, ahead: int = 0) -> Callable[[Any], Any]:
+        """The function that places each batch, for a caller who is `ahead` batches behind."""
         if self._targets is None:
             put = partial(_put_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
         else:
             put = partial(_put_by_prefix, self._shardings())
-        return lambda batch: Arrays(batch, for_jax=True).map(put)
+        # Freeing an array takes time for each device. Holding it until the caller has moved on
+        # makes that this thread's work. For a large one, getting the memory back matters more.
+        held: collections.deque[list[Any]] = collections.deque(maxlen=ahead + 1)
+
+        def put_and_hold(leaf: Leaf) -> Any:
+            array = put(leaf)
+            if ahead and array.size <= _SMALL:
+                held[-1].append(array)
+            return array
+
+        def place(batch: Any) -> Any:
+            held.append([])
+            return Arrays(batch, for_jax=True).map(put_and_hold)
+
+        return place
 
     def _shardings(self) -> dict[Path, Sharding]:
         shardings: dict[Path, Sharding] = {}

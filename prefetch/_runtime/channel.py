@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import queue
+from functools import partial
 from typing import Self
 
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Pair, Pairs
+from prefetch._runtime.threads import Bell, ring
 
 # A caller who has just taken a batch needs the GIL to launch its step. So a producer that has
 # been idle for at least the first of these waits up to the second before it refills.
@@ -32,9 +34,9 @@ class Channel:
         self._scope, self._meter, self._size, self._timeout = scope, scope.meter, size, timeout
         self._done = False
         self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
-        self._ready, self._room, self._hungry = threads.Bell(), threads.Bell(), threads.Bell()
+        self._ready, self._room, self._hungry = Bell(), Bell(), Bell()
         for bell in (self._ready, self._room, self._hungry):
-            scope.on_cancel(bell.ring)
+            scope.on_cancel(partial(ring, bell))
         scope.inlet = self
 
     def feed(self, pairs: Pairs, name: str | None = None, *, courteous: bool = True) -> Self:
@@ -63,8 +65,8 @@ class Channel:
             if self._stalls:
                 with contextlib.suppress(IndexError):  # The producer has just cleared it.
                     self._scope.stall(self._stalls.pop())
-            self._room.ring()  # In case Ctrl-C came between taking an item and `taken`.
-            self._hungry.ring()
+            ring(self._room)  # In case Ctrl-C came between taking an item and `taken`.
+            ring(self._hungry)
             with contextlib.suppress(queue.Empty):
                 self._ready.get(timeout=deadline and max(0, deadline - clock()))
             if deadline and self._timeout and clock() >= deadline and not self.items:
@@ -81,7 +83,7 @@ class Channel:
 
     def stall(self, message: str) -> None:
         self._stalls[:] = [message]
-        self._ready.ring()
+        ring(self._ready)
 
     def close(self) -> None:
         self.items.clear()
@@ -103,7 +105,7 @@ class Channel:
                 return
             self.error = error
         self._done = True
-        ready.ring()
+        ring(ready)
 
     def _rest(self, courteous: bool) -> None:
         if not self._hungry.empty():

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,10 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Cursor, Pairs
-from prefetch._runtime.threads import Bell
+from prefetch._runtime.threads import Bell, ring
+
+# Joining a task has a cost, so a worker is called in only for this many of its parts.
+_PARTS_PER_WORKER = 16
 
 
 class Failure(NamedTuple):
@@ -27,7 +31,7 @@ class Failure(NamedTuple):
 class Task(NamedTuple):
     """`join([work(part) for part in parts])`, with a `Failure` for each part that raises.
 
-    All the workers share the parts of the oldest task, so that it is ready as soon as can be.
+    Workers share the parts of the oldest task, so it is ready sooner and fewer are half made.
     """
 
     work: Callable[[Any], Any]
@@ -100,10 +104,12 @@ class _Pool:
         for job in self._starts:
             if isinstance(outcome := self._await(job, self._started), Failure):
                 raise outcome.error
+        parts_each = 1  # The caller is waiting for the first.
         for task, cursor in tasks:
             job = _Job(task)
-            for _ in range(min(self._workers, len(task.parts))):
+            for _ in range(min(self._workers, math.ceil(len(task.parts) / parts_each))):
                 self._queue.put(job)
+            parts_each = _PARTS_PER_WORKER
             yield job, cursor
 
     def results(self, jobs: Channel) -> Pairs:
@@ -126,17 +132,17 @@ class _Pool:
     def _work(self, worker: int) -> None:
         if self._starts:
             self._starts[worker].help(self._scope)
-            self._started.ring()
+            ring(self._started)
         while (job := self._queue.get()) is not None:
             if job.todo:
                 with TraceAnnotation(self._name):
                     job.help(self._scope)
                 if job.outcome:
-                    self._finished.ring()
+                    ring(self._finished)
             del job
         self._queue.put(None)  # For the next worker.
 
     def _wake(self) -> None:
         self._queue.put(None)
-        self._finished.ring()
-        self._started.ring()
+        ring(self._finished)
+        ring(self._started)

@@ -76,31 +76,29 @@ class Reader(Generic[T_co]):
     def __next__(self) -> T_co:
         if self._process is not threads.process:
             self._claim()
-        items = pair = None
-        position = self._position
+        pair, position, lock = None, self._position, self._lock
         try:
-            with self._lock:
-                items, before = self._items, position.cursor
-                if not items or self._closed:
-                    items = self._fill(consuming=True)
-                # Python raises KeyboardInterrupt only at calls and loops: there is none here.
-                pair = items[0]
-                del items[0]
-                position.cursor = pair[1]
-                self._delivered += 1
-                self._front.taken()
-            return pair[0]  # type: ignore[no-any-return]
+            lock.acquire()
+            items, before = self._items, position.cursor
+            if not items or self._closed:
+                items = self._fill(consuming=True)
+            # Python raises KeyboardInterrupt only at calls and loops: there is none here.
+            pair = items[0]
+            del items[0]
+            position.cursor = pair[1]
+            self._delivered += 1
+            self._front.taken()
+            lock.release()
         except BaseException:
-            if items is None:
-                self._mend_lock()
-            elif pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
+            if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
                 position.cursor = before
                 self._delivered -= 1
                 items.appendleft(pair)
+            self._unlock()
             raise
-        finally:
-            if self._closed:
-                self._release()
+        if self._closed:
+            self._release()
+        return pair[0]  # type: ignore[no-any-return]
 
     def peek(self) -> T_co:
         """Returns the next item without consuming it, or raises what `next()` would."""
@@ -154,21 +152,18 @@ class Reader(Generic[T_co]):
         """`__next__` does the same, written out for speed."""
         if self._process is not threads.process:
             self._claim()
-        entered = False
         try:
-            with self._lock:
-                entered = True
-                return action()
+            self._lock.acquire()
+            return action()
         finally:
-            if not entered:
-                self._mend_lock()
-            if self._closed:
-                self._release()
+            self._unlock()
 
-    def _mend_lock(self) -> None:
-        # From Python 3.14, Ctrl-C can land after `with` takes a lock and before it guards it.
+    def _unlock(self) -> None:
+        # Ctrl-C can land just after the lock is taken, and from Python 3.14 `with` is no guard.
         if self._lock._is_owned():
             self._lock.release()
+        if self._closed:
+            self._release()
 
     def _open(self) -> None:
         if self._front is not None or self._scope.cancelled:

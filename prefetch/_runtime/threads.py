@@ -14,6 +14,8 @@ from types import FrameType
 
 from prefetch._runtime.settings import Settings
 
+Bell = queue.SimpleQueue[None]
+
 _EXIT_SECONDS = 2.0
 
 # Replaced in a forked child, which inherits our objects but none of their threads.
@@ -23,18 +25,14 @@ _current_crew: contextvars.ContextVar[Callable[[], "Crew | None"]]
 _current_crew = contextvars.ContextVar("prefetch_crew", default=lambda: None)
 
 
-class Bell(queue.SimpleQueue[None]):
+def ring(bell: Bell) -> None:
     """Wakes the one thread that waits in `while not condition: bell.get()`.
 
     A ring that comes early is kept, and one too many costs a turn of that loop. Ringing takes no
     lock, so it is safe in `__del__` and in signal handlers.
     """
-
-    __slots__ = ()
-
-    def ring(self) -> None:
-        if self.empty():
-            self.put(None)
+    if bell.empty():
+        bell.put(None)
 
 
 class Thread(threading.Thread):

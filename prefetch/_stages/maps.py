@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from absl import logging
@@ -28,11 +27,11 @@ def apply(upstream: Stage, name: str, fn: Callable[[Any], Any], **traits: Any) -
     return upstream.then(name, run, **traits)
 
 
-def place(upstream: Stage, placement: Placement) -> Stage:
+def place(upstream: Stage, placement: Placement, ahead: int) -> Stage:
     def run(scope: Scope, cursor: Cursor) -> Pairs:
         # The settings decide the dtypes, so they must hold on the caller's thread too.
-        put = partial(scope.crew.settings.call, placement.bind())
-        return ((put(batch), after) for batch, after in scope.open(cursor))
+        put, call = placement.bind(ahead), scope.crew.settings.call
+        return ((call(put, batch), after) for batch, after in scope.open(cursor))
 
     return upstream.then("to_device", run, check=placement.check)
 
