@@ -106,3 +106,7 @@ def rows_digest(runner):
 @functools.cache
 def row_sharding():
     return jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("data",)), jax.P("data"))
+
+
+def put(batch):
+    return jax.device_put(batch, row_sharding())

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import prefetch
-from benchmarks import data, harness, peers
+from benchmarks import data, harness, peers, torch_peer
 from examples import model
 
 
@@ -65,14 +65,14 @@ def _in_memory(dataset, size=256):
 
     def gather():
         order = np.random.default_rng(0).permutation(len(dataset))
-        return (peers.put(dataset[order[i : i + size]]) for i in range(0, len(order), size))
+        return (harness.put(dataset[order[i : i + size]]) for i in range(0, len(order), size))
 
     def torch_batched():
         sampler = torch.utils.data.BatchSampler(
             torch.utils.data.RandomSampler(dataset), size, False
         )
         for batch in torch.utils.data.DataLoader(dataset, None, sampler=sampler):
-            yield peers.put(tuple(tensor.numpy() for tensor in batch))
+            yield harness.put(tuple(tensor.numpy() for tensor in batch))
 
     def grain_batched():
         indices = grain.MapDataset.source(peers.index_batches(len(dataset), size))
@@ -80,14 +80,14 @@ def _in_memory(dataset, size=256):
         return grain.experimental.device_put(batches, harness.row_sharding())
 
     def put_alone():
-        return (peers.put(dataset[i : i + size]) for i in range(0, len(dataset), size))
+        return (harness.put(dataset[i : i + size]) for i in range(0, len(dataset), size))
 
     return {
         harness.OURS: ours(arrays, size, 0),
         "prefetch, example by example": ours(dataset, size, 0),
         "prefetch, no thread": ours(arrays, size, 0, ahead=0),
-        "torch": peers.torch_loader(dataset, size, 0),
-        "torch, 2 workers": peers.torch_loader(dataset, size, 2),
+        "torch": torch_peer.loader(dataset, size, 0),
+        "torch, 2 workers": torch_peer.loader(dataset, size, 2),
         "grain": peers.grain_loader(dataset, size, 0),
         "torchdata": peers.torchdata_loader(dataset, size, 0),
         "spdl": peers.spdl_loader(dataset, size, 1),
@@ -103,7 +103,7 @@ def _in_memory(dataset, size=256):
 def _on_workers(dataset, size, workers):
     return {
         harness.OURS: ours(dataset, size, workers),
-        "torch": peers.torch_loader(dataset, size, workers),
+        "torch": torch_peer.loader(dataset, size, workers),
         "grain": peers.grain_loader(dataset, size, workers),
         "torchdata": peers.torchdata_loader(dataset, size, workers),
         "spdl": peers.spdl_loader(dataset, size, workers),

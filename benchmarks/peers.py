@@ -1,18 +1,12 @@
 """Each peer's way to prefetch a generator, and to load a dataset onto the devices."""
 
-import warnings
-
 import grain
-import jax
 import numpy as np
-import torch
 from spdl.pipeline import PipelineBuilder
 from torchdata import nodes
 
 from benchmarks import harness
-
-warnings.filterwarnings("ignore", message=r".*fork\(\)")  # torch's workers, under JAX.
-warnings.filterwarnings("ignore", message=r".*worker processes in total")
+from benchmarks.harness import put
 
 
 class GrainSource(grain.IterDataset):
@@ -52,10 +46,6 @@ def run_torchdata(node, size):
     return nodes.Loader(nodes.Prefetcher(node, size, snapshot_frequency=0))
 
 
-def put(batch):
-    return jax.device_put(batch, harness.row_sharding())
-
-
 def stack(examples):
     return tuple(map(np.array, zip(*examples)))
 
@@ -63,11 +53,6 @@ def stack(examples):
 def index_batches(n, size):
     order = np.random.default_rng(0).permutation(n)
     return [order[start : start + size].tolist() for start in range(0, n, size)]
-
-
-def torch_loader(dataset, size, workers, **options):
-    loader = torch.utils.data.DataLoader(dataset, size, True, num_workers=workers, **options)
-    return lambda: (put(tuple(tensor.numpy() for tensor in batch)) for batch in loader)
 
 
 def grain_loader(dataset, size, threads):

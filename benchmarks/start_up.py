@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import json
 import select
 import statistics
@@ -10,8 +11,10 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 
+import prefetch
 from benchmarks import data, harness
 
 RUNNERS = (harness.OURS, "torch", "torch, persistent workers")
@@ -59,14 +62,15 @@ def _memory(process):
 
 
 def _child(name, scale):
-    from benchmarks import loading, peers
-
     dataset = data.Jpegs(640 * scale)
     if name == harness.OURS:
-        runner = loading.ours(dataset, 64, 2)
+        loader = prefetch.DataLoader(dataset, 64, shuffle=True, num_workers=2)
+        runner = loader.prefetch_to_device(sharding=harness.row_sharding()).iterate
     else:
-        runner = peers.torch_loader(dataset, 64, 2, persistent_workers="persistent" in name)
-    peers.put(peers.stack([dataset[0]] * 8))  # Starts JAX.
+        runner = importlib.import_module("benchmarks.torch_peer").loader(
+            dataset, 64, 2, persistent_workers="persistent" in name
+        )
+    harness.put(np.stack([dataset[0][0]] * 8))  # Starts JAX.
     input("\n")
     collections.deque(runner(), maxlen=1)
     input("\n")
@@ -77,7 +81,7 @@ def _child(name, scale):
         next(batches)[0].block_until_ready()
         firsts.append((time.perf_counter() - began) * 1e3)
         batches.close()
-        time.sleep(0.7)  # Lets workers that live on finish what they had begun.
+        time.sleep(0.5)  # Lets workers that live on finish what they had begun.
     print(json.dumps({"first": statistics.median(firsts), "digest": digest}))
 
 

@@ -164,3 +164,37 @@ def test_double_buffer_on_gpu(monkeypatch):
 
 def test_arrays_with_no_elements_are_placed():
     assert to_device(np.zeros((DEVICES, 0), int)).shape == (DEVICES, 0)
+
+
+def test_only_a_batch_that_no_user_code_has_seen_is_placed_without_a_copy(monkeypatch):
+    buffer, seen = support.aligned((DEVICES, 1 << 12)), []
+
+    def keep(batch):
+        seen.append(batch)
+        return True
+
+    loader = prefetch.DataLoader(buffer, DEVICES, num_workers=1)
+    for pipeline in (
+        loader.filter(keep),
+        loader.map(lambda batch: keep(batch) and batch),
+        prefetch.DataLoader(buffer, DEVICES, collate_fn=lambda _: keep(buffer) and buffer),
+    ):
+        (placed,) = pipeline.take(1).prefetch_to_device()
+        seen[-1] += 1
+        assert not np.asarray(placed).any()
+    monkeypatch.setattr("prefetch._devices.transfer.aligned_empty", None)
+    (placed,) = loader.repeat().take(1).shard().prefetch_to_device()
+    buffer += 1
+    assert (np.asarray(placed) == 1).all()
+
+
+def test_the_device_stage_keeps_no_more_than_the_batch_in_use_and_those_ahead():
+    def live():
+        return sum(array.shape == (DEVICES, 77) for array in jax.live_arrays())
+
+    with prefetch_to_device([np.ones((DEVICES, 77))] * 99, 2) as stream:
+        for _ in range(9):
+            next(stream)
+            support.wait_until_full(stream)
+            assert live() <= 3
+    assert live() == 0

@@ -12,6 +12,8 @@ from prefetch._batch.tree import Path
 
 Mode = str | Pad | Concat
 
+_LARGE = 2**14  # Bytes in an example from which alignment is worth `np.stack`'s slower loop.
+
 _MODES: dict[str, Mode] = {
     "stack": "stack",
     "skip": "skip",
@@ -175,4 +177,7 @@ def _stack(values: list[Any], path: Path) -> Any:
             f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, and "
             f"pass a guide such as Collate({{{_dotted(path) or 'key'!r}: 'pad'}})."
         )
-    return np.array(values, ragged.common_dtype(_name(path), values))
+    dtype = ragged.common_dtype(_name(path), values)
+    if values[0].nbytes < _LARGE:
+        return np.array(values, dtype)
+    return np.stack(values, out=leaves.aligned_empty((len(values), *values[0].shape), dtype))

@@ -63,18 +63,18 @@ class Placement:
         """Fails if a mesh is needed and there is none. Starts no backend."""
         self._shardings()
 
-    def bind(self, ahead: int = 0) -> Callable[[Any], Any]:
+    def bind(self, ahead: int = 0, *, fresh: bool = False) -> Callable[[Any], Any]:
         """The function that places each batch, for a caller who is `ahead` batches behind."""
         if self._targets is None:
-            put = partial(_put_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
+            target = partial(_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
         else:
-            put = partial(_put_by_prefix, self._shardings())
+            target = partial(_by_prefix, self._shardings())
         # Freeing an array takes time for each device. Holding it until the caller has moved on
         # makes that this thread's work. For a large one, getting the memory back matters more.
         held: collections.deque[list[Any]] = collections.deque(maxlen=ahead + 1)
 
         def put_and_hold(leaf: Leaf) -> Any:
-            array = put(leaf)
+            array = transfer.put(leaf, target(leaf), fresh=fresh)
             if ahead and array.size <= _SMALL:
                 held[-1].append(array)
             return array
@@ -101,20 +101,20 @@ def _is_target(value: Any) -> bool:
     return isinstance(value, (PartitionSpec, Sharding, jax.Device))
 
 
-def _put_for_pmap(sharding: Sharding, leaf: Leaf) -> Any:
+def _for_pmap(sharding: Sharding, leaf: Leaf) -> Sharding:
     if len(leaf.array) != sharding.num_devices:
         raise ValueError(
             f"{leaf.name} has shape {leaf.array.shape}, but pmap needs a leading axis of "
             f"{sharding.num_devices}, one entry for each device. Reshape it with shard() first, "
             "or pass sharding= to keep its shape for jit."
         )
-    return transfer.put(leaf, sharding)
+    return sharding
 
 
-def _put_by_prefix(shardings: dict[Path, Sharding], leaf: Leaf) -> Any:
+def _by_prefix(shardings: dict[Path, Sharding], leaf: Leaf) -> Sharding:
     for depth in range(len(leaf.path) + 1):
         if leaf.path[:depth] in shardings:
-            return transfer.put(leaf, shardings[leaf.path[:depth]])
+            return shardings[leaf.path[:depth]]
     raise ValueError(
         f"The tree of shardings has none for {leaf.name}. Add one, or pass a single sharding for "
         "the whole batch."

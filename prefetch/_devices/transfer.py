@@ -9,15 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from prefetch._batch.leaves import Leaf, is_key
+from prefetch._batch.leaves import Leaf, aligned_empty, is_key
 from prefetch._batch.sharding import padding_advice
 from prefetch._devices.hosts import Hosts
 
-_ALIGNMENT = 64
 
+def put(leaf: Leaf, sharding: Sharding, *, fresh: bool = False) -> Any:
+    """Places an array. On a sharding that spans hosts, it is this host's rows of a global one.
 
-def put(leaf: Leaf, sharding: Sharding) -> Any:
-    """Places an array. On a sharding that spans hosts, it is this host's rows of a global one."""
+    A `fresh` array is one that nobody else holds, so it needs no copy to be safe.
+    """
     array = leaf.array
     hosts = Hosts(0, 1) if sharding.is_fully_addressable else Hosts.of(sharding)
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
@@ -33,7 +34,7 @@ def put(leaf: Leaf, sharding: Sharding) -> Any:
         return jax.device_put(array, sharding, may_alias=False)
     if is_key(array):
         return _through_key_data(put, leaf, sharding)
-    private, offset = _private_copy(leaf), hosts.index * len(array)
+    private, offset = _private(leaf, fresh), hosts.index * len(array)
 
     def rows(index: Any) -> Any:
         start, stop, _ = index[0].indices(shape[0])
@@ -47,7 +48,7 @@ def broadcast(leaf: Leaf, sharding: Sharding) -> Any:
     """Places a copy on each device, along a new leading axis."""
     if is_key(leaf.array):
         return _through_key_data(broadcast, leaf, sharding)
-    one = _private_copy(leaf)[None]
+    one = _private(leaf)[None]
     shape = (sharding.num_devices, *one.shape[1:])
     return jax.make_array_from_callback(shape, sharding, lambda _: one)
 
@@ -99,14 +100,16 @@ def _check_shape(leaf: Leaf, shape: tuple[int, ...], sharding: Any) -> None:
             )
 
 
-def _private_copy(leaf: Leaf) -> np.ndarray[Any, Any]:
-    """A copy that nobody else holds, in the dtype that JAX will use.
+def _private(leaf: Leaf, fresh: bool = False) -> np.ndarray[Any, Any]:
+    """The array in memory that nobody else holds, and in the dtype that JAX will use.
 
     JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as the
     device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
     """
     array = np.asarray(leaf.array)
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    if fresh and array.dtype == dtype:
+        return array
     if dtype.kind in "iu" and dtype.itemsize < array.itemsize and array.size:
         for value in (int(array.min()), int(array.max())):
             if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
@@ -114,7 +117,6 @@ def _private_copy(leaf: Leaf) -> np.ndarray[Any, Any]:
                     f"{leaf.name} is {array.dtype.name} and holds {value}, which would wrap in "
                     f"JAX's {dtype}. Turn on jax_enable_x64, or keep this field on the host."
                 )
-    memory = np.empty(array.size * dtype.itemsize + _ALIGNMENT, np.uint8)
-    private: Any = np.ndarray(array.shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    private = aligned_empty(array.shape, dtype)
     np.copyto(private, array, casting="unsafe")
-    return private  # type: ignore[no-any-return]
+    return private

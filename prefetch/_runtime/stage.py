@@ -37,6 +37,7 @@ class Stage:
         workers: How many threads share its work.
         workers_option: The argument that sets `workers`, if there is one.
         masks: The keys under which it adds a mask.
+        fresh: Whether its items' arrays are new ones that no code of the user's has seen.
         collective: Whether it talks to other hosts, which only the caller's thread may do.
     """
 
@@ -52,6 +53,7 @@ class Stage:
     workers: int = 0
     workers_option: str = ""
     masks: tuple[Hashable, ...] = ()
+    fresh: bool = False
     collective: bool = False
 
     def then(

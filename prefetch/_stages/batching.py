@@ -38,6 +38,11 @@ class Batcher:
         filler = examples[-1:] * (size - rows) if self.pad_last else []
         return self.mask(self.collate(examples + filler), np.arange(size) < rows)
 
+    @property
+    def fresh(self) -> bool:
+        """Whether every array in a batch is a new one."""
+        return type(self.collate) is Collate
+
     def mask(self, batch: Any, real: np.ndarray[Any, Any]) -> Any:
         return add_mask(batch, real, self.mask_key) if self.pad_last else batch
 
@@ -61,6 +66,7 @@ def batch(upstream: Stage, size: int, batcher: Batcher) -> Stage:
         length=lambda n: batcher.count(n, size),
         order=f"batch({size}, drop_last={batcher.drop_last})",
         masks=batcher.masks,
+        fresh=batcher.fresh,
     )
 
 
@@ -117,4 +123,6 @@ def bucket(
 
     order = f"bucket({list(sizes)}, {list(batch_sizes)}, drop_last={batcher.drop_last})"
     name = f"bucket({name_of(length_fn)})"
-    return upstream.then(name, run, length=None, order=order, masks=batcher.masks)
+    return upstream.then(
+        name, run, length=None, order=order, masks=batcher.masks, fresh=batcher.fresh
+    )

@@ -14,7 +14,7 @@ def buffer(
     def run(scope: Scope, cursor: Cursor) -> Pairs:
         return Channel(scope, size, timeout).feed(open_to_hold(scope, cursor), thread_name)
 
-    return upstream.then(name, run, buffer=size)
+    return upstream.then(name, run, buffer=size, fresh=upstream.fresh)
 
 
 def take(upstream: Stage, n: int) -> Stage:
@@ -24,7 +24,9 @@ def take(upstream: Stage, n: int) -> Stage:
         numbered = zip(range(taken + 1, n + 1), scope.open(cursor) if taken < n else ())
         return ((item, (*after, count)) for count, (item, after) in numbered)
 
-    return upstream.then(f"take({n})", run, length=lambda length: min(length, n), order="take")
+    return upstream.then(
+        f"take({n})", run, length=lambda length: min(length, n), order="take", fresh=upstream.fresh
+    )
 
 
 def repeat(upstream: Stage, epochs: int | None) -> Stage:
@@ -48,4 +50,4 @@ def repeat(upstream: Stage, epochs: int | None) -> Stage:
         return 0 if n == 0 or epochs == 0 else n * (epochs or ENDLESS)
 
     name = "repeat" if epochs is None else f"repeat({epochs})"
-    return upstream.then(name, run, length=length, order="repeat")
+    return upstream.then(name, run, length=length, order="repeat", fresh=upstream.fresh)

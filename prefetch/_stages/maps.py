@@ -24,13 +24,15 @@ def apply(upstream: Stage, name: str, fn: Callable[[Any], Any], **traits: Any) -
     def run(scope: Scope, cursor: Cursor) -> Pairs:
         return ((fn(item), after) for item, after in scope.open(cursor))
 
-    return upstream.then(name, run, **traits)
+    return upstream.then(name, run, fresh=upstream.fresh, **traits)
 
 
 def place(upstream: Stage, placement: Placement, ahead: int) -> Stage:
+    fresh = upstream.fresh
+
     def run(scope: Scope, cursor: Cursor) -> Pairs:
         # The settings decide the dtypes, so they must hold on the caller's thread too.
-        put, call = placement.bind(ahead), scope.crew.settings.call
+        put, call = placement.bind(ahead, fresh=fresh), scope.crew.settings.call
         return ((call(put, batch), after) for batch, after in scope.open(cursor))
 
     return upstream.then("to_device", run, check=placement.check)

@@ -129,8 +129,7 @@ class Records:
         except Exception as error:
             add_note(error, f"Raised in collating the records at indices {_some(rows.indices)}.")
             raise
-        ours = isinstance(self.batcher.collate, Collate)
-        return batch if ours or "torch" not in sys.modules else without_tensors(batch)
+        return batch if self.batcher.fresh or "torch" not in sys.modules else without_tensors(batch)
 
 
 def method_for(dataset: Any, plain: bool) -> str:
@@ -168,6 +167,7 @@ def load(
         run,
         order=f"load(seed={records.seed})",
         masks=records.batcher.masks,
+        fresh=records.batcher.fresh,
         workers=workers,
         buffer=ahead if workers else 0,
         workers_option="num_workers",
