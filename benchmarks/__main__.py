@@ -28,7 +28,7 @@ PACKAGES = ("jax", "numpy", "jaxline", "flax", "grain", "torch", "torchdata", "s
 
 ONLY = flags.DEFINE_multi_enum("only", list(SUITES), list(SUITES), "Suites to run.")
 SCALES = flags.DEFINE_multi_integer("scale", [1, 10], "Sizes, as multiples of the usual.")
-ROUNDS = flags.DEFINE_integer("rounds", None, "Turns for each runner: 5, or 2 at a larger size.")
+ROUNDS = flags.DEFINE_integer("rounds", None, "Turns for each runner: 5, or 1 at a larger size.")
 JSON = flags.DEFINE_string("json", "benchmarks/results.json", "The results to update.")
 CHART = flags.DEFINE_string("chart", "docs/chart.png", "Where to draw them; empty for nowhere.")
 flags.DEFINE_bool("real_step", False, "Compute in place of sleeping, as always on an accelerator.")
@@ -57,7 +57,7 @@ def main(_):
             for workload in getattr(importlib.import_module(f"benchmarks.{module}"), function)(
                 scale
             ):
-                result = harness.compare(workload, ROUNDS.value or (5 if scale == 1 else 2))
+                result = harness.compare(workload, ROUNDS.value or (5 if scale == 1 else 1))
                 print(f"\n[size x{scale}] {harness.table(result)}", flush=True)
                 result |= {"scale": scale, "versions": versions()}
                 results["workloads"][f"{workload.title} x{scale}"] = result

@@ -15,7 +15,7 @@ from benchmarks import harness, peers
 
 
 def workloads(scale):
-    n = 20_000 * scale
+    n = 10_000 * scale
 
     def source():
         yield from range(n)
@@ -37,16 +37,16 @@ def workloads(scale):
         yield harness.Workload(title, "items/s", runners(size), harness.rate(n), _in_order)
 
     def chain(stages):
-        pipeline = prefetch.Pipeline(range(n // 10))
+        pipeline = prefetch.Pipeline(range(n // 5))
         return functools.reduce(lambda p, _: p.map(int), range(stages), pipeline).map(_spin)
 
     overheads = {
         harness.OURS: lambda: chain(0),
         "(with ten more stages)": lambda: chain(10),
-        "(built-in map)": lambda: map(_spin, range(n // 10)),
+        "(built-in map)": lambda: map(_spin, range(n // 5)),
     }
     title = "A stage of 100 microseconds"
-    yield harness.Workload(title, "items/s", overheads, harness.rate(n // 10), _in_order)
+    yield harness.Workload(title, "items/s", overheads, harness.rate(n // 5), _in_order)
 
 
 def _bare_queues(items, size):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from prefetch._batch import leaves, ragged, tree
+from prefetch._batch.memory import aligned_empty
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import Path
 
@@ -180,4 +181,4 @@ def _stack(values: list[Any], path: Path) -> Any:
     dtype = ragged.common_dtype(_name(path), values)
     if values[0].nbytes < _LARGE:
         return np.array(values, dtype)
-    return np.stack(values, out=leaves.aligned_empty((len(values), *values[0].shape), dtype))
+    return np.stack(values, out=aligned_empty((len(values), *values[0].shape), dtype))

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,8 +15,6 @@ from prefetch._batch.tree import Path
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)
-
-_ALIGNMENT = 64
 
 
 class Skipped(list[Any]):
@@ -152,12 +149,6 @@ def from_numbers(values: Any, path: Path) -> np.ndarray[Any, Any]:
                 )
             return exact.astype(np.uint64)
     return array
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """An array that JAX on CPU can take as the device's memory, with no copy."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def tensor_to_numpy(tensor: Any) -> Any:

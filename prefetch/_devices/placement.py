@@ -1,6 +1,5 @@
 """Decides where each array of a batch goes."""
 
-import collections
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,8 +13,7 @@ from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._batch.sharding import Devices
 from prefetch._batch.tree import Path
 from prefetch._devices import mesh, transfer
-
-_SMALL = 2**20  # Elements.
+from prefetch._devices.staging import Staging
 
 
 def to_device(batch: chex.ArrayTree, devices: Devices = None, *, sharding: Any = None) -> Any:
@@ -64,24 +62,17 @@ class Placement:
         self._shardings()
 
     def bind(self, ahead: int = 0, *, fresh: bool = False) -> Callable[[Any], Any]:
-        """The function that places each batch, for a caller who is `ahead` batches behind."""
+        """The function that places each batch, with the options of `Staging`."""
         if self._targets is None:
             target = partial(_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
         else:
             target = partial(_by_prefix, self._shardings())
-        # Freeing an array takes time for each device. Holding it until the caller has moved on
-        # makes that this thread's work. For a large one, getting the memory back matters more.
-        held: collections.deque[list[Any]] = collections.deque(maxlen=ahead + 1)
-
-        def put_and_hold(leaf: Leaf) -> Any:
-            array = transfer.put(leaf, target(leaf), fresh=fresh)
-            if ahead and array.size <= _SMALL:
-                held[-1].append(array)
-            return array
+        staging = Staging(ahead, fresh=fresh)
 
         def place(batch: Any) -> Any:
-            held.append([])
-            return Arrays(batch, for_jax=True).map(put_and_hold)
+            staging.next_batch()
+            arrays = Arrays(batch, for_jax=True)
+            return arrays.map(lambda leaf: staging.hold(transfer.put(leaf, target(leaf), staging)))
 
         return place
 

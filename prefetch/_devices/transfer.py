@@ -3,22 +3,21 @@
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from prefetch._batch.leaves import Leaf, aligned_empty, is_key
+from prefetch._batch.leaves import Leaf, is_key
 from prefetch._batch.sharding import padding_advice
 from prefetch._devices.hosts import Hosts
+from prefetch._devices.staging import Staging
 
 
-def put(leaf: Leaf, sharding: Sharding, *, fresh: bool = False) -> Any:
-    """Places an array. On a sharding that spans hosts, it is this host's rows of a global one.
-
-    A `fresh` array is one that nobody else holds, so it needs no copy to be safe.
-    """
+def put(leaf: Leaf, sharding: Sharding, staging: Staging) -> Any:
+    """Places an array. On a sharding that spans hosts, it is this host's rows of a global one."""
     array = leaf.array
     hosts = Hosts(0, 1) if sharding.is_fully_addressable else Hosts.of(sharding)
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
@@ -33,8 +32,8 @@ def put(leaf: Leaf, sharding: Sharding, *, fresh: bool = False) -> Any:
     if _on_accelerator(array) and sharding.is_fully_addressable:
         return jax.device_put(array, sharding, may_alias=False)
     if is_key(array):
-        return _through_key_data(put, leaf, sharding)
-    private, offset = _private(leaf, fresh), hosts.index * len(array)
+        return _through_key_data(partial(put, staging=Staging()), leaf, sharding)
+    private, offset = staging.private(leaf), hosts.index * len(array)
 
     def rows(index: Any) -> Any:
         start, stop, _ = index[0].indices(shape[0])
@@ -48,7 +47,7 @@ def broadcast(leaf: Leaf, sharding: Sharding) -> Any:
     """Places a copy on each device, along a new leading axis."""
     if is_key(leaf.array):
         return _through_key_data(broadcast, leaf, sharding)
-    one = _private(leaf)[None]
+    one = Staging().private(leaf)[None]
     shape = (sharding.num_devices, *one.shape[1:])
     return jax.make_array_from_callback(shape, sharding, lambda _: one)
 
@@ -98,25 +97,3 @@ def _check_shape(leaf: Leaf, shape: tuple[int, ...], sharding: Any) -> None:
                 f"{leaf.name} has shape {shape}, which {sharding.spec} cannot split along axis "
                 f"{axis}. Give this field a sharding of its own, in a tree of shardings."
             )
-
-
-def _private(leaf: Leaf, fresh: bool = False) -> np.ndarray[Any, Any]:
-    """The array in memory that nobody else holds, and in the dtype that JAX will use.
-
-    JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as the
-    device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
-    """
-    array = np.asarray(leaf.array)
-    dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
-    if fresh and array.dtype == dtype:
-        return array
-    if dtype.kind in "iu" and dtype.itemsize < array.itemsize and array.size:
-        for value in (int(array.min()), int(array.max())):
-            if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-                raise ValueError(
-                    f"{leaf.name} is {array.dtype.name} and holds {value}, which would wrap in "
-                    f"JAX's {dtype}. Turn on jax_enable_x64, or keep this field on the host."
-                )
-    private = aligned_empty(array.shape, dtype)
-    np.copyto(private, array, casting="unsafe")
-    return private

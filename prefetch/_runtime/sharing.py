@@ -1,7 +1,6 @@
 """Reads an iterator that was made elsewhere, and that others may hold too."""
 
 import contextlib
-import sys
 import threading
 import time
 import types
@@ -9,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from prefetch._batch.memory import is_shared
 from prefetch._runtime import threads
 from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope
@@ -20,12 +20,6 @@ _OVERLAP_SECONDS = 2.0  # One that is stuck for good must not block the next for
 _turns: weakref.WeakValueDictionary[tuple[object, int], Any] = weakref.WeakValueDictionary()
 _passes: dict[Scope, tuple[object, threading.Event]] = {}
 _guards: dict[object, threading.Lock] = {}
-
-
-def is_shared(box: list[Any]) -> bool:
-    """Whether anything but `box` refers to what is in it."""
-    alone = [object()]
-    return sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
 
 
 def borrow(scope: Scope, box: list[Iterator[Any]]) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch.memory import is_shared
 from prefetch._runtime import sharing
 from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope
@@ -74,7 +75,7 @@ class Origin:
             return map(made.__getitem__, range(skip, len(made)))
         box, rewinds = [iter(made)], is_from_torch(made)
         del given, made
-        shared = sharing.is_shared(box)
+        shared = is_shared(box)
         if shared and not self._once and not rewinds:
             self._remember(box[0])
         if isinstance(box[0], Reader) and box[0]._position.cursor != (0,):
