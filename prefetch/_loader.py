@@ -114,10 +114,8 @@ class DataLoader(Pipeline[Any]):
             source = Pipeline(dataset)
             self._epochs = source._epochs
             rows = order.streamed(source._stage, size or 1, batcher, start and partial(start, 0))
-            if (
-                init := start
-            ):  # The thread that iterates needs a worker's state too: it is worker 0.
-                start, sharers = (lambda worker: init(worker + 1)), workers - 1
+            if start:  # The thread that iterates needs a worker's state too, so it is worker 0.
+                start, sharers = partial(start, first=1), workers - 1
         elif batch_sampler is not None:
             rows = order.sampled(dataset, batch_sampler, None, batcher)
         elif sampler is not None:

@@ -5,51 +5,23 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable
-from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from absl import logging
 
 from prefetch._runtime import threads
-from prefetch._runtime.channel import Channel
 from prefetch._runtime.epochs import Position
 from prefetch._runtime.meter import clock
+from prefetch._runtime.on_demand import OnDemand
 from prefetch._runtime.report import Report, Stopwatch
 from prefetch._runtime.scope import Cancelled, Scope
-from prefetch._runtime.settings import Settings
-from prefetch._runtime.stage import Pair, Pairs, Stage
+from prefetch._runtime.stage import Pair, Stage
 
 T_co = TypeVar("T_co", covariant=True)
 
 _CLOSE_SECONDS = 1.5
 _END_SECONDS = 0.25  # Less, since the caller is waiting to hear of the end or the error.
-
-
-class _OnDemand:
-    """Stands in for a `Channel` where the last stage runs on the caller's thread."""
-
-    def __init__(self, pairs: Pairs, settings: Settings) -> None:
-        self.items: collections.deque[Pair] = collections.deque()
-        self.error: BaseException | None = None
-        self._pairs, self._run = pairs, settings.variables.run
-        # Comparing JAX's settings takes longer than a cheap stage does, so it is done once.
-        self._next: Any = partial(settings.call, next) if settings.differences() else next
-
-    def wait(self) -> bool:
-        try:
-            if not self.items:
-                self.items.append(self._run(self._next, self._pairs))
-        except StopIteration:
-            pass
-        except BaseException as error:  # It has passed through the generators, and ended them.
-            self.error = error
-        if isinstance(self.error, Cancelled):
-            raise Cancelled
-        return bool(self.items) and self.error is None
-
-    def taken(self) -> None:
-        pass
 
 
 class Reader(Generic[T_co]):
@@ -62,7 +34,7 @@ class Reader(Generic[T_co]):
         self._scope = Scope(Stage("caller", lambda *_: iter(()), (stage,)))
         self._watch = Stopwatch(self._scope.meter.inputs[0])
         self._lock: Any = threading.RLock()  # Not for re-entry, but because it knows its owner.
-        self._front: Any = None
+        self._front: Any = None  # A `Channel` or an `OnDemand`, while the stream runs.
         self._items: collections.deque[Pair] = collections.deque()
         self._delivered = 0
         self._closed = False
@@ -168,18 +140,12 @@ class Reader(Generic[T_co]):
     def _open(self) -> None:
         if self._front is not None or self._scope.cancelled:
             return
-        settings, stage = self._scope.crew.settings, self._watch.meter
+        settings, last = self._scope.crew.settings, self._watch.meter
+        buffered = last.buffer and not last.workers  # Then its pairs are a `Channel`.
+        opener = self._scope.open_unmetered if buffered else self._scope.open
         try:
-            cursor = self._position.cursor
-            if stage.buffer and not stage.workers:
-                _, channel = settings.variables.run(
-                    settings.call, self._scope.open_unmetered, cursor
-                )
-                assert isinstance(channel, Channel)
-                self._front = channel
-            else:
-                pairs = settings.variables.run(settings.call, self._scope.open, cursor)
-                self._front = _OnDemand(pairs, settings)
+            pairs = settings.variables.run(settings.call, opener, self._position.cursor)
+            self._front = pairs if buffered else OnDemand(pairs, settings)
         except Cancelled:
             pass
         except BaseException as error:

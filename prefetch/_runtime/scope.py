@@ -47,18 +47,17 @@ class Scope:
 
     def open(self, cursor: Cursor, which: int = 0) -> Pairs:
         """The pairs of an input that follow `cursor`."""
-        child, pairs = self.open_unmetered(cursor, which)
+        pairs, child = self.open_unmetered(cursor, which), self._children[which]
+        assert child is not None
         return _metered(child, pairs)
 
-    def open_unmetered(self, cursor: Cursor, which: int = 0) -> tuple["Scope", Pairs]:
-        inputs = self._inputs
-        if self.cancelled:
-            raise Cancelled
-        child = self._children[which] = Scope(inputs[which], self, which)
-        if self.cancelled:  # `cancel` may have passed before the child was listed.
-            raise Cancelled
-        pairs = child._pairs = inputs[which].run(child, cursor)
-        return child, pairs
+    def open_unmetered(self, cursor: Cursor, which: int = 0) -> Pairs:
+        self.check()
+        stage = self._inputs[which]
+        child = self._children[which] = Scope(stage, self, which)
+        self.check()  # `cancel` may have passed before the child was listed.
+        pairs = child._pairs = stage.run(child, cursor)
+        return pairs
 
     def lend_inputs(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` on a new thread, which from now on reads the inputs and closes them."""

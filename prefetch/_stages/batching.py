@@ -3,7 +3,7 @@
 import collections
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -70,8 +70,8 @@ def batch(upstream: Stage, size: int, batcher: Batcher) -> Stage:
     )
 
 
-def groups(pairs: Pairs, size: int, drop_last: bool) -> Any:
-    while len(group := list(itertools.islice(pairs, size))) == size:
+def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
+    while len(group := list(itertools.islice(items, size))) == size:
         yield group
     if group and not drop_last:
         yield group

@@ -93,7 +93,7 @@ def sampled(dataset: Any, sampler: Any, size: int | None, batcher: Batcher) -> S
             scope.check()
             if not indices:
                 raise ValueError(f"Batch {step - 1} of batch_sampler is empty. Leave it out.")
-            checksum = zlib.crc32(repr(plain(indices)).encode(), checksum)
+            checksum = zlib.crc32(repr(built_in(indices)).encode(), checksum)
             if step > done:
                 yield Rows(epoch, indices, len(indices)), (epoch, (step, checksum))
             elif step == done:
@@ -138,12 +138,12 @@ def streamed(
     return upstream.then("rows", run, length=lambda n: batcher.count(n, size), order=order)
 
 
-def plain(index: Any) -> Any:
+def built_in(index: Any) -> Any:
     """An index as built-in values, whose `repr` does not depend on a library or its version."""
     if type(index) is int:
         return index
     if isinstance(index, list | tuple):
-        return [plain(each) for each in index]
+        return [built_in(each) for each in index]
     if hasattr(index, "tolist"):
         return index.tolist()
     return operator.index(index) if hasattr(index, "__index__") else index

@@ -18,7 +18,7 @@ from prefetch._runtime.stage import Cursor, Pairs, Stage, name_of
 from prefetch._stages import draws
 from prefetch._stages.batching import Batcher
 from prefetch._stages.maps import Allowance, add_note
-from prefetch._stages.order import Rows, plain
+from prefetch._stages.order import Rows, built_in
 
 
 class _Loaded(NamedTuple):
@@ -62,7 +62,7 @@ class Records:
             example = self.dataset[index] if rows.examples is None else rows.examples[i]
             if self.transform is None:
                 return example
-            rng = draws.generator("transform", self.seed, rows.epoch, plain(index))
+            rng = draws.generator("transform", self.seed, rows.epoch, built_in(index))
             return self.transform(example, rng)
         except StopIteration as error:
             raise RuntimeError(f"The record at index {index!r} raised StopIteration.") from error
@@ -186,4 +186,4 @@ def without_tensors(batch: Any) -> Any:
 
 
 def _some(indices: Any, most: int = 64) -> str:
-    return f"{plain(list(indices[:most]))}{' and more' if len(indices) > most else ''}"
+    return f"{built_in(list(indices[:most]))}{' and more' if len(indices) > most else ''}"

@@ -55,7 +55,7 @@ class Origin:
 
     def length(self) -> int | None:
         if not self._once and not callable(self._given[0]):
-            with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
+            with contextlib.suppress(Exception):  # Each library has its own way to say "unknown".
                 return len(self._given[0])
         return None
 

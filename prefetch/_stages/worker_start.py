@@ -19,7 +19,7 @@ def starter(
     args: Sequence[Sequence[Any]] | None,
     kwargs: Sequence[Mapping[str, Any]] | None,
     workers: int,
-) -> Callable[[int], None] | None:
+) -> Callable[..., None] | None:
     """What each worker calls first, with its id."""
     _checks.function("worker_init_fn", fn, optional=True)
     for name, entries, kind in (("args", args, list | tuple), ("kwargs", kwargs, Mapping)):
@@ -35,8 +35,8 @@ def starter(
         return None
     warned: dict[str, object] = {}
 
-    def start(worker: int) -> None:
-        before = _global_generators()
+    def start(number: int, first: int = 0) -> None:
+        worker, before = first + number, _global_generators()
         fn(worker, *(args[worker] if args else ()), **(kwargs[worker] if kwargs else {}))
         after = _global_generators()
         names = [name for name in after if after[name] not in (None, before.get(name, after[name]))]
