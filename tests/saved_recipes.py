@@ -20,11 +20,11 @@ RECIPES = {
     "bucket": lambda: numbers().bucket(lambda x: x % 3, [1, 2], [3, 2]),
     "pack": lambda: numbers().map(lambda x: {"t": [x] * (x % 5)}).pack(6).map(lambda r: r["t"]),
     "pack, in blocks": lambda: (
-        Pipeline(range(200))
+        Pipeline(range(400))
         .map(lambda x: {"t": [x] * (1 + x % 2)})
         .pack(2)
         .map(lambda r: r["t"][0])
-    ).batch(40),
+    ).batch(70),
     "mix": lambda: Pipeline.mix([numbers().shuffle(3), Pipeline([-1, -2])], [2, 1], stop="all"),
     "loader": lambda: DataLoader(range(11), 3, True, seed=5, transform=noisy).repeat(2),
     "large loader": lambda: DataLoader(

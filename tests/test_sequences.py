@@ -127,9 +127,9 @@ def test_pack_holds_one_block_of_an_endless_source_and_resumes_across_blocks():
 
     source = Tracked(10**9)
     with iter(build()) as stream:
-        pairs = [(stream.state(), read(stream, 1)) for _ in range(300)]
-        assert source.made < 1000
-    for state, expected in pairs[120:140] + pairs[250:270]:
+        pairs = [(stream.state(), read(stream, 1)) for _ in range(600)]
+        assert source.made < 2000
+    for state, expected in pairs[250:270] + pairs[505:525]:
         with build().iterate(via_json(state)) as resumed:
             assert read(resumed, 1) == expected
 

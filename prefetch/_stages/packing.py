@@ -16,9 +16,9 @@ Array = np.ndarray[Any, Any]
 Example = dict[Any, Array]
 
 # Examples are packed a block at a time, and a block ends at whichever of these it reaches first.
-# It wastes about half a row, so this many rows keep the loss near 0.4%.
-_BLOCK_ROWS = 128
-_BLOCK_EXAMPLES = 16_384
+# It wastes about half a row, so this many rows keep the loss near 0.2%.
+_BLOCK_ROWS = 256
+_BLOCK_EXAMPLES = 8192
 
 
 def pack(upstream: Stage, length: int) -> Stage:
