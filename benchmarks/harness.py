@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 OURS = "prefetch"
+# A cost that is a difference can come out at or below 0. In a ratio it counts as this much.
+RESOLUTION = {"ms": 0.1}
 
 
 @dataclasses.dataclass
@@ -51,7 +53,7 @@ def versus(result, name):
     over, under = (ours, theirs) if result["unit"].endswith("/s") else (theirs, ours)
 
     def ratio(a, b):
-        return a / b if b > 0 else float("inf")  # A cost within the noise can come out below 0.
+        return a / max(b, RESOLUTION.get(result["unit"], 0))
 
     each = list(map(ratio, over, under))
     return ratio(statistics.median(over), statistics.median(under)), min(each), max(each)

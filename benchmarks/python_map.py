@@ -8,8 +8,9 @@ from benchmarks import harness
 
 
 def work(seed):
+    # Small constants only: threads contend for the reference count of any other that they share.
     for i in range(10_000):
-        seed = (seed * 31 + i) % 1_000_003
+        seed = (seed * 31 + i) % 251
     return seed
 
 
