@@ -1,0 +1,42 @@
+# Each target makes its own virtual environment, with uv if that is installed and pip if not.
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+ARGS ?=
+
+install = $(if $(shell command -v uv),uv pip install -p $(1)/bin/python,$(1)/bin/pip install) -q
+
+.PHONY: example test test-integration lint docs benchmark soak
+.PRECIOUS: .venv-%/ready
+
+example: .venv-examples/ready
+	.venv-examples/bin/python examples/train_classifier.py $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest -q -n 2 $(ARGS)
+
+# Needs Fashion-MNIST: Debian's dataset-fashion-mnist, or its directory in FASHION_MNIST.
+test-integration: .venv-integration/ready
+	HF_HUB_OFFLINE=1 .venv-integration/bin/python -m pytest -q -n 2 tests/integration $(ARGS)
+
+lint: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+docs: .venv-dev/ready
+	.venv-dev/bin/mkdocs build --strict
+
+benchmark: .venv-benchmark/ready
+	.venv-benchmark/bin/python -m benchmarks $(ARGS)
+
+soak: .venv-benchmark/ready
+	.venv-benchmark/bin/python -m benchmarks.soak $(ARGS)
+
+# torch goes first and through pip, so that a CPU build in pip's own settings is found.
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	$(if $(filter $*,integration benchmark),.venv-$*/bin/pip install -q --no-compile "$(TORCH)")
+	$(call install,.venv-$*) -e ".[$*]"
+	touch $@
