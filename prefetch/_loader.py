@@ -18,11 +18,12 @@ from prefetch._stages.batching import Batcher
 class DataLoader(Pipeline[Any]):
     """A `Pipeline` of batches from a dataset, with torch's arguments and threads for workers.
 
-    >>> dataset = [{"x": [i, i]} for i in range(3)]
-    >>> for batch in prefetch.DataLoader(dataset, batch_size=2, num_workers=2, pad_last=True):
-    ...     print(batch["x"].tolist(), batch["mask"])
-    [[0, 0], [1, 1]] [1. 1.]
-    [[2, 2], [2, 2]] [1. 0.]
+    Examples:
+        >>> dataset = [{"x": [i, i]} for i in range(3)]
+        >>> for batch in prefetch.DataLoader(dataset, batch_size=2, num_workers=2, pad_last=True):
+        ...     print(batch["x"].tolist(), batch["mask"])
+        [[0, 0], [1, 1]] [1. 1.]
+        [[2, 2], [2, 2]] [1. 0.]
 
     The batches are the same for every `num_workers`.
 

@@ -28,9 +28,10 @@ CollateFn = Callable[[list[Any]], Any]
 class Pipeline(Generic[T_co]):
     """A recipe for a stream of items. Each method returns a new pipeline.
 
-    >>> pipeline = prefetch.Pipeline(lambda: range(5)).map(lambda x: x * x).batch(2).prefetch()
-    >>> [batch.tolist() for batch in pipeline]
-    [[0, 1], [4, 9], [16]]
+    Examples:
+        >>> pipeline = prefetch.Pipeline(lambda: range(5)).map(lambda x: x * x).batch(2).prefetch()
+        >>> [batch.tolist() for batch in pipeline]
+        [[0, 1], [4, 9], [16]]
 
     A pipeline holds no thread. Each time it is iterated it runs as a new `Stream`, for the next
     epoch. Chains made from one pipeline share its count of epochs.
@@ -140,8 +141,9 @@ class Pipeline(Generic[T_co]):
     ) -> "Pipeline[Any]":
         """Batches examples of like length: those that fall in the same one of `sizes`.
 
-        >>> list(prefetch.Pipeline(["a", "long", "b", "word"]).bucket(len, [2, 4], 2))
-        [['a', 'b'], ['long', 'word']]
+        Examples:
+            >>> list(prefetch.Pipeline(["a", "long", "b", "word"]).bucket(len, [2, 4], 2))
+            [['a', 'b'], ['long', 'word']]
 
         A batch is short only at the end of the data, or when its oldest example has waited for
         10,000 others (or for four times the sum of the batch sizes, if that is more).
@@ -174,9 +176,10 @@ class Pipeline(Generic[T_co]):
     def pack(self, length: int) -> "Pipeline[dict[str, Any]]":
         """Packs mappings of 1-D arrays, each whole, into rows of `length`.
 
-        >>> (row,) = prefetch.Pipeline([{"x": [7, 8]}, {"x": [9]}]).pack(4)
-        >>> {key: value.tolist() for key, value in row.items()}
-        {'x': [7, 8, 9, 0], 'x_segment_ids': [1, 1, 2, 0], 'x_positions': [0, 1, 0, 0]}
+        Examples:
+            >>> (row,) = prefetch.Pipeline([{"x": [7, 8]}, {"x": [9]}]).pack(4)
+            >>> {key: value.tolist() for key, value in row.items()}
+            {'x': [7, 8, 9, 0], 'x_segment_ids': [1, 1, 2, 0], 'x_positions': [0, 1, 0, 0]}
 
         An example has the same segment id in all its fields. One that is longer than `length` is
         an error. An empty one takes no room and no id, and is counted as a skip in `report()`.

@@ -11,9 +11,10 @@ from prefetch._state import Recipe
 class Stream(Reader[T_co]):
     """One run of a `Pipeline`: an iterator that owns the threads and knows its position.
 
-    >>> stream = prefetch.py_prefetch(lambda: range(3))
-    >>> stream.peek(), next(stream), list(stream)
-    (0, 0, [1, 2])
+    Examples:
+        >>> stream = prefetch.py_prefetch(lambda: range(3))
+        >>> stream.peek(), next(stream), list(stream)
+        (0, 0, [1, 2])
 
     Get one from `py_prefetch`, `prefetch_to_device` or `iter(pipeline)`. Nothing runs before the
     first `next()`. It is a context manager, but `with` is never required: the end of the data,
@@ -29,10 +30,11 @@ class Stream(Reader[T_co]):
     def state(self) -> dict[str, Any]:
         """The position after the last item handed out, as a small dict that is safe in JSON.
 
-        >>> pipeline = prefetch.Pipeline(lambda: range(4)).prefetch()
-        >>> stream = iter(pipeline)
-        >>> next(stream), list(pipeline.iterate(stream.state()))
-        (0, [1, 2, 3])
+        Examples:
+            >>> pipeline = prefetch.Pipeline(lambda: range(4)).prefetch()
+            >>> stream = iter(pipeline)
+            >>> next(stream), list(pipeline.iterate(stream.state()))
+            (0, [1, 2, 3])
 
         Once the stream has reported its end, this is the start of the next epoch. It never waits
         for a thread.

@@ -28,9 +28,10 @@ _MODES: dict[str, Mode] = {
 class Collate:
     """Called on a list of examples, gives a batch of the same structure.
 
-    >>> prefetch.Collate()([{"x": [1, 2], "id": "a"}, {"x": [3, 4], "id": "b"}])
-    {'x': array([[1, 2],
-           [3, 4]]), 'id': ['a', 'b']}
+    Examples:
+        >>> prefetch.Collate()([{"x": [1, 2], "id": "a"}, {"x": [3, 4], "id": "b"}])
+        {'x': array([[1, 2],
+               [3, 4]]), 'id': ['a', 'b']}
 
     Numbers and arrays are stacked, in a dtype that holds them all. Strings and other objects
     stay a list.

@@ -12,9 +12,10 @@ from prefetch._batch.tree import Path, describe, flatten, split
 class ArrayDataset:
     """Examples that are the rows of arrays, in memory or memory-mapped.
 
-    >>> dataset = prefetch.ArrayDataset({"x": np.eye(3), "name": ["a", "b", "c"]})
-    >>> len(dataset), dataset[1]
-    (3, {'x': array([0., 1., 0.]), 'name': 'b'})
+    Examples:
+        >>> dataset = prefetch.ArrayDataset({"x": np.eye(3), "name": ["a", "b", "c"]})
+        >>> len(dataset), dataset[1]
+        (3, {'x': array([0., 1., 0.]), 'name': 'b'})
 
     A `DataLoader` with no `transform` or `collate_fn` reads each batch with one gather per array.
 

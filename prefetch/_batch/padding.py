@@ -22,8 +22,9 @@ def pad_and_mask(
 ) -> Any:
     """Pads every array to `batch_size` rows and adds a mask of the real ones.
 
-    >>> prefetch.pad_and_mask({"x": np.array([7, 8])}, 3)
-    {'x': array([7, 8, 0]), 'mask': array([1., 1., 0.], dtype=float32)}
+    Examples:
+        >>> prefetch.pad_and_mask({"x": np.array([7, 8])}, 3)
+        {'x': array([7, 8, 0]), 'mask': array([1., 1., 0.], dtype=float32)}
 
     Dtypes are kept, the input is never changed, and a full batch is not copied.
 
@@ -57,8 +58,9 @@ def pad_and_mask(
 def unpad(outputs: chex.ArrayTree, mask: chex.Array) -> Any:
     """Keeps the rows of `outputs` whose mask is not zero, as NumPy arrays.
 
-    >>> prefetch.unpad(np.array([[7, 8], [9, 0]]), np.array([[1, 1], [1, 0]]))
-    array([7, 8, 9])
+    Examples:
+        >>> prefetch.unpad(np.array([[7, 8], [9, 0]]), np.array([[1, 1], [1, 0]]))
+        array([7, 8, 9])
 
     Args:
         outputs: Arrays whose leading axes are those of the mask.

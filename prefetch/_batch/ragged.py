@@ -17,9 +17,10 @@ Array = np.ndarray[Any, Any]
 class Pad:
     """Tells `Collate` to pad a field, and to add `<key>_length`.
 
-    >>> prefetch.Collate({"x": prefetch.Pad([4, 8])})([{"x": [1, 2, 3]}, {"x": [4]}])
-    {'x': array([[1, 2, 3, 0],
-           [4, 0, 0, 0]]), 'x_length': array([3, 1], dtype=int32)}
+    Examples:
+        >>> prefetch.Collate({"x": prefetch.Pad([4, 8])})([{"x": [1, 2, 3]}, {"x": [4]}])
+        {'x': array([[1, 2, 3, 0],
+               [4, 0, 0, 0]]), 'x_length': array([3, 1], dtype=int32)}
 
     Attributes:
         sizes: Each axis is padded to the smallest of these that fits, so a step compiles once
@@ -48,9 +49,10 @@ class Pad:
 class Concat:
     """Tells `Collate` to join a field along axis 0, and to add `<key>_length`.
 
-    >>> batch = prefetch.Collate({"x": prefetch.Concat([4])})([{"x": [1, 2]}, {"x": [3]}])
-    >>> batch["x"].tolist(), batch["x_segment_ids"].tolist()
-    ([1, 2, 3, 0], [0, 0, 1, 2])
+    Examples:
+        >>> batch = prefetch.Collate({"x": prefetch.Concat([4])})([{"x": [1, 2]}, {"x": [3]}])
+        >>> batch["x"].tolist(), batch["x_segment_ids"].tolist()
+        ([1, 2, 3, 0], [0, 0, 1, 2])
 
     Attributes:
         sizes: The result is padded to the smallest of these that fits, and gains

@@ -16,9 +16,10 @@ Devices = int | Sequence[Any] | None
 def shard(batch: chex.ArrayTree, devices: Devices = None) -> Any:
     """Reshapes each array from `(B, ...)` to `(D, B/D, ...)`, as a view.
 
-    >>> prefetch.shard(np.arange(4), 2)
-    array([[0, 1],
-           [2, 3]])
+    Examples:
+        >>> prefetch.shard(np.arange(4), 2)
+        array([[0, 1],
+               [2, 3]])
 
     Args:
         batch: Arrays whose rows the devices can share equally. Host fields pass through.
@@ -31,8 +32,9 @@ def shard(batch: chex.ArrayTree, devices: Devices = None) -> Any:
 def unshard(batch: chex.ArrayTree) -> Any:
     """Reshapes each array from `(D, B/D, ...)` to `(B, ...)`: the inverse of `shard`.
 
-    >>> prefetch.unshard(np.array([[0, 1], [2, 3]]))
-    array([0, 1, 2, 3])
+    Examples:
+        >>> prefetch.unshard(np.array([[0, 1], [2, 3]]))
+        array([0, 1, 2, 3])
     """
     return Arrays(batch).map(join_rows)
 

@@ -25,11 +25,12 @@ def py_prefetch(
 ) -> Stream[T]:
     """Runs any generator on a background thread, and delivers its items and its exceptions.
 
-    >>> def squares():
-    ...     for i in range(4):
-    ...         yield i * i
-    >>> list(prefetch.py_prefetch(squares))
-    [0, 1, 4, 9]
+    Examples:
+        >>> def squares():
+        ...     for i in range(4):
+        ...         yield i * i
+        >>> list(prefetch.py_prefetch(squares))
+        [0, 1, 4, 9]
 
     Args:
         iterable_function: A function that returns an iterable, which is called on the background
@@ -58,9 +59,10 @@ def prefetch_to_device(
 ) -> Stream[Any]:
     """Reads batches and applies `to_device`, on a background thread.
 
-    >>> batches = prefetch.prefetch_to_device([np.arange(3)], sharding=jax.devices()[0])
-    >>> next(batches)
-    Array([0, 1, 2], dtype=int32)
+    Examples:
+        >>> batches = prefetch.prefetch_to_device([np.arange(3)], sharding=jax.devices()[0])
+        >>> next(batches)
+        Array([0, 1, 2], dtype=int32)
 
     Args:
         iterator: An iterable of batches, or a function that returns one. It may overwrite a
@@ -78,9 +80,10 @@ def prefetch_to_device(
 def double_buffer(ds: Iterable[Any]) -> Stream[Any]:
     """Keeps one batch on the devices ahead of the one in use, in pmap's layout.
 
-    >>> batches = prefetch.double_buffer([np.zeros((jax.local_device_count(), 2))])
-    >>> isinstance(next(batches), jax.Array)
-    True
+    Examples:
+        >>> batches = prefetch.double_buffer([np.zeros((jax.local_device_count(), 2))])
+        >>> isinstance(next(batches), jax.Array)
+        True
     """
     return prefetch_to_device(ds, 1)
 

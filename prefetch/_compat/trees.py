@@ -17,8 +17,9 @@ from prefetch._devices.mesh import PMAP_AXIS, for_pmap
 def replicate(tree: Any, devices: Devices = None, axis_name: str = PMAP_AXIS) -> Any:
     """Puts a copy of each leaf on each device, along a new leading axis.
 
-    >>> prefetch.replicate({"step": 0})["step"].shape == (jax.local_device_count(),)
-    True
+    Examples:
+        >>> prefetch.replicate({"step": 0})["step"].shape == (jax.local_device_count(),)
+        True
     """
     return replicas.to_each(tree, for_pmap(devices, axis_name))
 
@@ -31,8 +32,9 @@ def bcast_local_devices(value: Any) -> Any:
 def get_first(xs: Any) -> Any:
     """The first device's copy of each leaf: `x[0]`, with nothing moved between devices.
 
-    >>> prefetch.get_first(prefetch.bcast_local_devices(7))
-    Array(7, dtype=int32)
+    Examples:
+        >>> prefetch.get_first(prefetch.bcast_local_devices(7))
+        Array(7, dtype=int32)
 
     The result stays valid when `xs` is donated.
     """
@@ -62,9 +64,10 @@ def pad_shard_unpad(
 ) -> Callable[..., Any]:
     """Lets a pmapped function take a batch of any size: pads, shards, calls it, and undoes both.
 
-    >>> scale = prefetch.pad_shard_unpad(jax.pmap(lambda w, x: w * x, in_axes=(None, 0)))
-    >>> scale(2, np.arange(3))
-    array([0, 2, 4], dtype=int32)
+    Examples:
+        >>> scale = prefetch.pad_shard_unpad(jax.pmap(lambda w, x: w * x, in_axes=(None, 0)))
+        >>> scale(2, np.arange(3))
+        array([0, 2, 4], dtype=int32)
 
     Args:
         wrapped: Takes and returns arrays in pmap's layout.

@@ -16,9 +16,10 @@ from prefetch._devices.mesh import on_mesh
 class Hosts:
     """This host's share of every global batch: part `index` of `count` equal parts.
 
-    >>> loader = prefetch.DataLoader(range(8), batch_size=4, hosts=prefetch.Hosts(1, 2))
-    >>> [batch.tolist() for batch in loader]
-    [[2, 3], [6, 7]]
+    Examples:
+        >>> loader = prefetch.DataLoader(range(8), batch_size=4, hosts=prefetch.Hosts(1, 2))
+        >>> [batch.tolist() for batch in loader]
+        [[2, 3], [6, 7]]
     """
 
     index: int

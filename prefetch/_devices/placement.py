@@ -19,9 +19,10 @@ from prefetch._devices.staging import Staging
 def to_device(batch: chex.ArrayTree, devices: Devices = None, *, sharding: Any = None) -> Any:
     """Copies the arrays of a batch to the devices.
 
-    >>> batch = prefetch.to_device(prefetch.shard({"x": np.arange(16)}))
-    >>> len(batch["x"].devices()) == jax.local_device_count()
-    True
+    Examples:
+        >>> batch = prefetch.to_device(prefetch.shard({"x": np.arange(16)}))
+        >>> len(batch["x"].devices()) == jax.local_device_count()
+        True
 
     The result never shares memory with the caller's arrays, and an integer that would change in
     narrowing to 32 bits is an error. Host fields pass through.
