@@ -63,7 +63,7 @@ class Pipeline(Generic[T_co]):
 
         Args:
             fn: Takes an item.
-            workers: Threads to run it on, up to 1,024, which read up to four items ahead each.
+            workers: Threads to run it on, up to 1,024, which read up to eight items ahead each.
             max_errors: How many items to skip, log and count when `fn` raises an `Exception`. The
                 count starts again with each run, each pass of a later `repeat`, and a resume.
         """

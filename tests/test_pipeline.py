@@ -69,13 +69,17 @@ def test_workers_run_at_once_and_keep_the_order():
     assert list(Pipeline(range(3)).map(backwards, workers=3)) == [0, 1, 2]
 
 
-def test_workers_read_a_bounded_way_ahead():
+def test_workers_read_a_bounded_way_ahead_and_refill_when_half_is_gone():
     source = Tracked(10**9)
-    with iter(Pipeline(source).map(abs, workers=3)) as stream:
-        next(stream)
-        support.wait_until(lambda: source.made >= 13)
-        support.wait_until(lambda: any(support.is_in(t, "_rest") for t in support.our_threads()))
-        assert source.made == 13
+    with iter(Pipeline(source).map(abs, workers=3)).start() as stream:
+        for made in (24, 36, 48):
+            support.wait_until(lambda made=made: source.made >= made)
+            support.wait_until(
+                lambda: any(support.is_in(t, "_rest") for t in support.our_threads())
+            )
+            for _ in range(12):
+                assert source.made == made
+                next(stream)
 
 
 def test_take_reads_no_more_than_it_gives():

@@ -24,14 +24,19 @@ class Channel:
     It is a class because a timeout or Ctrl-C would end a generator. The items sit in a deque, and
     the threads sleep on bells that carry nothing, so an interrupted wait cannot lose an item.
 
+    A full channel wakes its thread once there is room for `burst` items.
+
     Attributes:
         error: What the input raised, once `wait` has returned False.
     """
 
-    def __init__(self, scope: Scope, size: int, timeout: float | None = None) -> None:
+    def __init__(
+        self, scope: Scope, size: int, timeout: float | None = None, *, burst: int = 1
+    ) -> None:
         self.items: collections.deque[Pair] = collections.deque()
         self.error: BaseException | None = None
         self._scope, self._meter, self._size, self._timeout = scope, scope.meter, size, timeout
+        self._refill_at = size - burst
         self._done = False
         self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
         self._ready, self._room, self._hungry = Bell(), Bell(), Bell()
@@ -76,9 +81,10 @@ class Channel:
 
     def taken(self) -> None:
         """To be called after each item is removed from `items`."""
+        left = len(self.items)
         self._meter.takes += 1
-        self._meter.fill += len(self.items) + 1
-        if self._room.empty():
+        self._meter.fill += left + 1
+        if left <= self._refill_at and self._room.empty():
             self._room.put(None)
 
     def stall(self, message: str) -> None:

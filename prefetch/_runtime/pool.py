@@ -54,11 +54,14 @@ def run_here(scope: Scope, task: Task) -> Any:
 
 
 def run_on_workers(
-    scope: Scope, tasks: Iterator[tuple[Task, Cursor]], start: Callable[[int], Any] | None = None
+    scope: Scope,
+    tasks: Iterator[tuple[Task, Cursor]],
+    start: Callable[[int], Any] | None = None,
+    burst: int = 1,
 ) -> Pairs:
     """The result of each task. Every worker has called `start(worker)` before the first begins."""
     pool = _Pool(scope, start)
-    jobs = Channel(scope, scope.meter.buffer).feed(pool.submit(tasks), courteous=False)
+    jobs = Channel(scope, scope.meter.buffer, burst=burst).feed(pool.submit(tasks), courteous=False)
     return pool.results(jobs)
 
 

@@ -14,8 +14,9 @@ from prefetch._runtime.stage import Cursor, Pairs, Stage, name_of, pop
 from prefetch._stages import draws
 from prefetch._stages.holding import open_to_hold
 
-# Enough that a worker never waits for the thread that feeds it to be scheduled.
-_AHEAD_PER_WORKER = 4
+# Half of these keep a worker busy until the thread that feeds it is scheduled. The other half let
+# that thread wake less often, since each time it takes a core from a worker.
+_AHEAD_PER_WORKER = 8
 
 
 def apply(upstream: Stage, name: str, fn: Callable[[Any], Any], **traits: Any) -> Stage:
@@ -105,7 +106,8 @@ def _open(scope: Scope, cursor: Cursor) -> Pairs:
 
 def _call(scope: Scope, fn: Callable[[Any], Any], pairs: Pairs, max_errors: int) -> Pairs:
     if scope.meter.workers:
-        outcomes = pool.run_on_workers(scope, ((Task(fn, (x,)), after) for x, after in pairs))
+        tasks = ((Task(fn, (x,)), after) for x, after in pairs)
+        outcomes = pool.run_on_workers(scope, tasks, burst=scope.meter.buffer // 2)
     else:
         outcomes = ((pool.attempt(fn, x), after) for x, after in pairs)
     return _settle(outcomes, Allowance(scope, max_errors))
