@@ -16,6 +16,7 @@ import pytest
 
 import prefetch
 from prefetch import DataLoader, Pipeline, prefetch_to_device, py_prefetch
+from prefetch._runtime.scope import Scope
 from tests import support
 from tests.support import DEVICES, Boom, Tracked, read
 
@@ -536,3 +537,15 @@ def test_a_source_that_reads_its_own_stream_gets_an_error():
     stream = iter(Pipeline(lambda: [stream.peek()]))
     with pytest.raises(RuntimeError, match="inside a read of its own"):
         next(stream)
+
+
+def test_a_finaliser_leaves_closing_to_the_thread_that_reads():
+    """On free-threaded Python it runs on the thread that opened the stage, at any moment."""
+    source = Tracked(5)
+    scope = Scope(Pipeline(source).take(3)._stage)
+    pairs = scope.open((0,))
+    next(pairs)
+    del pairs
+    assert source.finished == 0
+    scope.close()
+    assert source.finished == 1

@@ -117,7 +117,7 @@ class Scope:
 
 
 def _metered(scope: Scope, pairs: Pairs) -> Pairs:
-    meter, tracing = scope.meter, TraceAnnotation.is_enabled
+    meter, tracing, dropped = scope.meter, TraceAnnotation.is_enabled, False
     try:
         while not scope.cancelled:
             meter.since = began = clock()
@@ -133,6 +133,12 @@ def _metered(scope: Scope, pairs: Pairs) -> Pairs:
             meter.items += 1
             yield pair
         raise Cancelled
+    except GeneratorExit:
+        # Free-threaded Python finalises on the thread that made this, which may not be the one
+        # that reads it. So the parent scope does the closing.
+        dropped = True
+        raise
     finally:
         meter.since = 0.0
-        scope.close()
+        if not dropped:
+            scope.close()
