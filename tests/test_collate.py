@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import tracemalloc
 from typing import Any, NamedTuple
 
@@ -193,3 +194,12 @@ ERRORS = {
 def test_errors_name_the_field_the_examples_and_the_remedy(message, call):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    list(itertools.permutations([(), (0,), (1,), (0, 3), (3,), (1, 3), (5000,), (1, 5000)], 2)),
+)
+def test_shapes_that_differ_are_never_broadcast(one, other):
+    with pytest.raises(ValueError, match="in example 2, so it cannot be stacked"):
+        Collate()([np.ones(one), np.ones(one), np.ones(other)])

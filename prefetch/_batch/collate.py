@@ -167,19 +167,27 @@ def _stack(values: list[Any], path: Path) -> Any:
         return leaves.from_numbers(values, path)
     if leaves.is_key(values[0]):
         return jnp.stack(values)
-    if kinds != {np.ndarray} or not all(map(leaves.is_numeric, {v.dtype for v in values})):
+    dtypes = {array.dtype for array in values} if kinds == {np.ndarray} else set()
+    if not dtypes or not all(map(leaves.is_numeric, dtypes)):
         given = [value for value in values if type(value) is not list or value]
         if given and all(leaves.as_array(value, path) is None for value in given):
             return values
         values = numpy_arrays(values, path)
-    if len({array.shape for array in values}) > 1:
-        i = next(i for i, array in enumerate(values) if array.shape != values[0].shape)
-        raise ValueError(
-            f"{_name(path)} has shape {values[0].shape} in example 0 and {values[i].shape} in "
-            f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, and "
-            f"pass a guide such as Collate({{{_dotted(path) or 'key'!r}: 'pad'}})."
-        )
-    dtype = ragged.common_dtype(_name(path), values)
-    if values[0].nbytes < _LARGE:
-        return np.array(values, dtype)
-    return np.stack(values, out=aligned_empty((len(values), *values[0].shape), dtype))
+    dtype = ragged.common_dtype(_name(path), values[:1] if len(dtypes) == 1 else values)
+    try:
+        if values[0].nbytes < _LARGE:
+            return np.array(values, dtype)
+        return np.stack(values, out=aligned_empty((len(values), *values[0].shape), dtype))
+    except ValueError:
+        _check_shapes(values, path)  # Only now, since it takes half as long as the stacking.
+        raise
+
+
+def _check_shapes(arrays: list[Any], path: Path) -> None:
+    for i, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            raise ValueError(
+                f"{_name(path)} has shape {arrays[0].shape} in example 0 and {array.shape} in "
+                f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, "
+                f"and pass a guide such as Collate({{{_dotted(path) or 'key'!r}: 'pad'}})."
+            ) from None

@@ -99,8 +99,10 @@ class Records:
         return _Loaded([], [self._collate(rows, batch)])
 
     def _join(self, rows: Rows, results: list[Any]) -> _Loaded:
-        good = [result for result in results if type(result) is not Failure]
-        errors = [result.error for result in results if type(result) is Failure]
+        good, errors = results, []
+        if Failure in set(map(type, results)):
+            good = [result for result in results if type(result) is not Failure]
+            errors = [result.error for result in results if type(result) is Failure]
         if not rows.real and self.max_errors:  # A bad filler is for its own host to count.
             errors = [error for error in errors if not isinstance(error, Exception)]
         if len(errors) > self.max_errors:
