@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# For the example and the benchmark. The tests use simulated devices.
+JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda12],jax)
 ARGS ?=
 
 install = $(if $(shell command -v uv),uv pip install -p $(1)/bin/python,$(1)/bin/pip install) -q
@@ -38,5 +40,5 @@ soak: .venv-benchmark/ready
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	$(if $(filter $*,integration benchmark),.venv-$*/bin/pip install -q --no-compile "$(TORCH)")
-	$(call install,.venv-$*) -e ".[$*]"
+	$(call install,.venv-$*) -e ".[$*]" $(if $(filter $*,examples benchmark),"$(JAX)")
 	touch $@

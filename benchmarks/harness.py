@@ -53,7 +53,8 @@ def versus(result, name):
     over, under = (ours, theirs) if result["unit"].endswith("/s") else (theirs, ours)
 
     def ratio(a, b):
-        return a / max(b, RESOLUTION.get(result["unit"], 0))
+        least = RESOLUTION.get(result["unit"], 0)
+        return max(a, least) / max(b, least)
 
     each = list(map(ratio, over, under))
     return ratio(statistics.median(over), statistics.median(under)), min(each), max(each)
