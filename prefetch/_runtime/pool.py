@@ -14,7 +14,7 @@ from jax.profiler import TraceAnnotation
 
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.meter import clock
-from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Cursor, Pairs
 from prefetch._runtime.threads import Bell, ring
 
@@ -48,14 +48,7 @@ def attempt(fn: Callable[[Any], Any], argument: Any, catch: type[BaseException] 
 
 def run_here(scope: Scope, task: Task) -> Any:
     """The result of `task`, computed on this thread."""
-    results, work = [], task.work
-    for part in task.parts:
-        if scope.cancelled:
-            raise Cancelled
-        try:  # `attempt`, written out for speed.
-            results.append(work(part))
-        except Exception as error:
-            results.append(Failure(error))
+    results = [attempt(task.work, part) for part in task.parts if not scope.cancelled]
     scope.check()
     return attempt(task.join, results)
 
