@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import linecache
 import os
 import pathlib
 import subprocess
@@ -91,10 +92,22 @@ def is_in(thread, function):
     return frame is not None and frame.f_code.co_name == function
 
 
+def wait_until_resting():
+    """Until a producer has found its buffer full. Earlier in `_rest`, it could still see room."""
+
+    def resting(thread):
+        frame = sys._current_frames().get(thread.ident)
+        if frame is None or frame.f_code.co_name != "_rest":
+            return False
+        return "_room.get()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+
+    wait_until(lambda: any(map(resting, our_threads())))
+
+
 def wait_until_full(stream):
     """Until the last buffer is full, so that its thread can do no more."""
     wait_until(lambda: len(stream._front.items) == stream._front._size)
-    wait_until(lambda: any(is_in(thread, "_rest") for thread in our_threads()))
+    wait_until_resting()
 
 
 @contextlib.contextmanager

@@ -74,9 +74,7 @@ def test_workers_read_a_bounded_way_ahead_and_refill_when_half_is_gone():
     with iter(Pipeline(source).map(abs, workers=3)).start() as stream:
         for made in (24, 36, 48):
             support.wait_until(lambda made=made: source.made >= made)
-            support.wait_until(
-                lambda: any(support.is_in(t, "_rest") for t in support.our_threads())
-            )
+            support.wait_until_resting()
             for _ in range(12):
                 assert source.made == made
                 next(stream)
