@@ -7,6 +7,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import hypothesis
 import pytest
 
+from prefetch._runtime import threads
 from tests import support
 
 hypothesis.settings.register_profile(
@@ -23,7 +24,10 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _no_thread_outlives_its_test():
     yield
-    support.assert_threads_end()
+    try:
+        support.assert_threads_end()
+    finally:
+        threads._stop_all()  # Or one test's leftovers would fail, and slow, all that follow.
 
 
 @pytest.fixture

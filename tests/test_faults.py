@@ -288,8 +288,15 @@ def test_a_timeout_shows_the_stuck_thread_and_loses_nothing(build, gate):
     def slow(i):
         return row(gate.block(i) if i == 0 else i)
 
+    def next_timeout():
+        with pytest.raises(TimeoutError) as caught:
+            next(stream)
+        return str(caught.value)
+
     stream = build(Tracked(6, make=slow), 0.05).start()
     gate.wait_until_reached()
+    # After a slow start, a timeout from before the gate may still be queued.
+    support.wait_until(lambda: "in slow" in next_timeout())
     for _ in range(3):
         with pytest.raises(TimeoutError, match=r"0.05 s for an item from source\(") as caught:
             next(stream)
