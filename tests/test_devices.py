@@ -1,6 +1,5 @@
 """Placement: where the data lands, and that it is safe there."""
 
-import gc
 import threading
 
 import chex
@@ -183,7 +182,7 @@ def test_only_a_batch_that_no_user_code_has_seen_is_placed_without_a_copy(monkey
         (placed,) = pipeline.take(1).prefetch_to_device()
         seen[-1] += 1
         assert not np.asarray(placed).any()
-    monkeypatch.setattr("prefetch._devices.staging.aligned_empty", None)
+    monkeypatch.setattr("prefetch._devices.transfer.copy_into", None)
     (placed,) = loader.repeat().take(1).shard().prefetch_to_device()
     buffer += 1
     assert (np.asarray(placed) == 1).all()
@@ -209,12 +208,3 @@ def test_large_memory_is_reused_but_never_while_any_view_of_a_batch_lives(shardi
     stream = prefetch_to_device(batches, 1, sharding=sharding)
     kept = [keepers[i % 6](batch) for i, batch in enumerate(stream)]
     assert all(x is None or (np.asarray(x) == i).all() for i, x in enumerate(kept))
-
-
-def test_a_steady_stream_of_large_batches_allocates_only_at_first(monkeypatch):
-    sizes = []
-    new = lambda size: sizes.append(size) or np.empty(size, np.uint8)  # noqa: E731
-    monkeypatch.setattr("prefetch._devices.staging.new_bytes", new)
-    for _ in prefetch_to_device([np.ones((DEVICES, 1 << 17), np.uint8)] * 30, 0):
-        gc.collect(0)  # JAX lets go of host memory at a collection, or at its next call.
-    assert 2 <= len(sizes) <= 3

@@ -1,1 +1,4 @@
-"""Pure functions on one batch: leaves, padding, sharding and collation."""
+"""Functions on one batch: leaves, padding, sharding and collation.
+
+Worker processes import these modules, so none of them imports jax, chex or absl.
+"""

@@ -1,19 +1,19 @@
 """Turns a list of examples into a batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
-import jax.numpy as jnp
 import numpy as np
 
-from prefetch._batch import leaves, ragged, tree
-from prefetch._batch.memory import aligned_empty
+from prefetch._batch import buffers, lazy_jax, leaves, ragged, tree
+from prefetch._batch.memory import LARGE, ORDINARY, Memory
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import Path
+from prefetch._batch.types import Array, Batch, DType
 
 Mode = str | Pad | Concat
 
-_LARGE = 2**14  # Bytes in an example from which alignment is worth `np.stack`'s slower loop.
+_LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that other threads can run beside.
 
 _MODES: dict[str, Mode] = {
     "stack": "stack",
@@ -57,18 +57,36 @@ class Collate:
                 )
             self._guide[str(key)] = _MODES[mode] if isinstance(mode, str) else mode
 
-    def __call__(self, examples: Sequence[Any]) -> Any:
-        if len(examples) == 0:
-            raise ValueError("There are no examples to collate. Pass at least one.")
-        return self._field(list(examples), ())
+    def __call__(self, examples: Sequence[Any]) -> Batch:
+        return collate_into(self, examples, ORDINARY)
 
     def __repr__(self) -> str:
         return f"Collate({self._guide or ''})"
 
+
+def collate_into(collate: Collate, examples: Sequence[Any], memory: Memory) -> Batch:
+    """What `collate` gives, with its arrays written to `memory`."""
+    if len(examples) == 0:
+        raise ValueError("There are no examples to collate. Pass at least one.")
+    return _Collation(collate._guide, memory).field(list(examples), ())
+
+
+def is_library_collator(fn: object) -> TypeGuard[Collate]:
+    """Whether `fn` is known to keep the order of its examples, and to make only new arrays."""
+    return type(fn) is Collate
+
+
+class _Collation:
+    """One walk over the fields of some examples."""
+
+    def __init__(self, guide: Mapping[str, Mode], memory: Memory) -> None:
+        self._guide = guide
+        self._memory = memory
+
     def _mode(self, path: Path) -> Mode | None:
         return self._guide.get(_dotted(path)) if self._guide else None
 
-    def _field(self, values: list[Any], path: Path) -> Any:
+    def field(self, values: list[Any], path: Path) -> Any:
         mode = self._mode(path)
         if mode == "skip":
             return leaves.Skipped(values)
@@ -80,11 +98,11 @@ class Collate:
         first: Any = next((value for value in values if type(value) is not list or value), [])
         node = None if leaves.is_leaf(first) else tree.split(first)
         if node is None:
-            return _stack(values, path)
+            return _stack(values, path, self._memory)
         tree.check_depth(path)
         columns = _columns(values, node, path)
         if not isinstance(first, Mapping):
-            return node.make([self._field(c, (*path, k)) for k, c in zip(node.keys, columns)])
+            return node.make([self.field(c, (*path, k)) for k, c in zip(node.keys, columns)])
         entries: dict[Any, Any] = {}
         for key, column in zip(node.keys, columns):
             for suffix, field in self._entries(column, (*path, key)).items():
@@ -99,10 +117,10 @@ class Collate:
     def _entries(self, values: list[Any], path: Path) -> dict[str, Any]:
         mode = self._mode(path)
         if isinstance(mode, Pad):
-            return ragged.pad(mode, _name(path), numpy_arrays(values, path))
+            return ragged.pad(mode, _name(path), numpy_arrays(values, path), self._memory)
         if isinstance(mode, Concat):
-            return ragged.concat(mode, _name(path), numpy_arrays(values, path))
-        return {"": self._field(values, path)}
+            return ragged.concat(mode, _name(path), numpy_arrays(values, path), self._memory)
+        return {"": self.field(values, path)}
 
 
 def varying_fields(collate_fn: Any) -> list[str]:
@@ -111,7 +129,7 @@ def varying_fields(collate_fn: Any) -> list[str]:
     return [k for k, m in guide.items() if not isinstance(m, str) and len(ragged.sizes_of(m)) != 1]
 
 
-def numpy_arrays(values: list[Any], path: Path) -> list[np.ndarray[Any, Any]]:
+def numpy_arrays(values: list[Any], path: Path) -> list[Array]:
     arrays = []
     for i, value in enumerate(values):
         array = leaves.as_array(list(value) if type(value) is tuple else value, path)
@@ -142,13 +160,16 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
             return [[value[key] for value in values] for key in first.keys]
         except KeyError:
             pass  # The slow way names the key.
+    nodes = []
     rows = []
     for i, value in enumerate(values):
-        if (node := tree.split(value)) is None:
+        node = tree.split(value)
+        if node is None:
             raise ValueError(
                 f"{_name(path)} is {type(value).__name__} in example {i}, but a container in "
                 "others. Give every example the same structure, or collate it with 'skip'."
             )
+        nodes.append(node)
         rows.append(dict(zip(node.keys, node.children)))
         for key in rows[i].keys() ^ rows[0].keys():
             has, lacks = (0, i) if key in rows[0] else (i, 0)
@@ -156,17 +177,18 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
                 f"{_name((*path, key))} is in example {has} but missing from example {lacks}. "
                 "Give every example the same fields, with a default where there is no value."
             )
+    tree.check_static(nodes, _name(path), "example")
     return [[row[key] for row in rows] for key in first.keys]
 
 
-def _stack(values: list[Any], path: Path) -> Any:
+def _stack(values: list[Any], path: Path, memory: Memory) -> Any:
     kinds = set(map(type, values))
     if kinds == {type(None)}:
         return None
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
         return leaves.from_numbers(values, path)
-    if leaves.is_key(values[0]):
-        return jnp.stack(values)
+    if lazy_jax.is_key(values[0]):
+        return lazy_jax.module().numpy.stack(values)
     dtypes = {array.dtype for array in values} if kinds == {np.ndarray} else set()
     if not dtypes or not all(map(leaves.is_numeric, dtypes)):
         given = [value for value in values if type(value) is not list or value]
@@ -175,12 +197,30 @@ def _stack(values: list[Any], path: Path) -> Any:
         values = numpy_arrays(values, path)
     dtype = ragged.common_dtype(_name(path), values[:1] if len(dtypes) == 1 else values)
     try:
-        if values[0].nbytes < _LARGE:
-            return np.array(values, dtype)
-        return np.stack(values, out=aligned_empty((len(values), *values[0].shape), dtype))
+        return _stack_arrays(values, dtype, memory)
     except ValueError:
         _check_shapes(values, path)  # Only now, since it takes half as long as the stacking.
         raise
+
+
+def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
+    first = arrays[0]
+    in_place = buffers.join_rows(arrays)
+    if in_place is not None:
+        return in_place
+    if first.nbytes < _LARGE_ROW and (
+        not memory.feeds_device or first.nbytes * len(arrays) < LARGE
+    ):
+        return np.array(arrays, dtype)
+    stacked = memory.empty((len(arrays), *first.shape), dtype)
+
+    def stack_part(part: slice) -> None:
+        if arrays[part.start].shape != first.shape:
+            raise ValueError("The shapes differ.")
+        np.stack(arrays[part], out=stacked[part], casting="unsafe")
+
+    memory.share(stack_part, len(arrays), stacked.nbytes)
+    return stacked
 
 
 def _check_shapes(arrays: list[Any], path: Path) -> None:

@@ -6,7 +6,9 @@ import numpy as np
 
 from prefetch._batch import leaves
 from prefetch._batch.collate import Collate
+from prefetch._batch.memory import ORDINARY, Memory
 from prefetch._batch.tree import Path, describe, flatten, split
+from prefetch._batch.types import Array, Batch
 
 
 class ArrayDataset:
@@ -47,7 +49,7 @@ def can_gather(dataset: Any) -> bool:
     return plain and not hasattr(kind, "__getitems__")
 
 
-def gather(dataset: ArrayDataset, indices: np.ndarray[Any, Any]) -> Any:
+def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
     return dataset._build(iter([_take(column, indices) for column in dataset._columns]))
 
 

@@ -2,16 +2,18 @@
 
 import copy
 import functools
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from prefetch._batch import tree
+from prefetch import _torch
+from prefetch._batch import dlpack, lazy_jax, tree
+from prefetch._batch.lazy_jax import is_key as is_key
 from prefetch._batch.tree import Path
+from prefetch._batch.types import AnyArray, Array, Batch, DType
+from prefetch._torch import is_tensor as is_tensor
+from prefetch._torch import tensor_to_numpy as tensor_to_numpy
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)
@@ -22,12 +24,26 @@ class Skipped(list[Any]):
 
 
 class Ragged(np.ndarray[Any, Any]):
-    """A field joined by `Concat`. Its rows are not examples, and lie in `groups` blocks."""
+    """A field joined by `Concat`. Along `axis` lie `groups` blocks of rows, not examples."""
 
     groups = 1
+    axis = 0
+
+    @staticmethod
+    def of(array: Array, groups: int, axis: int = 0) -> "Ragged":
+        ragged = array.view(Ragged)
+        ragged.groups = groups
+        ragged.axis = axis
+        return ragged
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return Ragged.of, (np.asarray(self), self.groups, self.axis)
 
     def __array_finalize__(self, original: Any) -> None:
         self.groups = getattr(original, "groups", 1)
+        self.axis = getattr(original, "axis", 0)
+        if self.axis and self.ndim < original.ndim:  # One batch of a stack.
+            self.axis -= 1
 
     def __array_wrap__(self, array: Any, *args: Any, **kwargs: Any) -> Any:
         # A reduction gives a scalar, as it does on a plain array.
@@ -35,8 +51,10 @@ class Ragged(np.ndarray[Any, Any]):
 
 
 class Leaf(NamedTuple):
+    """An array of a batch, and where it is."""
+
     path: Path
-    array: Any
+    array: AnyArray
     root: str = "batch"
 
     @property
@@ -45,28 +63,59 @@ class Leaf(NamedTuple):
 
 
 class Arrays:
-    """The arrays of a batch, and the way back to a batch of the same structure."""
+    """The arrays of a batch, and the way back to a batch of the same structure.
 
-    def __init__(self, batch: Any, root: str = "batch", *, for_jax: bool = False) -> None:
-        self._found: list[tuple[Path, Any]] = []
-        self._build = tree.flatten(batch, is_leaf, self._found, for_jax=for_jax)
-        self._leaves = [_with_rows(path, value, root) for path, value in self._found]
-        self.leaves = [leaf for leaf in self._leaves if leaf]
+    Args:
+        batch: It must hold an array.
+        root: What errors call it.
+        for_jax: Whether to rebuild as dicts the mappings that JAX cannot look into.
+        by_dlpack: Whether other libraries' arrays on a GPU stay there, as JAX arrays.
+        scalars: The paths at which a number counts as an array.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        root: str = "batch",
+        *,
+        for_jax: bool = False,
+        by_dlpack: bool = False,
+        scalars: Collection[Path] = (),
+    ) -> None:
+        found: list[tuple[Path, Any]] = []
+        self._build = tree.flatten(batch, is_column, found, for_jax=for_jax)
+        self._fields: list[tuple[Path, Any]] = []
+        self.leaves: list[Leaf] = []
+        for path, value in found:
+            array = _array_with_rows(value, path, by_dlpack)
+            if array is None and path in scalars:
+                array = _scalar(value, path)
+            if array is not None:
+                value = Leaf(path, array, root)
+                self.leaves.append(value)
+            self._fields.append((path, value))
         if not self.leaves:
-            seen = [f"{tree.describe(p, root)}: {type(v).__name__}" for p, v in self._found[:5]]
+            seen = [f"{tree.describe(p, root)}: {type(v).__name__}" for p, v in found[:5]]
             raise ValueError(
                 f"The {root} holds no array (found {', '.join(seen) or 'nothing'}). Scalars and "
                 "strings stay on the host. Stack examples with batch(), or use np.asarray."
             )
 
-    def map(self, fn: Callable[[Leaf], Any]) -> Any:
+    def fields(self) -> dict[Path, object]:
+        """Each array as a `Leaf`, and each host field as it is."""
+        return dict(self._fields)
+
+    def rebuild(self, values: Iterable[object]) -> Batch:
+        """The batch with a new value for each of `fields()`."""
+        return self._build(iter(list(values)))
+
+    def map(self, fn: Callable[[Leaf], object]) -> Batch:
         """The batch with each array replaced by `fn(leaf)`, and host fields as they were."""
-        new = [fn(leaf) if leaf else value for leaf, (_, value) in zip(self._leaves, self._found)]
-        return self._build(iter(new))
+        return self.rebuild([fn(x) if type(x) is Leaf else x for _, x in self._fields])
 
     def rows(self) -> int:
         """The number of examples, on which all arrays must agree."""
-        first, *rest = [x for x in self.leaves if not isinstance(x.array, Ragged)] or self.leaves
+        first, *rest = [x for x in self.leaves if not is_joined(x.array)] or self.leaves
         for leaf in rest:
             if len(leaf.array) != len(first.array):
                 raise ValueError(
@@ -84,24 +133,29 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     return build(iter([fn(leaf) for _, leaf in found]))
 
 
-def is_leaf(value: Any) -> bool:
-    if isinstance(value, np.ndarray | jax.Array | Skipped):
+def is_leaf(value: object) -> bool:
+    """Whether `value` is not to be looked into, even if it is a container."""
+    if isinstance(value, (np.ndarray, Skipped)):
         return True
-    return isinstance(value, list) and (_holds_only(NUMBERS, value) or _holds_only(TEXT, value))
+    if isinstance(value, list):
+        return _holds_only(NUMBERS, value) or _holds_only(TEXT, value)
+    return type(value) is not dict and (lazy_jax.is_array(value) or _torch.is_opaque(value))
 
 
-def is_key(array: Any) -> bool:
-    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+def is_column(value: object) -> bool:
+    """`is_leaf`, for a batch rather than an example."""
+    return is_leaf(value)
 
 
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+def is_joined(array: AnyArray, axis: int = 0) -> bool:
+    """Whether `Concat` joined examples along this axis."""
+    return isinstance(array, Ragged) and array.axis == axis
 
 
 @functools.cache
-def is_numeric(dtype: np.dtype[Any]) -> bool:
-    # NumPy files bfloat16 and the other small floats under "void".
-    return dtype.kind in "biufc" or (dtype.kind == "V" and jnp.issubdtype(dtype, np.number))
+def is_numeric(dtype: DType) -> bool:
+    # NumPy files bfloat16 and the other small types under "void".
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
 
 
 def as_array(value: Any, path: Path = ()) -> Any:
@@ -112,9 +166,9 @@ def as_array(value: Any, path: Path = ()) -> Any:
                 f"{tree.describe(path)} is a masked array, and JAX would read its masked "
                 "entries as data. Pass array.filled(...), and the mask as a field of its own."
             )
-    elif isinstance(value, jax.Array):
+    elif lazy_jax.is_array(value):
         return value
-    elif isinstance(value, (Skipped, type, *TEXT)):
+    elif isinstance(value, (Skipped, type, *TEXT)) or _torch.is_opaque(value):
         return None
     elif isinstance(value, (list, *NUMBERS)):
         if isinstance(value, list) and not _holds_only(NUMBERS, value):
@@ -122,6 +176,8 @@ def as_array(value: Any, path: Path = ()) -> Any:
         value = from_numbers(value, path)
     elif is_tensor(value):
         value = tensor_to_numpy(value)
+    elif dlpack.is_on_gpu(value):
+        value = value.get()
     elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         value = np.asarray(value)
     else:
@@ -151,22 +207,26 @@ def from_numbers(values: Any, path: Path) -> np.ndarray[Any, Any]:
     return array
 
 
-def tensor_to_numpy(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(jax.dtypes.bfloat16)
-    return tensor.numpy(force=True)
-
-
 def copy_arrays(item: Any) -> Any:
     """`item` with new containers and its own copy of each array that could be overwritten."""
     return map_leaves(_copy, item)
 
 
-def _with_rows(path: Path, value: Any, root: str) -> Leaf | None:
+def _array_with_rows(value: Any, path: Path, by_dlpack: bool) -> AnyArray | None:
     """None for a host field."""
-    array = None if isinstance(value, list) and not value else as_array(value, path)
-    return Leaf(path, array, root) if array is not None and array.ndim else None
+    if type(value) is np.ndarray:
+        return value if value.ndim and is_numeric(value.dtype) else None
+    if isinstance(value, list) and not value:
+        return None
+    if by_dlpack and dlpack.can_import(value):
+        return dlpack.to_jax(value, tree.describe(path)) if value.ndim else None
+    array = as_array(value, path)
+    return array if array is not None and array.ndim else None
+
+
+def _scalar(value: object, path: Path) -> AnyArray | None:
+    array = as_array(value, path)
+    return array if array is not None and array.ndim == 0 else None
 
 
 def _copy(value: Any) -> Any:
@@ -174,7 +234,7 @@ def _copy(value: Any) -> Any:
         return value.copy()
     if is_tensor(value):
         return value.clone()
-    if isinstance(value, jax.Array):
+    if lazy_jax.is_array(value):
         return value.copy()  # On CPU it may be a window on a NumPy buffer.
     if isinstance(value, list | bytearray) or hasattr(value, "__array__"):
         return copy.deepcopy(value)

@@ -1,28 +1,62 @@
-"""Who holds an object, and memory that JAX can use as it is."""
+"""Where the library's own arrays are written."""
 
 import math
-import sys
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from prefetch._batch.types import Array, DType, Shape
+
+RunParts = Callable[[Sequence[Callable[[], None]]], None]
+
+# JAX on CPU takes a buffer at such an address as the device's memory, with no copy.
 _ALIGNMENT = 64
 
-
-def new_bytes(size: int) -> np.ndarray[Any, Any]:
-    return np.empty(size, np.uint8)
-
-
-def is_shared(box: list[Any]) -> bool:
-    """Whether anything but `box` refers to what is in it."""
-    alone = [object()]
-    return sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
+# Bytes from which an array is worth a buffer that is pinned and used again.
+LARGE = 2**20
 
 
-def aligned_empty(
-    shape: tuple[int, ...], dtype: np.dtype[Any], allocate: Callable[[int], Any] = new_bytes
-) -> np.ndarray[Any, Any]:
-    """An array that JAX on CPU can take as the device's memory, with no copy."""
-    memory = allocate(math.prod(shape) * dtype.itemsize + _ALIGNMENT)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+class Memory:
+    """Ordinary aligned memory, filled by one thread."""
+
+    feeds_device: bool = False
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """A new array that nobody else holds."""
+        dtype = np.dtype(dtype)
+        block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, block, -block.ctypes.data % _ALIGNMENT)
+
+    def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
+        """Runs `work`, which writes `nbytes` in all, on slices that cover `range(rows)`."""
+        work(slice(0, rows))
+
+
+ORDINARY = Memory()
+
+
+def copy_into(target: Array, source: Array, memory: Memory) -> None:
+    """Copies an array to another of the same shape, on as many threads as `memory` has."""
+    if target.ndim == 0:
+        np.copyto(target, source, casting="unsafe")
+        return
+    # pmap's layout on one device has a single row, which threads could not share.
+    axis = int(np.argmax(target.shape[:2]))
+    if target.flags.c_contiguous and source.flags.c_contiguous:
+        target = target.reshape(-1)
+        source = source.reshape(-1)
+        axis = 0
+
+    def copy_part(part: slice) -> None:
+        index = (*[slice(None)] * axis, part)
+        np.copyto(target[index], source[index], casting="unsafe")
+
+    memory.share(copy_part, target.shape[axis], target.nbytes)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

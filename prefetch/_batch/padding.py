@@ -1,16 +1,16 @@
 """Pads a batch to a fixed number of rows, marks the real ones, and takes them back out."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal
 
-import chex
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import tree
-from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, Ragged, as_array, is_key
+from prefetch._batch import lazy_jax, tree
+from prefetch._batch.lazy_jax import is_key
+from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, as_array, is_joined
+from prefetch._batch.memory import ORDINARY, Memory, copy_into
+from prefetch._batch.types import AnyArray, Array, Batch, DType, Shape
 
 DEFAULT_MASK_KEY = "mask"
 
@@ -18,8 +18,8 @@ Fill = complex | Literal["edge"]
 
 
 def pad_and_mask(
-    batch: chex.ArrayTree, batch_size: int, *, mask_key: Hashable = None, fill: Fill = 0
-) -> Any:
+    batch: Batch, batch_size: int, *, mask_key: Hashable = None, fill: Fill = 0
+) -> Batch:
     """Pads every array to `batch_size` rows and adds a mask of the real ones.
 
     Examples:
@@ -42,20 +42,26 @@ def pad_and_mask(
     """
     batch_size = _checks.integer("batch_size", batch_size, 1)
     check_fill(fill)
-    arrays = Arrays(batch)
+    return pad_into(batch, batch_size, mask_key, fill, ORDINARY)
+
+
+def pad_into(batch: Batch, size: int, mask_key: Hashable, fill: Fill, memory: Memory) -> Batch:
+    """`pad_and_mask` with checked arguments, writing to `memory`."""
+    arrays = Arrays(batch, by_dlpack=memory.feeds_device)
     rows = arrays.rows()
-    if rows > batch_size:
+    if rows > size:
         raise ValueError(
-            f"{arrays.leaves[0].name} has {rows} rows, too many to pad to {batch_size}. "
+            f"{arrays.leaves[0].name} has {rows} rows, too many to pad to {size}. "
             f"Make smaller batches, or pad to at least {rows}."
         )
-    padded = arrays.map(
-        lambda leaf: leaf.array if rows == batch_size else pad_rows(leaf, batch_size, fill)
-    )
-    return add_mask(padded, np.arange(batch_size) < rows, mask_key)
+    if rows == size:
+        padded = arrays.map(lambda leaf: leaf.array)
+    else:
+        padded = arrays.map(lambda leaf: pad_rows(leaf, size, fill, memory))
+    return add_mask(padded, np.arange(size) < rows, mask_key)
 
 
-def unpad(outputs: chex.ArrayTree, mask: chex.Array) -> Any:
+def unpad(outputs: Batch, mask: AnyArray) -> Batch:
     """Keeps the rows of `outputs` whose mask is not zero, as NumPy arrays.
 
     Examples:
@@ -70,7 +76,7 @@ def unpad(outputs: chex.ArrayTree, mask: chex.Array) -> Any:
     if keep.ndim not in (1, 2):
         raise ValueError(f"mask has shape {keep.shape}. Pass a row mask, (B,) or (D, B/D).")
 
-    def real_rows(leaf: Leaf) -> Any:
+    def real_rows(leaf: Leaf) -> AnyArray:
         if leaf.array.shape[: keep.ndim] != keep.shape:
             raise ValueError(
                 f"{leaf.name} has shape {leaf.array.shape}, which does not start with the mask's "
@@ -81,25 +87,33 @@ def unpad(outputs: chex.ArrayTree, mask: chex.Array) -> Any:
     return Arrays(outputs, "outputs").map(real_rows)
 
 
-def check_fill(fill: Any) -> None:
+def check_fill(fill: object) -> None:
     if not isinstance(fill, NUMBERS) and not (isinstance(fill, str) and fill == "edge"):
         raise ValueError(f"fill must be a number or 'edge', not {fill!r}.")
 
 
-def filled(name: str, shape: tuple[int, ...], dtype: Any, fill: Any) -> np.ndarray[Any, Any]:
+def filled(
+    name: str, shape: Shape, dtype: DType, fill: complex, memory: Memory = ORDINARY
+) -> Array:
     """An array full of `fill`, which must fit `dtype`."""
-    if fill == 0:
-        return np.zeros(shape, dtype)
+    value = _fill_value(name, dtype, fill)
+    array = memory.empty(shape, dtype)
+    array[...] = value
+    return array
+
+
+def _fill_value(name: str, dtype: DType, fill: complex) -> Array:
     with np.errstate(invalid="ignore"):
         value = np.array(fill).astype(dtype)
     if value.dtype.kind in "biu" and value.item() != fill:
         raise ValueError(f"{name} is {dtype}, which cannot hold fill={fill}. Use another fill.")
-    return np.full(shape, value, dtype)
+    return value
 
 
-def pad_rows(leaf: Leaf, size: int, fill: Fill = 0) -> Any:
-    array, rows = leaf.array, len(leaf.array)
-    if isinstance(array, Ragged):
+def pad_rows(leaf: Leaf, size: int, fill: Fill = 0, memory: Memory = ORDINARY) -> AnyArray:
+    array = leaf.array
+    rows = len(array)
+    if is_joined(array):
         raise ValueError(
             f"{leaf.name} was joined by Concat, so its rows are not examples and cannot be "
             "padded afterwards. Fill the batch before collation, with pad_last=True."
@@ -107,14 +121,32 @@ def pad_rows(leaf: Leaf, size: int, fill: Fill = 0) -> Any:
     if isinstance(fill, str) or is_key(array):
         if not rows:
             raise ValueError(f"{leaf.name} has no row to repeat. Filter out empty batches.")
-        return array[np.minimum(np.arange(size), rows - 1)]
-    extra = filled(leaf.name, (size - rows, *array.shape[1:]), array.dtype, fill)
-    if isinstance(array, jax.Array):
-        return jnp.concatenate([array, extra])
-    return np.concatenate([array, extra], dtype=array.dtype)
+        if lazy_jax.is_array(array):
+            return array[np.minimum(np.arange(size), rows - 1)]
+        filler = array[-1]
+    else:
+        filler = _fill_value(leaf.name, array.dtype, fill)
+    if lazy_jax.is_array(array):
+        extra = np.broadcast_to(filler, (size - rows, *array.shape[1:]))
+        return lazy_jax.module().numpy.concatenate([array, extra])
+    padded = memory.empty((size, *array.shape[1:]), array.dtype)
+    copy_into(padded[:rows], np.asarray(array), memory)
+    padded[rows:] = filler
+    return padded
 
 
-def add_mask(batch: Any, real: np.ndarray[Any, Any], mask_key: Hashable) -> Any:
+def mask_path(batch: Batch, masks: Sequence[Hashable]) -> tree.Path | None:
+    """Where the mask of `batch` would be, given the mask keys that earlier stages add."""
+    if isinstance(batch, Mapping):
+        key = masks[-1] if masks else None
+        return (DEFAULT_MASK_KEY if key is None else key,)
+    # Without a stage that pads, the second of a pair is as likely to be the labels.
+    if masks and type(batch) is tuple and len(batch) == 2:
+        return (1,)
+    return None
+
+
+def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
     """Marks the rows for which `real` is true, in a batch that already has all its rows."""
     if not isinstance(batch, Mapping):
         return batch, real.astype(np.float32)
@@ -127,13 +159,13 @@ def add_mask(batch: Any, real: np.ndarray[Any, Any], mask_key: Hashable) -> Any:
             f"mask_key={key!r} to zero them in the new rows. If not, pass another mask_key."
         )
     weights = as_array(batch[key], (key,))
-    if weights is None or weights.shape[:1] != real.shape or isinstance(weights, Ragged):
+    if weights is None or weights.shape[:1] != real.shape or is_joined(weights):
         raise ValueError(
             f"mask_key names batch[{key!r}], which is not an array of weights with one row per "
             "example. Pass another mask_key."
         )
     if not real.all():
-        where = jnp.where if isinstance(weights, jax.Array) else np.where
+        where = lazy_jax.module().numpy.where if lazy_jax.is_array(weights) else np.where
         keep = real.reshape(-1, *[1] * (weights.ndim - 1))
         weights = where(keep, weights, np.zeros((), weights.dtype))
     return tree.like(batch, {**batch, key: weights})

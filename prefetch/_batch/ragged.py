@@ -2,15 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from prefetch import _checks
 from prefetch._batch.leaves import NUMBERS, Ragged
+from prefetch._batch.memory import Memory
 from prefetch._batch.padding import filled
-
-Array = np.ndarray[Any, Any]
+from prefetch._batch.types import Array, DType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,17 +76,18 @@ def sizes_of(mode: Pad | Concat) -> tuple[int, ...]:
     return () if mode.sizes is None else _checks.integers("sizes", mode.sizes)
 
 
-def pad(mode: Pad, name: str, arrays: list[Array]) -> dict[str, Array]:
+def pad(mode: Pad, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:
     """The padded field and those that go with it, by the suffix of their keys."""
     arrays, axes, dtype = _aligned(name, arrays, _checks.integers("axes", mode.axes, None))
-    sizes, shape = sizes_of(mode), list(arrays[0].shape)
+    sizes = sizes_of(mode)
+    shape = list(arrays[0].shape)
     lengths = np.array([array.shape for array in arrays], np.int32)[:, axes]
     if mode.truncate:
         lengths = np.minimum(lengths, sizes[-1])
     for axis, column in zip(axes, lengths.T):
         what = f"{name} in example {column.argmax()}"
         shape[axis] = _fit(what, int(column.max()), sizes, "or pass truncate=True")
-    padded = filled(name, (len(arrays), *shape), dtype, mode.fill)
+    padded = filled(name, (len(arrays), *shape), dtype, mode.fill, memory)
     for row, array in zip(padded, arrays):
         region = tuple(map(slice, map(min, array.shape, shape)))
         row[region] = array[region]
@@ -99,7 +99,7 @@ def pad(mode: Pad, name: str, arrays: list[Array]) -> dict[str, Array]:
     return fields
 
 
-def concat(mode: Concat, name: str, arrays: list[Array]) -> dict[str, Array]:
+def concat(mode: Concat, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:
     """The joined field and those that go with it, by the suffix of their keys."""
     arrays, _, dtype = _aligned(name, arrays, (0,))
     each, left_over = divmod(len(arrays), mode.groups)
@@ -113,7 +113,7 @@ def concat(mode: Concat, name: str, arrays: list[Array]) -> dict[str, Array]:
     first = int(totals.argmax()) * each
     what = f"{name} in examples {first} to {first + each - 1} together"
     size = _fit(what, int(totals.max()), sizes_of(mode), "or use a smaller batch")
-    joined = filled(name, (mode.groups, size, *arrays[0].shape[1:]), dtype, mode.fill)
+    joined = filled(name, (mode.groups, size, *arrays[0].shape[1:]), dtype, mode.fill, memory)
     for group, total in enumerate(totals):
         members = arrays[group * each : (group + 1) * each]
         np.concatenate(members, out=joined[group, :total], casting="unsafe")
@@ -125,7 +125,7 @@ def concat(mode: Concat, name: str, arrays: list[Array]) -> dict[str, Array]:
     return fields
 
 
-def common_dtype(name: str, arrays: list[Array]) -> np.dtype[Any]:
+def common_dtype(name: str, arrays: list[Array]) -> DType:
     """The dtype that holds every example. Empty ones have no say, since `[]` has no dtype."""
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     dtype = np.result_type(*dtypes)
@@ -146,7 +146,7 @@ def _check_options(mode: Pad | Concat) -> None:
 
 def _aligned(
     name: str, arrays: list[Array], axes: tuple[int, ...]
-) -> tuple[list[Array], list[int], np.dtype[Any]]:
+) -> tuple[list[Array], list[int], DType]:
     """Checks that the arrays differ only along `axes`, and gives `[]` the others' shape."""
     which = next((i for i, array in enumerate(arrays) if array.shape != (0,)), 0)
     model = arrays[which]
@@ -179,6 +179,4 @@ def _fit(what: str, length: int, sizes: tuple[int, ...], remedy: str) -> int:
 
 def _ragged(blocks: Array) -> Ragged:
     groups, size, *rest = blocks.shape
-    ragged = blocks.reshape(groups * size, *rest).view(Ragged)
-    ragged.groups = groups
-    return ragged
+    return Ragged.of(blocks.reshape(groups * size, *rest), groups)

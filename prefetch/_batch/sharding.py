@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import chex
-import jax
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch.leaves import Arrays, Leaf, Ragged
+from prefetch._batch import lazy_jax
+from prefetch._batch.leaves import Arrays, Leaf, Ragged, is_joined
+from prefetch._batch.memory import ORDINARY, Memory
+from prefetch._batch.types import AnyArray, Batch
 
 Devices = int | Sequence[Any] | None
 
 
-def shard(batch: chex.ArrayTree, devices: Devices = None) -> Any:
+def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:
     """Reshapes each array from `(B, ...)` to `(D, B/D, ...)`, as a view.
 
     Examples:
@@ -24,12 +25,19 @@ def shard(batch: chex.ArrayTree, devices: Devices = None) -> Any:
     Args:
         batch: Arrays whose rows the devices can share equally. Host fields pass through.
         devices: A count or a list of devices; the local devices by default.
+        axis: The axis to split. With 1, a stack `(n, B, ...)` becomes `(D, n, B/D, ...)`.
     """
-    count = device_count(devices)
-    return Arrays(batch).map(lambda leaf: split_rows(leaf, count))
+    return shard_on(batch, device_count(devices), _checks.integer("axis", axis), ORDINARY)
 
 
-def unshard(batch: chex.ArrayTree) -> Any:
+def shard_on(batch: Batch, count: int | None, axis: int, memory: Memory) -> Batch:
+    """`shard` with checked arguments. `memory` tells whether the result is bound for a device."""
+    devices = device_count(None) if count is None else count
+    arrays = Arrays(batch, by_dlpack=memory.feeds_device)
+    return arrays.map(lambda leaf: split_rows(leaf, devices, axis))
+
+
+def unshard(batch: Batch) -> Batch:
     """Reshapes each array from `(D, B/D, ...)` to `(B, ...)`: the inverse of `shard`.
 
     Examples:
@@ -41,30 +49,36 @@ def unshard(batch: chex.ArrayTree) -> Any:
 
 def device_count(devices: Devices) -> int:
     if devices is None:
-        return jax.local_device_count()
+        return int(lazy_jax.module().local_device_count())
     if isinstance(devices, list | tuple | np.ndarray):
         return _checks.integer("The number of devices", np.size(devices), 1)
     return _checks.integer("devices, if not a list,", devices, 1)
 
 
-def split_rows(leaf: Leaf, count: int) -> Any:
-    array, rows = leaf.array, len(leaf.array)
-    if isinstance(array, Ragged):
-        if array.groups != count:
-            raise ValueError(
-                f"{leaf.name} was joined by Concat(groups={array.groups}), so splitting it among "
-                f"{count} devices would cut examples apart. Use Concat(groups={count})."
-            )
-        array = np.asarray(array)
-    if rows % count:
+def split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
+    array = leaf.array
+    if axis >= array.ndim:
         raise ValueError(
-            f"{leaf.name} has {rows} rows, which {count} devices cannot share equally.\n"
-            + padding_advice(rows, count)
+            f"{leaf.name} has shape {array.shape}, with no axis {axis} to split. Put stack() "
+            "before shard(axis=1), and give every array one row per example."
         )
-    return array.reshape(count, rows // count, *array.shape[1:])
+    if is_joined(array, axis) and array.groups != count:
+        raise ValueError(
+            f"{leaf.name} was joined by Concat(groups={array.groups}), so splitting it among "
+            f"{count} devices would cut examples apart. Use Concat(groups={count})."
+        )
+    if isinstance(array, Ragged):
+        array = np.asarray(array)
+    rows = array.shape[axis]
+    if rows % count:
+        raise ValueError(uneven_rows(leaf.name, rows, count))
+    split = array.reshape(*array.shape[:axis], count, rows // count, *array.shape[axis + 1 :])
+    if axis == 0:
+        return split
+    return split.transpose(axis, *range(axis), *range(axis + 1, split.ndim))
 
 
-def join_rows(leaf: Leaf) -> Any:
+def join_rows(leaf: Leaf) -> AnyArray:
     if leaf.array.ndim < 2:
         raise ValueError(
             f"{leaf.name} has shape {leaf.array.shape}, not (devices, rows, ...). "
@@ -74,8 +88,9 @@ def join_rows(leaf: Leaf) -> Any:
     return leaf.array.reshape(devices * rows, *rest)
 
 
-def padding_advice(rows: int, count: int) -> str:
+def uneven_rows(name: str, rows: int, count: int) -> str:
     return (
+        f"{name} has {rows} rows, which {count} devices cannot share equally.\n"
         f"Pad it first with pad_and_mask(batch, {rows + -rows % count}), "
         "or drop short batches with drop_last=True."
     )

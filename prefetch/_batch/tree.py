@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
+import numpy as np
+
+from prefetch._batch import lazy_jax
 
 MAX_DEPTH = 100
 
@@ -29,6 +31,7 @@ class Node(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
     make: Callable[[list[Any]], Any]
+    static: object = None  # What a type registered with JAX holds beside its children.
 
 
 def describe(path: Path, root: str = "batch") -> str:
@@ -45,16 +48,19 @@ def check_depth(path: Path) -> None:
 
 def split(value: Any) -> Node | None:
     """The top level of `value`, or None if it is not a container."""
+    if type(value) is dict:
+        keys = list(value)
+        return Node(keys, list(value.values()), lambda new: dict(zip(keys, new)))
     if isinstance(value, Mapping):
         keys = list(value)
         return Node(keys, list(value.values()), lambda new: like(value, zip(keys, new)))
     if type(value) in (list, tuple):
         return Node(range(len(value)), value, type(value))
-    if value is not None and not jax.tree_util.all_leaves([value]):
-        treedef: Any
-        found, treedef = jax.tree.flatten_with_path(value, lambda node: node is not value)
-        keys = [_key(path[0]) for path, _ in found]
-        return Node(keys, [child for _, child in found], treedef.unflatten)
+    if value is not None and lazy_jax.is_container(value):
+        return _split_registered(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        keys = list(map(Attribute, value._fields))
+        return Node(keys, value, lambda new: type(value)(*new))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         keys = [Attribute(field.name) for field in dataclasses.fields(value)]
         return Node(keys, [getattr(value, k) for k in keys], partial(_replace, value, keys))
@@ -98,17 +104,62 @@ def flatten(
         flatten(child, is_leaf, leaves, (*path, key), for_jax=for_jax)
         for key, child in zip(node.keys, node.children)
     ]
-    if for_jax and isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
+    if for_jax and isinstance(value, Mapping) and not lazy_jax.is_container(value):
         return lambda new: {key: build(new) for key, build in zip(node.keys, builders)}
     return lambda new: node.make([build(new) for build in builders])
 
 
+def check_static_fields(
+    values: Sequence[Any], is_leaf: Callable[[Any], bool], what: str, path: Path = ()
+) -> None:
+    """Fails if trees of one structure differ in a static field, at any depth."""
+    found = [None if is_leaf(value) else split(value) for value in values]
+    nodes = [node for node in found if node is not None]
+    if len(nodes) < len(values):
+        return
+    check_static(nodes, describe(path), what)
+    children = [dict(zip(node.keys, node.children)) for node in nodes]
+    for key in nodes[0].keys:
+        check_static_fields([each.get(key) for each in children], is_leaf, what, (*path, key))
+
+
+def check_static(nodes: Sequence[Node], name: str, what: str) -> None:
+    """Fails if the nodes differ in a static field, of which their join could keep only one."""
+    first = nodes[0].static
+    for i, node in enumerate(nodes):
+        if not _equal(node.static, first):
+            raise ValueError(
+                f"{name} has the static fields {first!r} in {what} 0 and {node.static!r} in "
+                f"{what} {i}, and a batch can hold only one value of each. Make that field an "
+                "ordinary one, or batch only examples that agree on it."
+            )
+
+
+def _equal(one: object, other: object) -> bool:
+    if one is other:
+        return True
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
+        return np.array_equal(np.asarray(one), np.asarray(other))
+    return bool(one == other)
+
+
+def _split_registered(value: Any) -> Node:
+    jax = lazy_jax.module()
+    found, treedef = jax.tree.flatten_with_path(value, lambda node: node is not value)
+    keys = [_key(path[0]) for path, _ in found]
+    static = None if hasattr(value, "_fields") else treedef.node_data()[1]
+    return Node(keys, [child for _, child in found], treedef.unflatten, static)
+
+
 def _key(entry: Any) -> Any:
-    if isinstance(entry, jax.tree_util.GetAttrKey):
+    tree_util = lazy_jax.module().tree_util
+    if isinstance(entry, tree_util.GetAttrKey):
         return Attribute(entry.name)
-    return (
-        entry.idx if isinstance(entry, jax.tree_util.SequenceKey) else getattr(entry, "key", entry)
-    )
+    if isinstance(entry, tree_util.SequenceKey):
+        return entry.idx
+    return getattr(entry, "key", entry)
 
 
 def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:

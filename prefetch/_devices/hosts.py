@@ -4,12 +4,12 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from prefetch import _checks
-from prefetch._devices.mesh import on_mesh
+from prefetch._devices.mesh import on_mesh, spec_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +45,26 @@ class Hosts:
             sharding = on_mesh(sharding)
         if not isinstance(sharding, jax.sharding.Sharding):
             raise TypeError(f"Hosts.of takes a Sharding or a PartitionSpec, not {sharding!r}.")
-        return cls(*_part_of(sharding))
+        return cls(*part_along(sharding, 0))
+
+
+class Share(NamedTuple):
+    """Says that a pipeline holds only this host's rows of each global batch."""
+
+    hosts: Hosts
+    exact: bool  # False once user code may have added arrays that are the same on every host.
 
 
 @functools.lru_cache(maxsize=64)
-def _part_of(sharding: jax.sharding.Sharding) -> tuple[int, int]:
+def part_along(sharding: jax.sharding.Sharding, axis: int) -> tuple[int, int]:
+    """Which part of `axis` this host's devices hold, and of how many."""
     rows = sharding.num_devices
-    shape = (rows,) * max(1, len(getattr(sharding, "spec", ())))
+    rank = len(spec_axes(sharding.spec)) if isinstance(sharding, jax.NamedSharding) else 0
+    shape = (rows,) * max(axis + 1, rank)
     held = collections.defaultdict(set)
     device: Any
     for device, index in sharding.devices_indices_map(shape).items():
-        held[device.process_index].add(index[0].indices(rows)[:2])
+        held[device.process_index].add(index[axis].indices(rows)[:2])
     return part(held, rows, jax.process_index())
 
 

@@ -24,6 +24,17 @@ def on_mesh(spec: PartitionSpec, fallback: Mesh | None = None) -> NamedSharding:
     )
 
 
+def spec_axes(spec: PartitionSpec) -> list[tuple[str, ...]]:
+    """For each axis of an array, the axes of the mesh that split it."""
+    axes: list[tuple[str, ...]] = []
+    for names in spec.update(reduced=frozenset()):  # With `reduced`, it refuses to be iterated.
+        if names is None:
+            axes.append(())
+        else:
+            axes.append(names if isinstance(names, tuple) else (names,))
+    return axes
+
+
 def on_device(device: Any) -> jax.sharding.Sharding:
     # Newer JAX deprecates the class for the function, which older JAX lacks.
     make = getattr(jax.sharding, "make_single_device_sharding", None)

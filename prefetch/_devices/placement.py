@@ -1,22 +1,33 @@
 """Decides where each array of a batch goes."""
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-import chex
 import jax
+from jax.experimental.layout import Format
 from jax.sharding import PartitionSpec, Sharding
 
+from prefetch import _checks
 from prefetch._batch import tree
 from prefetch._batch.leaves import Arrays, Leaf
+from prefetch._batch.memory import LARGE
 from prefetch._batch.sharding import Devices
 from prefetch._batch.tree import Path
-from prefetch._devices import mesh, transfer
-from prefetch._devices.staging import Staging
+from prefetch._batch.types import Batch
+from prefetch._devices import mesh, routes, transfer
+from prefetch._devices.hosts import Share
+from prefetch._devices.routes import Route, Target
+from prefetch._devices.shares import ShareCheck
+from prefetch._devices.staging import StagingMemory
+
+_MOST_LAYOUTS = 256
 
 
-def to_device(batch: chex.ArrayTree, devices: Devices = None, *, sharding: Any = None) -> Any:
+def to_device(
+    batch: Batch, devices: Devices = None, *, sharding: Any = None, batch_axis: int = 0
+) -> Batch:
     """Copies the arrays of a batch to the devices.
 
     Examples:
@@ -30,70 +41,166 @@ def to_device(batch: chex.ArrayTree, devices: Devices = None, *, sharding: Any =
     Args:
         batch: Without `sharding`, arrays in pmap's layout: row `i` goes to device `i`.
         devices: A count or a list, in the order that pmap uses; the local devices by default.
-        sharding: A `Device`, a `Sharding`, a `PartitionSpec` on the current mesh, or a tree
-            prefix of those. Shapes are kept. On a mesh that spans hosts, the batch is this
-            host's rows of a global array.
+        sharding: A `Device`, a `Sharding`, a `Format`, a `PartitionSpec` on the current mesh, or
+            a tree prefix of those. Shapes are kept. A scalar is placed only if the tree names it.
+        batch_axis: On a mesh that spans hosts, the batch is this host's part of a global array
+            along this axis.
     """
-    return Placement(devices, sharding).bind()(batch)
+    return Placement(devices, sharding, batch_axis=batch_axis).bind()(batch)
 
 
 class Placement:
     """Checked arguments of `to_device`. The mesh and the local devices are looked up by `bind`."""
 
-    def __init__(self, devices: Devices, sharding: Any, axis_name: str = mesh.PMAP_AXIS) -> None:
+    def __init__(
+        self,
+        devices: Devices,
+        sharding: Any,
+        axis_name: str = mesh.PMAP_AXIS,
+        *,
+        batch_axis: int = 0,
+        share: Share | None = None,
+    ) -> None:
         if devices is not None and sharding is not None:
             raise ValueError("Pass devices (for pmap) or sharding (for jit), not both.")
         if devices is not None:
             mesh.for_pmap(devices, axis_name)
-        self._devices, self._axis_name = devices, axis_name
+        self._devices = devices
+        self._axis_name = axis_name
+        self._batch_axis = _checks.integer("batch_axis", batch_axis)
+        self._share = share
         self._mesh = jax.sharding.get_mesh()
-        self._targets: list[tuple[Path, Any]] | None = None
-        if sharding is not None:
-            self._targets = []
-            tree.flatten(sharding, _is_target, self._targets)
-            for path, target in self._targets:
-                if target is not None and not _is_target(target):
-                    raise TypeError(
-                        f"{tree.describe(path, 'sharding')} is {target!r}. Pass a Device, a "
-                        "Sharding or a PartitionSpec."
-                    )
+        self._given = None if sharding is None else _flatten_targets(sharding)
 
     def check(self) -> None:
         """Fails if a mesh is needed and there is none. Starts no backend."""
-        self._shardings()
+        self._targets()
 
-    def bind(self, ahead: int = 0, *, fresh: bool = False) -> Callable[[Any], Any]:
-        """The function that places each batch, with the options of `Staging`."""
-        if self._targets is None:
-            target = partial(_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
+    def bind(
+        self, memory: StagingMemory | None = None, *, ahead: int = 0, private: bool = False
+    ) -> Callable[[Batch], Batch]:
+        """The function that places each batch of one run.
+
+        Args:
+            memory: Where large arrays are staged; ordinary memory by default.
+            ahead: How many batches the caller is behind.
+            private: Whether nobody will write to the batches again, so that they need no copy.
+        """
+        targets = self._targets()
+        if self._given is None:
+            find_target = partial(_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
         else:
-            target = partial(_by_prefix, self._shardings())
-        staging = Staging(ahead, fresh=fresh)
+            find_target = partial(_by_prefix, targets)
+        scalars = {path for path, target in targets.items() if routes.takes_scalars(target)}
+        planner = _Planner(find_target, self._batch_axis, self._share, memory)
+        return _Placer(planner, scalars, memory, ahead, private)
 
-        def place(batch: Any) -> Any:
-            staging.next_batch()
-            arrays = Arrays(batch, for_jax=True)
-            return arrays.map(lambda leaf: staging.hold(transfer.put(leaf, target(leaf), staging)))
-
-        return place
-
-    def _shardings(self) -> dict[Path, Sharding]:
-        shardings: dict[Path, Sharding] = {}
-        for path, target in self._targets or ():
+    def _targets(self) -> dict[Path, Target]:
+        targets: dict[Path, Target] = {}
+        for path, target in self._given or ():
             if isinstance(target, PartitionSpec):
-                shardings[path] = mesh.on_mesh(target, self._mesh)
+                targets[path] = mesh.on_mesh(target, self._mesh)
             elif isinstance(target, jax.Device):
-                shardings[path] = mesh.on_device(target)
+                targets[path] = mesh.on_device(target)
             elif target is not None:
-                shardings[path] = target
-        return shardings
+                targets[path] = target
+        return targets
 
 
-def _is_target(value: Any) -> bool:
-    return isinstance(value, (PartitionSpec, Sharding, jax.Device))
+class _Planner:
+    """Checks each layout of a batch once, and remembers its routes."""
+
+    def __init__(
+        self,
+        find_target: Callable[[Leaf], Target],
+        batch_axis: int,
+        share: Share | None,
+        memory: StagingMemory | None,
+    ) -> None:
+        self._find_target = find_target
+        self._batch_axis = batch_axis
+        self._check_share = None if share is None else ShareCheck(share)
+        self._memory = memory
+        self._known: dict[Hashable, list[Route]] = {}
+
+    def routes_for(self, leaves: list[Leaf]) -> list[Route]:
+        layout = [
+            (path, array.shape, array.dtype, routes.spans_hosts(array)) for path, array, _ in leaves
+        ]
+        key = (jax.config.jax_enable_x64, *layout)
+        known = self._known.get(key)
+        if known is None:
+            if len(self._known) == _MOST_LAYOUTS:
+                self._known.clear()
+            known = self._known[key] = self._plan(leaves)
+        return known
+
+    def _plan(self, leaves: list[Leaf]) -> list[Route]:
+        planned = [routes.plan(x, self._find_target(x), self._batch_axis) for x in leaves]
+        if self._check_share is not None:
+            self._check_share(leaves, planned)
+        if self._memory is not None:
+            self._memory.expect_batch(
+                [leaf.array.size * leaf.array.dtype.itemsize for leaf in leaves]
+            )
+        return planned
 
 
-def _for_pmap(sharding: Sharding, leaf: Leaf) -> Sharding:
+class _Placer:
+    """Places the batches of one run."""
+
+    def __init__(
+        self,
+        planner: _Planner,
+        scalars: set[Path],
+        memory: StagingMemory | None,
+        ahead: int,
+        private: bool,
+    ) -> None:
+        self._planner = planner
+        self._scalars = scalars
+        self._memory = memory
+        self._private = private
+        # Small arrays are held until the caller has moved on, which spares it their freeing.
+        self._held: collections.deque[list[jax.Array]] = collections.deque(
+            maxlen=ahead + 1 if ahead else 0
+        )
+
+    def __call__(self, batch: Batch) -> Batch:
+        held: list[jax.Array] = []
+        self._held.append(held)
+        with jax.transfer_guard_host_to_device("allow"):
+            arrays = Arrays(batch, for_jax=True, by_dlpack=True, scalars=self._scalars)
+            planned = iter(self._planner.routes_for(arrays.leaves))
+
+            def place(leaf: Leaf) -> jax.Array:
+                placed = transfer.put(leaf, next(planned), self._memory, self._private)
+                if leaf.array.size < LARGE:
+                    held.append(placed)
+                return placed
+
+            return arrays.map(place)
+
+
+def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:
+    found: list[tuple[Path, Any]] = []
+    tree.flatten(sharding, _is_target, found)
+    for path, target in found:
+        if isinstance(target, Format):
+            routes.sharding_of(target)
+        elif target is not None and not _is_target(target):
+            raise TypeError(
+                f"{tree.describe(path, 'sharding')} is {target!r}. Pass a Device, a Sharding, "
+                "a Format or a PartitionSpec."
+            )
+    return found
+
+
+def _is_target(value: object) -> bool:
+    return isinstance(value, (PartitionSpec, Sharding, Format, jax.Device))
+
+
+def _for_pmap(sharding: Sharding, leaf: Leaf) -> Target:
     if len(leaf.array) != sharding.num_devices:
         raise ValueError(
             f"{leaf.name} has shape {leaf.array.shape}, but pmap needs a leading axis of "
@@ -103,10 +210,10 @@ def _for_pmap(sharding: Sharding, leaf: Leaf) -> Sharding:
     return sharding
 
 
-def _by_prefix(shardings: dict[Path, Sharding], leaf: Leaf) -> Sharding:
+def _by_prefix(targets: dict[Path, Target], leaf: Leaf) -> Target:
     for depth in range(len(leaf.path) + 1):
-        if leaf.path[:depth] in shardings:
-            return shardings[leaf.path[:depth]]
+        if leaf.path[:depth] in targets:
+            return targets[leaf.path[:depth]]
     raise ValueError(
         f"The tree of shardings has none for {leaf.name}. Add one, or pass a single sharding for "
         "the whole batch."

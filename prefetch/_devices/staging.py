@@ -1,69 +1,115 @@
-"""The host memory that an array passes through on its way to the devices."""
+"""The host memory that large arrays pass through on their way to the devices."""
 
-import collections
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from prefetch._batch.leaves import Leaf
-from prefetch._batch.memory import aligned_empty, is_shared, new_bytes
+from prefetch._batch import buffers
+from prefetch._batch.memory import LARGE, Memory, RunParts, usable_cores
+from prefetch._batch.types import Array, DType, Shape
+from prefetch._devices import pinning
+from prefetch._locks import Lock
 
-Array = np.ndarray[Any, Any]
+_BYTES_PER_THREAD = 4 * 2**20  # With less, waking a thread costs more than it saves.
+_LONGEST_WAIT = 1.0
+_NUDGE_INTERVAL = 0.001
 
-_LARGE = 2**20  # Elements.
 
+class StagingMemory(Memory):
+    """The buffers of one run of a device stage, for any number of threads.
 
-class Staging:
-    """Serves one stream, whose caller is `ahead` batches behind, and spares that caller's thread
-    the cost of freeing: small arrays are held until it has moved on, and large memory is reused.
+    It holds at most 1 GiB, or four batches if that is more, and beyond that gives ordinary memory.
+    Only the library's own stages may be handed it: what it lends is sent with no further copy.
 
     Args:
-        fresh: Whether the arrays will be ones that nobody else holds, and so need no copy.
+        run_parts: Runs some functions side by side, and returns when all have.
+        is_cancelled: Whether the run has been stopped.
     """
 
-    def __init__(self, ahead: int = 0, *, fresh: bool = False) -> None:
-        self._ahead, self._fresh = ahead, fresh
-        self._held: collections.deque[list[Any]] = collections.deque(maxlen=ahead + 1)
-        self._memory: dict[Any, collections.deque[list[Array]]]
-        self._memory = collections.defaultdict(partial(collections.deque, maxlen=ahead + 2))
+    feeds_device = True
 
-    def next_batch(self) -> None:
-        self._held.append([])
+    def __init__(self, run_parts: RunParts, is_cancelled: Callable[[], bool]) -> None:
+        self._run_parts = run_parts
+        self._is_cancelled = is_cancelled
+        self._cores = usable_cores()
+        self._pool = buffers.BufferPool(max_bytes=buffers.MAX_BYTES)
+        self._lock = Lock()
+        # For each pinned array that JAX may still be reading, the device that it went to.
+        self._in_flight: list[tuple[weakref.ref[Any], Any]] = []
 
-    def hold(self, placed: Any) -> Any:
-        if self._ahead and placed.size < _LARGE:
-            self._held[-1].append(placed)
-        return placed
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        dtype = np.dtype(dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        block = self._take(nbytes) if nbytes >= LARGE else None
+        if block is None:
+            return super().empty(shape, dtype)
+        return np.ndarray(shape, dtype, block)
 
-    def private(self, leaf: Leaf) -> Array:
-        """The array in memory that nobody else holds, and in the dtype that JAX will use.
+    def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
+        count = min(self._cores, nbytes // _BYTES_PER_THREAD, rows)
+        if count < 2:
+            work(slice(0, rows))
+            return
+        edges = [rows * i // count for i in range(count + 1)]
+        self._run_parts([partial(work, slice(*ends)) for ends in itertools.pairwise(edges)])
 
-        JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as
-        the device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
-        """
-        array = np.asarray(leaf.array)
-        dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
-        if self._fresh and array.dtype == dtype:
+    def expect_batch(self, sizes: Sequence[int]) -> None:
+        """Tells it the bytes in each array of a batch, which may raise its bound."""
+        self._pool.expect_batch([size for size in sizes if size >= LARGE])
+
+    def has_lent(self, array: Array) -> bool:
+        return self._pool.owns(buffers.buffer_of(array))
+
+    def prepare(self, array: Array, device: Any) -> Array:
+        """The view of a private array to hand to JAX, pinned if it lies in a buffer."""
+        buffer = buffers.buffer_of(array)
+        if buffer is None:
             return array
-        if dtype.kind in "iu" and dtype.itemsize < array.itemsize and array.size:
-            for value in (int(array.min()), int(array.max())):
-                if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-                    raise ValueError(
-                        f"{leaf.name} is {array.dtype.name} and holds {value}, which would wrap in "
-                        f"JAX's {dtype}. Turn on jax_enable_x64, or keep this field on the host."
-                    )
-        private = aligned_empty(array.shape, dtype, partial(self._allocate, leaf, array.size))
-        np.copyto(private, array, casting="unsafe")
-        return private
+        buffer.pin(partial(pinning.pin, device))
+        if not buffer.is_pinned or not self._pool.owns(buffer):
+            return array
+        view, held_by_jax = buffers.watched(array)
+        with self._lock:
+            self._forget_finished()
+            self._in_flight.append((held_by_jax, device))
+        return view
 
-    def _allocate(self, leaf: Leaf, elements: int, size: int) -> Array:
-        if elements < _LARGE:
-            return new_bytes(size)
-        boxes = self._memory[leaf.path]
-        # JAX refers to the memory for as long as it may read it.
-        box = next((box for box in boxes if len(box[0]) == size and not is_shared(box)), None)
-        if box is None:
-            boxes.append(box := [new_bytes(size)])
-        return box[0]
+    def close(self) -> None:
+        """Frees each buffer, at once or when its last batch has gone."""
+        self._pool.close()
+
+    def _take(self, nbytes: int) -> Array | None:
+        """A free buffer. At the bound, it waits a little for transfers that would free one."""
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while True:
+            with self._lock:
+                self._forget_finished()
+                awaited = list(self._in_flight)
+            try:
+                block = self._pool.take(nbytes)
+            except OSError:  # No more mappings are allowed.
+                return None
+            if block is not None or not awaited or self._is_cancelled():
+                return block
+            if time.monotonic() > deadline:
+                with self._lock:
+                    self._in_flight.clear()  # They are being kept, so never wait for them again.
+                return None
+            time.sleep(_NUDGE_INTERVAL)
+            _nudge(awaited[0][1])
+
+    def _forget_finished(self) -> None:
+        self._in_flight = [entry for entry in self._in_flight if entry[0]() is not None]
+
+
+def _nudge(device: Any) -> None:
+    """JAX lets go of the source of a finished transfer only during a later call."""
+    with jax.transfer_guard_host_to_device("allow"):
+        jax.device_put(np.zeros(1, np.uint8), device)

@@ -1,63 +1,60 @@
 """Copies one array to the devices, so that nothing done to the original can reach it."""
 
 import contextlib
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from prefetch._batch.leaves import Leaf, is_key
-from prefetch._batch.sharding import padding_advice
-from prefetch._devices.hosts import Hosts
-from prefetch._devices.staging import Staging
+from prefetch._batch import narrowing
+from prefetch._batch.lazy_jax import is_key
+from prefetch._batch.leaves import Leaf
+from prefetch._batch.memory import LARGE, ORDINARY, copy_into
+from prefetch._batch.types import Array
+from prefetch._devices import mesh, routes
+from prefetch._devices.routes import Route
+from prefetch._devices.staging import StagingMemory
+
+_WORTH_ALIGNING = 2**14  # Bytes.
 
 
-def put(leaf: Leaf, sharding: Sharding, staging: Staging) -> Any:
-    """Places an array. On a sharding that spans hosts, it is this host's rows of a global one."""
+def put(
+    leaf: Leaf, route: Route, memory: StagingMemory | None = None, private: bool = False
+) -> jax.Array:
+    """Places an array. `private` means that nobody will write to it again."""
     array = leaf.array
-    hosts = Hosts(0, 1) if sharding.is_fully_addressable else Hosts.of(sharding)
-    if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        if not array.sharding.is_equivalent_to(sharding, array.ndim):
-            raise ValueError(
-                f"{leaf.name} already spans hosts, and moving it would take a collective. "
-                "Pass this host's rows, or reshard it inside the step."
-            )
-        return copy_in_place(array)
-    shape = (len(array) * hosts.count, *array.shape[1:])
-    _check_shape(leaf, shape, sharding)
-    if _on_accelerator(array) and sharding.is_fully_addressable:
-        return jax.device_put(array, sharding, may_alias=False)
-    if is_key(array):
-        return _through_key_data(partial(put, staging=Staging()), leaf, sharding)
-    private, offset = staging.private(leaf), hosts.index * len(array)
-
-    def rows(index: Any) -> Any:
-        start, stop, _ = index[0].indices(shape[0])
-        return private[(slice(start - offset, stop - offset), *index[1:])]
-
-    # Unlike `device_put`, this never runs a collective. It is also the faster.
-    return jax.make_array_from_callback(shape, sharding, rows if offset else private.__getitem__)
+    if isinstance(array, np.ndarray):
+        return _send(_on_host(leaf, route, memory, private), route)
+    with jax.transfer_guard("allow"):
+        if routes.spans_hosts(array):
+            return _keep_in_place(leaf, route)
+        if _on_accelerator(array) and route.sharding.is_fully_addressable:
+            return jax.device_put(array, route.target, may_alias=False)  # type: ignore[no-any-return]
+        if is_key(array):
+            return _through_key_data(leaf, lambda data: _put_key_data(data, route))
+        return _send(_on_host(leaf, route, memory, private), route)
 
 
-def broadcast(leaf: Leaf, sharding: Sharding) -> Any:
+def broadcast(leaf: Leaf, sharding: Sharding) -> jax.Array:
     """Places a copy on each device, along a new leading axis."""
-    if is_key(leaf.array):
-        return _through_key_data(broadcast, leaf, sharding)
-    one = Staging().private(leaf)[None]
-    shape = (sharding.num_devices, *one.shape[1:])
-    return jax.make_array_from_callback(shape, sharding, lambda _: one)
+    with jax.transfer_guard("allow"):
+        if is_key(leaf.array):
+            return _through_key_data(leaf, lambda data: broadcast(data, sharding))
+        row = leaf._replace(array=np.asarray(leaf.array)[None])
+        device = next(iter(sharding.addressable_devices))
+        one = _on_host(row, routes.plan(row, mesh.on_device(device)), None, private=False)
+        shape = (sharding.num_devices, *one.shape[1:])
+        return jax.make_array_from_callback(shape, sharding, lambda _: one)
 
 
-def copy_in_place(array: Any) -> Any:
+def copy_in_place(array: jax.Array) -> jax.Array:
     """A copy on the same devices, which stays valid when the original is donated."""
     return map_shards(lambda data: data.copy(), array)
 
 
-def map_shards(fn: Callable[[Any], Any], array: Any) -> Any:
+def map_shards(fn: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
     """Applies `fn` to each local shard on its own device, with no part for other hosts to play."""
     with without_mesh():
         shards = [fn(shard.data) for shard in array.addressable_shards]
@@ -71,29 +68,59 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
 
 
-def _on_accelerator(array: Any) -> bool:
+def _on_host(leaf: Leaf, route: Route, memory: StagingMemory | None, private: bool) -> Array:
+    """The array in memory that nobody will write to, and in the dtype that JAX will use.
+
+    JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as the
+    device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
+    """
+    array = np.asarray(leaf.array)
+    if route.may_wrap:
+        narrowing.check_range(leaf.name, array, array.dtype, route.dtype)
+    if array.nbytes < _WORTH_ALIGNING:
+        return array.astype(route.dtype, order="C", copy=not private)
+    if memory is not None and not private and array.nbytes >= LARGE:
+        private = memory.has_lent(array)
+    if not private or array.dtype != route.dtype:
+        copy = (memory or ORDINARY).empty(array.shape, route.dtype)
+        copy_into(copy, array, memory or ORDINARY)
+        array = copy
+    return array if memory is None else memory.prepare(array, route.device)
+
+
+def _send(array: Array, route: Route) -> jax.Array:
+    # Unlike `device_put`, this never runs a collective. It is also the faster.
+    if route.hosts.index == 0:
+        return jax.make_array_from_callback(route.shape, route.target, array.__getitem__)
+    axis = route.batch_axis
+    offset = route.hosts.index * array.shape[axis]
+
+    def own_rows(index: Any) -> Array:
+        start, stop, _ = index[axis].indices(route.shape[axis])
+        return array[(*index[:axis], slice(start - offset, stop - offset), *index[axis + 1 :])]
+
+    return jax.make_array_from_callback(route.shape, route.target, own_rows)
+
+
+def _keep_in_place(leaf: Leaf, route: Route) -> jax.Array:
+    if not leaf.array.sharding.is_equivalent_to(route.sharding, leaf.array.ndim):
+        raise ValueError(
+            f"{leaf.name} already spans hosts, and moving it would take a collective. "
+            "Pass this host's rows, or reshard it inside the step."
+        )
+    return copy_in_place(leaf.array)
+
+
+def _on_accelerator(array: jax.Array) -> bool:
     # A CPU array can be a window on a NumPy buffer, and stay one even with `may_alias=False`.
-    return isinstance(array, jax.Array) and all(d.platform != "cpu" for d in array.devices())
+    return all(device.platform != "cpu" for device in array.devices())
 
 
-def _through_key_data(place: Callable[..., Any], leaf: Leaf, sharding: Sharding) -> Any:
-    data = place(leaf._replace(array=jax.random.key_data(leaf.array)), sharding)
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf.array))
+def _put_key_data(data: Leaf, route: Route) -> jax.Array:
+    return put(data, routes.plan(data, route.sharding, route.batch_axis))
 
 
-def _check_shape(leaf: Leaf, shape: tuple[int, ...], sharding: Any) -> None:
-    if not isinstance(sharding, jax.NamedSharding):
-        return
-    for axis, names in enumerate(sharding.spec):
-        names = names if isinstance(names, tuple) else () if names is None else (names,)
-        count = math.prod(sharding.mesh.shape[name] for name in names)
-        if axis == 0 and shape[0] % count:
-            raise ValueError(
-                f"{leaf.name} has {shape[0]} rows, which {count} devices cannot share equally.\n"
-                + padding_advice(shape[0], count)
-            )
-        if axis >= len(shape) or shape[axis] % count:
-            raise ValueError(
-                f"{leaf.name} has shape {shape}, which {sharding.spec} cannot split along axis "
-                f"{axis}. Give this field a sharding of its own, in a tree of shardings."
-            )
+def _through_key_data(leaf: Leaf, place: Callable[[Leaf], jax.Array]) -> jax.Array:
+    data = place(leaf._replace(array=jax.random.key_data(leaf.array)))
+    keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf.array))
+    return keys

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from prefetch._batch.memory import is_shared
+from prefetch._interpreter import is_shared
 from prefetch._runtime import threads
 from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope

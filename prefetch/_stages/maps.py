@@ -33,7 +33,7 @@ def place(upstream: Stage, placement: Placement, ahead: int) -> Stage:
 
     def run(scope: Scope, cursor: Cursor) -> Pairs:
         # The settings decide the dtypes, so they must hold on the caller's thread too.
-        put, call = placement.bind(ahead, fresh=fresh), scope.crew.settings.call
+        put, call = placement.bind(ahead=ahead, private=fresh), scope.crew.settings.call
         return ((call(put, batch), after) for batch, after in scope.open(cursor))
 
     return upstream.then("to_device", run, check=placement.check)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch.memory import is_shared
+from prefetch._interpreter import is_shared
 from prefetch._runtime import sharing
 from prefetch._runtime.reader import Reader
 from prefetch._runtime.scope import Scope

@@ -1,0 +1,197 @@
+"""Large blocks of memory that are used again, but only once every view of them has gone."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from prefetch._batch.types import Array
+from prefetch._locks import Lock
+
+# Given an address and a size, pins them and returns what undoes that. None if it cannot.
+Pin = Callable[[int, int], Callable[[], None] | None]
+
+MAX_BYTES = 2**30
+MIN_BATCHES = 4
+
+
+class Buffer:
+    """A mapping that is lent as one array at a time."""
+
+    def __init__(self, mapping: mmap.mmap) -> None:
+        self.mapping = mapping
+        self.size = len(mapping)
+        self.is_pinned = False
+        self._bytes = np.frombuffer(mapping, np.uint8)  # While this lives, it cannot be closed.
+        self._lease: weakref.ref[_Lease] | None = None
+        self._pin_once = Lock()
+
+    def lend(self) -> Array:
+        """All its bytes. The buffer is in use until this array and every view of it have gone."""
+        if not self.is_free():
+            raise RuntimeError("This buffer is still in use.")
+        lease = _Lease(self, self._bytes)
+        self._lease = weakref.ref(lease)
+        return np.asarray(lease)
+
+    def is_free(self) -> bool:
+        return self._lease is None or self._lease() is None
+
+    def pin(self, pin: Pin) -> None:
+        """Pins the buffer for the rest of its life. Only the first call tries."""
+        if not self._pin_once.acquire(blocking=False):
+            return
+        unpin = pin(address_of(self._bytes), self.size)
+        if unpin is not None:
+            self.is_pinned = True
+            finalizer = weakref.finalize(self, _unpin, unpin, os.getpid(), self._bytes)
+            finalizer.atexit = False  # A transfer may still be reading it.
+
+
+class _Window:
+    """Stands between an array and views of it. NumPy keeps it alive as long as any of them."""
+
+    def __init__(self, array: Array) -> None:
+        self.base = array
+        self.__array_interface__ = array.__array_interface__
+
+
+class _Lease(_Window):
+    def __init__(self, buffer: Buffer, array: Array) -> None:
+        super().__init__(array)
+        self.buffer = buffer
+        self.offers_rows = False
+        self.joined: list[range] = []
+
+
+def private_buffer(size: int) -> Buffer:
+    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)  # As NumPy does: far fewer page faults.
+    return Buffer(mapping)
+
+
+class BufferPool:
+    """Lends buffers to any thread. It holds at most `max_bytes`, or four batches if that is more.
+
+    Args:
+        new_buffer: Makes a buffer of the given size.
+        max_bytes: The bound.
+    """
+
+    def __init__(
+        self, new_buffer: Callable[[int], Buffer] = private_buffer, max_bytes: int = MAX_BYTES
+    ) -> None:
+        self._new_buffer = new_buffer
+        self._max_bytes = max_bytes
+        self._buffers: list[Buffer] = []
+        self._closed = False
+        self._lock = Lock()
+
+    def take(self, nbytes: int) -> Array | None:
+        """`nbytes` bytes at the start of a free buffer, or None if the bound has been reached."""
+        size = size_class(nbytes)
+        self.expect_batch([nbytes])
+        with self._lock:
+            if self._closed:
+                return None
+            free = [buffer for buffer in self._buffers if buffer.is_free()]
+            fits = [buffer for buffer in free if buffer.size >= nbytes]
+            best = min(fits, key=lambda buffer: buffer.size, default=None)
+            # A far larger buffer is left for the arrays that need it, while there is room.
+            if best is not None and (best.size <= 2 * size or self._room() < size):
+                return best.lend()[:nbytes]
+            if self._room() + sum(buffer.size for buffer in free) < size:
+                return None
+            while self._room() < size:
+                self._buffers.remove(free.pop())
+            buffer = self._new_buffer(size)
+            self._buffers.append(buffer)
+            return buffer.lend()[:nbytes]
+
+    def expect_batch(self, sizes: Sequence[int]) -> None:
+        """Raises the bound, if need be, to four batches with arrays of these sizes in bytes."""
+        with self._lock:
+            self._max_bytes = max(self._max_bytes, MIN_BATCHES * sum(map(size_class, sizes)))
+
+    def owns(self, buffer: Buffer | None) -> bool:
+        with self._lock:
+            return buffer in self._buffers
+
+    def close(self) -> None:
+        """Lends no more. A buffer that is in use lasts as long as its views."""
+        self._closed = True  # No lock: a finalizer may call this in the middle of `take`.
+        self._buffers = []
+
+    def _room(self) -> int:
+        return self._max_bytes - sum(buffer.size for buffer in self._buffers)
+
+
+def size_class(nbytes: int) -> int:
+    """`nbytes` rounded up by at most a quarter, and to whole pages, so that like sizes are one."""
+    step = max(2 ** nbytes.bit_length() // 8, mmap.PAGESIZE)
+    return max(-(-nbytes // step), 1) * step
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def buffer_of(array: Array) -> Buffer | None:
+    """The buffer that `array` is a view of."""
+    lease = _lease_of(array)
+    return None if lease is None else lease.buffer
+
+
+def watched(array: Array) -> tuple[Array, weakref.ref[Any]]:
+    """A view of `array`, and a reference that dies with the last view made from that one."""
+    window = _Window(array.view(f"V{array.itemsize}"))  # The interface cannot name bfloat16.
+    return np.asarray(window).view(array.dtype), weakref.ref(window)
+
+
+def offer_rows(array: Array) -> None:
+    """Promises that the rows in this loan of a buffer go to one collation, and nowhere else."""
+    lease = _lease_of(array)
+    if lease is not None:
+        lease.offers_rows = True
+
+
+def join_rows(rows: Sequence[Array]) -> Array | None:
+    """`rows` stacked with no copy, if they are on offer and lie one after another."""
+    first = rows[0]
+    lease = _lease_of(first)
+    if lease is None or not lease.offers_rows:
+        return None
+    start = address_of(first)
+    for i, row in enumerate(rows):
+        alike = row.shape == first.shape and row.dtype == first.dtype and row.flags.c_contiguous
+        if not alike or address_of(row) != start + i * first.nbytes or _lease_of(row) is not lease:
+            return None
+    span = range(start, start + len(rows) * first.nbytes)
+    # Rows of a batch that has been delivered belong to whoever holds that batch.
+    if any(span.start < old.stop and old.start < span.stop for old in lease.joined):
+        return None
+    lease.joined.append(span)
+    offset = start - address_of(lease.base)
+    return np.ndarray((len(rows), *first.shape), first.dtype, np.asarray(lease), offset)
+
+
+def _lease_of(array: Array) -> _Lease | None:
+    owner: object = array
+    while owner is not None and not isinstance(owner, _Lease):
+        if isinstance(owner, memoryview):
+            owner = owner.obj
+        elif isinstance(owner, np.ndarray | _Window):
+            owner = owner.base
+        else:
+            return None
+    return owner
+
+
+def _unpin(unpin: Callable[[], None], process: int, keep_mapped: Array) -> None:
+    if os.getpid() == process:  # A forked child must not call its parent's driver.
+        unpin()

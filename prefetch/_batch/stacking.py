@@ -1,0 +1,86 @@
+"""Puts whole batches on a new leading axis."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from prefetch._batch import lazy_jax, leaves, padding, ragged, tree
+from prefetch._batch.leaves import Arrays, Leaf, Ragged
+from prefetch._batch.memory import Memory, copy_into
+from prefetch._batch.types import AnyArray, Batch
+
+
+def stack_batches(
+    batches: list[Batch], n: int, masks: tuple[Hashable, ...], memory: Memory
+) -> Batch:
+    """`n` batches as one. If there are fewer, the rest are the last again, with a mask of zeros.
+
+    Args:
+        batches: Up to `n` batches of one structure and shape.
+        n: The size of the new axis.
+        masks: The mask keys that earlier stages add.
+        memory: Where the result is written.
+    """
+    group = [Arrays(batch, by_dlpack=memory.feeds_device) for batch in batches]
+    if len(group) < n:
+        group += [_fully_masked(batches, n, masks, memory)] * (n - len(group))
+    fields = [arrays.fields() for arrays in group]
+    _check_alike(batches, fields)
+    columns = ([each[path] for each in fields] for path in fields[0])
+    return group[0].rebuild(_stack(column, memory) for column in columns)
+
+
+def _fully_masked(
+    batches: list[Batch], n: int, masks: tuple[Hashable, ...], memory: Memory
+) -> Arrays:
+    arrays = Arrays(batches[-1], by_dlpack=memory.feeds_device)
+    path = padding.mask_path(batches[-1], masks)
+    # A "mask" that no stage added may be one of attention, say, which no loss is weighted by.
+    if not any(leaf.path == path and (masks or leaf.array.ndim == 1) for leaf in arrays.leaves):
+        raise ValueError(
+            f"The last group has {len(batches)} of {n} batches, and they have no mask to mark "
+            "fillers with. Put pad_last=True or pad_and_mask before stack, or pass drop_last=True."
+        )
+
+    def masked(leaf: Leaf) -> AnyArray:
+        if leaf.path != path:
+            return leaf.array
+        return np.zeros(leaf.array.shape, leaf.array.dtype)
+
+    return Arrays(arrays.map(masked))
+
+
+def _check_alike(batches: list[Batch], fields: list[dict[tree.Path, object]]) -> None:
+    for i, each in enumerate(fields):
+        for path in each.keys() ^ fields[0].keys():
+            raise ValueError(
+                f"{tree.describe(path)} is in only one of batches 0 and {i} of a group, so they "
+                "cannot be stacked. Give every batch the same fields."
+            )
+    tree.check_static_fields(batches, leaves.is_column, "batch")
+
+
+def _stack(column: list[object], memory: Memory) -> object:
+    found = [field for field in column if isinstance(field, Leaf)]
+    if not found:
+        return None if all(field is None for field in column) else leaves.Skipped(column)
+    first = found[0]
+    shapes = [field.array.shape if isinstance(field, Leaf) else None for field in column]
+    for i, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise ValueError(
+                f"{first.name} has shape {shapes[0]} in batch 0 of a group and {shape} in batch "
+                f"{i}, so it cannot be stacked. Give every batch one shape, with pad_last=True, "
+                "pad_and_mask or Pad(sizes=[size])."
+            )
+    arrays = [leaf.array for leaf in found]
+    if any(map(lazy_jax.is_array, arrays)):
+        return lazy_jax.module().numpy.stack(arrays)
+    stacked = memory.empty(
+        (len(arrays), *first.array.shape), ragged.common_dtype(first.name, arrays)
+    )
+    for row, array in zip(stacked, arrays):
+        copy_into(row, np.asarray(array), memory)
+    if isinstance(first.array, Ragged):
+        return Ragged.of(stacked, first.array.groups, first.array.axis + 1)
+    return stacked

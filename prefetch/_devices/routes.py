@@ -1,0 +1,87 @@
+"""Works out once, for an array of some shape and dtype, how it gets to its devices."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax.experimental.layout import Format
+from jax.sharding import Sharding
+
+from prefetch._batch import narrowing
+from prefetch._batch.lazy_jax import is_key
+from prefetch._batch.leaves import Leaf
+from prefetch._batch.sharding import uneven_rows
+from prefetch._batch.types import DType, Shape
+from prefetch._devices.hosts import Hosts, part_along
+from prefetch._devices.mesh import spec_axes
+
+Target = Sharding | Format
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
+    """How to place every array that has one shape, dtype and target."""
+
+    target: Target
+    sharding: Sharding
+    device: Any  # One of this host's, whose client pins the memory.
+    shape: Shape  # Of the global array.
+    batch_axis: int
+    hosts: Hosts  # This host's part of that axis.
+    dtype: DType
+    may_wrap: bool
+
+
+def sharding_of(target: Target) -> Sharding:
+    sharding: Any = target.sharding if isinstance(target, Format) else target
+    if not isinstance(sharding, Sharding):
+        raise TypeError(f"{target} has no sharding. Pass Format(layout, sharding).")
+    return sharding
+
+
+def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
+    """On a sharding that spans hosts, `leaf` is this host's part of `batch_axis`."""
+    array = leaf.array
+    sharding = sharding_of(target)
+    shape = list(array.shape)
+    hosts = Hosts(0, 1)
+    if batch_axis < array.ndim and not sharding.is_fully_addressable and not spans_hosts(array):
+        hosts = Hosts(*part_along(sharding, batch_axis))
+        shape[batch_axis] *= hosts.count
+    _check_shape(leaf, tuple(shape), sharding, batch_axis)
+    dtype = array.dtype if is_key(array) else narrowing.jax_dtype(array.dtype)
+    return Route(
+        target=target,
+        sharding=sharding,
+        device=next(iter(sharding.addressable_devices), None),
+        shape=tuple(shape),
+        batch_axis=batch_axis,
+        hosts=hosts,
+        dtype=dtype,
+        may_wrap=not is_key(array) and array.size > 0 and narrowing.may_wrap(array.dtype, dtype),
+    )
+
+
+def spans_hosts(array: object) -> bool:
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
+
+
+def takes_scalars(target: Target) -> bool:
+    sharding = sharding_of(target)
+    return not isinstance(sharding, jax.NamedSharding) or not spec_axes(sharding.spec)
+
+
+def _check_shape(leaf: Leaf, shape: Shape, sharding: Sharding, batch_axis: int) -> None:
+    if not isinstance(sharding, jax.NamedSharding):
+        return
+    for axis, names in enumerate(spec_axes(sharding.spec)):
+        count = math.prod(sharding.mesh.shape[name] for name in names)
+        if axis < len(shape) and shape[axis] % count == 0:
+            continue
+        if axis == batch_axis and axis < len(shape):
+            raise ValueError(uneven_rows(leaf.name, shape[axis], count))
+        raise ValueError(
+            f"{leaf.name} has shape {shape}, which {sharding.spec} cannot split along axis "
+            f"{axis}. Give this field a sharding of its own, in a tree of shardings."
+        )
