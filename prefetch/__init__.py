@@ -2,6 +2,7 @@
 
 from prefetch._batch.collate import Collate
 from prefetch._batch.dataset import ArrayDataset
+from prefetch._batch.host_fields import split_host_fields
 from prefetch._batch.padding import pad_and_mask, unpad
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.sharding import shard, unshard
@@ -50,6 +51,7 @@ __all__ = [
     "py_prefetch",
     "replicate",
     "shard",
+    "split_host_fields",
     "to_device",
     "unpad",
     "unreplicate",

@@ -1,5 +1,6 @@
 """Turns a list of examples into a batch."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -9,7 +10,7 @@ from prefetch._batch import buffers, lazy_jax, leaves, ragged, tree
 from prefetch._batch.memory import LARGE, ORDINARY, Memory
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array, Batch, DType
+from prefetch._batch.types import AnyArray, Array, Batch, DType
 
 Mode = str | Pad | Concat
 
@@ -123,16 +124,26 @@ class _Collation:
         return {"": self.field(values, path)}
 
 
-def varying_fields(collate_fn: Any) -> list[str]:
+def varying_fields(collate_fn: object) -> list[str]:
     """The keys to which `collate_fn`, if it is a `Collate`, may give more than one shape."""
-    guide = collate_fn._guide if isinstance(collate_fn, Collate) else {}
-    return [k for k, m in guide.items() if not isinstance(m, str) and len(ragged.sizes_of(m)) != 1]
+    if not isinstance(collate_fn, Collate):
+        return []
+    modes = collate_fn._guide.items()
+    sized = {key: mode for key, mode in modes if isinstance(mode, Pad | Concat)}
+    return [key for key, mode in sized.items() if len(ragged.sizes_of(mode)) != 1]
 
 
 def numpy_arrays(values: list[Any], path: Path) -> list[Array]:
+    return _checked_arrays(values, _as_arrays(values, path), path)
+
+
+def _as_arrays(values: list[Any], path: Path) -> list[AnyArray | None]:
+    return [leaves.as_array(list(x) if type(x) is tuple else x, path) for x in values]
+
+
+def _checked_arrays(values: list[Any], found: list[AnyArray | None], path: Path) -> list[Array]:
     arrays = []
-    for i, value in enumerate(values):
-        array = leaves.as_array(list(value) if type(value) is tuple else value, path)
+    for i, (value, array) in enumerate(zip(values, found)):
         if array is None:
             raise ValueError(
                 f"{_name(path)} is {type(value).__name__} in example {i}, where numbers are "
@@ -155,11 +166,13 @@ def _name(path: Path) -> str:
 def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]:
     """Each child of `first`, across all the examples."""
     kinds = set(map(type, values))
-    if kinds in ({dict}, {tuple}) and set(map(len, values)) == {len(first.keys)}:
-        try:
+    # Where these fail, the slow way names the key.
+    if kinds == {tuple}:
+        with contextlib.suppress(ValueError):
+            return list(map(list, zip(*values, strict=True)))
+    if kinds == {dict} and set(map(len, values)) == {len(first.keys)}:
+        with contextlib.suppress(KeyError):
             return [[value[key] for value in values] for key in first.keys]
-        except KeyError:
-            pass  # The slow way names the key.
     nodes = []
     rows = []
     for i, value in enumerate(values):
@@ -172,7 +185,8 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
         nodes.append(node)
         rows.append(dict(zip(node.keys, node.children)))
         for key in rows[i].keys() ^ rows[0].keys():
-            has, lacks = (0, i) if key in rows[0] else (i, 0)
+            has = 0 if key in rows[0] else i
+            lacks = i - has
             raise ValueError(
                 f"{_name((*path, key))} is in example {has} but missing from example {lacks}. "
                 "Give every example the same fields, with a default where there is no value."
@@ -183,41 +197,51 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
 
 def _stack(values: list[Any], path: Path, memory: Memory) -> Any:
     kinds = set(map(type, values))
+    if kinds == {np.ndarray} and _are_tiny(values, memory):
+        # For these, checking each example's dtype would cost a third as much as the stacking.
+        with contextlib.suppress(ValueError):
+            stacked = np.array(values)
+            if stacked.dtype == values[0].dtype and leaves.is_numeric(stacked.dtype):
+                return stacked
     if kinds == {type(None)}:
         return None
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
         return leaves.from_numbers(values, path)
     if lazy_jax.is_key(values[0]):
         return lazy_jax.module().numpy.stack(values)
-    dtypes = {array.dtype for array in values} if kinds == {np.ndarray} else set()
-    if not dtypes or not all(map(leaves.is_numeric, dtypes)):
-        given = [value for value in values if type(value) is not list or value]
-        if given and all(leaves.as_array(value, path) is None for value in given):
+    if kinds == {np.ndarray} and all(map(leaves.is_numeric, {x.dtype for x in values})):
+        arrays = values
+    else:
+        found = _as_arrays(values, path)
+        given = [array for array, x in zip(found, values) if type(x) is not list or x]
+        if given and all(array is None for array in given):
             return values
-        values = numpy_arrays(values, path)
-    dtype = ragged.common_dtype(_name(path), values[:1] if len(dtypes) == 1 else values)
-    try:
-        return _stack_arrays(values, dtype, memory)
-    except ValueError:
-        _check_shapes(values, path)  # Only now, since it takes half as long as the stacking.
-        raise
+        arrays = _checked_arrays(values, found, path)
+    _check_shapes(arrays, path)
+    return _stack_arrays(arrays, ragged.common_dtype(_name(path), arrays), memory)
+
+
+def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
+    """Whether `np.array` is the best way to stack them."""
+    first = arrays[0]
+    if first.nbytes >= _LARGE_ROW or buffers.buffer_of(first) is not None:
+        return False
+    return not memory.feeds_device or first.nbytes * len(arrays) < LARGE
 
 
 def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
-    first = arrays[0]
+    """The arrays have one shape."""
     in_place = buffers.join_rows(arrays)
     if in_place is not None:
         return in_place
-    if first.nbytes < _LARGE_ROW and (
-        not memory.feeds_device or first.nbytes * len(arrays) < LARGE
-    ):
+    shape = arrays[0].shape
+    if not shape or not arrays[0].size or _are_tiny(arrays, memory):
         return np.array(arrays, dtype)
-    stacked = memory.empty((len(arrays), *first.shape), dtype)
+    stacked = memory.empty((len(arrays), *shape), dtype)
 
     def stack_part(part: slice) -> None:
-        if arrays[part.start].shape != first.shape:
-            raise ValueError("The shapes differ.")
-        np.stack(arrays[part], out=stacked[part], casting="unsafe")
+        # As `np.stack`, less its loop in Python.
+        np.concatenate(arrays[part], out=stacked[part].reshape(-1, *shape[1:]), casting="unsafe")
 
     memory.share(stack_part, len(arrays), stacked.nbytes)
     return stacked
@@ -230,4 +254,4 @@ def _check_shapes(arrays: list[Any], path: Path) -> None:
                 f"{_name(path)} has shape {arrays[0].shape} in example 0 and {array.shape} in "
                 f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, "
                 f"and pass a guide such as Collate({{{_dotted(path) or 'key'!r}: 'pad'}})."
-            ) from None
+            )

@@ -1,18 +1,16 @@
 """A dataset of arrays, from which a batch is one gather per array."""
 
+import warnings
 from typing import Any
 
-import numpy as np
-
-from prefetch._batch import leaves
-from prefetch._batch.collate import Collate
+from prefetch._batch import columns, leaves
 from prefetch._batch.memory import ORDINARY, Memory
 from prefetch._batch.tree import Path, describe, flatten, split
-from prefetch._batch.types import Array, Batch
+from prefetch._batch.types import Array, Batch, Shape
 
 
 class ArrayDataset:
-    """Examples that are the rows of arrays, in memory or memory-mapped.
+    """Examples that are the rows of arrays: in memory, memory-mapped, or in HDF5 or zarr.
 
     Examples:
         >>> dataset = prefetch.ArrayDataset({"x": np.eye(3), "name": ["a", "b", "c"]})
@@ -20,29 +18,43 @@ class ArrayDataset:
         (3, {'x': array([0., 1., 0.]), 'name': 'b'})
 
     A `DataLoader` with no `transform` or `collate_fn` reads each batch with one gather per array.
+    An example is a copy of its rows, so changing it leaves the dataset as it was.
 
     Args:
-        tree: Arrays, or lists of strings, with one row per example. They are not copied.
-            A list of such columns becomes a tuple.
+        tree: Arrays, or lists of strings or images, with one row per example. They are not
+            copied. A list of such columns becomes a tuple, unless the other columns show that
+            it has one array for each example.
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Batch) -> None:
         found: list[tuple[Path, Any]] = []
-        self._length = leaves.Arrays(tree, "dataset").rows()
-        self._build = flatten(_with_tuples(tree), leaves.is_leaf, found)
-        self._columns = [_column(path, value, self._length) for path, value in found]
+        self._build = flatten(_settle_lists(tree, _rows_outside_lists(tree)), _is_column, found)
+        self._columns = [columns.as_column(value, path) for path, value in found]
+        self._length = _common_length(found, self._columns)
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        return self._build(iter([None if c is None else c[index] for c in self._columns]))
+        return self._build(iter([columns.read_row(column, index) for column in self._columns]))
 
     def __repr__(self) -> str:
         return f"ArrayDataset({self._length} examples)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A function cannot be pickled, but the empty structure that it builds can.
+        return {**vars(self), "_build": self._build(iter([None] * len(self._columns)))}
 
-def can_gather(dataset: Any) -> bool:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._build = flatten(state["_build"], _is_column, [])
+
+
+class _PerExample(list[Any]):
+    """A list that is known to be one column."""
+
+
+def can_gather(dataset: object) -> bool:
     """Whether `gather` gives what reading and collating each example would."""
     kind = type(dataset)
     plain = getattr(kind, "__getitem__", None) is ArrayDataset.__getitem__
@@ -50,35 +62,80 @@ def can_gather(dataset: Any) -> bool:
 
 
 def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
-    return dataset._build(iter([_take(column, indices) for column in dataset._columns]))
+    """The batch of those examples, each copied once."""
+    taken = [columns.read_rows(column, indices, memory) for column in dataset._columns]
+    return dataset._build(iter(taken))
 
 
-def _with_tuples(value: Any) -> Any:
-    """One row of a list of columns could be a list of numbers, which collates as one array."""
-    if leaves.is_leaf(value) or (node := split(value)) is None:
+def _is_column(value: object) -> bool:
+    return isinstance(value, _PerExample) or leaves.is_column(value)
+
+
+def _rows(value: Any) -> int | None:
+    """The length of what may be a column, found without reading it."""
+    if isinstance(value, list):
+        return len(value) if leaves.is_column(value) else None
+    shape: Shape = getattr(value, "shape", ())
+    return shape[0] if len(shape) else None
+
+
+def _rows_outside_lists(tree: Batch) -> int | None:
+    found: list[tuple[Path, Any]] = []
+    flatten(tree, lambda value: isinstance(value, list) or _is_column(value), found)
+    return next((_rows(value) for _, value in found if _rows(value) is not None), None)
+
+
+def _settle_lists(value: Any, rows: int | None, path: Path = ()) -> Batch:
+    """Makes each list either one column or a tuple of columns."""
+    node = None if _is_column(value) else split(value)
+    if node is None:
         return value
-    children = [_with_tuples(child) for child in node.children]
+    if type(value) is list and _has_one_for_each_example(value, rows, path):
+        return _PerExample(value)
+    children = [_settle_lists(x, rows, (*path, key)) for key, x in zip(node.keys, node.children)]
+    # One row of a list of columns could be a list of numbers, which collates as one array.
     return tuple(children) if type(value) is list else node.make(children)
 
 
-def _column(path: Path, value: Any, rows: int) -> Any:
-    array = leaves.as_array(value, path)
-    if array is not None and array.ndim:
-        return array if leaves.is_key(array) else np.asarray(array)
-    sized = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)
-    if value is None or (sized and len(value) == rows):
-        return value
-    raise ValueError(
-        f"{describe(path, 'dataset')} is a {type(value).__name__} that does not have {rows} "
-        "rows. Give every field one row per example."
-    )
+def _has_one_for_each_example(items: list[Any], rows: int | None, path: Path) -> bool:
+    lengths = {_rows(item) for item in items if item is not None}
+    could_be_columns = len(lengths - {None}) <= 1 and (rows is None or lengths <= {rows, None})
+    if lengths == {None} and len(items) == rows:
+        return all(_rows_outside_lists(item) != rows for item in items)
+    if not could_be_columns:
+        return len(items) == rows or (rows is None and bool(path))
+    if rows is None:
+        (length,) = lengths - {None} or {None}
+        is_in_doubt = length is not None and (bool(path) or len(items) > length)
+    else:
+        is_in_doubt = len(items) == rows and None not in lengths
+    if is_in_doubt:
+        warnings.warn(
+            f"{describe(path, 'dataset')} is a list of {len(items)} arrays, and each is taken as "
+            "a column with one row per example. If each is one example, pass np.stack(arrays). "
+            "If they are columns, pass a tuple.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return False
 
 
-def _take(column: Any, indices: np.ndarray[Any, Any]) -> Any:
-    if column is None:
-        return None
-    if isinstance(column, np.ndarray) and leaves.is_numeric(column.dtype):
-        # `take` is the faster, but first copies the whole of a strided array.
-        contiguous = column.flags.c_contiguous and column.flags.aligned
-        return column.take(indices, axis=0) if contiguous else column[indices]
-    return Collate()([column[index] for index in indices])
+def _common_length(found: list[tuple[Path, Any]], as_columns: list[Any]) -> int:
+    named = [(path, column) for (path, _), column in zip(found, as_columns) if column is not None]
+    if not named:
+        raise ValueError("The dataset holds no array. Pass arrays with one row per example.")
+    first, first_column = named[0]
+    length = len(first_column)
+    for (path, value), column in zip(found, as_columns):
+        name = describe(path, "dataset")
+        if column is None and value is not None:
+            raise ValueError(
+                f"{name} is a {type(value).__name__} that does not have {length} rows. "
+                "Give every field one row per example."
+            )
+        if column is not None and len(column) != length:
+            raise ValueError(
+                f"{name} is a {type(value).__name__} with {len(column)} rows, but "
+                f"{describe(first, 'dataset')} has {length}. Give every field one row per example."
+            )
+    return length

@@ -1,14 +1,14 @@
 """Decides what in a batch is structure, what is an array, and what stays on the host."""
 
-import copy
 import functools
+import importlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefetch import _torch
-from prefetch._batch import dlpack, lazy_jax, tree
+from prefetch._batch import dlpack, foreign, lazy_jax, tree
 from prefetch._batch.lazy_jax import is_key as is_key
 from prefetch._batch.tree import Path
 from prefetch._batch.types import AnyArray, Array, Batch, DType
@@ -21,6 +21,14 @@ TEXT = (str, bytes)
 
 class Skipped(list[Any]):
     """The values of a field collated with `"skip"`: a host field, whatever they are."""
+
+
+class Stacked(Skipped):
+    """A host field of a stack: its value in each of the batches."""
+
+
+class Weak(np.ndarray[Any, Any]):
+    """A Python number, which takes its precision from the arrays that it meets."""
 
 
 class Ragged(np.ndarray[Any, Any]):
@@ -71,6 +79,7 @@ class Arrays:
         for_jax: Whether to rebuild as dicts the mappings that JAX cannot look into.
         by_dlpack: Whether other libraries' arrays on a GPU stay there, as JAX arrays.
         scalars: The paths at which a number counts as an array.
+        is_host_field: Picks out containers to take as one host field.
     """
 
     def __init__(
@@ -81,13 +90,17 @@ class Arrays:
         for_jax: bool = False,
         by_dlpack: bool = False,
         scalars: Collection[Path] = (),
+        is_host_field: Callable[[object], bool] | None = None,
     ) -> None:
         found: list[tuple[Path, Any]] = []
-        self._build = tree.flatten(batch, is_column, found, for_jax=for_jax)
+        is_field = (
+            is_column if is_host_field is None else lambda x: is_column(x) or is_host_field(x)
+        )
+        self._build = tree.flatten(batch, is_field, found, for_jax=for_jax)
         self._fields: list[tuple[Path, Any]] = []
         self.leaves: list[Leaf] = []
         for path, value in found:
-            array = _array_with_rows(value, path, by_dlpack)
+            array = array_with_rows(value, path, by_dlpack)
             if array is None and path in scalars:
                 array = _scalar(value, path)
             if array is not None:
@@ -115,7 +128,8 @@ class Arrays:
 
     def rows(self) -> int:
         """The number of examples, on which all arrays must agree."""
-        first, *rest = [x for x in self.leaves if not is_joined(x.array)] or self.leaves
+        per_example = [leaf for leaf in self.leaves if not is_joined(leaf.array)]
+        first, *rest = per_example or self.leaves
         for leaf in rest:
             if len(leaf.array) != len(first.array):
                 raise ValueError(
@@ -144,7 +158,7 @@ def is_leaf(value: object) -> bool:
 
 def is_column(value: object) -> bool:
     """`is_leaf`, for a batch rather than an example."""
-    return is_leaf(value)
+    return is_leaf(value) or foreign.is_images(value)
 
 
 def is_joined(array: AnyArray, axis: int = 0) -> bool:
@@ -158,34 +172,33 @@ def is_numeric(dtype: DType) -> bool:
     return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
 
 
-def as_array(value: Any, path: Path = ()) -> Any:
+def as_array(value: Any, path: Path = ()) -> AnyArray | None:
     """`value` as a numeric NumPy or JAX array of any rank, or None if it is not one."""
+    if lazy_jax.is_array(value):
+        return value
+    array = _to_numpy(value, path)
+    return array if array is not None and is_numeric(array.dtype) else None
+
+
+def _to_numpy(value: Any, path: Path) -> Array | None:
     if isinstance(value, np.ndarray):
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        # Asking plain arrays about masks would import `np.ma`, which is slow.
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
             raise ValueError(
                 f"{tree.describe(path)} is a masked array, and JAX would read its masked "
                 "entries as data. Pass array.filled(...), and the mask as a field of its own."
             )
-    elif lazy_jax.is_array(value):
         return value
-    elif isinstance(value, (Skipped, type, *TEXT)) or _torch.is_opaque(value):
+    if value is None or isinstance(value, (Skipped, type, *TEXT)):
         return None
-    elif isinstance(value, (list, *NUMBERS)):
-        if isinstance(value, list) and not _holds_only(NUMBERS, value):
-            return None
-        value = from_numbers(value, path)
-    elif is_tensor(value):
-        value = tensor_to_numpy(value)
-    elif dlpack.is_on_gpu(value):
-        value = value.get()
-    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        value = np.asarray(value)
-    else:
-        return None
-    return value if is_numeric(value.dtype) else None
+    if isinstance(value, NUMBERS) or (isinstance(value, list) and _holds_only(NUMBERS, value)):
+        return from_numbers(value, path)
+    if foreign.is_images(value):
+        return foreign.stack_images(value, path)
+    return foreign.to_numpy(value, path)
 
 
-def from_numbers(values: Any, path: Path) -> np.ndarray[Any, Any]:
+def from_numbers(values: Any, path: Path) -> Array:
     """One array from nested lists, with every integer kept exactly."""
     try:
         array = np.array(values)
@@ -208,11 +221,10 @@ def from_numbers(values: Any, path: Path) -> np.ndarray[Any, Any]:
 
 
 def copy_arrays(item: Any) -> Any:
-    """`item` with new containers and its own copy of each array that could be overwritten."""
-    return map_leaves(_copy, item)
+    return importlib.import_module("prefetch._batch.copies").copy_arrays(item)
 
 
-def _array_with_rows(value: Any, path: Path, by_dlpack: bool) -> AnyArray | None:
+def array_with_rows(value: Any, path: Path, by_dlpack: bool = False) -> AnyArray | None:
     """None for a host field."""
     if type(value) is np.ndarray:
         return value if value.ndim and is_numeric(value.dtype) else None
@@ -226,19 +238,9 @@ def _array_with_rows(value: Any, path: Path, by_dlpack: bool) -> AnyArray | None
 
 def _scalar(value: object, path: Path) -> AnyArray | None:
     array = as_array(value, path)
-    return array if array is not None and array.ndim == 0 else None
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if is_tensor(value):
-        return value.clone()
-    if lazy_jax.is_array(value):
-        return value.copy()  # On CPU it may be a window on a NumPy buffer.
-    if isinstance(value, list | bytearray) or hasattr(value, "__array__"):
-        return copy.deepcopy(value)
-    return value
+    if array is None or array.ndim:
+        return None
+    return array.view(Weak) if type(value) in (int, float, complex) else array
 
 
 def _holds_only(kinds: tuple[type, ...], rows: Any, depth: int = 0) -> bool:

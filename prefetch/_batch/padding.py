@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import lazy_jax, tree
+from prefetch._batch import host_fields, lazy_jax, tree
 from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, as_array, is_joined
 from prefetch._batch.memory import ORDINARY, Memory, copy_into
@@ -69,7 +69,8 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
         array([7, 8, 9])
 
     Args:
-        outputs: Arrays whose leading axes are those of the mask.
+        outputs: Arrays whose leading axes are those of the mask. A list beside them, such as
+            one of names, loses the same rows if it has an entry for each row, padding aside.
         mask: A row mask (not weights) of shape `(B,)`, or `(D, B/D)` from `pmap`.
     """
     keep = np.asarray(mask) != 0
@@ -84,7 +85,14 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
             )
         return leaf.array[keep] if is_key(leaf.array) else np.asarray(leaf.array)[keep]
 
-    return Arrays(outputs, "outputs").map(real_rows)
+    def real_host_rows(field: object) -> object:
+        if host_fields.has_host_rows(field):
+            return host_fields.keep_host_rows(field, keep)
+        return field
+
+    kept = Arrays(outputs, "outputs", is_host_field=host_fields.has_host_rows)
+    fields = kept.fields().values()
+    return kept.rebuild(real_rows(x) if isinstance(x, Leaf) else real_host_rows(x) for x in fields)
 
 
 def check_fill(fill: object) -> None:

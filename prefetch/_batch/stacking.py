@@ -63,7 +63,7 @@ def _check_alike(batches: list[Batch], fields: list[dict[tree.Path, object]]) ->
 def _stack(column: list[object], memory: Memory) -> object:
     found = [field for field in column if isinstance(field, Leaf)]
     if not found:
-        return None if all(field is None for field in column) else leaves.Skipped(column)
+        return None if all(field is None for field in column) else leaves.Stacked(column)
     first = found[0]
     shapes = [field.array.shape if isinstance(field, Leaf) else None for field in column]
     for i, shape in enumerate(shapes):

@@ -7,6 +7,9 @@ plain dataclasses.
 import collections
 import copy
 import dataclasses
+import enum
+import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,6 +70,23 @@ def split(value: Any) -> Node | None:
     if isinstance(value, list | tuple):
         return Node(range(len(value)), value, tuple if isinstance(value, tuple) else list)
     return None
+
+
+def split_object(value: object) -> Node | None:
+    """The attributes of a plain object: one of the user's classes, of which a copy is harmless."""
+    kind = type(value)
+    is_builtin = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_builtin and kind is not types.SimpleNamespace:
+        return None
+    if isinstance(value, type | enum.Enum | types.ModuleType) or hasattr(kind, "__del__"):
+        return None
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    attributes = {**(in_dict or {}), **(in_slots or {})}
+    if not attributes:
+        return None
+    keys = list(map(Attribute, attributes))
+    return Node(keys, list(attributes.values()), partial(_replace, value, keys))
 
 
 def like(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
@@ -165,6 +185,8 @@ def _key(entry: Any) -> Any:
 def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
     # Not the constructor: a `__post_init__` written for one example must not see a batch.
     new = copy.copy(original)
+    if new is original:  # It says that it never changes.
+        return original
     for name, value in zip(names, values):
         object.__setattr__(new, str(name), value)
     return new

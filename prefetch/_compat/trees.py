@@ -36,7 +36,7 @@ def get_first(xs: Any) -> Any:
         >>> prefetch.get_first(prefetch.bcast_local_devices(7))
         Array(7, dtype=int32)
 
-    The result stays valid when `xs` is donated.
+    The result stays valid when `xs` is donated, and can meet sharded arrays in a jitted call.
     """
     return jax.tree.map(replicas.first_row, xs)
 
@@ -85,7 +85,8 @@ def pad_shard_unpad(
         static = {*static_argnums, *static_argnames}
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         arrays = Arrays({key: given[key] for key in given if key not in static}, "arguments")
-        rows, count = arrays.rows(), jax.local_device_count()
+        rows = arrays.rows()
+        count = jax.local_device_count()
         size = count * max(-(-rows // count), min_device_batch or 0)
         # On the host, so that each new number of rows costs no compile.
         on_host = arrays.map(lambda leaf: replicas.to_host(leaf.array))

@@ -1,7 +1,6 @@
 """Lets hosts tell each other how they stand. Only the caller's thread may come here."""
 
 import hashlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._devices import transfer
+from prefetch._batch.types import AnyArray, Batch
+from prefetch._devices import portable, transfer
+
+_WORD = 4  # Bytes in an int32, which every backend can send.
 
 
 def exchange(*numbers: int) -> list[list[int]]:
@@ -19,6 +21,28 @@ def exchange(*numbers: int) -> list[list[int]]:
     with transfer.without_mesh(), jax.transfer_guard("allow"):
         gathered = multihost_utils.process_allgather(np.array(numbers, np.int32))
     return gathered.tolist()  # type: ignore[no-any-return]
+
+
+def borrow_model(model: Batch | None, donor: int) -> Batch | None:
+    """`model`, or for a host that has none, a batch like the donor's. All hosts must call it."""
+    is_donor = jax.process_index() == donor
+    data = b""
+    problem = None
+    with transfer.without_mesh(), jax.transfer_guard("allow"):
+        if is_donor:
+            try:
+                data = portable.dumps(model)
+            except Exception as error:  # The others are waiting, and must be told.
+                problem = error
+        (size,) = exchange(-(-len(data) // _WORD))[donor]
+        if not size:
+            raise ValueError(
+                f"A host has no batch at all, and one of host {donor}'s cannot be pickled for it "
+                "to copy. Give every host some data, or use only picklable types in a batch."
+            ) from problem
+        words = np.frombuffer(data.ljust(size * _WORD, b"\0"), np.int32)
+        received = multihost_utils.broadcast_one_to_all(words, is_source=is_donor)
+        return portable.loads(np.asarray(received, np.int32).tobytes()) if model is None else model
 
 
 def layout(arrays: Arrays) -> str:
@@ -34,11 +58,10 @@ def digest(text: str) -> int:
     )
 
 
-def clone(leaf: Leaf, *, zeros: bool = False) -> Any:
+def clone(leaf: Leaf, *, zeros: bool = False) -> AnyArray:
     """A copy in the same place, which stays valid when the original is donated."""
-    if not isinstance(array := leaf.array, jax.Array):
+    array = leaf.array
+    if not isinstance(array, jax.Array):
         return np.zeros_like(array) if zeros else array.copy()
     with jax.transfer_guard("allow"):
-        return (
-            transfer.map_shards(jnp.zeros_like, array) if zeros else transfer.copy_in_place(array)
-        )
+        return transfer.map_shards(jnp.zeros_like if zeros else jnp.copy, array)

@@ -127,7 +127,7 @@ class _Planner:
         layout = [
             (path, array.shape, array.dtype, routes.spans_hosts(array)) for path, array, _ in leaves
         ]
-        key = (jax.config.jax_enable_x64, *layout)
+        key = (jax.dtypes.canonicalize_dtype(int), *layout)  # That follows jax_enable_x64.
         known = self._known.get(key)
         if known is None:
             if len(self._known) == _MOST_LAYOUTS:

@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 
 from prefetch._batch import narrowing
 from prefetch._batch.lazy_jax import is_key
-from prefetch._batch.leaves import Leaf
+from prefetch._batch.leaves import Leaf, Weak
 from prefetch._batch.memory import LARGE, ORDINARY, copy_into
 from prefetch._batch.types import Array
 from prefetch._devices import mesh, routes
@@ -25,13 +25,16 @@ def put(
 ) -> jax.Array:
     """Places an array. `private` means that nobody will write to it again."""
     array = leaf.array
+    if type(array) is Weak and route.sharding.is_fully_addressable:
+        number = _on_host(leaf, route, None, private=False).item()
+        return _device_put(number, route)
     if isinstance(array, np.ndarray):
         return _send(_on_host(leaf, route, memory, private), route)
     with jax.transfer_guard("allow"):
         if routes.spans_hosts(array):
             return _keep_in_place(leaf, route)
         if _on_accelerator(array) and route.sharding.is_fully_addressable:
-            return jax.device_put(array, route.target, may_alias=False)  # type: ignore[no-any-return]
+            return _device_put(array, route)
         if is_key(array):
             return _through_key_data(leaf, lambda data: _put_key_data(data, route))
         return _send(_on_host(leaf, route, memory, private), route)
@@ -63,7 +66,7 @@ def map_shards(fn: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Ar
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
     """Under a mesh, JAX refuses to compute on an array that lies on one device."""
-    if jax.sharding.get_mesh().empty:
+    if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
 
@@ -100,6 +103,11 @@ def _send(array: Array, route: Route) -> jax.Array:
         return array[(*index[:axis], slice(start - offset, stop - offset), *index[axis + 1 :])]
 
     return jax.make_array_from_callback(route.shape, route.target, own_rows)
+
+
+def _device_put(value: object, route: Route) -> jax.Array:
+    placed: jax.Array = jax.device_put(value, route.target, may_alias=False)
+    return placed
 
 
 def _keep_in_place(leaf: Leaf, route: Route) -> jax.Array:

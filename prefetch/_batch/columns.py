@@ -1,0 +1,149 @@
+"""The columns of an `ArrayDataset`: in memory, or in a store that is read on demand."""
+
+import importlib
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from prefetch._batch import foreign, lazy_jax, leaves
+from prefetch._batch.collate import Collate, collate_into
+from prefetch._batch.copies import copy_arrays
+from prefetch._batch.memory import Memory
+from prefetch._batch.tree import Path
+from prefetch._batch.types import Array, Batch
+
+_SMALL = 2**14  # Bytes, below which NumPy's own allocation and loops are the fastest.
+
+
+class Stored:
+    """An HDF5, zarr or dask array. Only the rows that are asked for are read."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self._rows: int = array.shape[0]
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            row = self._open()[range(self._rows)[index]]
+            return row if isinstance(row, leaves.TEXT) else np.asarray(row)[()]
+        if isinstance(index, tuple):
+            return np.asarray(self._open()[index])
+        index = np.arange(self._rows)[index] if _selects_by_position(index) else np.asarray(index)
+        _check_range(index, self._rows)
+        wanted, order = np.unique(
+            index % self._rows, return_inverse=True
+        )  # HDF5 needs them sorted.
+        return np.asarray(self._open()[wanted])[order]
+
+    def _open(self) -> Any:
+        return self._array
+
+
+class _StoredInHdf5(Stored):
+    """Opens its file again if that has been closed, and so can also be pickled."""
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self._filename = os.path.abspath(array.file.filename)
+        self._name = array.name
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_array": None}
+
+    def _open(self) -> Any:
+        if not self._array:
+            try:
+                self._array = importlib.import_module("h5py").File(self._filename, "r")[self._name]
+            except (OSError, KeyError) as error:
+                raise OSError(
+                    f"ArrayDataset reads {self._name!r} on demand, and cannot open "
+                    f"{self._filename} again. Keep the file open, or pass array[:] to load it."
+                ) from error
+        return self._array
+
+
+def as_column(value: Any, path: Path) -> Any:
+    """`value` as something with one row for each example, or None if it has no rows."""
+    if isinstance(value, Stored) or foreign.is_images(value):
+        return value
+    if not isinstance(value, np.ndarray) and _is_stored(value):
+        return _StoredInHdf5(value) if hasattr(value, "asstr") else Stored(value)
+    array = leaves.as_array(value, path)
+    if array is None and isinstance(value, list):
+        return value
+    if array is None and not isinstance(value, type):
+        array = foreign.to_numpy(value, path)  # Of strings, say.
+    if array is None or not array.ndim:
+        return None
+    return array if lazy_jax.is_key(array) else np.asarray(array)
+
+
+def read_row(column: Any, index: Any) -> Any:
+    """A copy, which a transform may change in place."""
+    if column is None:
+        return None
+    row = column[index]
+    if type(row) is np.ndarray and row.dtype != object:
+        return row.copy()
+    if isinstance(row, (*leaves.NUMBERS, *leaves.TEXT)):
+        return row
+    return copy_arrays(row)
+
+
+def read_rows(column: Any, indices: Array, memory: Memory) -> Batch:
+    """What collating each of the rows would give."""
+    if column is None:
+        return None
+    if isinstance(column, Stored):
+        column = column[indices]
+        if leaves.is_numeric(column.dtype):
+            return column
+        indices = np.arange(len(column))
+    if isinstance(column, np.ndarray) and leaves.is_numeric(column.dtype):
+        return _take(column, indices, memory)
+    rows = [column[index] for index in indices]
+    return collate_into(Collate(), rows, memory)
+
+
+def _take(column: Array, indices: Array, memory: Memory) -> Array:
+    # `take` is the faster, but first copies the whole of a strided array.
+    is_dense = column.flags.c_contiguous and column.flags.aligned
+    row_bytes = math.prod(column.shape[1:]) * column.itemsize
+    if row_bytes * len(indices) < _SMALL:
+        return column.take(indices, axis=0) if is_dense else column[indices]
+    _check_range(indices, len(column))
+    rows = memory.empty((len(indices), *column.shape[1:]), column.dtype)
+
+    def take_part(part: slice) -> None:
+        if is_dense:  # In its default mode, `take` writes through a buffer of its own.
+            column.take(indices[part], axis=0, out=rows[part], mode="wrap")
+        elif row_bytes < _SMALL:
+            rows[part] = column[indices[part]]
+        else:
+            for row, index in zip(rows[part], indices[part]):
+                row[...] = column[index]
+
+    memory.share(take_part, len(indices), rows.nbytes)
+    return rows
+
+
+def _check_range(indices: Array, rows: int) -> None:
+    if indices.size and not -rows <= indices.min() <= indices.max() < rows:
+        raise IndexError(
+            f"The indices run from {indices.min()} to {indices.max()}, but there are {rows} rows."
+        )
+
+
+def _is_stored(value: Any) -> bool:
+    return (
+        hasattr(value, "chunks") and hasattr(value, "dtype") and bool(getattr(value, "shape", ()))
+    )
+
+
+def _selects_by_position(index: Any) -> bool:
+    return isinstance(index, slice) or np.asarray(index).dtype == bool

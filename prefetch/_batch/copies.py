@@ -1,0 +1,76 @@
+"""Copies an item, so that it is safe from a source that refills its arrays."""
+
+import array
+import collections
+import copy
+from typing import Any, TypeVar
+
+import numpy as np
+
+from prefetch import _torch
+from prefetch._batch import lazy_jax, leaves, tree
+
+T = TypeVar("T")
+
+_MOST_LEVELS = 16  # Inside an object, which may refer to half of the program.
+
+
+def copy_arrays(item: T) -> T:
+    """`item` with new containers, and its own copy of each array that could be overwritten.
+
+    An object of any other class is copied only if there is an array among its attributes.
+    """
+    if type(item) is np.ndarray:
+        return _copy_leaf(item)  # type: ignore[no-any-return]
+    return leaves.map_leaves(_copy_leaf, item)  # type: ignore[no-any-return]
+
+
+def _copy_leaf(value: Any) -> Any:
+    if isinstance(value, leaves.Skipped):
+        return type(value)(map(copy_arrays, value))
+    if isinstance(value, list):
+        return copy.deepcopy(value)
+    return _copy_within(value, {}, _MOST_LEVELS)
+
+
+def _copy_within(value: Any, seen: dict[int, tuple[object, object]], levels: int) -> Any:
+    """`value` itself, if there is no array in it."""
+    if value is None or isinstance(value, (*leaves.NUMBERS, *leaves.TEXT)) or not levels:
+        return value
+    if id(value) not in seen:
+        seen[id(value)] = (value, value)  # A cycle leads back to the original.
+        seen[id(value)] = (value, _copy_unseen(value, seen, levels))
+    return seen[id(value)][1]
+
+
+def _copy_unseen(value: Any, seen: dict[int, tuple[object, object]], levels: int) -> Any:
+    if isinstance(value, np.ndarray):
+        copied = value.copy()
+        if value.dtype == object:
+            for index, element in np.ndenumerate(value):
+                copied[index] = _copy_within(element, seen, levels - 1)
+        return copied
+    if _torch.is_tensor(value):
+        return value.clone()
+    if lazy_jax.is_array(value):
+        return value.copy()  # On CPU it may be a window on a NumPy buffer.
+    if isinstance(value, memoryview):
+        return np.array(value).data
+    if isinstance(value, bytearray | array.array | np.void) or hasattr(type(value), "__array__"):
+        return copy.deepcopy(value)
+    node = _split(value)
+    if node is None:
+        return value
+    children = [_copy_within(child, seen, levels - 1) for child in node.children]
+    if all(new is old for new, old in zip(children, node.children)):
+        return value
+    return node.make(children)
+
+
+def _split(value: object) -> tree.Node | None:
+    if isinstance(value, collections.deque):
+        maxlen = value.maxlen
+        return tree.Node(range(len(value)), list(value), lambda new: collections.deque(new, maxlen))
+    if isinstance(value, dict | list | tuple | collections.UserDict):
+        return tree.split(value)
+    return tree.split_object(value)

@@ -1,0 +1,90 @@
+"""Other libraries' arrays, as NumPy's."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from prefetch import _torch
+from prefetch._batch import dlpack, tree
+from prefetch._batch.tree import Path
+from prefetch._batch.types import Array
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def to_numpy(value: Any, path: Path) -> Array | None:
+    """None if `value` is no kind of array."""
+    if _torch.is_opaque(value):
+        return None
+    if _torch.is_tensor(value):
+        return np.asarray(_torch.tensor_to_numpy(value))
+    if dlpack.is_on_gpu(value):
+        return np.asarray(value.get())
+    if not (
+        is_image(value) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    ):
+        return None
+    array = np.asarray(value)
+    if array.dtype.kind == "f":
+        _check_integers(value, array, path)
+    return array
+
+
+def is_image(value: object) -> bool:
+    """Whether `value` is like a PIL image: an array that can only be one example, not a batch."""
+    kind = type(value)  # Asking the image itself would decode it.
+    return hasattr(kind, "__array_interface__") and hasattr(kind, "getbands")
+
+
+def is_images(value: object) -> bool:
+    """Whether `value` is a list of images, or of lists of them."""
+    if not isinstance(value, list):
+        return False
+    first: object = value
+    for _ in range(tree.MAX_DEPTH):
+        if not isinstance(first, list):
+            break
+        first = next((element for element in first if element is not None), None)
+    return is_image(first)
+
+
+def stack_images(images: list[Any], path: Path) -> Array:
+    arrays = [stack_images(x, path) if isinstance(x, list) else np.asarray(x) for x in images]
+    for i, array in enumerate(arrays):
+        if array.shape != arrays[0].shape or array.dtype == object:
+            raise ValueError(
+                f"{tree.describe(path)} is a list of images, with shape {arrays[0].shape} in row "
+                f"0 and {array.shape} in row {i}. Give every row an image of one size and mode, "
+                "or collate the examples with Collate({key: 'pad2d'})."
+            )
+    return np.stack(arrays)
+
+
+def _check_integers(value: Any, floats: Array, path: Path) -> None:
+    """A table library turns integers into floats if one is null, or is beside a float column."""
+    types = _column_types(value)
+    integers = [i for i, kind in enumerate(types) if str(kind).lower().startswith(("int", "uint"))]
+    if not integers or not floats.size:
+        return
+    were_integers = floats[:, integers] if len(types) > 1 and floats.ndim == 2 else floats
+    remedy = "Fill in its nulls, and give each integer column a field of its own."
+    if (np.abs(were_integers) > _EXACT_IN_FLOAT32).any():
+        raise ValueError(
+            f"{tree.describe(path)} has integers that reach NumPy as floats, and some are too "
+            f"large to stay exact in JAX's float32. {remedy}"
+        )
+    if np.isnan(were_integers).any():
+        message = f"{tree.describe(path)} has integers with nulls, so it becomes floats with NaN."
+        warnings.warn(f"{message} {remedy}", RuntimeWarning, stacklevel=2)
+
+
+def _column_types(value: Any) -> list[object]:
+    """The types that pyarrow, pandas or polars declare for a column or for those of a table."""
+    if hasattr(value, "dtype"):
+        return [value.dtype]
+    if hasattr(value, "dtypes"):
+        return list(value.dtypes)
+    if hasattr(value, "schema"):
+        return list(getattr(value.schema, "types", ()))
+    return [getattr(value, "type", None)]

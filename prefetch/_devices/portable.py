@@ -1,0 +1,98 @@
+"""Turns a batch into bytes, from which another host builds one like it on its own devices."""
+
+import io
+import pickle
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, Sharding
+
+from prefetch._batch.lazy_jax import is_key
+from prefetch._batch.types import Array, Batch, Shape
+from prefetch._devices import mesh, transfer
+
+
+class _Place(NamedTuple):
+    """A sharding, with numbers for devices."""
+
+    devices: Array  # Positions among the host's own devices if `is_local`, or else among all.
+    is_local: bool
+    axis_names: tuple[str, ...]
+    axis_types: Any
+    spec: jax.sharding.PartitionSpec | None  # None for a single device.
+    memory_kind: str | None
+
+
+def dumps(batch: Batch) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(batch)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Batch:
+    """Only for bytes from another process of the same program."""
+    return pickle.loads(data)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return NotImplemented
+        place = _describe(value.sharding)
+        shards = {_corner(shard.index): shard.data for shard in value.addressable_shards}
+        blocks = [shards[corner] for corner in sorted(shards)]
+        if not is_key(value):
+            return _build, (value.shape, place, [np.asarray(block) for block in blocks])
+        with transfer.without_mesh():
+            data = [np.asarray(jax.random.key_data(block)) for block in blocks]
+        shape = (*value.shape, *data[0].shape[value.ndim :])
+        return _build_keys, (shape, place, data, jax.random.key_impl(value))
+
+
+def _describe(sharding: Sharding) -> _Place:
+    is_local = sharding.is_fully_addressable
+    position = np.vectorize(_devices(is_local).index)
+    if isinstance(sharding, NamedSharding):
+        grid: Any = sharding.mesh
+        devices = position(grid.devices)
+        return _Place(
+            devices, is_local, grid.axis_names, grid.axis_types, sharding.spec, sharding.memory_kind
+        )
+    if sharding.num_devices > 1:
+        raise TypeError(f"{sharding} is not a NamedSharding.")
+    devices = position(np.array(list(sharding.device_set)))
+    return _Place(devices, is_local, (), (), None, sharding.memory_kind)
+
+
+def _sharding(place: _Place) -> Sharding:
+    devices = np.array(_devices(place.is_local))[place.devices]
+    if place.spec is None:
+        return mesh.on_device(devices[0])
+    grid = Mesh(devices, place.axis_names, axis_types=place.axis_types)
+    return NamedSharding(grid, place.spec, memory_kind=place.memory_kind)
+
+
+def _build(shape: Shape, place: _Place, blocks: list[Array]) -> jax.Array:
+    """This host's first block is the other's first, and so on."""
+    sharding = _sharding(place)
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    corners = sorted({_corner(index) for index in indices})
+
+    def block_at(index: Any) -> Array:
+        return blocks[corners.index(_corner(index)) % len(blocks)]
+
+    return jax.make_array_from_callback(shape, sharding, block_at)
+
+
+def _build_keys(shape: Shape, place: _Place, blocks: list[Array], impl: Any) -> jax.Array:
+    keys: jax.Array = jax.random.wrap_key_data(_build(shape, place, blocks), impl=impl)
+    return keys
+
+
+def _devices(is_local: bool) -> list[Any]:
+    return jax.local_devices() if is_local else jax.devices()
+
+
+def _corner(index: Any) -> tuple[int, ...]:
+    return tuple(part.start or 0 for part in index)
