@@ -10,11 +10,11 @@ import numpy as np
 from prefetch._batch import foreign, lazy_jax, leaves
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
-from prefetch._batch.memory import Memory
+from prefetch._batch.memory import LARGE, Memory
 from prefetch._batch.tree import Path
 from prefetch._batch.types import Array, Batch
 
-_SMALL = 2**14  # Bytes, below which NumPy's own allocation and loops are the fastest.
+_LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
 
 
 class Stored:
@@ -114,7 +114,7 @@ def _take(column: Array, indices: Array, memory: Memory) -> Array:
     # `take` is the faster, but first copies the whole of a strided array.
     is_dense = column.flags.c_contiguous and column.flags.aligned
     row_bytes = math.prod(column.shape[1:]) * column.itemsize
-    if row_bytes * len(indices) < _SMALL:
+    if row_bytes * len(indices) < LARGE:
         return column.take(indices, axis=0) if is_dense else column[indices]
     _check_range(indices, len(column))
     rows = memory.empty((len(indices), *column.shape[1:]), column.dtype)
@@ -122,7 +122,7 @@ def _take(column: Array, indices: Array, memory: Memory) -> Array:
     def take_part(part: slice) -> None:
         if is_dense:  # In its default mode, `take` writes through a buffer of its own.
             column.take(indices[part], axis=0, out=rows[part], mode="wrap")
-        elif row_bytes < _SMALL:
+        elif row_bytes < _LARGE_ROW:
             rows[part] = column[indices[part]]
         else:
             for row, index in zip(rows[part], indices[part]):

@@ -128,14 +128,11 @@ def _common_length(found: list[tuple[Path, Any]], as_columns: list[Any]) -> int:
     length = len(first_column)
     for (path, value), column in zip(found, as_columns):
         name = describe(path, "dataset")
-        if column is None and value is not None:
-            raise ValueError(
-                f"{name} is a {type(value).__name__} that does not have {length} rows. "
-                "Give every field one row per example."
-            )
-        if column is not None and len(column) != length:
-            raise ValueError(
-                f"{name} is a {type(value).__name__} with {len(column)} rows, but "
-                f"{describe(first, 'dataset')} has {length}. Give every field one row per example."
-            )
+        if value is None or (column is not None and len(column) == length):
+            continue
+        if column is None or isinstance(column, list):
+            problem = f"is a {type(value).__name__} that does not have {length} rows"
+        else:
+            problem = f"has {len(column)} rows, but {describe(first, 'dataset')} has {length}"
+        raise ValueError(f"{name} {problem}. Give every field one row per example.")
     return length

@@ -38,15 +38,14 @@ ORDINARY = Memory()
 
 def copy_into(target: Array, source: Array, memory: Memory) -> None:
     """Copies an array to another of the same shape, on as many threads as `memory` has."""
-    if target.ndim == 0:
-        np.copyto(target, source, casting="unsafe")
+    if target.nbytes < LARGE:
+        target[...] = source
         return
     # pmap's layout on one device has a single row, which threads could not share.
-    axis = int(np.argmax(target.shape[:2]))
     if target.flags.c_contiguous and source.flags.c_contiguous:
         target = target.reshape(-1)
         source = source.reshape(-1)
-        axis = 0
+    axis = int(np.argmax(target.shape[:2]))
 
     def copy_part(part: slice) -> None:
         index = (*[slice(None)] * axis, part)

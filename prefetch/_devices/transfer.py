@@ -17,7 +17,7 @@ from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
 from prefetch._devices.staging import StagingMemory
 
-_WORTH_ALIGNING = 2**14  # Bytes.
+_WORTH_ALIGNING = 2**17  # Bytes. Below this, a second copy by JAX costs less than aligning.
 
 
 def put(
@@ -80,8 +80,8 @@ def _on_host(leaf: Leaf, route: Route, memory: StagingMemory | None, private: bo
     array = np.asarray(leaf.array)
     if route.may_wrap:
         narrowing.check_range(leaf.name, array, array.dtype, route.dtype)
-    if array.nbytes < _WORTH_ALIGNING:
-        return array.astype(route.dtype, order="C", copy=not private)
+    if not private and array.nbytes < _WORTH_ALIGNING:
+        return array.astype(route.dtype, order="C")
     if memory is not None and not private and array.nbytes >= LARGE:
         private = memory.has_lent(array)
     if not private or array.dtype != route.dtype:
