@@ -1,10 +1,14 @@
 import os
 
-# Before JAX is imported.
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Before JAX is imported. The suite runs on whatever backend JAX finds: this counts only on CPU.
+os.environ.setdefault("PREFETCH_TEST_DEVICES", "8")
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=" + os.environ["PREFETCH_TEST_DEVICES"]
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Processes may share one GPU.
 
 import hypothesis
+import jax
 import pytest
 
 from prefetch._runtime import threads
@@ -19,6 +23,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "eight_devices: skipped with any other number of devices")
+    config.addinivalue_line("markers", "cpu_backend: relies on JAX keeping arrays in host memory")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("eight_devices") and jax.device_count() != 8:
+        pytest.skip("needs 8 devices")
+    if item.get_closest_marker("cpu_backend") and jax.default_backend() != "cpu":
+        pytest.skip("needs JAX on CPU")
 
 
 @pytest.fixture(autouse=True)

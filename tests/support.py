@@ -18,7 +18,7 @@ import numpy as np
 from prefetch._runtime import threads
 
 ROOT = pathlib.Path(__file__).parent.parent
-DEVICES = 8
+DEVICES = jax.device_count()
 LIMIT = 60  # Seconds for something that should be immediate, on a machine that may be busy.
 
 
@@ -145,7 +145,7 @@ def mesh(shape=(DEVICES,), names=("data",)):
 
 def environment(devices=DEVICES):
     flags = f"--xla_force_host_platform_device_count={devices}"
-    return {**os.environ, "PYTHONPATH": str(ROOT), "XLA_FLAGS": flags}
+    return {**os.environ, "PYTHONPATH": str(ROOT), "XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
 
 
 def python(*arguments, devices=DEVICES, check=True, cwd=ROOT):

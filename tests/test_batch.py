@@ -90,9 +90,16 @@ def test_every_kind_of_array_is_padded_split_and_placed(make, tmp_path):
     padded = pad_and_mask({"x": given}, 8)
     assert padded["x"].dtype == np.asarray(given).dtype
     assert plain(padded) == {"x": PADDED, "mask": [1] * 3 + [0] * 5}
-    for placed in (unshard(to_device(shard(padded))), to_device(padded, sharding=jax.devices()[1])):
+    for placed in (
+        unshard(to_device(shard(padded))),
+        to_device(padded, sharding=jax.devices()[-1]),
+    ):
         assert isinstance(placed["x"], jax.Array) and plain(placed["x"]) == PADDED
-    assert plain(to_device([given, X], 3)[0]) == X.tolist() == np.asarray(given).tolist()
+    assert (
+        plain(to_device([given, X], sharding=jax.devices()[0])[0])
+        == X.tolist()
+        == np.asarray(given).tolist()
+    )
 
 
 @pytest.mark.parametrize(("wrap", "unwrap"), STRUCTURES.values(), ids=STRUCTURES)
@@ -146,7 +153,7 @@ def test_unpad_undoes_padding_and_sharding(array, devices, spare):
 def test_nothing_is_copied_without_need():
     assert pad_and_mask({"x": X}, 3)["x"] is X
     for array in (X, np.asfortranarray(X), X[::-1]):
-        assert np.shares_memory(shard(array, jax.devices()[:3]), array)
+        assert np.shares_memory(shard(array, [jax.devices()[0]] * 3), array)
 
 
 def test_fills():
@@ -179,7 +186,7 @@ def looped_list():
 
 ERRORS = {
     r"(?s)batch\['a'\]\[0\] has 13 rows, which 8 devices.*pad_and_mask\(batch, 16\)": lambda: shard(
-        {"a": [np.ones(13)]}
+        {"a": [np.ones(13)]}, 8
     ),
     r"batch.nodes has 3 rows, too many to pad to 2.*at least 3": lambda: pad_and_mask(Graph(X), 2),
     r"batch\[1\] has 2 rows, but batch\[0\] has 3": lambda: pad_and_mask((X, X[:2]), 4),
@@ -196,7 +203,7 @@ ERRORS = {
     r"outputs\['y'\] has shape \(3, 2\).*\(4,\)": lambda: unpad({"y": X}, np.ones(4)),
     r"Pass a row mask": lambda: unpad(X, np.ones((3, 2, 1))),
     r"not \(devices, rows": lambda: unshard(np.ones(3)),
-    r"batch\['x'\] has shape \(16,\).*leading axis of 8.*shard\(\)": lambda: to_device(
+    r"batch\['x'\] has shape \(16,\).*leading axis of \d.*shard\(\)": lambda: to_device(
         {"x": np.ones(16)}
     ),
     r"batch\['id'\] is int64 and holds 4294967301.*x64": lambda: to_device({"id": [2**32 + 5]}, 1),
@@ -213,7 +220,7 @@ def test_bad_input_names_the_leaf_and_the_remedy(message, call):
 
 def test_large_integers_are_kept_exactly():
     assert plain(shard([2**63 + 1, 1], 1)) == [[2**63 + 1, 1]]
-    assert plain(to_device([2**31 - 1, -(2**31)], 2)) == [2**31 - 1, -(2**31)]
+    assert plain(to_device([[2**31 - 1, -(2**31)]], 1)) == [[2**31 - 1, -(2**31)]]
     with jax.enable_x64(True):
         assert plain(to_device([2**32 + 5], 1)) == [2**32 + 5]
 

@@ -60,12 +60,44 @@ def test_the_first_copy_moves_nothing_and_survives_donation(first, devices, unde
 @firsts
 def test_the_first_copy_of_arrays_that_are_not_in_pmaps_layout(first):
     x = np.arange(64).reshape(8, 8)
-    mesh = support.mesh((4, 2), ("a", "b"))
+    mesh = support.mesh((-1, 2 - DEVICES % 2), ("a", "b"))
     placed = [jax.device_put(x, jax.NamedSharding(mesh, s)) for s in (jax.P("a"), jax.P("a", "b"))]
     assert plain(first([x, jnp.asarray(x), *placed])) == [list(range(8))] * 4
     assert plain(jax.jit(first)(x)) == list(range(8))
 
 
+@firsts
+@pytest.mark.parametrize("value", [np.arange(3), 2.5])
+def test_the_first_copy_mixes_with_any_placed_array_in_a_jitted_call(first, value):
+    copies = prefetch.replicate(value)
+    others = [copies, jax.device_put(value, jax.devices()[0])]
+    others.append(jax.device_put(value, jax.NamedSharding(support.mesh(), jax.P())))
+    for other in others:
+        assert (np.asarray(jax.jit(jnp.add)(first(copies), other)) == 2 * value).all()
+    assert plain(jax.jit(lambda: first(copies) * 2)()) == plain(2 * value)
+
+
+@pytest.mark.parametrize("broadcast", [prefetch.replicate, prefetch.bcast_local_devices])
+def test_broadcast_works_under_jit_and_eval_shape(broadcast):
+    constant = jnp.arange(2)
+
+    def init(weights, key):
+        return broadcast({"w": 2 * weights, "key": key, "step": 0, "constant": constant})
+
+    arguments = np.ones(3), jax.random.key(1)
+    expected = init(*arguments)
+    chex.assert_trees_all_equal(jax.jit(init)(*arguments), expected)
+    chex.assert_trees_all_equal_shapes_and_dtypes(jax.eval_shape(init, *arguments), expected)
+
+
+def test_broadcast_works_under_a_transfer_guard():
+    tree = [1, np.ones(2), jnp.ones(2)]
+    with jax.transfer_guard("disallow"):
+        copies = prefetch.replicate(tree)
+    assert plain(prefetch.get_first(copies)) == plain(tree)
+
+
+@pytest.mark.eight_devices
 def test_unreplicate_gives_leaves_with_no_device_axis_whole():
     replicated = jax.device_put(np.arange(3), jax.NamedSharding(support.mesh(), jax.P()))
     assert plain(prefetch.unreplicate([replicated, jnp.array(2), 5])) == [[0, 1, 2], 2, 5]
@@ -85,12 +117,13 @@ def test_pad_shard_unpad(rows):
     for least in (None, 1, 5):
         out = call(10, {"x": jnp.asarray(x)}, shift=x, name="y", min_device_batch=least)
         assert isinstance(out["y"], np.ndarray) and plain(out) == {"y": (11 * x).tolist()}
-    assert shapes == [(DEVICES, -(-rows // DEVICES))] * 2 + [(DEVICES, 5)]
+    each = -(-rows // DEVICES)
+    assert shapes == [(DEVICES, each)] * 2 + [(DEVICES, max(each, 5))]
 
 
 def test_pad_shard_unpad_with_a_static_return_and_with_unequal_rows():
     call = prefetch.pad_shard_unpad(lambda a, b: a + b, static_argnums=(), static_return=True)
-    assert plain(call(np.ones(2), np.ones(2))) == [[2]] * 2 + [[0]] * 6
+    assert plain(call(np.ones(1), np.ones(1))) == [[2]] + [[0]] * (DEVICES - 1)
     with pytest.raises(ValueError, match=r"arguments\[1\] has 3 rows, but arguments\[0\] has 2"):
         call(np.ones(2), np.ones(3))
 

@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import prefetch
 from prefetch import Pipeline, prefetch_to_device, to_device
+from prefetch._devices import routes
 from tests import support
 from tests.support import DEVICES, plain
 
 P = jax.P
-MESH = support.mesh((4, 2), ("data", "model"))
+MESH = support.mesh((-1, 2 - DEVICES % 2), ("data", "model"))
 TARGETS = {
     "pmap": None,
-    "device": jax.devices()[2],
+    "device": jax.devices()[-1],
     "rows": jax.NamedSharding(MESH, P("data")),
     "both axes": jax.NamedSharding(MESH, P("data", "model")),
     "replicated": jax.NamedSharding(MESH, P()),
@@ -70,7 +72,7 @@ def test_a_spec_uses_the_mesh_of_the_stream_or_else_of_the_call():
         iter(Pipeline([]).prefetch_to_device(sharding=P("data")))
 
 
-@pytest.mark.parametrize("devices", [None, 3, jax.devices()[::-2]])
+@pytest.mark.parametrize("devices", [None, min(3, DEVICES), jax.devices()[::-2]])
 def test_row_i_goes_to_device_i(devices):
     chosen = jax.devices()[:devices] if not isinstance(devices, list) else devices
     placed = to_device(np.arange(len(chosen)), devices)
@@ -81,6 +83,7 @@ def test_row_i_goes_to_device_i(devices):
         jax.pmap(lambda x: x + 1, devices=chosen)(placed)
 
 
+@pytest.mark.eight_devices
 def test_a_tree_prefix_of_shardings():
     batch = {"in": {"a": np.ones((4, 2)), "b": np.ones(4)}, "out": (np.ones(3), "text")}
     with jax.set_mesh(MESH):
@@ -110,6 +113,7 @@ def test_the_source_may_overwrite_its_buffer_at_once(sharding, offset, wrap):
         assert sharding is None or sharding in (batch.sharding, *batch.devices())
 
 
+@pytest.mark.cpu_backend
 def test_jax_alone_does_share_an_aligned_buffer():
     buffer = support.aligned((DEVICES, 64))
     placed = jax.device_put(buffer, may_alias=False).block_until_ready()
@@ -127,7 +131,7 @@ def test_donating_the_result_leaves_the_original(sharding):
 
 @targets
 def test_the_path_for_arrays_on_an_accelerator_gives_the_same_result(sharding, monkeypatch):
-    array = jnp.arange(16).reshape(8, 2)
+    array = jnp.arange(2 * DEVICES).reshape(DEVICES, 2)
     expected = to_device(array, sharding=sharding)
     monkeypatch.setattr("prefetch._devices.transfer._on_accelerator", lambda _: True)
     placed = to_device(array, sharding=sharding)
@@ -208,3 +212,102 @@ def test_large_memory_is_reused_but_never_while_any_view_of_a_batch_lives(shardi
     stream = prefetch_to_device(batches, 1, sharding=sharding)
     kept = [keepers[i % 6](batch) for i, batch in enumerate(stream)]
     assert all(x is None or (np.asarray(x) == i).all() for i, x in enumerate(kept))
+
+
+@targets
+@pytest.mark.parametrize("size", [0, 1])
+def test_placement_works_under_a_transfer_guard(sharding, size):
+    keys = jax.random.split(jax.random.key(0), (8, 8))
+    batch = {"numpy": np.ones((8, 8)), "jax": jnp.ones((8, 8)), "keys": keys}
+    batch = jax.tree.map(lambda x: x[:DEVICES], batch)
+    before = jax.config.jax_transfer_guard
+    jax.config.update("jax_transfer_guard", "disallow")  # As the variable does, for every thread.
+    try:
+        (placed,) = prefetch_to_device([batch], size, sharding=sharding)
+        with pytest.raises(Exception, match="transfer"):
+            jnp.sin(np.ones(3))
+    finally:
+        jax.config.update("jax_transfer_guard", before or "allow")
+    assert all((np.asarray(placed[name]) == 1).all() for name in ("numpy", "jax"))
+    assert plain(jax.random.key_data(placed["keys"])) == plain(jax.random.key_data(batch["keys"]))
+
+
+def test_a_format_sets_the_layout():
+    x = np.arange(24.0).reshape(8, 3)
+    target = Format(Layout((1, 0)), TARGETS["rows"])
+    placed = to_device({"x": x}, sharding={"x": target})["x"]
+    assert placed.format.layout.major_to_minor == (1, 0)
+    assert placed.sharding == TARGETS["rows"] and plain(placed) == x.tolist()
+    with pytest.raises(TypeError, match="has no sharding"):
+        to_device(x, sharding=Format())
+
+
+def test_a_spec_with_reduced_axes():
+    explicit = jax.sharding.AxisType.Explicit
+    grid = jax.make_mesh(MESH.devices.shape, ("data", "model"), (explicit, explicit))
+    sharding = jax.NamedSharding(grid, P("data", reduced={"model"}))
+    assert to_device(np.arange(8), sharding=sharding).sharding == sharding
+    assert prefetch.Hosts.of(sharding) == prefetch.Hosts(0, 1)
+
+
+def test_a_scalar_is_placed_only_where_it_is_named_and_the_spec_applies():
+    batch = {"x": np.ones(8), "step": np.int64(3), "rate": 0.5, "rows": 4, "in": {"n": 1}, "s": "a"}
+    specs = {"x": P("data"), "step": P(), "rate": P(), "rows": P("data"), "in": P(), "s": P()}
+    with jax.set_mesh(MESH):
+        placed = to_device(batch, sharding=specs)
+        with pytest.raises(ValueError, match=r"batch\['step'\] is int64 and holds 4294967296"):
+            to_device({**batch, "step": 2**32}, sharding=specs)
+    assert placed["step"].sharding == placed["rate"].sharding == TARGETS["replicated"]
+    assert (placed["rate"] * jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+    assert plain([placed["step"], placed["rate"]]) == [3, 0.5]
+    assert type(placed["rows"]) is type(placed["in"]["n"]) is int and placed["s"] == "a"
+
+
+def test_each_layout_is_planned_once_and_every_batch_is_checked(monkeypatch):
+    planned = []
+    plan = routes.plan
+    monkeypatch.setattr(routes, "plan", lambda *args: planned.append(args) or plan(*args))
+    good = [np.ones(2, int), np.ones(3, int), np.ones(2, np.float32)] * 4
+    stream = prefetch_to_device([*good, np.full(2, 2**40)], 0, sharding=jax.devices()[0])
+    placed = [next(stream) for _ in good]
+    assert [(x.shape, x.dtype.kind) for x in placed] == [(x.shape, x.dtype.kind) for x in good]
+    with pytest.raises(ValueError, match="would wrap"):
+        next(stream)
+    assert len(planned) == 3
+
+
+class OnGpu:
+    """Stands in for a CuPy array, with its bytes in host memory that JAX on CPU would share."""
+
+    def __init__(self, array):
+        self.array = support.aligned(array.shape, array.dtype)
+        self.array[...] = array
+        self.shape, self.ndim, self.dtype = array.shape, array.ndim, array.dtype
+        self.min, self.max = self.array.min, self.array.max
+        self.downloads = 0
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __dlpack_device__(self):
+        return (2, 0)
+
+    def astype(self, dtype, order):
+        return self.array.astype(dtype, order)
+
+    def get(self):
+        self.downloads += 1
+        return self.array.copy()
+
+
+@pytest.mark.parametrize("backend", ["gpu", "cpu"])
+def test_an_array_on_a_gpu_goes_by_dlpack_if_jax_is_there_too(backend, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    original = OnGpu(np.arange(DEVICES * 64).reshape(DEVICES, 64))
+    placed = to_device({"x": original})["x"]
+    original.array[...] = 2**40
+    assert placed.dtype == np.int32 and plain(placed.ravel()) == list(range(DEVICES * 64))
+    assert original.downloads == (backend == "cpu")
+    with pytest.raises(ValueError, match=r"batch\['x'\] is int64 and holds 1099511627776"):
+        to_device({"x": original})
+    assert plain(prefetch.pad_and_mask(OnGpu(np.ones(1)), 2)[0]) == [1, 0]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from operator import attrgetter, countOf
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -170,7 +171,7 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
     if kinds == {tuple}:
         with contextlib.suppress(ValueError):
             return list(map(list, zip(*values, strict=True)))
-    if kinds == {dict} and set(map(len, values)) == {len(first.keys)}:
+    if kinds == {dict} and countOf(map(len, values), len(first.keys)) == len(values):
         with contextlib.suppress(KeyError):
             return [[value[key] for value in values] for key in first.keys]
     nodes = []
@@ -197,12 +198,10 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
 
 def _stack(values: list[Any], path: Path, memory: Memory) -> Any:
     kinds = set(map(type, values))
-    if kinds == {np.ndarray} and _are_tiny(values, memory):
-        # For these, checking each example's dtype would cost a third as much as the stacking.
-        with contextlib.suppress(ValueError):
-            stacked = np.array(values)
-            if stacked.dtype == values[0].dtype and leaves.is_numeric(stacked.dtype):
-                return stacked
+    if len(kinds) == 1:
+        stacked = _stack_alike(values, memory)
+        if stacked is not None:
+            return stacked
     if kinds == {type(None)}:
         return None
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
@@ -221,8 +220,28 @@ def _stack(values: list[Any], path: Path, memory: Memory) -> Any:
     return _stack_arrays(arrays, ragged.common_dtype(_name(path), arrays), memory)
 
 
+def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
+    """The usual case, in half of NumPy's time: small NumPy values of one dtype and shape."""
+    first = values[0]
+    count = len(values)
+    if isinstance(first, np.generic) and first.dtype.kind in "biufc":
+        return np.fromiter(values, first.dtype, count)
+    if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
+        return None
+    if not first.size or not _are_tiny(values, memory):
+        return None
+    if countOf(map(attrgetter("dtype"), values), first.dtype) < count:
+        return None
+    if countOf(map(attrgetter("shape"), values), first.shape) < count:
+        return None
+    try:
+        return np.ndarray((count, *first.shape), first.dtype, bytearray().join(values))
+    except (TypeError, ValueError):  # One is strided, or has a dtype with no buffer format.
+        return None
+
+
 def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
-    """Whether `np.array` is the best way to stack them."""
+    """Whether they are too small to gain from `memory`."""
     first = arrays[0]
     if first.nbytes >= _LARGE_ROW or buffers.buffer_of(first) is not None:
         return False

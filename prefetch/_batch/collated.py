@@ -15,7 +15,7 @@ _OBJECT_LEVELS = 2  # How far to look into objects of the user's own classes.
 
 def common_rows(batch: Batch) -> int | None:
     """The length of the first axis, if all the fields that have one agree on it."""
-    shapes = [_shape(field) for field in _fields(batch, leaves.is_column)]
+    shapes = [_shape(field) for field in _fields(batch, _is_field)]
     lengths = {shape[0] for shape in shapes if shape}
     return lengths.pop() if len(lengths) == 1 else None
 
@@ -24,12 +24,13 @@ def is_row_per_example(batch: Batch, count: int) -> bool:
     """Whether `count` examples lie along the first axis of every field, and along no other."""
 
     def could_be_rows(value: object) -> bool:
-        return leaves.is_column(value) or (isinstance(value, list | tuple) and len(value) == count)
+        return _is_field(value) or (isinstance(value, list | tuple) and len(value) == count)
 
     def has_plain_rows(field: Any) -> bool:
         shape = _shape(field)
         if isinstance(field, list | tuple):
-            return shape == (count,) and all(isinstance(each, _SCALARS) for each in field)
+            is_flat = _is_field(field) and all(isinstance(each, _SCALARS) for each in field)
+            return is_flat and shape == (count,)
         return shape[:1] == (count,) and count not in shape[1:] and not leaves.is_joined(field)
 
     fields = [field for field in _fields(batch, could_be_rows) if not _is_scalar(field)]
@@ -38,7 +39,7 @@ def is_row_per_example(batch: Batch, count: int) -> bool:
 
 def take_rows(batch: Batch, sources: Array) -> Batch:
     found: list[tuple[tree.Path, Any]] = []
-    build = tree.flatten(batch, leaves.is_column, found)
+    build = tree.flatten(batch, _is_field, found)
     return build(iter([_take(field, 0, sources) if _shape(field) else field for _, field in found]))
 
 
@@ -96,6 +97,12 @@ class Growth:
         sizes = list(zip(_shape(short), _shape(padded)))
         grown = [axis for axis, (before, after) in enumerate(sizes) if before != after]
         return grown if all(sizes[axis] == self._row_sizes for axis in grown) else []
+
+
+def _is_field(value: object) -> bool:
+    if type(value) is tuple:  # torch's collator gives strings in this form.
+        return bool(value) and all(isinstance(each, leaves.TEXT) for each in value)
+    return leaves.is_column(value)
 
 
 def _fields(batch: Batch, is_leaf: Callable[[Any], bool]) -> list[Any]:

@@ -64,7 +64,7 @@ def split(value: Any) -> Node | None:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         keys = list(map(Attribute, value._fields))
         return Node(keys, value, lambda new: type(value)(*new))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if _is_plain_dataclass(value):
         keys = [Attribute(field.name) for field in dataclasses.fields(value)]
         return Node(keys, [getattr(value, k) for k in keys], partial(_replace, value, keys))
     if isinstance(value, list | tuple):
@@ -153,6 +153,12 @@ def check_static(nodes: Sequence[Node], name: str, what: str) -> None:
                 f"{what} {i}, and a batch can hold only one value of each. Make that field an "
                 "ordinary one, or batch only examples that agree on it."
             )
+
+
+def _is_plain_dataclass(value: object) -> bool:
+    kind = type(value)
+    is_array = hasattr(kind, "__array__") and hasattr(kind, "shape")  # As zarr's are.
+    return dataclasses.is_dataclass(kind) and not is_array
 
 
 def _equal(one: object, other: object) -> bool:

@@ -82,6 +82,10 @@ def test_patching_leaves_jax_alone_and_checkpoints_outlive_donation():
     assert plain(restored["weights"]) == [2, 2] and restored["key"] == jax.random.key(2)
 
 
+def test_replicate_under_jit_equals_flaxs():
+    same(*(jax.jit(m.replicate)({"w": np.arange(3.0)}) for m in (prefetch, jax_utils)))
+
+
 def same(ours, theirs):
     chex.assert_trees_all_equal(ours, theirs, strict=True)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
@@ -89,7 +93,7 @@ def same(ours, theirs):
         assert not isinstance(a, jax.Array) or a.sharding.is_equivalent_to(b.sharding, a.ndim)
 
 
-@pytest.mark.parametrize("devices", [None, jax.devices()[2:4]])
+@pytest.mark.parametrize("devices", [None, jax.devices()[-2:]])
 def test_results_equal_flaxs(devices):
     tree = FrozenDict({"w": np.arange(6.0).reshape(2, 3), "more": (jnp.int8(1), 2, None)})
     copies = prefetch.replicate(tree, devices)

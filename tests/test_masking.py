@@ -1,0 +1,152 @@
+"""`pad_last` with the user's own collator: the mask describes the rows that come out."""
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from prefetch import Collate, Concat
+from prefetch._batch.masking import collate_padded
+from prefetch._batch.memory import ORDINARY
+from tests.support import plain
+
+
+def examples_of(lengths):
+    return [
+        {"id": i + 1, "t": [i + 1] * length, "name": f"n{i + 1}"}
+        for i, length in enumerate(lengths)
+    ]
+
+
+def ids_of(examples):
+    return np.array([example["id"] for example in examples])
+
+
+def by_length(examples):
+    examples.sort(key=lambda example: -len(example["t"]))
+    return examples
+
+
+def rows(examples):
+    return Collate({"t": "pad"})(examples)
+
+
+def time_major(examples):
+    return {"t": rows(examples)["t"].T}
+
+
+def with_pairs(examples):
+    ids = ids_of(examples)
+    return {"id": ids, "same": ids[:, None] == ids, "scale": np.ones(3)}
+
+
+def popping(examples):
+    return {"id": np.array([example.pop("id") for example in examples]), "scale": np.ones(3)}
+
+
+class Custom:
+    def __init__(self, examples):
+        self.id = ids_of(examples)
+
+
+# Each collator, and how to read the id of every row from its batch.
+COLLATORS = {
+    "rows": (rows, lambda b: b["id"]),
+    "names": (rows, lambda b: [int(name[1:]) for name in b["name"]]),
+    "time-major": (time_major, lambda b: b["t"][0]),
+    "pairs and a constant": (with_pairs, lambda b: b["id"]),
+    "changes its examples": (popping, lambda b: b["id"]),
+    "no arrays": (list, lambda b: [example["id"] for example in b[0]]),
+    "a list of arrays": (
+        lambda examples: {"each": [np.full((3, 2), e["id"]) for e in examples]},
+        lambda b: [array[0, 0] for array in b["each"]],
+    ),
+    "a tuple of text": (
+        lambda examples: (ids_of(examples), tuple(e["name"] for e in examples)),
+        lambda b: [int(name[1:]) for name in b[0][1]],
+    ),
+    "an object": (Custom, lambda b: b[0].id),
+}
+ORDERS = {"kept": list, "sorted": by_length, "reversed": lambda examples: examples[::-1]}
+
+
+def pad_last(collate, examples, size):
+    return collate_padded(collate, examples, np.arange(size) < len(examples), None, ORDINARY)
+
+
+def mask_of(batch):
+    return (batch["mask"] if isinstance(batch, dict) else batch[1]) > 0
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+@pytest.mark.parametrize(("collate", "read_ids"), COLLATORS.values(), ids=COLLATORS)
+@hypothesis.settings(max_examples=30)
+@hypothesis.given(st.lists(st.integers(0, 4), min_size=1, max_size=5))
+def test_the_real_rows_are_the_real_examples(order, collate, read_ids, lengths):
+    real = np.array(lengths) > 0
+    examples = examples_of([length for length in lengths if length] or [2])
+    expected = ids_of(order(list(examples))).tolist() if real.any() else []
+    batch = collate_padded(lambda given: collate(order(given)), examples, real, None, ORDINARY)
+    ids = np.array(read_ids(batch))
+    assert len(ids) == len(real) and ids[mask_of(batch)].tolist() == expected
+
+
+def test_a_row_wise_collator_is_called_once_and_gives_what_the_librarys_does():
+    calls = []
+    real = np.array([True, False, True, True, False])
+    examples = examples_of([1, 5, 2])
+    ours = collate_padded(Collate({"t": "pad"}), examples, real, None, ORDINARY)
+    theirs = collate_padded(lambda x: calls.append(x) or rows(x), examples, real, None, ORDINARY)
+    assert plain(theirs) == plain(ours) and len(calls) == 1
+
+
+@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("dropped", [{1}, {3}, {1, 2}, {1, 2, 3, 4}])
+def test_a_collator_that_drops_examples(count, dropped):
+    def collate(examples):
+        ids = np.array([e["id"] for e in examples if e["id"] not in dropped], int)
+        return {"x": np.repeat(ids[:, None], 4, axis=1)}
+
+    batch = pad_last(collate, examples_of([1] * count), 4)
+    assert batch["x"].shape == (4, 4)
+    assert batch["x"][mask_of(batch), 0].tolist() == sorted(set(range(1, count + 1)) - dropped)
+
+
+def joined(examples):
+    return {"t": np.concatenate([e["t"] for e in examples]), "id": ids_of(examples)}
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        joined,
+        lambda examples: Collate({"t": Concat([6, 16])})(examples),
+        lambda examples: Collate({"t": Concat(groups=2)})(examples),
+        lambda examples: {"id": ids_of(examples).reshape(2, 2)},
+        lambda examples: {"id": np.resize(ids_of(examples), 4)},
+        lambda examples: {
+            "id": ids_of(examples),
+            "labels": np.arange(len(examples)),
+            "k": np.ones(7),
+        },
+    ],
+)
+def test_a_collator_that_keeps_the_order_gets_the_filled_list(collate):
+    examples = examples_of([2, 1, 3])
+    batch = pad_last(collate, examples, 4)
+    assert plain(batch) == plain({**collate([*examples, examples[-1]]), "mask": [1, 1, 1, 0]})
+
+
+def test_what_cannot_be_masked_is_refused_or_warned_of():
+    def run(collate):
+        return pad_last(collate, examples_of([1, 2, 3]), 4)
+
+    with pytest.raises(ValueError, match="another order.*drop_last"):
+        run(lambda examples: joined(by_length(examples)))
+    rng = np.random.default_rng(0)
+    with pytest.warns(RuntimeWarning, match="keeps them in order"):
+        run(lambda examples: {key: x + rng.random() for key, x in joined(examples).items()})
+    with pytest.warns(RuntimeWarning, match="keeps them in order"):
+        run(lambda examples: ids_of(by_length(examples)).reshape(4))
+    with pytest.raises(ZeroDivisionError):
+        run(lambda examples: 1 / 0)
