@@ -7,12 +7,6 @@ from prefetch._batch.padding import pad_and_mask, unpad
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.sharding import shard, unshard
 from prefetch._compat.jaxline_patch import patch_jaxline
-from prefetch._compat.streams import (
-    double_buffer,
-    double_buffer_on_gpu,
-    prefetch_to_device,
-    py_prefetch,
-)
 from prefetch._compat.trees import (
     bcast_local_devices,
     get_first,
@@ -22,9 +16,15 @@ from prefetch._compat.trees import (
 )
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.placement import to_device
-from prefetch._loader import DataLoader
+from prefetch._loader.loader import DataLoader
 from prefetch._pipeline import Pipeline
-from prefetch._runtime.report import Report, StageReport
+from prefetch._report.report import Report, StageReport
+from prefetch._shortcuts import (
+    double_buffer,
+    double_buffer_on_gpu,
+    prefetch_to_device,
+    py_prefetch,
+)
 from prefetch._stream import Stream
 
 __version__ = "0.1.0"

@@ -7,12 +7,26 @@ from typing import Any
 MAX_WORKERS = 1024
 
 
-def integer(name: str, value: Any, least: int | None = 0) -> int:
+def integer(name: str, value: object, least: int | None = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if least is not None and int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
+
+
+def optional_integer(name: str, value: object, least: int = 0) -> int | None:
+    return None if value is None else integer(name, value, least)
+
+
+def optional_text(name: str, value: object) -> None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be a string, not {value!r}.")
+
+
+def one_of(name: str, value: object, *choices: str) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
 def integers(name: str, values: Any, least: int | None = 1) -> tuple[int, ...]:
@@ -23,22 +37,22 @@ def integers(name: str, values: Any, least: int | None = 1) -> tuple[int, ...]:
     return tuple(integer(name, value, least) for value in values)
 
 
-def seed(value: Any) -> int:
+def seed(value: object) -> int:
     return integer("seed", value, least=None)
 
 
-def workers(name: str, value: Any) -> int:
+def workers(name: str, value: object) -> int:
     if (count := integer(name, value)) > MAX_WORKERS:
         raise ValueError(f"{name} must be at most {MAX_WORKERS}, not {count}: each is a thread.")
     return count
 
 
-def function(name: str, value: Any, *, optional: bool = False) -> None:
+def function(name: str, value: object, *, optional: bool = False) -> None:
     if not callable(value) and not (optional and value is None):
         raise TypeError(f"{name} must be callable, not {type(value).__name__}.")
 
 
-def timeout(value: Any) -> float | None:
+def timeout(value: object) -> float | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

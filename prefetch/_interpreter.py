@@ -1,6 +1,9 @@
 """What the package asks of the interpreter itself, and why."""
 
+import contextlib
 import sys
+import traceback
+from types import FrameType, TracebackType
 from typing import Any
 
 
@@ -11,3 +14,31 @@ def is_shared(box: list[Any]) -> bool:
     """
     alone = [object()]
     return sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
+
+
+def is_held_here(lock: Any) -> bool:
+    """Whether this thread holds an `RLock`. Ctrl-C can land between taking it and noting that."""
+    return bool(lock._is_owned())
+
+
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def frames_of_threads(but_for: int) -> dict[int, FrameType]:
+    """The innermost frame of each, by its ident, to show where a stuck one is."""
+    frames = sys._current_frames()
+    del frames[but_for]  # A frame that holds itself keeps all its callers alive.
+    return frames
+
+
+def is_ours(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("prefetch._"))
+
+
+def clear_our_frames(trace: TracebackType | None) -> None:
+    """Drops the variables of our frames in a traceback, and leaves the user's for a debugger."""
+    for frame, _ in traceback.walk_tb(trace):
+        if is_ours(frame):
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()

@@ -1,31 +1,45 @@
 """`Pipeline`: checks arguments, and leaves the work to the stages."""
 
-import math
-import numbers
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
 from prefetch import _checks
 from prefetch._batch import padding
-from prefetch._batch.leaves import copy_arrays
-from prefetch._batch.sharding import Devices, device_count, shard
+from prefetch._batch.sharding import Devices, device_count
+from prefetch._batch.types import Array, Batch
+from prefetch._core.batcher import Batcher
+from prefetch._devices.hosts import Hosts
+from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Placement
-from prefetch._runtime.epochs import Epochs
-from prefetch._runtime.stage import Stage
-from prefetch._stages import batching, flow, maps, mixing, packing, shuffling, sources, sync
-from prefetch._state import Recipe
+from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._stages import (
+    batching,
+    caching,
+    chunking,
+    flow,
+    interleaving,
+    maps,
+    mixing,
+    packing,
+    placing,
+    shuffling,
+    sources,
+    splitting,
+    sync,
+    tokens,
+    zipping,
+)
+from prefetch._stages.sources import SourceOptions
 from prefetch._stream import Stream, known_length
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
-CollateFn = Callable[[list[Any]], Any]
 
-
-class Pipeline(Generic[T_co]):
+class Pipeline(Chain, Generic[T_co]):
     """A recipe for a stream of items. Each method returns a new pipeline.
 
     Examples:
@@ -41,23 +55,50 @@ class Pipeline(Generic[T_co]):
             called for each epoch, on the thread that reads from it.
         copy: Whether to copy each item's arrays before the source moves on, for a source that
             refills one array.
+        length: How many items a pass has, for `len()`. Any other number is an error.
+        own_state: Whether to resume through the `state_dict` and `load_state_dict`, or `get_state`
+            and `set_state`, of the source or its iterator, rather than by reading it again.
+        name: What reports and errors call the source.
     """
 
-    _stage: Stage
-    _epochs: Epochs
-
     def __init__(
-        self, source: Callable[[], Iterable[T_co]] | Iterable[T_co], *, copy: bool = False
+        self,
+        source: Callable[[], Iterable[T_co]] | Iterable[T_co],
+        *,
+        copy: bool = False,
+        length: int | None = None,
+        own_state: bool = False,
+        name: str | None = None,
     ) -> None:
+        _checks.optional_text("name", name)
+        options = SourceOptions(name, _checks.optional_integer("length", length), bool(own_state))
         if isinstance(source, Pipeline):  # Its own stages know how to resume it.
-            self._stage, self._epochs = source._stage, source._epochs
+            self._stage = sources.adopted(stage_of(source), options)
+            self._epochs = epochs_of(source)
         else:
-            self._stage, self._epochs = sources.source(source), Epochs()
+            self._stage = sources.source(source, options)
+            self._epochs = Epochs()
         if copy:
-            self._stage = maps.apply(self._stage, "copy", copy_arrays)
+            self._stage = sources.copied(self._stage)
+
+    @staticmethod
+    def per_epoch(fn: Callable[[int], Iterable[U]]) -> "Pipeline[U]":
+        """A pipeline whose source is `fn(epoch)`.
+
+        Examples:
+            >>> list(prefetch.Pipeline.per_epoch(lambda epoch: [epoch, epoch]).repeat(2))
+            [0, 0, 1, 1]
+        """
+        _checks.function("fn", fn)
+        return _pipeline(sources.source(fn, SourceOptions(takes_epoch=True)), Epochs())
 
     def map(
-        self, fn: Callable[[T_co], U], *, workers: int = 0, max_errors: int = 0
+        self,
+        fn: Callable[[T_co], U],
+        *,
+        workers: int = 0,
+        max_errors: int = 0,
+        name: str | None = None,
     ) -> "Pipeline[U]":
         """Applies `fn` to each item, always in order.
 
@@ -66,14 +107,21 @@ class Pipeline(Generic[T_co]):
             workers: Threads to run it on, up to 1,024, which read up to eight items ahead each.
             max_errors: How many items to skip, log and count when `fn` raises an `Exception`. The
                 count starts again with each run, each pass of a later `repeat`, and a resume.
+            name: What reports and errors call this stage.
         """
         _checks.function("fn", fn)
-        workers = _checks.workers("workers", workers)
+        _checks.optional_text("name", name)
+        execution = maps.on_workers(_checks.workers("workers", workers))
         max_errors = _checks.integer("max_errors", max_errors)
-        return self._with(maps.map_items(self._stage, fn, workers, max_errors))
+        return self._with(maps.map_items(self._stage, fn, execution, max_errors, name))
 
     def random_map(
-        self, fn: Callable[[T_co, np.random.Generator], U], *, seed: int = 0, workers: int = 0
+        self,
+        fn: Callable[[T_co, np.random.Generator], U],
+        *,
+        seed: int = 0,
+        workers: int = 0,
+        name: str | None = None,
     ) -> "Pipeline[U]":
         """Applies `fn(item, rng)` to each item, always in order.
 
@@ -81,13 +129,98 @@ class Pipeline(Generic[T_co]):
         this is. So the draws are the same for any `workers`, and no two stages share them.
         """
         _checks.function("fn", fn)
-        workers = _checks.workers("workers", workers)
-        return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), workers))
+        _checks.optional_text("name", name)
+        execution = maps.on_workers(_checks.workers("workers", workers))
+        return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), execution, name))
 
-    def filter(self, predicate: Callable[[T_co], object]) -> "Pipeline[T_co]":
+    def flat_map(
+        self,
+        fn: Callable[[T_co], Iterable[U]],
+        *,
+        workers: int = 0,
+        max_errors: int = 0,
+        name: str | None = None,
+    ) -> "Pipeline[U]":
+        """Gives the items of `fn(item)` for each item, always in order.
+
+        Examples:
+            >>> list(prefetch.Pipeline(["a b", "c"]).flat_map(str.split))
+            ['a', 'b', 'c']
+
+        Args:
+            fn: Returns an iterable or a `Pipeline`, which is closed when it ends or fails.
+            workers: Threads that read. As many inputs are opened ahead of the one in use.
+            max_errors: How many inputs may fail. The rest of each is skipped, logged and counted.
+            name: What reports and errors call this stage.
+        """
+        _checks.function("fn", fn)
+        _checks.optional_text("name", name)
+        stage = interleaving.interleave(
+            self._stage,
+            fn,
+            interleaving.Turns(cycle=1, block=1),
+            name=name or f"flat_map({name_of(fn)})",
+            workers=_checks.workers("workers", workers),
+            max_errors=_checks.integer("max_errors", max_errors),
+        )
+        return self._with(stage)
+
+    def interleave(
+        self,
+        open_fn: Callable[[T_co], Iterable[U]],
+        cycle: int = 4,
+        *,
+        block: int = 1,
+        workers: int = 0,
+    ) -> "Pipeline[U]":
+        """Keeps `cycle` inputs open, and takes `block` items from each in turn.
+
+        Examples:
+            >>> "".join(prefetch.Pipeline(["aaa", "b", "cc"]).interleave(list, 2))
+            'abaacc'
+
+        When an input has no more, the next takes its place and the turn passes on. A resume opens
+        only the inputs that were open.
+
+        Args:
+            open_fn: Takes an item, such as a path, and returns an iterable or a `Pipeline`.
+            cycle: How many inputs take turns.
+            block: How many items each gives in its turn.
+            workers: Threads that read the open inputs, and as many more that are opened ahead.
+                The order does not depend on them.
+        """
+        _checks.function("open_fn", open_fn)
+        cycle = _checks.integer("cycle", cycle, 1)
+        stage = interleaving.interleave(
+            self._stage,
+            open_fn,
+            interleaving.Turns(cycle, _checks.integer("block", block, 1)),
+            name=f"interleave({name_of(open_fn)})",
+            workers=_checks.workers("workers", workers),
+        )
+        return self._with(stage)
+
+    def filter(
+        self, predicate: Callable[[T_co], object], *, name: str | None = None
+    ) -> "Pipeline[T_co]":
         """Keeps the items for which `predicate` is true."""
         _checks.function("predicate", predicate)
-        return self._with(maps.keep(self._stage, predicate))
+        _checks.optional_text("name", name)
+        return self._with(maps.keep(self._stage, predicate, name))
+
+    def for_host(self, hosts: Hosts) -> "Pipeline[T_co]":
+        """This host's items: every `hosts.count`-th, from `hosts.index`.
+
+        Examples:
+            >>> list(prefetch.Pipeline(range(7)).for_host(prefetch.Hosts(1, 3)))
+            [1, 4]
+
+        From indexed data, also through `map`, the other hosts' items are never read. The hosts may
+        get different numbers of items, so end with `sync_hosts`.
+        """
+        if not isinstance(hosts, Hosts):
+            raise TypeError(f"hosts must be a prefetch.Hosts, not {hosts!r}.")
+        return self._with(splitting.for_host(self._stage, hosts))
 
     def take(self, n: int) -> "Pipeline[T_co]":
         """Ends after `n` items."""
@@ -95,8 +228,19 @@ class Pipeline(Generic[T_co]):
 
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
         """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends it."""
-        epochs = None if epochs is None else _checks.integer("epochs", epochs)
-        return self._with(flow.repeat(self._stage, epochs))
+        return self._with(flow.repeat(self._stage, _checks.optional_integer("epochs", epochs)))
+
+    def cache(self, *, max_bytes: int | None = None) -> "Pipeline[T_co]":
+        """Keeps in memory the first pass that runs to its end, and serves later ones from it.
+
+        Each item is a copy, so later stages may change it. Hold on to the result, since the cache
+        belongs to it and to the chains made from it.
+
+        Args:
+            max_bytes: A pass that needs more than this is an error.
+        """
+        max_bytes = _checks.optional_integer("max_bytes", max_bytes)
+        return self._with(caching.cache(self._stage, max_bytes))
 
     def shuffle(self, buffer_size: int, *, seed: int = 0) -> "Pipeline[T_co]":
         """Draws each item from a buffer of `buffer_size`, in a new order each epoch.
@@ -113,8 +257,8 @@ class Pipeline(Generic[T_co]):
         drop_last: bool = False,
         pad_last: bool = False,
         mask_key: Hashable = None,
-        collate_fn: CollateFn | None = None,
-    ) -> "Pipeline[Any]":
+        collate_fn: Callable[[list[T_co]], Batch] | None = None,
+    ) -> "Pipeline[Batch]":
         """Collates each `size` examples into a batch.
 
         Args:
@@ -125,8 +269,21 @@ class Pipeline(Generic[T_co]):
             mask_key: As in `pad_and_mask`.
             collate_fn: Takes a list of examples; `Collate()` by default.
         """
-        batcher = batching.Batcher(collate_fn, drop_last, pad_last, mask_key)
+        batcher = Batcher(collate_fn, drop_last, pad_last, mask_key)
         return self._with(batching.batch(self._stage, _checks.integer("size", size, 1), batcher))
+
+    def stack(self, n: int, *, drop_last: bool = False) -> "Pipeline[Batch]":
+        """Puts each `n` batches on a new leading axis, for gradient accumulation or `lax.scan`.
+
+        Examples:
+            >>> batches = prefetch.DataLoader([{"x": i} for i in range(5)], 2, pad_last=True)
+            >>> [stacked["mask"].tolist() for stacked in batches.stack(2)]
+            [[[1.0, 1.0], [1.0, 1.0]], [[1.0, 0.0], [0.0, 0.0]]]
+
+        A short last group is filled with fully masked batches. If the batches have no mask that is
+        an error, unless `drop_last` leaves it out.
+        """
+        return self._with(batching.stack(self._stage, _checks.integer("n", n, 1), bool(drop_last)))
 
     def bucket(
         self,
@@ -134,11 +291,11 @@ class Pipeline(Generic[T_co]):
         sizes: Sequence[int],
         batch_size: int | Sequence[int],
         *,
-        collate_fn: CollateFn | None = None,
+        collate_fn: Callable[[list[T_co]], Batch] | None = None,
         drop_last: bool = False,
         pad_last: bool = False,
         mask_key: Hashable = None,
-    ) -> "Pipeline[Any]":
+    ) -> "Pipeline[Batch]":
         """Batches examples of like length: those that fall in the same one of `sizes`.
 
         Examples:
@@ -158,22 +315,23 @@ class Pipeline(Generic[T_co]):
             mask_key: As in `pad_and_mask`.
         """
         _checks.function("length_fn", length_fn)
-        limits, counts = (
-            _checks.integers("sizes", sizes),
-            _checks.integers("batch_size", batch_size),
-        )
+        limits = _checks.integers("sizes", sizes)
         if list(limits) != sorted(set(limits)):
             raise ValueError(f"sizes must increase, but are {list(limits)}.")
-        counts = counts if isinstance(batch_size, Iterable) else counts * len(limits)
+        counts = _checks.integers("batch_size", batch_size)
+        if not isinstance(batch_size, Iterable):
+            counts *= len(limits)
         if len(counts) != len(limits):
             raise ValueError(
                 f"There are {len(counts)} batch sizes for {len(limits)} sizes. "
                 "Pass one number, or one for each size."
             )
-        batcher = batching.Batcher(collate_fn, drop_last, pad_last, mask_key)
+        batcher = Batcher(collate_fn, drop_last, pad_last, mask_key)
         return self._with(batching.bucket(self._stage, length_fn, limits, counts, batcher))
 
-    def pack(self, length: int) -> "Pipeline[dict[str, Any]]":
+    def pack(
+        self, length: int, *, overflow: packing.Overflow = "error", fill: tokens.Fill = 0
+    ) -> "Pipeline[dict[str, Array]]":
         """Packs mappings of 1-D arrays, each whole, into rows of `length`.
 
         Examples:
@@ -181,56 +339,98 @@ class Pipeline(Generic[T_co]):
             >>> {key: value.tolist() for key, value in row.items()}
             {'x': [7, 8, 9, 0], 'x_segment_ids': [1, 1, 2, 0], 'x_positions': [0, 1, 0, 0]}
 
-        An example has the same segment id in all its fields. One that is longer than `length` is
-        an error. An empty one takes no room and no id, and is counted as a skip in `report()`.
+        An example has the same segment id in all its fields, and a scalar field is repeated for
+        each token. An empty example takes no room and no id, and `report()` counts it as a skip.
+
+        Args:
+            length: Tokens in a row.
+            overflow: For a longer example: an `"error"`, `"split"` into pieces that are packed as
+                examples of their own, or `"truncate"`.
+            fill: The value of the padding, or one for each key, with 0 for those left out.
         """
-        return self._with(packing.pack(self._stage, _checks.integer("length", length, 1)))
+        length = _checks.integer("length", length, 1)
+        _checks.one_of("overflow", overflow, "error", "split", "truncate")
+        tokens.check_fill(fill)
+        return self._with(packing.pack(self._stage, length, overflow, fill))
+
+    def chunk(
+        self, length: int, *, fill: tokens.Fill = 0, drop_last: bool = False
+    ) -> "Pipeline[dict[str, Array]]":
+        """Joins mappings of 1-D arrays end to end, and cuts rows of `length`, with `pack`'s fields.
+
+        Examples:
+            >>> rows = prefetch.Pipeline([{"x": [7, 8]}, {"x": [1, 2, 3]}]).chunk(3)
+            >>> [[value.tolist() for value in row.values()] for row in rows]
+            [[[7, 8, 1], [1, 1, 2], [0, 1, 0]], [[2, 3, 0], [1, 1, 0], [0, 1, 0]]]
+
+        After a cut, the rest of an example is segment 1 of the next row, and its positions start
+        again from 0.
+
+        Args:
+            length: Tokens in a row.
+            fill: As in `pack`. Only the last row is padded.
+            drop_last: Whether to leave out a last row that is not full.
+        """
+        length = _checks.integer("length", length, 1)
+        tokens.check_fill(fill)
+        return self._with(chunking.chunk(self._stage, length, fill, bool(drop_last)))
 
     @staticmethod
     def mix(
         pipelines: Sequence["Pipeline[U]"],
-        weights: Sequence[float] | None = None,
+        weights: Sequence[float] | mixing.Schedule | None = None,
         *,
         seed: int = 0,
-        stop: Literal["first", "all"] = "first",
+        stop: mixing.Stop = "first",
     ) -> "Pipeline[U]":
         """Draws each item from one of `pipelines`, at random. The result counts its own epochs.
 
         Args:
             pipelines: The inputs.
             weights: Their relative chances; equal by default. One with weight 0 is never read.
+                A schedule is a function that gives them from the number of items drawn so far in
+                this pass. They may change on resume.
             seed: Sets the draws, with the epoch.
             stop: Whether to end when a draw finds the `"first"` input empty, or `"all"` of them.
         """
-        if isinstance(pipelines, Pipeline) or not (inputs := [Pipeline(p) for p in pipelines]):
-            raise ValueError("mix needs a list of one or more pipelines.")
-        given = [1.0] * len(inputs) if weights is None else list(weights)
-        if len(given) != len(inputs):
-            raise ValueError(f"mix has {len(given)} weights for {len(inputs)} pipelines.")
-        valid = all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in given)
-        if not valid or not any(given):
-            raise ValueError(
-                f"weights must be finite, not negative and not all 0, but are {given}."
-            )
-        if stop not in ("first", "all"):
-            raise ValueError(f"stop must be 'first' or 'all', not {stop!r}.")
-        stages = [each._stage for each in inputs]
-        stage = mixing.mix(stages, [float(w) for w in given], _checks.seed(seed), stop)
-        return _from(stage, Epochs(strict=any(each._epochs.strict for each in inputs)))
+        inputs, epochs = _inputs("mix", pipelines)
+        _checks.one_of("stop", stop, "first", "all")
+        if weights is None:
+            weights = [1.0] * len(inputs)
+        if callable(weights):
+            return _pipeline(mixing.mix(inputs, weights, _checks.seed(seed), stop), epochs)
+        shares = mixing.shares_of(weights, len(inputs))
+        return _pipeline(mixing.mix(inputs, shares, _checks.seed(seed), stop), epochs)
+
+    @staticmethod
+    def zip(
+        pipelines: Sequence["Pipeline[Any]"], *, strict: bool = True
+    ) -> "Pipeline[tuple[Any, ...]]":
+        """Gives a tuple with one item from each of `pipelines`. The result counts its own epochs.
+
+        Examples:
+            >>> list(prefetch.Pipeline.zip([prefetch.Pipeline("ab"), prefetch.Pipeline([1, 2])]))
+            [('a', 1), ('b', 2)]
+
+        Args:
+            pipelines: The inputs. Each keeps its own epoch and position.
+            strict: Whether unequal lengths are an error. If not, it ends with the shortest.
+        """
+        inputs, epochs = _inputs("zip", pipelines)
+        return _pipeline(zipping.zipped(inputs, bool(strict)), epochs)
 
     def pad_and_mask(
         self, batch_size: int, *, mask_key: Hashable = None, fill: padding.Fill = 0
-    ) -> "Pipeline[Any]":
+    ) -> "Pipeline[Batch]":
         """Applies `prefetch.pad_and_mask` to each batch."""
         size = _checks.integer("batch_size", batch_size, 1)
         padding.check_fill(fill)
-        pad = partial(padding.pad_and_mask, batch_size=size, mask_key=mask_key, fill=fill)
-        return self._with(maps.apply(self._stage, "pad_and_mask", pad, masks=(mask_key,)))
+        return self._with(placing.pad_and_mask(self._stage, size, mask_key, fill))
 
-    def shard(self, devices: Devices = None) -> "Pipeline[Any]":
-        """Applies `prefetch.shard` to each batch."""
+    def shard(self, devices: Devices = None, *, axis: int = 0) -> "Pipeline[Batch]":
+        """Applies `prefetch.shard` to each batch. After `stack`, pass `axis=1`."""
         count = None if devices is None else device_count(devices)
-        return self._with(maps.apply(self._stage, "shard", partial(shard, devices=count)))
+        return self._with(placing.shard(self._stage, count, _checks.integer("axis", axis)))
 
     def prefetch(self, size: int = 5, *, timeout: float | None = None) -> "Pipeline[T_co]":
         """Runs everything before it on a background thread.
@@ -239,16 +439,18 @@ class Pipeline(Generic[T_co]):
             size: The most items to read ahead, the one being made included.
             timeout: Seconds to wait for an item before raising `TimeoutError`.
         """
-        return self._buffered(_checks.integer("size", size, 1), timeout)
+        return buffered(self, "prefetch", _checks.integer("size", size, 1), timeout)
 
     def prefetch_to_device(
         self,
         size: int = 2,
         devices: Devices = None,
         *,
-        sharding: Any = None,
+        sharding: object = None,
         timeout: float | None = None,
-    ) -> "Pipeline[Any]":
+        copy: bool = True,
+        batch_axis: int | None = None,
+    ) -> "Pipeline[Batch]":
         """Runs everything before it, and `prefetch.to_device`, on a background thread.
 
         Args:
@@ -257,48 +459,54 @@ class Pipeline(Generic[T_co]):
             sharding: As in `to_device`. A `PartitionSpec` is on the mesh that is set when the
                 stream is made or, if none is, on the one that is set now.
             timeout: Seconds to wait for a batch before raising `TimeoutError`.
+            copy: False promises that nothing ever changes a batch once it has been handed over,
+                and skips the private copy.
+            batch_axis: The axis along which hosts hold different rows: 0, or 1 after `stack`.
         """
-        return self._placed(size, Placement(devices, sharding), timeout)
+        return placed(
+            self,
+            size,
+            devices=devices,
+            axis_name=PMAP_AXIS,
+            sharding=sharding,
+            timeout=timeout,
+            copy=copy,
+            batch_axis=batch_axis,
+        )
 
     def sync_hosts(self, on_end: Literal["pad", "stop"] = "pad") -> "Pipeline[T_co]":
         """Makes all hosts take the same number of steps. It must come after every buffer.
 
-        Each step costs one small collective, on the caller's thread. If one host's input fails,
-        has no batch at all or differs in shape, every host gets an error.
+        Each step costs one small collective, on the caller's thread. If one host's input fails
+        or differs in shape, every host gets an error.
 
         Args:
-            on_end: `"pad"` gives a host that has finished fully masked batches. `"stop"` ends
-                all hosts with the shortest.
+            on_end: `"pad"` gives fully masked batches to a host that has finished, or has no data.
+                `"stop"` ends all hosts with the shortest.
         """
-        if on_end not in ("pad", "stop"):
-            raise ValueError(f"on_end must be 'pad' or 'stop', not {on_end!r}.")
+        _checks.one_of("on_end", on_end, "pad", "stop")
         return self._with(sync.sync_hosts(self._stage, on_end))
 
     def iterate(
-        self, state: Mapping[str, Any] | None = None, *, epoch: int | None = None
+        self, state: Mapping[str, Any] | str | bytes | None = None, *, epoch: int | None = None
     ) -> Stream[T_co]:
         """Makes a run: of the next epoch, of `epoch`, or from a saved `state` on.
 
-        Later runs follow on from this one.
+        A state may also be given as its JSON text. Later runs follow on from this one.
 
         Raises:
             ValueError: If `state` is damaged, from another recipe or from a newer format.
         """
         if state is not None and epoch is not None:
             raise ValueError("Pass a state or an epoch, not both: a state holds its epoch.")
-        for stage in self._stage.walk():
-            stage.check()
-        recipe = Recipe(self._stage)
-        start = None if epoch is None else (_checks.integer("epoch", epoch),)
-        position = self._epochs.begin(start if state is None else recipe.load(state))
-        return Stream(self._stage, position, recipe)
+        return Stream(self._stage, self._epochs, state, _checks.optional_integer("epoch", epoch))
 
     def __iter__(self) -> Stream[T_co]:
         return self.iterate()
 
     def __len__(self) -> int:
         """The number of items in one run, where that is known."""
-        return known_length(self._stage.length())
+        return known_length(self._stage.output.length())
 
     def __bool__(self) -> bool:
         return True
@@ -306,26 +514,53 @@ class Pipeline(Generic[T_co]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._stage}>"
 
-    def _with(self, stage: Stage) -> "Pipeline[Any]":
-        return _from(stage, self._epochs)
-
-    def _buffered(
-        self, size: int, timeout: Any, name: str = "prefetch", thread_name: str | None = None
-    ) -> "Pipeline[T_co]":
-        stage = flow.buffer(self._stage, name, size, _checks.timeout(timeout), thread_name)
-        return self._with(stage)
-
-    def _placed(self, size: int, placement: Placement, timeout: Any) -> "Pipeline[Any]":
-        size = _checks.integer("size", size)
-        placed = self._with(maps.place(self._stage, placement, size))
-        if size:
-            return placed._buffered(size, timeout, "prefetch_to_device")
-        if timeout is not None:
-            raise ValueError("A timeout needs a thread to wait for. Use a size of 1 or more.")
-        return placed
+    def _with(self, stage: Stage[U]) -> "Pipeline[U]":
+        return _pipeline(stage, self._epochs)
 
 
-def _from(stage: Stage, epochs: Epochs) -> Pipeline[Any]:
-    pipeline: Pipeline[Any] = object.__new__(Pipeline)
-    pipeline._stage, pipeline._epochs = stage, epochs
+def buffered(
+    upstream: Pipeline[U], name: str, size: int, timeout: object, thread_name: str | None = None
+) -> Pipeline[U]:
+    stage = flow.buffer(stage_of(upstream), name, size, _checks.timeout(timeout), thread_name)
+    return _pipeline(stage, epochs_of(upstream))
+
+
+def placed(
+    upstream: Pipeline[Batch],
+    size: int,
+    *,
+    devices: Devices,
+    axis_name: str,
+    sharding: object,
+    timeout: object,
+    copy: bool,
+    batch_axis: int | None,
+) -> Pipeline[Batch]:
+    size = _checks.integer("size", size)
+    last = stage_of(upstream)
+    if batch_axis is None:
+        batch_axis = last.output.batch_axis
+    placement = Placement(
+        devices, sharding, axis_name, batch_axis=batch_axis, share=last.output.share
+    )
+    on_demand = _pipeline(placing.place(last, placement, size, copy), epochs_of(upstream))
+    if size:
+        return buffered(on_demand, "prefetch_to_device", size, timeout)
+    if timeout is not None:
+        raise ValueError("A timeout needs a thread to wait for. Use a size of 1 or more.")
+    return on_demand
+
+
+def _inputs(name: str, pipelines: Sequence[Pipeline[U]]) -> tuple[list[Stage[U]], Epochs]:
+    """The last stage of each, and a count of epochs for what is made of them."""
+    given = [] if isinstance(pipelines, Pipeline) else [Pipeline(each) for each in pipelines]
+    if not given:
+        raise ValueError(f"{name} needs a list of one or more pipelines.")
+    inputs = [(stage_of(each), epochs_of(each)) for each in given]
+    return [stage for stage, _ in inputs], Epochs(inputs=inputs)
+
+
+def _pipeline(stage: Stage[U], epochs: Epochs) -> Pipeline[U]:
+    pipeline: Pipeline[U] = object.__new__(Pipeline)
+    assemble(pipeline, stage, epochs)
     return pipeline

@@ -1,14 +1,23 @@
 """`Stream`: one run of a pipeline."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from prefetch._runtime.epochs import Position
-from prefetch._runtime.reader import Reader, T_co
-from prefetch._runtime.stage import ENDLESS, Stage
-from prefetch._state import Recipe
+from prefetch._core.cursor import epoch_of, is_start, start_of
+from prefetch._core.traits import ENDLESS, unknown_length
+from prefetch._report.figures import Reporter
+from prefetch._report.report import Report
+from prefetch._runtime.epochs import Epochs
+from prefetch._runtime.reader import Reader, ReaderHandle
+from prefetch._runtime.run import Run
+from prefetch._runtime.scope import Place, Scope
+from prefetch._runtime.stage import Layout, Stage
+from prefetch._state.recipe import Recipe
+
+T_co = TypeVar("T_co", covariant=True)
 
 
-class Stream(Reader[T_co]):
+class Stream(ReaderHandle, Generic[T_co]):
     """One run of a `Pipeline`: an iterator that owns the threads and knows its position.
 
     Examples:
@@ -22,10 +31,51 @@ class Stream(Reader[T_co]):
     raises its error again on each `next()`.
     """
 
-    def __init__(self, stage: Stage, position: Position, recipe: Recipe) -> None:
-        super().__init__(stage, position)
-        self._recipe, self._description = recipe, str(stage)
-        self._length = stage.length() if len(position.cursor) == 1 else None
+    _reader: Reader[T_co]
+
+    def __init__(self, last: Stage[T_co], epochs: Epochs, state: object, epoch: int | None) -> None:
+        for stage in last.walk():
+            if stage.check is not None:
+                stage.check()
+        run = Run()
+        layout = Layout(last, run, Place())
+        self._recipe = Recipe(layout, run)
+        cursor = None if epoch is None else start_of(epoch)
+        if state is not None:
+            cursor = self._recipe.load(state, layout)
+        start = epochs.begin(last, cursor)
+        run.epoch_named = start.named
+        for stage, node in layout.nodes:
+            if stage in start.shifts:
+                run.shifts[node.label] = start.shifts[stage]
+        output = dataclasses.replace(last.output, length=unknown_length)
+        self._reader = Reader(Scope(run, layout.root), start.position, output)
+        self._reporter = Reporter(self._reader.stopwatch)
+        self._description = str(last)
+        self._length = last.output.length() if is_start(start.position.cursor) else None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T_co:
+        return self._reader.take()
+
+    def peek(self) -> T_co:
+        """Returns the next item without consuming it, or raises what `next()` would."""
+        return self._reader.peek()
+
+    def start(self) -> Self:
+        """Begins to fill the buffers now, say during compilation. Returns the stream."""
+        self._reader.start()
+        return self
+
+    def close(self) -> None:
+        """Stops the threads and lets go of the source. After this, `next()` ends.
+
+        It is safe twice and from any thread, and returns within 2 seconds even if the source is
+        stuck. A source that you still hold stays usable, less what was read ahead.
+        """
+        self._reader.close()
 
     def state(self) -> dict[str, Any]:
         """The position after the last item handed out, as a small dict that is safe in JSON.
@@ -42,25 +92,55 @@ class Stream(Reader[T_co]):
         Raises:
             ValueError: If the stream cannot be resumed, as when its source is a one-shot iterator.
         """
-        return self._recipe.save(self._position.resume_at(), self._scope.notes.get("unresumable"))
+        return self._recipe.save(self._reader.position)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last item handed out, or before the first, the one that it starts in.
+
+        An item that draws on several epochs, such as a batch after `repeat`, has the latest.
+        """
+        return epoch_of(self._reader.position.cursor)
+
+    def report(self, since: Report | None = None) -> Report:
+        """Says where the time has gone. Safe at any time, from any thread.
+
+        Args:
+            since: An earlier report of this stream, to cover only the time since it was made.
+        """
+        return self._reporter.report(since)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __len__(self) -> int:
         """The number of items left, where that is known."""
         length = known_length(self._length)
-        return 0 if self._closed or self._exhausted else max(0, length - self._delivered)
+        if self._reader.closed or self._reader.exhausted:
+            return 0
+        return max(0, length - self._reader.delivered)
 
     def __bool__(self) -> bool:
         return True
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "A Stream owns threads, so it cannot be copied or pickled. Save stream.state(), and "
+            "make a second one with pipeline.iterate(state)."
+        )
+
     def __repr__(self) -> str:
-        status = "running" if self._process else "not started"
-        if self._closed or self._exhausted or self._error is not None:
-            status = "closed" if self._closed else "ended" if self._exhausted else "failed"
-        return f"<Stream {self._description}: {status}, {self._delivered} delivered>"
+        reader = self._reader
+        return f"<Stream {self._description}: {reader.status}, {reader.delivered} delivered>"
 
 
 def known_length(length: float | None) -> int:
     # A TypeError, which `list` and tqdm take to mean "no length".
-    if length is None or length == ENDLESS:
-        raise TypeError(f"There is no len(): the length is {'endless' if length else 'not known'}.")
+    if length is None:
+        raise TypeError("There is no len(): the length is not known.")
+    if length == ENDLESS:
+        raise TypeError("There is no len(): the length is endless.")
     return int(length)

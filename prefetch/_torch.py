@@ -37,5 +37,48 @@ def dense_clone(tensor: Any, dtype: str) -> Any:
     return plain.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
 
 
+def is_loaded() -> bool:
+    return "torch" in sys.modules
+
+
+def is_from_torch(thing: object) -> bool:
+    """Whether its class comes from torch, whose iterables may rewind and return one iterator."""
+    return any(kind.__module__.startswith("torch.") for kind in type(thing).__mro__)
+
+
+def is_iterable_dataset(dataset: object) -> bool:
+    """torch's inherits a `__getitem__` that only raises, and Hugging Face's picks a column."""
+    return any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
+
+
+def parts_of(thing: object) -> list[object]:
+    """The samplers and the dataset within one of torch's loaders or batch samplers."""
+    if not is_from_torch(thing):
+        return []
+    names = ["batch_sampler", "sampler"]
+    if hasattr(thing, "batch_sampler"):
+        names.append("dataset")
+    parts = [part for name in names if (part := getattr(thing, name, None)) is not None]
+    return parts + [inner for part in parts for inner in parts_of(part)]
+
+
+def random_sampler_in(thing: object) -> object | None:
+    """One of torch's that draws from a generator: `thing` itself, or a part of it."""
+    while is_from_torch(thing):
+        if hasattr(thing, "generator") and not hasattr(thing, "sampler"):
+            return thing
+        inner = getattr(thing, "batch_sampler", None)
+        thing = getattr(thing, "sampler", None) if inner is None else inner
+    return None
+
+
+def innermost_dataset(dataset: Any) -> object:
+    """The dataset that a `Subset` reads."""
+    subset: Any = getattr(sys.modules.get("torch.utils.data"), "Subset", ())
+    while isinstance(dataset, subset):
+        dataset = dataset.dataset
+    return dataset
+
+
 def _is_any_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

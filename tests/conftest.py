@@ -43,7 +43,7 @@ def _no_thread_outlives_its_test():
     try:
         support.assert_threads_end()
     finally:
-        threads._stop_all()  # Or one test's leftovers would fail, and slow, all that follow.
+        threads.stop_all()  # Or one test's leftovers would fail, and slow, all that follow.
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import json
-import linecache
 import os
 import pathlib
 import subprocess
@@ -16,6 +15,8 @@ import jax
 import numpy as np
 
 from prefetch._runtime import threads
+from prefetch._runtime.reader import reader_of
+from prefetch._runtime.wakeup import Awaited, awaited_by
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEVICES = jax.device_count()
@@ -87,26 +88,26 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
-def is_in(thread, function):
-    frame = sys._current_frames().get(thread.ident)
-    return frame is not None and frame.f_code.co_name == function
+def is_waiting_for_an_item(thread):
+    return awaited_by(thread) is Awaited.ITEM
+
+
+def is_waiting_for_its_turn(thread):
+    return awaited_by(thread) is Awaited.TURN
 
 
 def wait_until_resting():
-    """Until a producer has found its buffer full. Earlier in `_rest`, it could still see room."""
+    """Until a producer has found its buffer full."""
+    wait_until(lambda: Awaited.SPACE in map(awaited_by, our_threads()))
 
-    def resting(thread):
-        frame = sys._current_frames().get(thread.ident)
-        if frame is None or frame.f_code.co_name != "_rest":
-            return False
-        return "_room.get()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
 
-    wait_until(lambda: any(map(resting, our_threads())))
+def buffer_of(stream):
+    return reader_of(stream).front
 
 
 def wait_until_full(stream):
     """Until the last buffer is full, so that its thread can do no more."""
-    wait_until(lambda: len(stream._front.items) == stream._front._size)
+    wait_until(lambda: len(buffer_of(stream).items) == buffer_of(stream).size)
     wait_until_resting()
 
 
@@ -159,8 +160,3 @@ def python(*arguments, devices=DEVICES, check=True, cwd=ROOT):
 
 def script(code, **options):
     return python("-c", textwrap.dedent(code), **options)
-
-
-def is_waiting_for_an_item(thread):
-    frame = sys._current_frames().get(thread.ident)
-    return frame is not None and frame.f_code.co_qualname == "Channel.wait"

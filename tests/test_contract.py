@@ -262,7 +262,7 @@ def test_the_source_runs_in_the_context_of_the_streams_making(build, w):
 
 @chains
 def test_close_does_not_hang_on_a_stuck_source(build, gate, monkeypatch):
-    monkeypatch.setattr("prefetch._runtime.reader._CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr("prefetch._runtime.reader.CLOSE_SECONDS", 0.01)
     source = Tracked(N, make=lambda i: gate.block(i) if i == 1 else i)
     stream = iter(build(source, 2))
     reader = threading.Thread(target=list, args=(stream,))

@@ -73,8 +73,17 @@ def describe(name, thing):
     return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
 
 
+def test_every_released_call_still_works():
+    """A signature may gain optional arguments at its end. Nothing else in it may change."""
+    current = {name: describe(name, thing) for name, thing in public()}
+    for released in (support.ROOT / "tests" / "public_api_released.txt").read_text().splitlines():
+        now = current[released.partition("(")[0]]
+        assert now.startswith(released.removesuffix(")"))
+        added = now[len(released) - 1 :].removesuffix(")").split(", ")[1:]
+        assert all("=" in argument or argument == "*" for argument in added)
+
+
 def test_the_public_names_and_signatures_are_pinned():
-    """A line of public_api.txt may gain an optional argument. None may go."""
     pinned = (support.ROOT / "tests" / "public_api.txt").read_text().splitlines()
     assert [describe(name, thing) for name, thing in public()] == pinned
     assert sorted(name for name in vars(prefetch) if name[0] != "_") == sorted(prefetch.__all__)

@@ -16,7 +16,10 @@ import pytest
 
 import prefetch
 from prefetch import DataLoader, Pipeline, prefetch_to_device, py_prefetch
-from prefetch._runtime.scope import Scope
+from prefetch._runtime.epochs import stage_of
+from prefetch._runtime.run import Run
+from prefetch._runtime.scope import Place, Scope
+from prefetch._runtime.stage import Layout
 from tests import support
 from tests.support import DEVICES, Boom, Tracked, read
 
@@ -232,7 +235,7 @@ def test_a_new_stream_waits_for_a_dropped_one_to_leave_the_generator(gate):
     del first  # This returns though the thread is stuck.
     second = py_prefetch(generator, thread_name="second").start()
     (thread,) = [thread for thread in support.our_threads() if thread.name == "second"]
-    support.wait_until(lambda: support.is_in(thread, "_in_turn"))
+    support.wait_until(lambda: support.is_waiting_for_its_turn(thread))
     gate.open()
     assert list(second) == [2, 3]
 
@@ -381,7 +384,7 @@ def test_ctrl_c_at_any_moment_loses_nothing():
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
     assert got == list(range(len(got)))
-    assert stream.state()["position"] == [len(got)]
+    assert stream.state()["position"][0] == len(got)
     other = threading.Thread(target=stream.peek, daemon=True)  # No lock was left held.
     other.start()
     other.join(support.LIMIT)
@@ -389,7 +392,7 @@ def test_ctrl_c_at_any_moment_loses_nothing():
 
 
 def test_a_signal_handler_may_save_and_close_during_a_wait(gate, monkeypatch):
-    monkeypatch.setattr("prefetch._runtime.reader._CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr("prefetch._runtime.reader.CLOSE_SECONDS", 0.01)
     stream, states = py_prefetch(Tracked(4, make=lambda i: gate.block(i) if i else i)), []
     next(stream)
     before = signal.signal(
@@ -461,14 +464,14 @@ def test_dropping_after_a_timeout_needs_no_cycle_collector(build, gate):
 def test_a_timeout_is_not_kept_for_a_later_wait(gate, monkeypatch):
     def item_arrives(*_):
         gate.open()
-        support.wait_until(lambda: stream._front.items)
+        support.wait_until(lambda: support.buffer_of(stream).items)
         return ""
 
     monkeypatch.setattr("prefetch._runtime.threads.stacks", item_arrives)
     stream = py_prefetch(Tracked(1, make=gate.block), timeout=0.01)
     with pytest.raises(TimeoutError):
         next(stream)
-    assert next(stream) == 0 and not stream._front._stalls
+    assert next(stream) == 0 and not support.buffer_of(stream)._stalls
 
 
 def test_a_new_pass_waits_for_a_cancelled_one_to_leave_the_source(gate):
@@ -486,13 +489,13 @@ def test_a_new_pass_waits_for_a_cancelled_one_to_leave_the_source(gate):
     del first
     second = py_prefetch(dataset, thread_name="second").start()
     (thread,) = [thread for thread in support.our_threads() if thread.name == "second"]
-    support.wait_until(lambda: support.is_in(thread, "wait"))
+    support.wait_until(lambda: support.is_waiting_for_its_turn(thread))
     gate.open()
     assert list(second) == [1, 2, 3]
 
 
 def test_a_pass_that_is_stuck_for_good_does_not_block_the_next(gate, monkeypatch):
-    monkeypatch.setattr("prefetch._runtime.sharing._OVERLAP_SECONDS", 0.01)
+    monkeypatch.setattr("prefetch._runtime.sharing.OVERLAP_SECONDS", 0.01)
     passes = iter([gate.block, lambda: [1]])
     pipeline = Pipeline(lambda: next(passes)() or []).prefetch()
     first = iter(pipeline).start()
@@ -549,7 +552,8 @@ def test_a_source_that_reads_its_own_stream_gets_an_error():
 def test_a_finaliser_leaves_closing_to_the_thread_that_reads():
     """On free-threaded Python it runs on the thread that opened the stage, at any moment."""
     source = Tracked(5)
-    scope = Scope(Pipeline(source).take(3)._stage)
+    run = Run()
+    scope = Scope(run, Layout(stage_of(Pipeline(source)), run, Place()).root)
     pairs = scope.open((0,))
     next(pairs)
     del pairs

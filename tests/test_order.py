@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from prefetch import ArrayDataset, Collate, Concat, DataLoader, Hosts, Pad, Pipeline
+from prefetch._core import draws
 from prefetch._devices.hosts import part
-from prefetch._stages import draws
 from tests.support import read, via_json
 
 
@@ -133,7 +133,7 @@ def test_1024_hosts_and_a_billion_examples(monkeypatch):
 
     batches, works = zip(*(first_batch(index, 1024) for index in range(1024)))
     assert all(each == first_batch(1, 2)[1] for each in works[::100])
-    assert works[0]["reads"] == share
+    assert works[0]["reads"] == share + 1  # And the one record that sets the layout.
     whole = next(iter(DataLoader(range(n), share * 1024, True))).tolist()
     assert list(itertools.chain(*batches)) == whole and len(set(whole)) == share * 1024
 

@@ -8,9 +8,14 @@ import threading
 import jax
 import pytest
 
-from prefetch import DataLoader, Pipeline, py_prefetch
-from prefetch._runtime import report
-from prefetch._runtime.meter import Meter
+from prefetch import DataLoader, Pipeline, _interpreter, py_prefetch
+from prefetch._report import advice as advising
+from prefetch._report import figures
+from prefetch._runtime.epochs import stage_of
+from prefetch._runtime.reader import reader_of
+from prefetch._runtime.run import Run
+from prefetch._runtime.scope import Place
+from prefetch._runtime.stage import Layout
 from tests import support
 from tests.support import Tracked, read
 
@@ -38,9 +43,10 @@ def judge(pipeline, own, *, step=0.0, waited=1.0, cpu=0.0, items=None):
         meter.seconds = 0 if meter.buffer else below + seconds
         return meter.seconds
 
-    meter = Meter(pipeline._stage)
+    (meter,) = Layout(stage_of(pipeline), Run(), Place()).root.meter.inputs
     fill_in(meter)
-    return report.build(meter, waited, waited + step)
+    counts = {each: each.counts() for each in meter.walk()}
+    return figures.build(meter, figures.Period({}, {}, counts, waited, waited + step))
 
 
 def test_a_serial_stage_is_named_before_a_slower_one_on_many_workers():
@@ -89,8 +95,8 @@ def test_the_advice_fits_the_stage():
 def test_workers_that_cannot_run_at_once_are_not_told_to_multiply(
     cores, gil, cpu, advice, monkeypatch
 ):
-    monkeypatch.setattr(report, "_cores", lambda: cores)
-    monkeypatch.setattr(report, "_has_gil", lambda: gil)
+    monkeypatch.setattr(advising, "usable_cores", lambda: cores)
+    monkeypatch.setattr(_interpreter, "has_gil", lambda: gil)
     assert advice in judge(SOURCE.map(decode, workers=4), {"map(decode)": 9}, cpu=cpu).advice
 
 
@@ -98,7 +104,7 @@ def test_workers_that_cannot_run_at_once_are_not_told_to_multiply(
 def spend(monkeypatch):
     """A clock that moves only when told to."""
     now = [1.0]
-    for module in ("meter", "scope", "reader", "report", "pool"):
+    for module in ("meter", "scope", "reader", "workers.threads"):
         monkeypatch.setattr(f"prefetch._runtime.{module}.clock", lambda: now[0])
 
     def spend(seconds, value=None):
@@ -138,7 +144,8 @@ def test_another_thread_sees_a_wait_that_is_still_going_on(spend, gate):
     reader = threading.Thread(target=list, args=(stream,))
     reader.start()
     gate.wait_until_reached()
-    support.wait_until(lambda: stream._delivered == 3 and support.is_waiting_for_an_item(reader))
+    support.wait_until(lambda: reader_of(stream).delivered == 3)
+    support.wait_until(lambda: support.is_waiting_for_an_item(reader))
     spend(10)
     verdict = stream.report()
     gate.open()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from prefetch import ArrayDataset, DataLoader, Pipeline, prefetch_to_device, py_prefetch
+from prefetch._runtime.epochs import Position
 from tests import saved_recipes, support
 from tests.support import Tracked, read, via_json
 from tests.test_loader import Records
@@ -58,7 +59,7 @@ def test_indexed_data_resumes_without_reading_what_was_delivered():
     "pipeline", [DataLoader(range(10**12), None), Pipeline(range(10**12))], ids=repr
 )
 def test_resume_far_in_takes_no_replay(pipeline):
-    state = iter(pipeline)._recipe.save((0, 10**12 - 2))
+    state = iter(pipeline)._recipe.save(Position((0, 10**12 - 2)))
     assert list(pipeline.iterate(state)) == [10**12 - 2, 10**12 - 1]
 
 
@@ -100,7 +101,7 @@ def test_the_end_moves_the_state_only_once_it_is_reported():
 def test_state_does_not_wait_for_a_reader_or_a_thread(gate):
     stream = py_prefetch(Tracked(2, make=gate.block), timeout=0.01).start()
     gate.wait_until_reached()
-    with stream._lock:
+    with stream._reader._lock:
         assert stream.state()["position"] == []
     gate.open()
 
@@ -123,7 +124,7 @@ def loader(n=20, batch_size=2, shuffle=True, **options):
     [
         (loader(n=21).shuffle(4), "length=20.*length=21"),
         (loader(seed=1).shuffle(4), "seed=0.*seed=1"),
-        (loader(batch_size=4).shuffle(4), "batch_size=2.*batch_size=4"),
+        (loader(drop_last=True).shuffle(4), "drop_last=False.*drop_last=True"),
         (loader(shuffle=False).shuffle(4), "shuffle=True.*shuffle=False"),
         (loader().shuffle(5), r"shuffle\(4.*shuffle\(5"),
         (loader().shuffle(4, seed=1), "seed=0.*seed=1"),
@@ -147,12 +148,12 @@ def test_a_damaged_or_newer_state_is_refused():
     state = state_after(loader(), 3)
     damaged = [{**state, key: value} for key in state for value in (None, 0.5, [4], object())]
     damaged += [{k: v for k, v in state.items() if k != key} for key in state]
-    for bad in (*damaged, {}, [], json.dumps(state)):
+    for bad in (*damaged, {}, [], json.dumps(state)[:-1], "[]"):
         with pytest.raises(ValueError, match="damaged|not a saved state"):
             loader().iterate(bad)
-    with pytest.raises(ValueError, match="newer format version 2.*Upgrade"):
-        loader().iterate({**state, "version": 2})
-    as_numpy = {**state, "epoch": np.int64(0), "position": np.array([3])}
+    with pytest.raises(ValueError, match="newer format version 3.*Upgrade"):
+        loader().iterate({**state, "version": 3})
+    as_numpy = {**state, "epoch": np.int64(0), "position": np.array([6])}
     assert loader().iterate(as_numpy).state() == state
 
 

@@ -138,7 +138,8 @@ def test_pack_holds_one_block_of_an_endless_source_and_resumes_across_blocks():
     ("examples", "message"),
     [
         ([{"t": [1]}, {"t": [1] * 5}], "'t' of example 1 has length 5.*rows of 4"),
-        ([{"t": [1], "label": 3}], r"'label' of example 0 is of shape \(\)"),
+        ([{"t": [1], "image": [[3]]}], r"'image' of example 0 is of shape \(1, 1\)"),
+        ([{"label": 3}], "only scalars"),
         ([{"t": "text"}], "'t' of example 0 is str"),
         ([[1, 2]], "needs mappings"),
         ([{"t": [1]}, {"u": [1]}], r"Example 1 has the fields \['u'\]"),

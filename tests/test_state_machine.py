@@ -116,7 +116,9 @@ ORDERS = {
     "random_map": lambda p, n: p.random_map(lambda x, rng: x + int(rng.integers(9))),
     "bucket": lambda p, n: p.bucket(lambda x: x % 3, [1, 2], n, collate_fn=sum),
     "pack": lambda p, n: p.map(lambda x: {"t": [x] * (x % 3)}).pack(1 + n).map(total),
-    "mix": lambda p, n: Pipeline.mix([p, Pipeline(range(n)).shuffle(2)], stop="all"),
+    "mix": lambda p, n: Pipeline.mix(
+        [p, Pipeline(range(n)).shuffle(2, seed=len(repr(p)))], stop="all"
+    ),
     **{name: add for name, (add, _) in STAGES.items() if name != "fail"},
 }
 

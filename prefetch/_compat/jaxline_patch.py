@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from absl import logging
 
-from prefetch._compat import streams, trees
+from prefetch import _shortcuts
+from prefetch._compat import trees
 from prefetch._devices.replicas import is_concrete, to_host
 from prefetch._devices.transfer import copy_in_place
 
@@ -29,7 +30,7 @@ def patch_jaxline() -> None:
             "patch_jaxline() needs jaxline, which is not installed. Run: pip install jaxline",
             name="jaxline",
         ) from None
-    for fn in (streams.py_prefetch, streams.double_buffer, streams.double_buffer_on_gpu):
+    for fn in (_shortcuts.py_prefetch, _shortcuts.double_buffer, _shortcuts.double_buffer_on_gpu):
         setattr(utils, fn.__name__, fn)
     utils.bcast_local_devices, utils.get_first = trees.bcast_local_devices, trees.get_first
     utils.InMemoryCheckpointer.save = _save

@@ -1,1 +1,1 @@
-"""Every thread, lock and counter."""
+"""Runs stages: every thread and counter."""

@@ -2,29 +2,22 @@
 
 import collections
 import contextlib
-import queue
-from functools import partial
-from typing import Self
+from typing import Generic, Self, TypeVar
 
+from prefetch._core.cursor import Pair, Pairs
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Pair, Pairs
-from prefetch._runtime.threads import Bell, ring
+from prefetch._runtime.wakeup import Awaited, Wakeup
 
-# A caller who has just taken a batch needs the GIL to launch its step. So a producer that has
-# been idle for at least the first of these waits up to the second before it refills.
-_SLACK_SECONDS = 0.002
-_COURTESY_SECONDS = 0.002
+T = TypeVar("T")
 
 
-class Channel:
+class Channel(Generic[T]):
     """Reads pairs on a thread of its own, at most `size` ahead of its one reader.
 
-    It is a class because a timeout or Ctrl-C would end a generator. The items sit in a deque, and
-    the threads sleep on bells that carry nothing, so an interrupted wait cannot lose an item.
-
-    A full channel wakes its thread once there is room for `burst` items.
+    It is a class because a timeout or Ctrl-C would end a generator. A full channel wakes its
+    thread once there is room for `burst` items.
 
     Attributes:
         error: What the input raised, once `wait` has returned False.
@@ -33,27 +26,35 @@ class Channel:
     def __init__(
         self, scope: Scope, size: int, timeout: float | None = None, *, burst: int = 1
     ) -> None:
-        self.items: collections.deque[Pair] = collections.deque()
+        self.items: collections.deque[Pair[T]] = collections.deque()
         self.error: BaseException | None = None
-        self._scope, self._meter, self._size, self._timeout = scope, scope.meter, size, timeout
-        self._refill_at = size - burst
+        self._scope = scope
+        self._meter = scope.meter
+        self._timeout = timeout
         self._done = False
         self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
-        self._ready, self._room, self._hungry = Bell(), Bell(), Bell()
-        for bell in (self._ready, self._room, self._hungry):
-            scope.on_cancel(partial(ring, bell))
-        scope.inlet = self
+        self._item_available = Wakeup()
+        self._space_available = Wakeup()
+        self.resize(size, burst)
+        scope.on_cancel(self._item_available.ring)
+        scope.on_cancel(self._space_available.ring)
+        scope.own_buffer = self
 
-    def feed(self, pairs: Pairs, name: str | None = None, *, courteous: bool = True) -> Self:
+    def resize(self, size: int, burst: int = 1) -> None:
+        self.size = size
+        self._refill_at = size - burst
+        self._space_available.ring()
+
+    def feed(self, pairs: Pairs[T], thread_name: str | None = None) -> Self:
         """Starts the thread."""
-        name = name or f"prefetch: {self._meter.inputs[0].name}"
-        self._scope.lend_inputs(name, lambda: self._produce(pairs, courteous))
+        name = thread_name or f"prefetch: {self._meter.inputs[0].name}"
+        self._scope.read_inputs_on_thread(name, lambda: self._produce(pairs))
         return self
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Pair:
+    def __next__(self) -> Pair[T]:
         if not self.items and not self.wait():
             raise StopIteration if self.error is None else self.error
         pair = self.items.popleft()
@@ -62,7 +63,7 @@ class Channel:
 
     def wait(self) -> bool:
         """Waits for an item. False if there will be no more."""
-        deadline = self._timeout and clock() + self._timeout
+        began = clock()
         while not self.items:
             self._scope.check()
             if self._done:
@@ -70,13 +71,14 @@ class Channel:
             if self._stalls:
                 with contextlib.suppress(IndexError):  # The producer has just cleared it.
                     self._scope.stall(self._stalls.pop())
-            ring(self._room)  # In case Ctrl-C came between taking an item and `taken`.
-            ring(self._hungry)
-            with contextlib.suppress(queue.Empty):
-                self._ready.get(timeout=deadline and max(0, deadline - clock()))
-            if deadline and self._timeout and clock() >= deadline and not self.items:
+            self._space_available.ring()  # In case Ctrl-C came between taking an item and `taken`.
+            if self._timeout is None:
+                self._item_available.wait(Awaited.ITEM)
+            elif (left := began + self._timeout - clock()) > 0:
+                self._item_available.wait(Awaited.ITEM, left)
+            else:
                 self._scope.stall(self._timed_out())
-                deadline = clock() + self._timeout
+                began = clock()
         return True
 
     def taken(self) -> None:
@@ -84,48 +86,43 @@ class Channel:
         left = len(self.items)
         self._meter.takes += 1
         self._meter.fill += left + 1
-        if left <= self._refill_at and self._room.empty():
-            self._room.put(None)
+        if left <= self._refill_at and self._space_available.empty():  # `ring`, less a call.
+            self._space_available.put(None)
 
     def stall(self, message: str) -> None:
         self._stalls[:] = [message]
-        ring(self._ready)
+        self._item_available.ring()
 
     def close(self) -> None:
         self.items.clear()
         self.error = None
 
-    def _produce(self, pairs: Pairs, courteous: bool) -> None:
-        items, size, ready, stalls = self.items, self._size, self._ready, self._stalls
+    def _produce(self, pairs: Pairs[T]) -> None:
+        items = self.items
+        stalls = self._stalls
+        item_available = self._item_available
         try:
             for pair in pairs:
                 if stalls:
                     stalls.clear()
                 items.append(pair)
-                if ready.empty():
-                    ready.put(None)
-                if len(items) >= size:
-                    self._rest(courteous)
+                if item_available.empty():  # `ring`, less a call.
+                    item_available.put(None)
+                while len(items) >= self.size and not self._scope.cancelled:
+                    self._space_available.wait(Awaited.SPACE)
         except BaseException as error:
             if self._scope.cancelled:
                 return
             self.error = error
+            if self._scope.cancelled:  # `close` may have passed, and the error holds frames.
+                self.error = None
+                return
         self._done = True
-        ring(ready)
-
-    def _rest(self, courteous: bool) -> None:
-        if not self._hungry.empty():
-            self._hungry.get()
-        began = clock()
-        while len(self.items) >= self._size and not self._scope.cancelled:
-            self._room.get()
-        if courteous and (idle := clock() - began) > _SLACK_SECONDS and not self._scope.cancelled:
-            with contextlib.suppress(queue.Empty):
-                self._hungry.get(timeout=min(idle / 2, _COURTESY_SECONDS))
+        item_available.ring()
 
     def _timed_out(self) -> str:
         return (
             f"{self._meter.name} has waited {self._timeout:g} s for an item from "
             f"{self._meter.deepest_busy().name}. Fix what is stuck, or raise the timeout."
-            + threads.stacks(self._scope.crew.stuck())
+            + threads.stacks(self._scope.run.threads.stuck())
         )

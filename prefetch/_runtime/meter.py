@@ -4,41 +4,60 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prefetch._runtime.stage import Stage
+from prefetch._core.traits import Execution
 
 clock = time.perf_counter
 
 
 class Counts(NamedTuple):
+    """A meter's counters at one moment, or what they have gained between two."""
+
     items: int = 0
     seconds: float = 0.0
     work: float = 0.0
     cpu: float = 0.0
+    skips: int = 0
+    takes: int = 0
+    fill: int = 0
+
+    def since(self, earlier: "Counts") -> "Counts":
+        return Counts._make(now - then for now, then in zip(self, earlier))
 
 
 class Meter:
     """The counters of one stage in one stream. It does not keep the stage alive."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.name, self.buffer = stage.name, stage.buffer
-        self.workers, self.workers_option = stage.workers, stage.workers_option
-        self.inputs = [Meter(each) for each in stage.inputs]
+    def __init__(self, name: str, execution: Execution, inputs: list["Meter"]) -> None:
+        self.name = name
+        self.execution = execution
+        self.inputs = inputs
+        self.workers = execution.workers  # How many it has now,
+        self.buffer = execution.buffer  # and how far it reads ahead now.
         self.items = 0
         self.skips = 0
+        self.nested_skips: list[int] = []  # Of pipelines that it has opened, on any thread.
         self.seconds = 0.0  # Spent asking the stage for items, its inputs' time included.
         self.since = 0.0  # When the request now in progress began, or 0.
         self.work = 0.0  # Spent by its workers on the items that it has passed on,
         self.cpu = 0.0  # and how much of that on a core.
         self.takes = 0  # Items taken from its buffer,
         self.fill = 0  # and the sum of how many it held at those moments.
-        self.startup = Counts()
+
+    @property
+    def is_plain_buffer(self) -> bool:
+        """Then the stage's pairs are a `Channel`."""
+        return bool(self.buffer) and not self.workers
 
     def counts(self) -> Counts:
-        seconds, since = self.seconds, self.since
-        items = self.takes if self.buffer and not self.workers else self.items
+        seconds = self.seconds
+        since = self.since
         pending = clock() - since if since else 0
-        stuck = pending * self.workers if self.deepest_busy() is self else 0
-        return Counts(items, seconds + pending, self.work + stuck, self.cpu)
+        work = self.work
+        if self.deepest_busy() is self:
+            work += pending * self.workers
+        items = self.takes if self.is_plain_buffer else self.items
+        skips = self.skips + sum(self.nested_skips.copy())
+        return Counts(items, seconds + pending, work, self.cpu, skips, self.takes, self.fill)
 
     def walk(self) -> Iterator["Meter"]:
         for meter in self.inputs:
@@ -47,4 +66,46 @@ class Meter:
 
     def deepest_busy(self) -> "Meter":
         """The stage that this one is waiting for, in the end."""
-        return next((meter.deepest_busy() for meter in self.inputs if meter.since), self)
+        for meter in self.inputs:
+            if meter.since:
+                return meter.deepest_busy()
+        return self
+
+
+class Reading(NamedTuple):
+    """All the counters of a stream at one moment."""
+
+    counts: dict[Meter, Counts]
+    waited: float
+    time: float
+
+
+class Stopwatch:
+    """Times the caller.
+
+    Attributes:
+        waited: Seconds in all that the caller has waited for items.
+        since: When the wait now in progress began, or 0.
+        startup: The counters as start-up ended, or None until then.
+    """
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+        self.waited = 0.0
+        self.since = 0.0
+        self.startup: Reading | None = None
+        self._stopped_at = 0.0
+
+    def end_startup(self) -> None:
+        self.startup = self.read()
+
+    def stop(self) -> None:
+        self._stopped_at = self._stopped_at or clock()
+
+    def read(self) -> Reading:
+        waited = self.waited
+        since = self.since
+        now = self._stopped_at or clock()
+        if since:
+            waited += now - since
+        return Reading({meter: meter.counts() for meter in self.meter.walk()}, waited, now)

@@ -1,28 +1,33 @@
 """Reads a last stage that is not a buffer, on the caller's thread."""
 
 import collections
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Generic, TypeVar
 
+from prefetch._core.cursor import Pair, Pairs
 from prefetch._runtime.scope import Cancelled
 from prefetch._runtime.settings import Settings
-from prefetch._runtime.stage import Pair, Pairs
+
+T = TypeVar("T")
 
 
-class OnDemand:
+class OnDemand(Generic[T]):
     """Stands in for a `Channel`: `wait` makes the item, rather than wait for it."""
 
-    def __init__(self, pairs: Pairs, settings: Settings) -> None:
-        self.items: collections.deque[Pair] = collections.deque()
+    def __init__(self, pairs: Pairs[T], settings: Settings) -> None:
+        self.items: collections.deque[Pair[T]] = collections.deque()
         self.error: BaseException | None = None
-        self._pairs, self._run = pairs, settings.variables.run
+        self._in_context = settings.variables.run
+        self._next: Callable[[], Pair[T]] = pairs.__next__
         # Comparing JAX's settings takes longer than a cheap stage does, so it is done once.
-        self._next: Any = partial(settings.call, next) if settings.differences() else next
+        if settings.differences():
+            self._next = partial(settings.call, self._next)
 
     def wait(self) -> bool:
         try:
             if not self.items:
-                self.items.append(self._run(self._next, self._pairs))
+                self.items.append(self._in_context(self._next))
         except StopIteration:
             pass
         except BaseException as error:  # It has passed through the generators, and ended them.

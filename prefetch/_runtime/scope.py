@@ -1,65 +1,134 @@
 """A tree of scopes, one for each running stage, owns cancellation, clean-up and counting."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from jax.profiler import TraceAnnotation
 
+from prefetch._batch.memory import ORDINARY, Memory
+from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop_mark
+from prefetch._core.history import History, PassLog
+from prefetch._devices.hosts import Hosts
 from prefetch._runtime.meter import Meter, clock
-from prefetch._runtime.stage import Cursor, Pairs, Stage
-from prefetch._runtime.threads import Crew
+from prefetch._runtime.run import Run
 
 
 class Cancelled(BaseException):
     """Unwinds the stages of a cancelled scope. It never passes through the user's code."""
 
 
-class Outlet(Protocol):
+class Buffer(Protocol):
     def stall(self, message: str) -> None: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where in its pipeline a stage stands.
+
+    Attributes:
+        branch: Which input is taken at each stage that has several, on the way to it.
+        nesting: For a pipeline that was opened at run time, which one it is.
+        replayed: Whether a later stage reads it again on resume.
+        user_code_follows: Whether the user's code may yet change its items.
+    """
+
+    branch: tuple[int, ...] = ()
+    nesting: tuple[int, ...] = ()
+    replayed: bool = False
+    user_code_follows: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One stage in one run. It lasts over all the stage's passes.
+
+    Attributes:
+        label: What a saved state calls it.
+        histories: Its own, by their names.
+    """
+
+    run: "Callable[[Scope, Cursor], Pairs[Any]]"
+    inputs: tuple["Node", ...]
+    meter: Meter
+    label: str
+    place: Place
+    histories: dict[str, History]
+
+
 class Scope:
-    """One run of one stage.
+    """One pass of one stage.
 
     Any thread may `cancel` a scope, which only sets flags and wakes sleepers. Only the thread
     that reads the stage may `close` it, since a generator cannot be closed while it runs.
 
     Attributes:
-        branch: Which input was taken at each stage that has several, on the way here.
-        notes: Shared by all the scopes of a stream.
+        memory: Where the stage should put the batches that it makes.
+        only_for: If set, an indexed stage gives only this host's items.
+        own_buffer: The buffer that this stage's inputs are read into.
     """
 
-    def __init__(self, stage: Stage, parent: "Scope | None" = None, which: int = 0) -> None:
+    def __init__(self, run: Run, node: Node, downstream_buffer: Buffer | None = None) -> None:
+        self.run = run
+        self.meter = node.meter
+        self.label = node.label
+        self.place = node.place
         self.cancelled = False
-        self.crew: Crew = parent.crew if parent else Crew(self.cancel)
-        self.meter: Meter = parent.meter.inputs[which] if parent else Meter(stage)
-        self.notes: dict[str, object] = parent.notes if parent else {}
-        self.branch: tuple[int, ...] = parent.branch if parent else ()
-        if parent and len(parent._inputs) > 1:
-            self.branch += (which,)
-        self._outlet: Outlet | None = parent and (parent.inlet or parent._outlet)
-        self.inlet: Outlet | None = None  # The buffer that this stage's inputs are read into.
-        self._inputs: tuple[Stage, ...] = stage.inputs
-        self._children: list[Scope | None] = [None] * len(stage.inputs)
+        self.memory: Memory = ORDINARY
+        self.only_for: Hosts | None = None
+        self.own_buffer: Buffer | None = None
+        self._downstream_buffer = downstream_buffer
+        self._histories = node.histories
+        self._inputs = node.inputs
+        self._children: set[Scope] = set()
+        self._guests: set[Scope] = set()
         self._wakers: list[Callable[[], None]] = []
-        self._pairs: object = None
-        self._lent = False
+        self._closers: list[Callable[[], None]] = []
+        self._inputs_on_thread = False
 
-    def open(self, cursor: Cursor, which: int = 0) -> Pairs:
-        """The pairs of an input that follow `cursor`."""
-        pairs, child = self.open_unmetered(cursor, which), self._children[which]
-        assert child is not None
-        return _metered(child, pairs)
-
-    def open_unmetered(self, cursor: Cursor, which: int = 0) -> Pairs:
+    def open(
+        self,
+        cursor: Cursor,
+        which: int = 0,
+        *,
+        memory: Memory | None = None,
+        only_for: Hosts | None = None,
+        metered: bool = True,
+    ) -> Pairs[Any]:
+        """The pairs of an input that follow `cursor`. Each call makes a pass of its own."""
         self.check()
-        stage = self._inputs[which]
-        child = self._children[which] = Scope(stage, self, which)
-        self.check()  # `cancel` may have passed before the child was listed.
-        pairs = child._pairs = stage.run(child, cursor)
-        return pairs
+        node = self._inputs[which]
+        child = self._add(node, self._children)
+        child.only_for = only_for or self.only_for
+        if memory is not None:
+            child.memory = memory
+        elif self.meter.execution.hands_on_memory:
+            child.memory = self.memory
+        pairs = node.run(child, cursor)
+        child.on_close(getattr(pairs, "close", _nothing))
+        return _metered(child, pairs) if metered else pairs
 
-    def lend_inputs(self, name: str, target: Callable[[], None]) -> None:
+    def add_guest(self, node: Node) -> "Scope":
+        """A scope that is cancelled with this one, but that whoever reads it must close."""
+        return self._add(node, self._guests)
+
+    def history(self, topic: str = "") -> History:
+        """The stage's history. One that needs several gives the others a topic."""
+        name = self.label + topic
+        recalled = self.run.histories.get(name)
+        return self._histories.setdefault(name, recalled or History(name))
+
+    def log(self, cursor: Cursor, topic: str = "") -> tuple[Cursor, PassLog]:
+        """Takes the stage's mark out of `cursor`, and goes on with its history from there."""
+        history = self.history(topic)
+        cursor, mark = pop_mark(cursor, history)
+        return cursor, PassLog(history, epoch_of(cursor), mark, self.place.replayed)
+
+    def shift_of(self, which: int) -> int:
+        """How many epochs an input is ahead of this stage."""
+        return self.run.shifts.get(self._inputs[which].label, 0)
+
+    def read_inputs_on_thread(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` on a new thread, which from now on reads the inputs and closes them."""
 
         def read() -> None:
@@ -68,19 +137,19 @@ class Scope:
             finally:
                 self._close_inputs()
 
-        self._lent = True
+        self._inputs_on_thread = True
         try:
-            self.crew.spawn(name, read)
+            self.run.threads.spawn(name, read)
         except RuntimeError:  # The system has no thread to give.
-            self._lent = False
+            self._inputs_on_thread = False
             raise
 
     def stall(self, message: str) -> None:
         """Tells the reader of a timeout: through the next buffer if there is one, so that the
         stages in between survive it."""
-        if self._outlet is None:
+        if self._downstream_buffer is None:
             raise TimeoutError(message)
-        self._outlet.stall(message)
+        self._downstream_buffer.stall(message)
 
     def check(self) -> None:
         """For a loop that could run long without reading an input."""
@@ -88,40 +157,61 @@ class Scope:
             raise Cancelled
 
     def on_cancel(self, wake: Callable[[], None]) -> None:
+        """`wake` may run on any thread, more than once, and must not block."""
         self._wakers.append(wake)
         if self.cancelled:
             wake()
 
+    def on_close(self, close: Callable[[], None]) -> None:
+        """`close` runs once, on the thread that reads the stage. The last to be added is first."""
+        self._closers.append(close)
+
     def cancel(self) -> None:
         self.cancelled = True
-        for wake in self._wakers[:]:
+        for wake in self._wakers.copy():
             wake()
-        for child in self._children:
-            if child:
-                child.cancel()
+        for child in self._children.copy() | self._guests.copy():
+            child.cancel()
 
     def close(self) -> None:
         self.cancel()
-        pairs, self._pairs = self._pairs, None
-        if close := getattr(pairs, "close", None):
-            close()
-        self._wakers, self._outlet = [], None
-        if not self._lent:
+        while self._closers:
+            self._closers.pop()()
+        self._wakers = []
+        self._downstream_buffer = None
+        self.memory = ORDINARY
+        if not self._inputs_on_thread:
             self._close_inputs()
 
+    def _add(self, node: Node, family: set["Scope"]) -> "Scope":
+        buffer = self._downstream_buffer
+        if family is self._children and self.own_buffer is not None:
+            buffer = self.own_buffer
+        child = Scope(self.run, node, buffer)
+        family.add(child)
+        child.on_close(lambda: family.discard(child))
+        self.check()  # `cancel` may have passed before the child was listed.
+        return child
+
     def _close_inputs(self) -> None:
-        for child in self._children:
-            if child:
-                child.close()
-        self._inputs, self.inlet = (), None
+        for child in self._children.copy():
+            child.close()
+        self._inputs = ()
+        self.own_buffer = None
 
 
-def _metered(scope: Scope, pairs: Pairs) -> Pairs:
-    meter, tracing, dropped = scope.meter, TraceAnnotation.is_enabled, False
+def _nothing() -> None:
+    pass
+
+
+def _metered(scope: Scope, pairs: Pairs[Any]) -> Pairs[Any]:
+    meter = scope.meter
+    is_tracing = TraceAnnotation.is_enabled
+    dropped = False
     try:
         while not scope.cancelled:
             meter.since = began = clock()
-            if tracing():
+            if is_tracing():
                 with TraceAnnotation(f"prefetch: {meter.name}"):
                     pair = next(pairs, None)
             else:

@@ -1,4 +1,4 @@
-"""Reads an iterator that was made elsewhere, and that others may hold too."""
+"""Keeps two streams from being inside one iterator, or one dataset, at once."""
 
 import contextlib
 import threading
@@ -6,78 +6,125 @@ import time
 import types
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
+
+from absl import logging
 
 from prefetch._interpreter import is_shared
 from prefetch._runtime import threads
-from prefetch._runtime.reader import Reader
+from prefetch._runtime.reader import Reader, reader_of
 from prefetch._runtime.scope import Scope
+from prefetch._runtime.wakeup import Awaited, Waiting
 
-_END = object()
-_OVERLAP_SECONDS = 2.0  # One that is stuck for good must not block the next for good.
+T = TypeVar("T")
+
+_END: Any = object()
+OVERLAP_SECONDS = 2.0  # One that is stuck for good must not block the next for good.
+
+
+class _Visit(NamedTuple):
+    subject: tuple[object, int]
+    scope: Scope
+
 
 # Keyed by process too, since a lock may be held at the moment of a fork.
-_turns: weakref.WeakValueDictionary[tuple[object, int], Any] = weakref.WeakValueDictionary()
-_passes: dict[Scope, tuple[object, threading.Event]] = {}
+_turns: weakref.WeakValueDictionary[tuple[object, int], threading.Lock]
+_turns = weakref.WeakValueDictionary()
 _guards: dict[object, threading.Lock] = {}
+_visits: dict[threading.Event, _Visit] = {}  # Each event is set as its visit ends.
 
 
-def borrow(scope: Scope, box: list[Iterator[Any]]) -> Iterator[Any]:
-    """The items of the iterator in `box`."""
-    step = _relay if isinstance(box[0], Reader) else _in_turn
-    turn, owned = _turn_for(box[0]), not is_shared(box)
-    if owned and isinstance(box[0], Reader):
-        scope.on_cancel(box[0]._cancel)
+def borrow(scope: Scope, box: list[Iterator[T]]) -> Iterator[T]:
+    """The items of the iterator in `box`, which was made elsewhere, and others may hold too."""
+    owned = not is_shared(box)
+    turn = _turn_for(box[0])
+    reader = reader_of(box[0])
+    if owned and reader is not None:
+        scope.on_cancel(reader.cancel)
     try:
-        while (item := step(scope, box[0], turn)) is not _END:
+        while True:
+            item = _in_turn(scope, box[0], turn) if reader is None else _relay(scope, reader)
+            if item is _END:
+                break
             yield item
         scope.check()
     finally:
         # Letting go is not enough: free-threaded Python finalises on the thread that made it.
         if owned or not is_shared(box):
-            if isinstance(box[0], Reader):
-                box[0].__del__()
+            if reader is not None:
+                reader.abandon()
             elif isinstance(box[0], types.GeneratorType):
                 box[0].close()
 
 
 @contextlib.contextmanager
-def one_pass(scope: Scope, source: object) -> Iterator[None]:
-    """Gives cancelled passes over `source` time to leave it, since they may share a file."""
-    key, deadline = (threads.process, id(source)), time.monotonic() + _OVERLAP_SECONDS
-    _passes[scope] = key, (left := threading.Event())
+def one_pass(scope: Scope, subject: object) -> Iterator[None]:
+    """Visits `subject`, once cancelled passes have left it."""
+    with visiting(scope, subject):
+        wait_for_cancelled_passes(scope, subject)
+        yield
+
+
+@contextlib.contextmanager
+def visiting(scope: Scope, subject: object) -> Iterator[None]:
+    """Says that this thread may be inside `subject`."""
+    left = threading.Event()
+    _visits[left] = _Visit(_identity(subject), scope)
     try:
-        for other, (theirs, gone) in _passes.copy().items():
-            scope.check()
-            while theirs == key and other.cancelled and time.monotonic() < deadline:
-                if gone.wait(0.05):
-                    break
-                scope.check()
         yield
     finally:
-        del _passes[scope]
+        del _visits[left]
         left.set()
 
 
-def _turn_for(iterator: Iterator[Any]) -> Any:
+def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
+    """Gives them time to leave `subject`, since they may share a file with this one."""
+    identity = _identity(subject)
+    deadline = time.monotonic() + OVERLAP_SECONDS
+    for left, visit in _visits.copy().items():
+        while visit.subject == identity and visit.scope.cancelled and not left.is_set():
+            scope.check()
+            if time.monotonic() >= deadline:
+                logging.warning(
+                    "prefetch: %s goes ahead while a dropped pass is still stuck in the same "
+                    "object. If the two share an open file, records may be wrong.",
+                    scope.meter.name,
+                )
+                return
+            with Waiting(Awaited.TURN):
+                left.wait(0.05)
+
+
+def _identity(subject: object) -> tuple[object, int]:
+    if isinstance(subject, types.MethodType):
+        subject = subject.__self__
+    return threads.process, id(subject)
+
+
+def _turn_for(iterator: Iterator[object]) -> threading.Lock:
     with _guards.setdefault(threads.process, threading.Lock()):
-        return _turns.setdefault((threads.process, id(iterator)), threading.Lock())
+        return _turns.setdefault(_identity(iterator), threading.Lock())
 
 
-def _in_turn(scope: Scope, iterator: Any, turn: Any) -> Any:
+def _in_turn(scope: Scope, iterator: Iterator[T], turn: threading.Lock) -> T:
     """The thread of a dropped stream may still be inside the generator that a new one reads."""
+    if turn.locked():
+        with Waiting(Awaited.TURN), turn:
+            pass
     with turn:
         scope.check()
         return next(iterator, _END)
 
 
-def _relay(scope: Scope, stream: Any, _: Any) -> Any:
+def _relay(scope: Scope, reader: Reader[T]) -> Any:
     """A timeout that an inner stream survives must not end the outer one."""
     while True:
         try:
-            return next(stream, _END)
+            return reader.take()
+        except StopIteration:
+            return _END
         except TimeoutError as error:
-            if error is stream._error:
+            if error is reader.error:
                 raise
             scope.stall(str(error))
             scope.check()

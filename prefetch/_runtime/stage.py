@@ -1,102 +1,170 @@
-"""What a stage is, and the cursor that travels with each item."""
+"""What a stage is, and how a chain of them is laid out for a run."""
 
+import collections
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self, TypeVar
 
-if TYPE_CHECKING:
-    from prefetch._runtime.scope import Scope
+from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.history import History
+from prefetch._core.traits import HARMLESS, Execution, Order, Output
+from prefetch._runtime.meter import Meter
+from prefetch._runtime.run import Run
+from prefetch._runtime.scope import Node, Place, Scope
 
-# The position after an item: its epoch, then one entry for each stage that has something to
-# remember, the source's first. `(epoch,)` is the start of an epoch.
-Cursor = tuple[Any, ...]
-Pair = tuple[Any, Cursor]
-Pairs = Iterator[Pair]
-Run = Callable[["Scope", Cursor], Pairs]
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
 
-ENDLESS = math.inf
+# Each stage takes up to three of Python's 1,000 frames, and one that sets the order twice that.
+MAX_DEPTH = 300
+
+_UNKNOWN_ORDER = Order()
+_ON_THE_READING_THREAD = Execution()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stage:
-    """One step of a recipe. It holds no thread and no position.
+class Stage(Generic[T_co]):
+    """One step of a recipe, which gives items of type `T_co`. It holds no thread and no position.
 
     Attributes:
         name: What reports, errors and traces call it.
         run: Opens its inputs through the scope, and returns the pairs that follow the cursor.
             It runs none of the user's code before the first pair is asked for.
         inputs: The stages that it reads.
-        length: The number of items in a run, `ENDLESS`, or None if that is not known.
-        order: What a saved state must agree on, or "" if the stage only passes cursors on.
         check: Called as a stream is made, to refuse it early.
-        unresumable: Why no position in it can be restored, if none can.
-        random: Whether it draws random numbers.
-        buffer: How many items it reads ahead, on a thread of its own.
-        workers: How many threads share its work.
-        workers_option: The argument that sets `workers`, if there is one.
-        masks: The keys under which it adds a mask.
-        fresh: Whether its items' arrays are new ones that no code of the user's has seen.
-        collective: Whether it talks to other hosts, which only the caller's thread may do.
     """
 
     name: str
-    run: Run
-    inputs: tuple["Stage", ...] = ()
-    length: Callable[[], float | None] = lambda: None
-    order: Callable[[], str] | str = ""
-    check: Callable[[], None] = lambda: None
-    unresumable: str = ""
-    random: bool = False
-    buffer: int = 0
-    workers: int = 0
-    workers_option: str = ""
-    masks: tuple[Hashable, ...] = ()
-    fresh: bool = False
-    collective: bool = False
+    run: Callable[[Scope, Cursor], Pairs[T_co]]
+    inputs: tuple["Stage[Any]", ...] = ()
+    order: Order = _UNKNOWN_ORDER
+    execution: Execution = _ON_THE_READING_THREAD
+    output: Output = dataclasses.field(default_factory=Output)
+    check: Callable[[], None] | None = None
+    depth: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.inputs and inspect.isgeneratorfunction(self.run):
+            raise TypeError(
+                f"The run of {self.name} is a generator, which would open its inputs too late for "
+                "start(). Open them first, and return a generator."
+            )
+        if self.execution.buffer and any(stage.execution.collective for stage in self.walk()):
+            raise ValueError(
+                f"{self.name} would run sync_hosts on a background thread, where a collective can "
+                "hang or give wrong numbers. Make sync_hosts the last stage."
+            )
+        depth = max((stage.depth for stage in self.inputs), default=0)
+        depth += 2 if self.order.description else 1
+        if depth > MAX_DEPTH:
+            raise ValueError(
+                f"{self.name} makes the chain too long to run. The limit is {MAX_DEPTH} stages, "
+                "where each that sets the order counts twice. Join several maps into one function."
+            )
+        object.__setattr__(self, "depth", depth)
 
     def then(
         self,
         name: str,
-        run: Run,
+        run: Callable[[Scope, Cursor], Pairs[U]],
         *,
-        length: Callable[[float], float | None] | None = lambda n: n,
-        **traits: Any,
-    ) -> "Stage":
-        """A stage that reads this one. `length` maps this one's, where that is known."""
-        if traits.get("buffer") and any(stage.collective for stage in self.walk()):
-            raise ValueError(
-                f"{name} would run sync_hosts on a background thread, where a collective can "
-                "hang or give wrong numbers. Make sync_hosts the last stage."
-            )
+        order: Order = _UNKNOWN_ORDER,
+        execution: Execution = _ON_THE_READING_THREAD,
+        output: Output | None = None,
+        check: Callable[[], None] | None = None,
+    ) -> "Stage[U]":
+        """A stage that reads this one."""
+        return Stage(name, run, (self,), order, execution, output or self.output.remade(), check)
 
-        def mapped() -> float | None:
-            return None if length is None or (n := self.length()) is None else length(n)
-
-        return Stage(name, run, (self,), mapped, **traits)
-
-    def walk(self) -> Iterator["Stage"]:
+    def walk(self) -> Iterator["Stage[Any]"]:
         """Every stage up to and including this one, sources first."""
         for stage in self.inputs:
             yield from stage.walk()
         yield self
 
     def random_stages(self) -> int:
-        return sum(stage.random for stage in self.walk())
+        return sum(stage.order.numbered for stage in self.walk())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __str__(self) -> str:
         if len(self.inputs) == 1:
-            return f"{self.inputs[0]} -> {self.name}"
-        return f"{self.name}[{'; '.join(map(str, self.inputs))}]" if self.inputs else self.name
+            return f"{self.inputs[0].__str__()} -> {self.name}"
+        if self.inputs:
+            return f"{self.name}[{'; '.join(map(str, self.inputs))}]"
+        return self.name
 
 
-def pop(cursor: Cursor, initial: Any) -> tuple[Cursor, Any]:
-    """Splits a stage's own entry from its input's cursor. At the start, that is `initial`."""
-    return (cursor, initial) if len(cursor) == 1 else (cursor[:-1], cursor[-1])
+class Layout:
+    """A chain of stages, made ready for one run.
+
+    A label is the number of stages that set the order, up to and including this one. So buffers,
+    which may change on resume, do not move it. A stage between two of those adds a count.
+
+    Attributes:
+        nodes: Each stage with its node, sources first.
+        root: Stands for whoever reads the last stage.
+    """
+
+    def __init__(self, last: Stage[Any], run: Run, place: Place, prefix: str = "") -> None:
+        self.nodes: list[tuple[Stage[Any], Node]] = []
+        self._run = run
+        self._prefix = prefix
+        self._ordered = 0
+        self._unordered = 0
+        self._names: collections.Counter[str] = collections.Counter()
+        node = self._lay_out(last, place)
+        meter = Meter("caller", HARMLESS, [node.meter])
+        self.root = Node(node.run, (node,), meter, prefix, place, {})
+
+    def _lay_out(self, stage: Stage[Any], place: Place) -> Node:
+        inputs = []
+        for which, each in enumerate(stage.inputs):
+            inputs.append(self._lay_out(each, _place_of_input(stage, place, which)))
+        label = self._next_label(stage)
+        meter = Meter(self._next_name(stage), stage.execution, [each.meter for each in inputs])
+        histories = {}
+        if stage.order.setting is not None:
+            histories[label] = self._history(label)
+            histories[label].setting = stage.order.setting.value()
+        node = Node(stage.run, tuple(inputs), meter, label, place, histories)
+        self.nodes.append((stage, node))
+        return node
+
+    def _history(self, label: str) -> History:
+        if self._prefix:  # The run must not collect one for every pipeline that it opens.
+            return self._run.histories.get(label) or History(label)
+        return self._run.history(label)
+
+    def _next_label(self, stage: Stage[Any]) -> str:
+        if stage.order.description:
+            self._ordered += 1
+            self._unordered = 0
+            return f"{self._prefix}{self._ordered}"
+        if not stage.execution.workers_option:  # Only a stage that can skip has a history.
+            return f"{self._prefix}{self._ordered}"
+        self._unordered += 1
+        return f"{self._prefix}{self._ordered}.{self._unordered}"
+
+    def _next_name(self, stage: Stage[Any]) -> str:
+        self._names[stage.name] += 1
+        count = self._names[stage.name]
+        return stage.name if count == 1 else f"{stage.name} #{count}"
 
 
-def name_of(thing: Any) -> str:
+def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
+    return Place(
+        branch=(*place.branch, which) if len(stage.inputs) > 1 else place.branch,
+        nesting=place.nesting,
+        replayed=place.replayed or stage.order.replays,
+        user_code_follows=place.user_code_follows or stage.execution.runs_user_code,
+    )
+
+
+def name_of(thing: object) -> str:
     while isinstance(thing, functools.partial):
         thing = thing.func
     name = getattr(thing, "__name__", None)

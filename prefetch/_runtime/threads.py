@@ -3,8 +3,6 @@
 import atexit
 import contextvars
 import os
-import queue
-import sys
 import threading
 import time
 import traceback
@@ -12,61 +10,63 @@ import weakref
 from collections.abc import Callable
 from types import FrameType
 
+from prefetch import _interpreter
 from prefetch._runtime.settings import Settings
-
-Bell = queue.SimpleQueue[None]
+from prefetch._runtime.wakeup import awaited_by
 
 _EXIT_SECONDS = 2.0
+_MOST_STACKS = 4
 
 # Replaced in a forked child, which inherits our objects but none of their threads.
 process = object()
 
-_current_crew: contextvars.ContextVar[Callable[[], "Crew | None"]]
-_current_crew = contextvars.ContextVar("prefetch_crew", default=lambda: None)
-
-
-def ring(bell: Bell) -> None:
-    """Wakes the one thread that waits in `while not condition: bell.get()`.
-
-    A ring that comes early is kept, and one too many costs a turn of that loop. Ringing takes no
-    lock, so it is safe in `__del__` and in signal handlers.
-    """
-    if bell.empty():
-        bell.put(None)
+_current_group: contextvars.ContextVar[Callable[[], "ThreadGroup | None"]]
+_current_group = contextvars.ContextVar("prefetch_threads", default=lambda: None)
 
 
 class Thread(threading.Thread):
-    stop: "weakref.WeakMethod[Callable[[], None]]"
+    stop: Callable[[], Callable[[], None] | None]  # A weak reference.
 
 
-class Crew:
+class ThreadGroup:
     """The threads of one stream, which all run under the settings that it was made with."""
 
-    def __init__(self, stop: Callable[[], None]) -> None:
-        self._stop = weakref.WeakMethod(stop)
+    def __init__(self) -> None:
         self.settings = Settings()
-        self.settings.variables.run(_current_crew.set, weakref.ref(self))
+        self.settings.variables.run(_current_group.set, weakref.ref(self))
+        self._stop: Callable[[], Callable[[], None] | None] = lambda: None
         self._threads: set[Thread] = set()
-        self._adopted: set[Crew] = set()
+        self._adopted: set[ThreadGroup] = set()
+
+    def stop_with(self, method: Callable[[], None]) -> None:
+        """Names what the exit of the interpreter calls to make these threads end."""
+        self._stop = weakref.WeakMethod(method)
 
     def spawn(self, name: str, target: Callable[[], None]) -> None:
-        # A daemon, since a stalled source must not keep the process alive.
-        arguments = (self.settings.call, target)
-        thread = Thread(None, self.settings.variables.copy().run, name, arguments, daemon=True)
+        thread = Thread(
+            target=self.settings.variables.copy().run,
+            args=(self.settings.call, target),
+            name=name,
+            daemon=True,  # A stalled source must not keep the process alive.
+        )
         thread.stop = self._stop
         thread.start()
         self._threads -= {done for done in self._threads.copy() if not done.is_alive()}
         self._threads.add(thread)
 
-    def orphan(self) -> None:
+    def transfer_to_parent(self) -> None:
         """If a stage of another stream dropped this one, that stream waits for our threads too."""
-        if (owner := _current_crew.get()()) and owner is not self:
-            owner._adopted -= {crew for crew in owner._adopted.copy() if not crew.alive()}
-            owner._adopted.add(self)
+        parent = _current_group.get()()
+        if parent is not None and parent is not self:
+            parent.adopt(self)
+
+    def adopt(self, other: "ThreadGroup") -> None:
+        self._adopted -= {group for group in self._adopted.copy() if not group.alive()}
+        self._adopted.add(other)
 
     def alive(self) -> list[Thread]:
         own = [thread for thread in self._threads.copy() if thread.is_alive()]
-        return own + [thread for crew in self._adopted.copy() for thread in crew.alive()]
+        return own + [thread for group in self._adopted.copy() for thread in group.alive()]
 
     def join(self, seconds: float) -> list[Thread]:
         """Waits for the threads to end, and returns those that have not."""
@@ -74,9 +74,10 @@ class Crew:
 
     def stuck(self) -> list[Thread]:
         """Our threads that are not waiting for each other, or else those of a nested stream."""
-        frames = _other_frames()
         for threads in (self.alive(), _all()):
-            if busy := [t for t in threads if not _is_waiting(frames.get(t.ident or 0))]:
+            others = [thread for thread in threads if thread is not threading.current_thread()]
+            busy = [thread for thread in others if awaited_by(thread) is None]
+            if busy:
                 return busy
         return self.alive()
 
@@ -92,36 +93,25 @@ def exiting() -> BaseException:
     return RuntimeError("The interpreter is exiting, so this stream's threads have been stopped.")
 
 
-def stacks(threads: list[Thread], most: int = 4) -> str:
+def stacks(threads: list[Thread]) -> str:
     """Where each thread is, from the last of our own frames on."""
-    frames, text = _other_frames(), ""
-    for thread in threads[:most]:
-        if frame := frames.get(thread.ident or 0):
-            depth = next(
-                (i for i, (f, _) in enumerate(traceback.walk_stack(frame)) if is_ours(f)), 0
-            )
+    frames = _interpreter.frames_of_threads(but_for=threading.get_ident())
+    text = ""
+    for thread in threads[:_MOST_STACKS]:
+        frame = frames.get(thread.ident or 0)
+        if frame is not None:
             text += f"\nThread {thread.name!r} is at:\n"
-            text += "".join(traceback.format_stack(frame, limit=depth + 1))
-    return text + (f"... and {len(threads) - most} more." if threads[most:] else "")
+            text += "".join(traceback.format_stack(frame, limit=_foreign_frames(frame) + 1))
+    if len(threads) > _MOST_STACKS:
+        text += f"... and {len(threads) - _MOST_STACKS} more."
+    return text
 
 
-def _other_frames() -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # A frame that holds itself keeps all its callers alive.
-    return frames
-
-
-def is_ours(frame: FrameType) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith("prefetch._"))
-
-
-def _is_waiting(frame: FrameType | None) -> bool:
-    return frame is None or frame.f_code.co_qualname in {
-        "Channel.wait",
-        "Channel._rest",
-        "_Pool._await",
-        "_Pool._work",
-    }
+def _foreign_frames(innermost: FrameType) -> int:
+    for depth, (frame, _) in enumerate(traceback.walk_stack(innermost)):
+        if _interpreter.is_ours(frame):
+            return depth
+    return 0
 
 
 def _all() -> list[Thread]:
@@ -129,22 +119,25 @@ def _all() -> list[Thread]:
 
 
 def _join(alive: Callable[[], list[Thread]], seconds: float) -> list[Thread]:
-    deadline, current = time.monotonic() + seconds, threading.current_thread()
-    while left := [thread for thread in alive() if thread is not current and thread.is_alive()]:
-        if (remaining := deadline - time.monotonic()) <= 0:
-            break
+    deadline = time.monotonic() + seconds
+    current = threading.current_thread()
+    while True:
+        left = [thread for thread in alive() if thread is not current and thread.is_alive()]
+        remaining = deadline - time.monotonic()
+        if not left or remaining <= 0:
+            return left
         left[0].join(remaining)
-    return left
 
 
 @atexit.register
-def _stop_all() -> None:
+def stop_all() -> None:
     """A daemon thread that is inside JAX when the interpreter goes down aborts the process."""
 
     def stopped() -> list[Thread]:
         threads = _all()
         for thread in threads:
-            if stop := thread.stop():
+            stop = thread.stop()
+            if stop is not None:
                 stop()
         return threads
 

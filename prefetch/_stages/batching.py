@@ -1,118 +1,102 @@
-"""Stages that gather examples into batches."""
+"""Stages that gather examples into batches, and batches into stacks."""
 
 import collections
-import itertools
+import dataclasses
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import numpy as np
-
-from prefetch import _checks
-from prefetch._batch.collate import Collate
-from prefetch._batch.padding import add_mask
+from prefetch._batch.stacking import stack_batches
+from prefetch._batch.types import Batch
+from prefetch._core.batcher import Batcher
+from prefetch._core.cursor import Cursor, Pair, Pairs
+from prefetch._core.traits import Execution, Output, resumable, size_setting
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import ENDLESS, Cursor, Pairs, Stage, name_of
-from prefetch._stages.holding import Trail, open_to_hold
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._stages.grouping import Group, group_count, open_groups
+from prefetch._stages.window import Held, ReplayWindow
+
+T = TypeVar("T")
 
 _LOOK_BACK = 10_000
 
 
-class Batcher:
-    """The options that `batch`, `bucket` and `DataLoader` share."""
+def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        groups: Pairs[Group[Any]] = open_groups(scope, cursor, batcher.drop_last)
+        return ((batcher(*group, scope.memory), after) for group, after in groups)
 
-    def __init__(
-        self, collate_fn: Any, drop_last: bool, pad_last: bool, mask_key: Hashable = None
-    ) -> None:
-        _checks.function("collate_fn", collate_fn, optional=True)
-        if drop_last and pad_last:
-            raise ValueError("Pass drop_last=True or pad_last=True, not both.")
-        if mask_key is not None and not pad_last:
-            raise ValueError("mask_key has no effect without pad_last=True. Pass that too.")
-        self.collate = Collate() if collate_fn is None else collate_fn
-        self.drop_last, self.pad_last, self.mask_key = bool(drop_last), bool(pad_last), mask_key
-        self.masks = (mask_key,) if pad_last else ()
-
-    def __call__(self, examples: list[Any], size: int) -> Any:
-        rows = len(examples)
-        filler = examples[-1:] * (size - rows) if self.pad_last else []
-        return self.mask(self.collate(examples + filler), np.arange(size) < rows)
-
-    @property
-    def fresh(self) -> bool:
-        """Whether every array in a batch is a new one."""
-        return type(self.collate) is Collate
-
-    def mask(self, batch: Any, real: np.ndarray[Any, Any]) -> Any:
-        return add_mask(batch, real, self.mask_key) if self.pad_last else batch
-
-    def count(self, examples: float, size: int) -> float:
-        """How many batches that many examples make."""
-        if examples == ENDLESS:
-            return ENDLESS
-        return examples // size if self.drop_last else -(-examples // size)
-
-
-def batch(upstream: Stage, size: int, batcher: Batcher) -> Stage:
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        return (
-            (batcher([item for item, _ in group], size), group[-1][1])
-            for group in groups(open_to_hold(scope, cursor), size, batcher.drop_last)
-        )
-
+    output = collated(upstream.output, batcher)
     return upstream.then(
         f"batch({size})",
         run,
-        length=lambda n: batcher.count(n, size),
-        order=f"batch({size}, drop_last={batcher.drop_last})",
-        masks=batcher.masks,
-        fresh=batcher.fresh,
+        order=resumable(
+            f"batch(drop_last={batcher.drop_last})", setting=size_setting("its size", size)
+        ),
+        execution=Execution(runs_user_code=not batcher.fresh),
+        output=output.counted(upstream.output, lambda n: group_count(n, size, batcher.drop_last)),
     )
 
 
-def groups(items: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    while len(group := list(itertools.islice(items, size))) == size:
-        yield group
-    if group and not drop_last:
-        yield group
+def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
+    masks = upstream.output.masks
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        groups: Pairs[Group[Batch]] = open_groups(scope, cursor, drop_last)
+        return ((stack_batches(*group, masks, scope.memory), after) for group, after in groups)
+
+    axis = upstream.output.batch_axis + 1
+    output = dataclasses.replace(upstream.output.regrouped(), fresh=True, batch_axis=axis)
+    return upstream.then(
+        f"stack({n})",
+        run,
+        order=resumable(f"stack(drop_last={drop_last})", setting=size_setting("its size", n)),
+        execution=Execution(runs_user_code=False),
+        output=output.counted(upstream.output, lambda length: group_count(length, n, drop_last)),
+    )
 
 
 def bucket(
-    upstream: Stage,
-    length_fn: Callable[[Any], int],
+    upstream: Stage[T],
+    length_fn: Callable[[T], int],
     sizes: tuple[int, ...],
     batch_sizes: tuple[int, ...],
     batcher: Batcher,
-) -> Stage:
+) -> Stage[Batch]:
     look_back = max(_LOOK_BACK, 4 * sum(batch_sizes))
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        return batches(Trail(scope, cursor))
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        return batches(scope, ReplayWindow(scope, cursor))
 
-    def batches(trail: Trail) -> Pairs:
-        # Each open bucket's first index and examples, the oldest bucket first.
-        held: collections.OrderedDict[int, tuple[int, list[Any]]] = collections.OrderedDict()
-        firsts = dict(trail.note or ())
+    def batches(scope: Scope, window: ReplayWindow[T]) -> Pairs[Batch]:
+        # Each open bucket's first item and its examples, the oldest bucket first.
+        buckets: collections.OrderedDict[int, tuple[Held[T], list[T]]] = collections.OrderedDict()
+        firsts_at_save = dict(window.stage_state or ())
 
-        def emit(which: int) -> tuple[Any, Cursor]:
-            _, examples = held.pop(which)
-            note = tuple((each, first) for each, (first, _) in held.items())
-            after = trail.cursor(note[0][1] if note else trail.read, note)
-            return batcher(examples, batch_sizes[which]), after
+        def emit(which: int) -> Pair[Batch]:
+            _, examples = buckets.pop(which)
+            oldest = next((first for first, _ in buckets.values()), None)
+            firsts = tuple((each, first[0]) for each, (first, _) in buckets.items())
+            made = batcher(examples, batch_sizes[which], scope.memory)
+            return made, window.cursor(oldest, firsts)
 
-        for index, example in trail:
-            which = size_of(example, index)
-            if index >= firsts.get(which, trail.seen):
-                examples = held.setdefault(which, (index, []))[1]
-                examples.append(example)
-                if len(examples) == batch_sizes[which]:
-                    yield emit(which)
-            if held and index - held[oldest := next(iter(held))][0] >= look_back:
-                yield emit(oldest)
-        while held and not batcher.drop_last:
-            yield emit(next(iter(held)))
+        for segment in window.segments():
+            for held in segment:
+                index, _, example = held
+                which = bucket_of(example, index)
+                if index >= firsts_at_save.get(which, window.read_at_save):
+                    _, examples = buckets.setdefault(which, (held, []))
+                    examples.append(example)
+                    if len(examples) == batch_sizes[which]:
+                        yield emit(which)
+                if buckets:
+                    which, (first, _) = next(iter(buckets.items()))
+                    if index - first[0] >= look_back:
+                        yield emit(which)
+            while buckets and not batcher.drop_last:
+                yield emit(next(iter(buckets)))
 
-    def size_of(example: Any, index: int) -> int:
+    def bucket_of(example: T, index: int) -> int:
         length = length_fn(example)
         if length > sizes[-1]:
             raise ValueError(
@@ -121,8 +105,18 @@ def bucket(
             )
         return bisect_left(sizes, length)
 
-    order = f"bucket({list(sizes)}, {list(batch_sizes)}, drop_last={batcher.drop_last})"
-    name = f"bucket({name_of(length_fn)})"
+    description = f"bucket({list(sizes)}, {list(batch_sizes)}, drop_last={batcher.drop_last})"
     return upstream.then(
-        name, run, length=None, order=order, masks=batcher.masks, fresh=batcher.fresh
+        f"bucket({name_of(length_fn)})",
+        run,
+        order=resumable(description, replays=True),
+        execution=Execution(runs_user_code=not batcher.fresh),
+        output=collated(upstream.output, batcher),
     )
+
+
+def collated(examples: Output, batcher: Batcher) -> Output:
+    """What holds for the batches that `batcher` makes of those examples."""
+    output = examples.regrouped() if batcher.fresh else examples.remade()
+    masks = (*examples.masks, *batcher.masks)
+    return dataclasses.replace(output, fresh=batcher.fresh, masks=masks, batch_axis=0)

@@ -1,121 +1,123 @@
 """Stages that work on one item at a time."""
 
-import contextlib
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from absl import logging
+import numpy as np
 
-from prefetch._devices.placement import Placement
-from prefetch._runtime import pool
-from prefetch._runtime.pool import Failure, Task
+from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._core.history import Mark, PassLog
+from prefetch._core.traits import PASSES_CURSORS_ON, Execution, resumable, unknown_length
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Cursor, Pairs, Stage, name_of, pop
-from prefetch._stages import draws
-from prefetch._stages.holding import open_to_hold
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.workers.calls import Call, CallWithGenerator
+from prefetch._runtime.workers.pool import run_on_workers
+from prefetch._runtime.workers.tasks import Failure, Task
+from prefetch._stages.holding import watched
+from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 # Half of these keep a worker busy until the thread that feeds it is scheduled. The other half let
 # that thread wake less often, since each time it takes a core from a worker.
 _AHEAD_PER_WORKER = 8
 
 
-def apply(upstream: Stage, name: str, fn: Callable[[Any], Any], **traits: Any) -> Stage:
-    """One of the library's own functions, on each item."""
-
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        return ((fn(item), after) for item, after in scope.open(cursor))
-
-    return upstream.then(name, run, fresh=upstream.fresh, **traits)
+def on_workers(workers: int) -> Execution:
+    return Execution(workers * _AHEAD_PER_WORKER, workers, workers_option="workers")
 
 
-def place(upstream: Stage, placement: Placement, ahead: int) -> Stage:
-    fresh = upstream.fresh
-
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        # The settings decide the dtypes, so they must hold on the caller's thread too.
-        put, call = placement.bind(ahead=ahead, private=fresh), scope.crew.settings.call
-        return ((call(put, batch), after) for batch, after in scope.open(cursor))
-
-    return upstream.then("to_device", run, check=placement.check)
-
-
-def keep(upstream: Stage, predicate: Callable[[Any], object]) -> Stage:
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
+def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None) -> Stage[T]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         return (pair for pair in scope.open(cursor) if predicate(pair[0]))
 
-    return upstream.then(f"filter({name_of(predicate)})", run, length=None)
+    name = name or f"filter({name_of(predicate)})"
+    return upstream.then(name, run, order=PASSES_CURSORS_ON, output=upstream.output.regrouped())
 
 
-def map_items(upstream: Stage, fn: Callable[[Any], Any], workers: int, max_errors: int) -> Stage:
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        return _call(scope, fn, _open(scope, cursor), max_errors)
+def map_items(
+    upstream: Stage[T],
+    fn: Callable[[T], U],
+    execution: Execution,
+    max_errors: int,
+    name: str | None,
+) -> Stage[U]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
+        cursor, log = scope.log(cursor)
+        keep_only_if_skipping(log, max_errors)
+        pairs = scope.open(cursor)
+        if log.kept:
+            pairs = _less_earlier_skips(pairs, log)
+        return _results(scope, Call(fn), pairs, Allowance(scope, log, max_errors), log.kept)
 
-    length = None if max_errors else lambda n: n
-    return upstream.then(f"map({name_of(fn)})", run, length=length, **_traits(workers))
+    length = unknown_length if max_errors else upstream.output.length
+    output = upstream.output.remade()
+    output = dataclasses.replace(output, length=length, indexed=upstream.output.indexed)
+    name = name or f"map({name_of(fn)})"
+    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=execution, output=output)
 
 
-def random_map(upstream: Stage, fn: Callable[[Any, Any], Any], seed: int, workers: int) -> Stage:
-    ordinal = upstream.random_stages()
+def random_map(
+    upstream: Stage[T],
+    fn: Callable[[T, np.random.Generator], U],
+    seed: int,
+    execution: Execution,
+    name: str | None,
+) -> Stage[U]:
+    number = upstream.random_stages()
+    share = upstream.output.share
+    # After `for_host`, the item at one position is another on each host.
+    host = (share.hosts.index,) if share and upstream.output.split_by_host else ()
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
+        cursor, log = scope.log(cursor)
         cursor, done = pop(cursor, 0)
-        key = ("random_map", seed, ordinal, scope.branch)
-        numbered = (
-            ((item, after[0], position), (*after, position + 1))
-            for position, (item, after) in enumerate(_open(scope, cursor), done)
+        key = ("random_map", seed, number, scope.place.branch, *scope.place.nesting, *host)
+        keyed = (
+            ((item, (*key, epoch_of(after), position)), (*after, position + 1))
+            for position, (item, after) in enumerate(scope.open(cursor), done)
         )
-        return _call(scope, lambda job: fn(job[0], draws.generator(*key, *job[1:])), numbered, 0)
+        return _results(scope, CallWithGenerator(fn), keyed, Allowance(scope, log, 0), False)
 
-    name, order = f"random_map({name_of(fn)})", f"random_map(seed={seed})"
-    return upstream.then(name, run, order=order, random=True, **_traits(workers))
-
-
-class Allowance:
-    """Counts errors against `max_errors`, for one pass of a stage."""
-
-    def __init__(self, scope: Scope, max_errors: int) -> None:
-        self._meter, self._most, self._used = scope.meter, max_errors, 0
-
-    def spend(self, error: BaseException) -> None:
-        """Logs a skip, or raises `error`."""
-        if self._used == self._most or not isinstance(error, Exception):
-            if self._used and isinstance(error, Exception):
-                add_note(error, f"{self._meter.name} has already skipped max_errors={self._most}.")
-            raise error
-        self._used += 1
-        self._meter.skips += 1
-        what = " ".join([repr(error), *getattr(error, "__notes__", ())])
-        name, used = self._meter.name, self._used
-        logging.warning("prefetch: %s skipped %d of at most %d: %s", name, used, self._most, what)
-        error.__traceback__ = None  # Its frames are in a cycle with it, and hold the items.
+    name = name or f"random_map({name_of(fn)})"
+    order = resumable(f"random_map(seed={seed})", numbered=True, draws=name)
+    output = dataclasses.replace(upstream.output.remade(), length=upstream.output.length)
+    return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
-def add_note(error: BaseException, note: str) -> None:
-    if note not in getattr(error, "__notes__", ()):
-        with contextlib.suppress(AttributeError):  # A frozen dataclass, say.
-            error.add_note(note)
+def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
+    for step, (item, after) in enumerate(pairs, log.first):
+        if step not in log.recalled:
+            yield item, log.marked(after, step + 1)
 
 
-def _traits(workers: int) -> dict[str, Any]:
-    return {"workers": workers, "buffer": workers * _AHEAD_PER_WORKER, "workers_option": "workers"}
+def _results(
+    scope: Scope, call: Call, pairs: Pairs[Any], allowance: Allowance, marked: bool
+) -> Pairs[Any]:
+    def skip(error: BaseException, after: Cursor) -> None:
+        mark: Mark = after[-1]
+        allowance.spend(error, mark.steps - 1 if marked else 0)
 
+    def here() -> Pairs[Any]:
+        fn = call.function
+        for item, after in pairs:
+            try:
+                result = fn(item)
+            except Exception as error:
+                skip(error, after)
+            else:
+                yield result, after
 
-def _open(scope: Scope, cursor: Cursor) -> Pairs:
-    return open_to_hold(scope, cursor) if scope.meter.workers else scope.open(cursor)
+    def settled(outcomes: Pairs[Any]) -> Pairs[Any]:
+        for pair in outcomes:
+            if type(pair[0]) is Failure:
+                skip(pair[0].error, pair[1])
+            else:
+                yield pair
 
-
-def _call(scope: Scope, fn: Callable[[Any], Any], pairs: Pairs, max_errors: int) -> Pairs:
-    if scope.meter.workers:
-        tasks = ((Task(fn, (x,)), after) for x, after in pairs)
-        outcomes = pool.run_on_workers(scope, tasks, burst=scope.meter.buffer // 2)
-    else:
-        outcomes = ((pool.attempt(fn, x), after) for x, after in pairs)
-    return _settle(outcomes, Allowance(scope, max_errors))
-
-
-def _settle(outcomes: Pairs, allowance: Allowance) -> Pairs:
-    for pair in outcomes:
-        if type(pair[0]) is Failure:
-            allowance.spend(pair[0].error)
-        else:
-            yield pair
+    if not scope.meter.workers:
+        return here()
+    tasks = ((Task(item), after) for item, after in watched(scope, pairs))
+    return settled(run_on_workers(scope, call, tasks, burst=scope.meter.buffer // 2))

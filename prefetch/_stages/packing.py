@@ -1,19 +1,18 @@
 """Packs short sequences, whole, into rows of one length."""
 
+import dataclasses
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from prefetch._batch import leaves
-from prefetch._batch.ragged import common_dtype
+from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.traits import Execution, Setting, resumable
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Cursor, Pairs, Stage
-from prefetch._stages.holding import Trail
+from prefetch._runtime.stage import Stage
+from prefetch._stages.tokens import Example, ExampleChecker, Fill, cut, make_rows
+from prefetch._stages.window import Held, ReplayWindow
 
-Array = np.ndarray[Any, Any]
-Example = dict[Any, Array]
+Overflow = Literal["error", "split", "truncate"]
 
 # Examples are packed a block at a time, and a block ends at whichever of these it reaches first.
 # It wastes about half a row, so this many rows keep the loss near 0.2%.
@@ -21,77 +20,95 @@ _BLOCK_ROWS = 256
 _BLOCK_EXAMPLES = 8192
 
 
-def pack(upstream: Stage, length: int) -> Stage:
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        return rows(scope, Trail(scope, cursor))
+class _Point(NamedTuple):
+    """A place in the input: some tokens into an example, or with None, after all that was read."""
 
-    def rows(scope: Scope, trail: Trail) -> Pairs:
-        given, first = trail.note or 0, trail.read
-        for examples, sizes in _blocks(scope, trail, length):
-            packed = _rows(examples, _assign(sizes, length), length) if examples else []
-            for count, row in enumerate(packed[given:], given + 1):
-                last = count == len(packed)
-                yield row, trail.cursor(trail.read, 0) if last else trail.cursor(first, count)
-            given, first = 0, trail.read
-            trail.forget(first)
-
-    return upstream.then(f"pack({length})", run, length=None, order=f"pack({length})")
+    held: Held[Any] | None
+    offset: int
 
 
-def _blocks(scope: Scope, trail: Trail, length: int) -> Iterator[tuple[list[Example], list[int]]]:
-    """Checked examples, and the room that each needs: the length of its longest field."""
-    examples: list[Example] = []
-    sizes: list[int] = []
-    tokens, first, keys = 0, trail.read, None
-    for index, given in trail:
-        example = _checked(given, index, keys)
-        keys = example.keys()
-        size = max(map(len, example.values()))
-        if size > length:
-            key = max(example, key=lambda key: len(example[key]))
+@dataclasses.dataclass
+class _Block:
+    start: _Point
+    end: _Point = dataclasses.field(default=_Point(None, 0))
+    examples: list[Example] = dataclasses.field(default_factory=list)
+    sizes: list[int] = dataclasses.field(default_factory=list)  # Of each one's longest field.
+    tokens: int = 0
+    count: int = 0  # Empty examples included.
+
+
+def pack(upstream: Stage[Any], length: int, overflow: Overflow, fill: Fill) -> Stage[Example]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
+        return rows(scope, ReplayWindow(scope, cursor))
+
+    def rows(scope: Scope, window: ReplayWindow[Any]) -> Pairs[Example]:
+        given, offset = window.stage_state or (0, 0)
+        check = ExampleChecker("pack", fill)
+        for segment in window.segments():
+            for block in blocks(scope, segment, check, offset):
+                members = [[block.examples[i] for i in row] for row in _assign(block.sizes, length)]
+                packed = make_rows(members, length, fill) if members else []
+                for count, row in enumerate(packed[given:], given + 1):
+                    if count < len(packed):
+                        yield row, window.cursor(block.start.held, (count, block.start.offset))
+                    else:
+                        yield row, window.cursor(block.end.held, (0, block.end.offset))
+                given = 0
+            offset = 0
+
+    def blocks(
+        scope: Scope, segment: Iterator[Held[Any]], check: ExampleChecker, offset: int
+    ) -> Iterator[_Block]:
+        block = None
+        for held in segment:
+            index, _, given = held
+            example, size = check(given, index)
+            if size > length and overflow == "error":
+                raise _too_long(example, index, length)
+            if not size:
+                scope.meter.skips += 1
+            kept = min(size, length) if overflow == "truncate" else size
+            for start in range(offset, kept or 1, length):
+                block = block or _Block(_Point(held, start))
+                stop = min(start + length, kept)
+                block.count += 1
+                if size:
+                    block.examples.append(example if size <= length else cut(example, start, stop))
+                    block.sizes.append(stop - start)
+                    block.tokens += stop - start
+                if block.tokens >= _BLOCK_ROWS * length or block.count == _BLOCK_EXAMPLES:
+                    if stop < kept:
+                        block.end = _Point(held, stop)
+                    yield block
+                    block = None
+            offset = 0
+        if block:
+            yield block
+
+    def change_from(saved: str) -> str:
+        if saved not in (overflow, "error"):  # Then no long example has come so far.
             raise ValueError(
-                f"Field {key!r} of example {index} has length {size}, too long to pack into rows "
-                f"of {length}. Cut or filter the examples first, or pack to a greater length."
+                f"The state is from another recipe: pack had overflow={saved!r}, and now has "
+                f"{overflow!r}. Build the pipeline as it was, or start afresh."
             )
-        if size:
-            examples.append(example)
-            sizes.append(size)
-            tokens += size
-        else:
-            scope.meter.skips += 1
-        if tokens >= _BLOCK_ROWS * length or index + 1 - first == _BLOCK_EXAMPLES:
-            yield examples, sizes
-            examples, sizes, tokens, first = [], [], 0, index + 1
-    yield examples, sizes
+        return ""
+
+    name = f"pack({length})"
+    return upstream.then(
+        name,
+        run,
+        order=resumable(name, replays=True, setting=Setting(lambda: overflow, change_from)),
+        execution=Execution(runs_user_code=False),
+        output=upstream.output.regrouped(),
+    )
 
 
-def _checked(given: Any, index: int, keys: Any) -> Example:
-    if not isinstance(given, Mapping) or not given:
-        raise TypeError(
-            f"pack needs mappings of 1-D arrays, but example {index} is {given!r:.60}. "
-            "Wrap each in a dict, as in {'tokens': tokens}."
-        )
-    if given.keys() != keys:
-        if keys is not None:
-            raise ValueError(
-                f"Example {index} has the fields {list(given)}, but those before it have "
-                f"{list(keys)}. Give every example the same fields."
-            )
-        for added in (f"{key}_{what}" for key in given for what in ("segment_ids", "positions")):
-            if added in given:
-                raise ValueError(f"pack adds {added!r}, which the examples have. Rename it.")
-    example = {}
-    for key, value in given.items():
-        array = leaves.as_array(value, (key,))
-        if array is None or array.ndim != 1:
-            found = type(value).__name__ if array is None else f"of shape {array.shape}"
-            raise ValueError(
-                f"Field {key!r} of example {index} is {found}, but pack needs 1-D arrays of "
-                "numbers. Remove the field, or repeat it for each token."
-            )
-        no_dtype = isinstance(value, list) and not value
-        example[key] = np.asarray(array, np.int64 if no_dtype else None)
-    return example
+def _too_long(example: Example, index: int, length: int) -> ValueError:
+    key = max(example, key=lambda key: len(example[key]))
+    return ValueError(
+        f"Field {key!r} of example {index} has length {len(example[key])}, too long to pack into "
+        f"rows of {length}. Pass overflow='split' or 'truncate', or pack to a greater length."
+    )
 
 
 def _assign(sizes: list[int], length: int) -> list[list[int]]:
@@ -107,25 +124,3 @@ def _assign(sizes: list[int], length: int) -> list[list[int]]:
         rows[row].append(i)
         insort(rooms, (free - sizes[i], row))
     return sorted(map(sorted, rows))
-
-
-def _rows(examples: list[Example], members: list[list[int]], length: int) -> list[Example]:
-    counts = np.array([len(row) for row in members])
-    firsts = np.cumsum(counts) - counts
-    segments = (np.arange(len(examples)) - np.repeat(firsts, counts) + 1).astype(np.int32)
-    fields = {}
-    for key in examples[0]:
-        arrays = [examples[i][key] for row in members for i in row]
-        sizes = np.array([len(array) for array in arrays])
-        used = np.arange(length) < np.add.reduceat(sizes, firsts)[:, None]
-        dtype = common_dtype(f"Field {key!r}", arrays)
-        starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
-        for name, values in (
-            (key, np.concatenate(arrays, dtype=dtype, casting="unsafe")),
-            (f"{key}_segment_ids", np.repeat(segments, sizes)),
-            (f"{key}_positions", (np.arange(len(starts)) - starts).astype(np.int32)),
-        ):
-            fields[name] = np.zeros(used.shape, values.dtype)
-            fields[name][used] = values
-    # Copies, since one row held in a shuffle buffer would otherwise keep its whole block alive.
-    return [{name: rows[i].copy() for name, rows in fields.items()} for i in range(len(members))]

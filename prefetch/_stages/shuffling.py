@@ -1,42 +1,62 @@
 """Shuffles a stream through a buffer."""
 
 import collections
-from typing import Any
+import dataclasses
+from typing import TypeVar
 
+from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.draws import draw, make_key
+from prefetch._core.traits import Execution, resumable
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Cursor, Pairs, Stage
-from prefetch._stages.draws import draw, make_key
-from prefetch._stages.holding import Trail
+from prefetch._runtime.stage import Stage
+from prefetch._stages.window import Held, ReplayWindow
+
+T = TypeVar("T")
 
 
-def shuffle(upstream: Stage, size: int, seed: int) -> Stage:
-    ordinal = upstream.random_stages()
+def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
+    number = upstream.random_stages()
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
-        trail = Trail(scope, cursor)
-        return _shuffled(trail, size, make_key("shuffle", seed, ordinal, trail.epoch))
+    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
+        window: ReplayWindow[T] = ReplayWindow(scope, cursor)
+        return _shuffled(window, size, make_key("shuffle", seed, number, window.epoch))
 
-    order = f"shuffle({size}, seed={seed})"
-    return upstream.then(f"shuffle({size})", run, order=order, random=True)
+    name = f"shuffle({size})"
+    order = resumable(
+        f"shuffle({size}, seed={seed})",
+        replays=True,
+        numbered=True,
+        draws=name,
+        shared_draws=(f"shuffle(seed={seed}), as random stage {number + 1}",),
+    )
+    output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
+    execution = Execution(runs_user_code=False)
+    return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
-def _shuffled(trail: Trail, size: int, key: int) -> Pairs:
+def _shuffled(window: ReplayWindow[T], size: int, key: int) -> Pairs[T]:
     """An item's slot depends on its index alone, so reading again refills the same slots."""
-    held: collections.OrderedDict[int, tuple[int, Any]] = collections.OrderedDict()  # Oldest first.
+    slots: collections.OrderedDict[int, Held[T]] = collections.OrderedDict()  # Oldest first.
+
+    def slot_of(index: int) -> int:
+        return index if index < size else draw(key, index) % size
 
     def after(drained: int) -> Cursor:
-        return trail.cursor(next(iter(held.values()))[0] if held else trail.read, drained)
+        return window.cursor(next(iter(slots.values()), None), drained)
 
-    slot = trail.read if trail.read < size else draw(key, trail.read) % size
-    for index, item in trail:
-        held[slot] = index, item
-        slot = index + 1 if index + 1 < size else draw(key, index + 1) % size
-        chosen = held.pop(slot, None)
-        if chosen and index >= trail.seen:
-            yield chosen[1], after(0)
+    drained_at_save = window.stage_state or 0
+    for segment in window.segments():
+        slot = slot_of(window.read)
+        for held in segment:
+            slots[slot] = held
+            slot = slot_of(window.read)
+            chosen = slots.pop(slot, None)
+            if chosen and window.read > window.read_at_save:
+                yield chosen[2], after(0)
 
-    slots = sorted(range(min(size, trail.read)), key=lambda slot: draw(key, -1 - slot))
-    for drained, slot in enumerate(slots, 1):
-        chosen = held.pop(slot, None)
-        if chosen and drained > (trail.note or 0):
-            yield chosen[1], after(drained)
+        order = sorted(range(min(size, window.read)), key=lambda slot: draw(key, -1 - slot))
+        for drained, slot in enumerate(order, 1):
+            chosen = slots.pop(slot, None)
+            if chosen and drained > drained_at_save:
+                yield chosen[2], after(drained)
+        drained_at_save = 0

@@ -7,23 +7,26 @@ import jax
 
 from prefetch._batch.leaves import Arrays
 from prefetch._batch.padding import DEFAULT_MASK_KEY
+from prefetch._batch.types import Batch
+from prefetch._core.cursor import Cursor, Pair, Pairs, pop
+from prefetch._core.traits import Execution, resumable
 from prefetch._devices import agreement
 from prefetch._runtime import threads
 from prefetch._runtime.scope import Cancelled, Scope
-from prefetch._runtime.stage import Cursor, Pair, Pairs, Stage, pop
+from prefetch._runtime.stage import Stage
 
 _BATCH, _FINISHED, _FAILED = range(3)
 
 
-def sync_hosts(upstream: Stage, on_end: str) -> Stage:
-    masks = [key for stage in upstream.walk() for key in stage.masks]
+def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
+    masks = list(upstream.output.masks)
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         # With the cursor goes the one before it, from which a finished host can read a model.
         cursor, before = pop(cursor, None)
         return steps(_Host(scope, cursor, before, masks if on_end == "pad" else None))
 
-    def steps(host: _Host) -> Pairs:
+    def steps(host: _Host) -> Pairs[Batch]:
         while True:
             if threads.in_background():
                 raise RuntimeError(
@@ -55,7 +58,13 @@ def sync_hosts(upstream: Stage, on_end: str) -> Stage:
     def order() -> str:
         return f"sync_hosts({on_end}, host {jax.process_index()} of {jax.process_count()})"
 
-    return upstream.then("sync_hosts", run, length=None, order=order, collective=True)
+    return upstream.then(
+        "sync_hosts",
+        run,
+        order=resumable(order),
+        execution=Execution(collective=True, runs_user_code=False),
+        output=upstream.output.regrouped(),
+    )
 
 
 class _Host:
@@ -75,7 +84,7 @@ class _Host:
             self.before, self.cursor = self.cursor, pair[1]
             return _BATCH, pair[0]
         if self.before and not self.layout:
-            again: Pair | None = next(self._scope.open(self.before), None)
+            again: Pair[Batch] | None = next(self._scope.open(self.before), None)
             if again:
                 self._note(again[0])
         return _FINISHED, None

@@ -7,9 +7,9 @@ import jax
 
 from prefetch import _checks
 from prefetch._batch.sharding import Devices
+from prefetch._batch.types import Batch
 from prefetch._devices.mesh import PMAP_AXIS
-from prefetch._devices.placement import Placement
-from prefetch._pipeline import Pipeline
+from prefetch._pipeline import Pipeline, buffered, placed
 from prefetch._stream import Stream
 
 T = TypeVar("T")
@@ -42,21 +42,22 @@ def py_prefetch(
             refills one array.
     """
     size = _checks.integer("buffer_size", buffer_size, 1)
-    if not isinstance(thread_name, str | None):
-        raise TypeError(f"thread_name must be a string, not {thread_name!r}.")
+    _checks.optional_text("thread_name", thread_name)
     pipeline = Pipeline(iterable_function, copy=copy)
-    return pipeline._buffered(size, timeout, "py_prefetch", thread_name).iterate()
+    return buffered(pipeline, "py_prefetch", size, timeout, thread_name).iterate()
 
 
 def prefetch_to_device(
-    iterator: Callable[[], Iterable[Any]] | Iterable[Any],
+    iterator: Callable[[], Iterable[Batch]] | Iterable[Batch],
     size: int = 2,
     devices: Devices = None,
     axis_name: str = PMAP_AXIS,
     *,
-    sharding: Any = None,
+    sharding: object = None,
     timeout: float | None = None,
-) -> Stream[Any]:
+    copy: bool = True,
+    batch_axis: int | None = None,
+) -> Stream[Batch]:
     """Reads batches and applies `to_device`, on a background thread.
 
     Examples:
@@ -72,12 +73,22 @@ def prefetch_to_device(
         axis_name: The name of the mesh axis in pmap's layout. pmap takes any.
         sharding: As in `to_device`.
         timeout: Seconds to wait for a batch before raising `TimeoutError`.
+        copy: As in `Pipeline.prefetch_to_device`.
+        batch_axis: As in `Pipeline.prefetch_to_device`.
     """
-    placement = Placement(devices, sharding, axis_name)
-    return Pipeline(iterator)._placed(size, placement, timeout).iterate()
+    return placed(
+        Pipeline(iterator),
+        size,
+        devices=devices,
+        axis_name=axis_name,
+        sharding=sharding,
+        timeout=timeout,
+        copy=copy,
+        batch_axis=batch_axis,
+    ).iterate()
 
 
-def double_buffer(ds: Iterable[Any]) -> Stream[Any]:
+def double_buffer(ds: Iterable[Batch]) -> Stream[Batch]:
     """Keeps one batch on the devices ahead of the one in use, in pmap's layout.
 
     Examples:
@@ -88,6 +99,6 @@ def double_buffer(ds: Iterable[Any]) -> Stream[Any]:
     return prefetch_to_device(ds, 1)
 
 
-def double_buffer_on_gpu(ds: Iterable[Any]) -> Any:
+def double_buffer_on_gpu(ds: Iterable[Batch]) -> Any:
     """`double_buffer(ds)` on a GPU, and `ds` itself elsewhere."""
     return double_buffer(ds) if jax.default_backend() == "gpu" else ds

@@ -5,11 +5,12 @@ Saved states rest on these values, so they use integer arithmetic alone, not Num
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-Indices = np.ndarray[Any, Any]
+from prefetch._batch.types import Array
+
+Permutation = Callable[[Array], Array]
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -17,12 +18,12 @@ _SORT_UP_TO = 4096
 _ROUNDS = 6
 
 
-def make_key(*parts: Any) -> int:
+def make_key(*parts: object) -> int:
     """A 64-bit key from strings, integers and tuples of them."""
     return _digest(parts, 8)
 
 
-def generator(*parts: Any) -> np.random.Generator:
+def generator(*parts: object) -> np.random.Generator:
     return np.random.default_rng(_digest(parts, 16))
 
 
@@ -34,15 +35,21 @@ def draw(key: int, position: int) -> int:
     return x ^ (x >> 31)
 
 
-def permutation(key: int, n: int) -> Callable[[Indices], Indices]:
+def uniform(key: int, positions: Array) -> Array:
+    """Fractions from 0 up to 1, from the top 53 bits of each `draw`."""
+    return (_draws(key, positions.astype(np.uint64)) >> np.uint64(11)) / 2.0**53
+
+
+def permutation(key: int, n: int) -> Permutation:
     """A shuffle of `range(n)`, as a function that costs the same for any `n`."""
     if n <= _SORT_UP_TO:
         # A Feistel network is visibly uneven on a few elements.
         order = np.argsort(_draws(key, np.arange(n, dtype=np.uint64)), kind="stable")
         return lambda positions: order[positions]
-    keys, bits = [draw(key, i) for i in range(_ROUNDS)], (n - 1).bit_length()
+    keys = [draw(key, i) for i in range(_ROUNDS)]
+    bits = (n - 1).bit_length()
 
-    def shuffled(positions: Indices) -> Indices:
+    def shuffled(positions: Array) -> Array:
         values = _feistel(keys, bits, positions.astype(np.uint64))
         # The network shuffles a power of two: follow each cycle until it is back in range.
         outside = np.flatnonzero(values >= n)
@@ -54,11 +61,11 @@ def permutation(key: int, n: int) -> Callable[[Indices], Indices]:
     return shuffled
 
 
-def _digest(parts: tuple[Any, ...], size: int) -> int:
+def _digest(parts: tuple[object, ...], size: int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=size).digest(), "big")
 
 
-def _draws(key: int, positions: Indices) -> Indices:
+def _draws(key: int, positions: Array) -> Array:
     """`draw`, on an array of uint64."""
     u = np.uint64
     x = positions * u(_GOLDEN) + u((key + _GOLDEN) & _MASK)
@@ -67,9 +74,11 @@ def _draws(key: int, positions: Indices) -> Indices:
     return x ^ (x >> u(31))  # type: ignore[no-any-return]
 
 
-def _feistel(keys: list[int], bits: int, values: Indices) -> Indices:
-    u, low_bits = np.uint64, bits // 2
-    high, low = values >> u(low_bits), values & u(2**low_bits - 1)
+def _feistel(keys: list[int], bits: int, values: Array) -> Array:
+    u = np.uint64
+    low_bits = bits // 2
+    high = values >> u(low_bits)
+    low = values & u(2**low_bits - 1)
     for first, second in zip(keys[::2], keys[1::2]):
         high ^= _draws(first, low) >> u(64 - (bits - low_bits))
         low ^= _draws(second, high) >> u(64 - low_bits)

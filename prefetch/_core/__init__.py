@@ -1,0 +1,1 @@
+"""What stages are described with: traits, cursors, histories and keyed draws."""

@@ -1,0 +1,169 @@
+"""What the rest of a pipeline may assume about a stage. Every default is the safe answer."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from prefetch._devices.hosts import Share
+
+ENDLESS = math.inf
+
+Length = Callable[[], float | None]
+
+
+def unknown_length() -> None:
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """Something that a state remembers about a stage, and that may differ on resume.
+
+    Attributes:
+        value: Gives it as numbers, None and tuples.
+        change_from: Given the saved value, says for the log what has changed, or "" if nothing
+            has. Raises `ValueError` if that change cannot be made.
+        replayable: Whether the stage goes by its history when it is read again.
+    """
+
+    value: Callable[[], Any]
+    change_from: Callable[[Any], str]
+    replayable: bool = True
+
+
+def size_setting(what: str, size: int | None) -> Setting:
+    def change_from(saved: int | None) -> str:
+        return "" if saved == size else f"{what} from {saved} to {size}"
+
+    return Setting(lambda: size, change_from)
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """How a stage bears on a saved position.
+
+    Attributes:
+        description: What a saved state must agree on, or "" if the stage only passes cursors on.
+        unresumable: Why no position in it can be restored, or "" if any can.
+        setting: What may change on resume.
+        replays: Whether a resume reads its input again from an earlier position.
+        numbered: Whether it counts among the random stages, which key their draws on their number.
+        draws: What is random in it, or "" if nothing is.
+        shared_draws: Names for the draws that it would share with another input of a mix.
+        count: For `take` and `repeat`, how many items or passes. It may change on resume.
+        single_pass: Whether it can be read only once.
+    """
+
+    description: Callable[[], str] | str = ""
+    unresumable: str = "one of its stages has not said how it resumes"
+    setting: Setting | None = None
+    replays: bool = False
+    numbered: bool = False
+    draws: str = ""
+    shared_draws: tuple[str, ...] = ()
+    count: float | None = None
+    single_pass: bool = False
+
+    def describe(self) -> str:
+        return self.description() if callable(self.description) else self.description
+
+
+def resumable(description: Callable[[], str] | str, **traits: Any) -> Order:
+    """For a stage that can go on from any cursor that it has given."""
+    return Order(description, unresumable="", **traits)
+
+
+# For a stage that gives at most one item for each, with that item's cursor.
+PASSES_CURSORS_ON = resumable("")
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """Where and how a stage runs.
+
+    Attributes:
+        buffer: How many items it reads ahead, on a thread of its own.
+        workers: How many threads share its work.
+        workers_option: The argument that sets `workers`, if there is one.
+        processes: Whether its workers are processes.
+        auto: Whether it finds the number of its workers as it runs.
+        collective: Whether it talks to other hosts, which only the caller's thread may do.
+        transfers: Whether its work is to place batches on the devices.
+        hands_on_memory: Whether its input may write into the memory that it is offered. Then no
+            code of the user's may see an item in this stage.
+        runs_user_code: Whether the user's code may change its items.
+    """
+
+    buffer: int = 0
+    workers: int = 0
+    workers_option: str = ""
+    processes: bool = False
+    auto: bool = False
+    collective: bool = False
+    transfers: bool = False
+    hands_on_memory: bool = False
+    runs_user_code: bool = True
+
+
+# For a stage that does nothing to an item that the device stage could mind.
+HARMLESS = Execution(hands_on_memory=True, runs_user_code=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What a stage's items are like.
+
+    Attributes:
+        length: Gives the number of items in a run, `ENDLESS`, or None if that is not known.
+        fresh: Whether its arrays are new ones that no code of the user's has seen.
+        indexed: Whether it can leave out other hosts' items without making them.
+        masks: The keys under which this stage, or one before it, adds a mask.
+        batch_axis: The axis along which a batch's examples lie.
+        share: Set if the items are only this host's share of the data.
+        split_by_host: Whether `for_host` has given each host items of its own.
+        repeats: Set by `repeat`, to its count, until a `take` limits it.
+    """
+
+    length: Length = unknown_length
+    fresh: bool = False
+    indexed: bool = False
+    masks: tuple[Hashable, ...] = ()
+    batch_axis: int = 0
+    share: Share | None = None
+    split_by_host: bool = False
+    repeats: float = 0
+
+    def remade(self) -> "Output":
+        """What still holds after a stage about which nothing is known."""
+        share = self.share and Share(self.share.hosts, exact=False)
+        return dataclasses.replace(self.regrouped(), share=share)
+
+    def regrouped(self) -> "Output":
+        """What still holds after a stage that only drops, reorders or gathers items."""
+        return dataclasses.replace(self, length=unknown_length, fresh=False, indexed=False)
+
+    def counted(self, upstream: "Output", count: Callable[[float], float | None]) -> "Output":
+        """With a length that `count` works out from `upstream`'s, where that is known."""
+
+        def length() -> float | None:
+            known = upstream.length()
+            return None if known is None else count(known)
+
+        return dataclasses.replace(self, length=length)
+
+
+def joined(outputs: list[Output], length: Length) -> Output:
+    """What holds for items that come from several inputs."""
+    shares = [output.share for output in outputs if output.share]
+    axes = {output.batch_axis for output in outputs}
+    share = shares[0] if shares else None
+    if share and shares != [share] * len(outputs):
+        share = Share(share.hosts, exact=False)
+    return Output(
+        length,
+        masks=tuple(key for output in outputs for key in output.masks),
+        batch_axis=axes.pop() if len(axes) == 1 else 0,
+        share=share,
+        split_by_host=any(output.split_by_host for output in outputs),
+    )

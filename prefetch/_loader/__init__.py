@@ -1,0 +1,1 @@
+"""`DataLoader`: a plan of indices, a fetcher and a batch assembler."""

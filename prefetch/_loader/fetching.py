@@ -1,0 +1,115 @@
+"""Reads the records of a batch."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from prefetch._batch.copies import copy_arrays
+from prefetch._batch.dataset import can_gather
+from prefetch._batch.leaves import map_leaves
+from prefetch._core import draws
+from prefetch._errors import add_note
+from prefetch._loader.refills import RefillGuard
+from prefetch._loader.rows import Rows
+from prefetch._runtime.workers.tasks import Failure
+
+Transform = Callable[[Any, np.random.Generator], Any]
+
+
+class EarlierSkip(Exception):
+    """Stands for a record that was skipped before the state was saved."""
+
+
+class Cancellable(Protocol):
+    cancelled: bool
+
+
+class Fetcher:
+    """One for each pass.
+
+    Args:
+        decodes: Whether to decode lazy images as they are read, so that a fault is their own.
+    """
+
+    def __init__(self, dataset: Any, transform: Transform | None, seed: int, decodes: bool) -> None:
+        self.dataset = dataset
+        self.transform = transform
+        self._seed = seed
+        self._decodes = decodes
+        self._rows_are_copies = can_gather(dataset)
+        is_plain = self._rows_are_copies or type(dataset) in (list, tuple, range, dict, np.ndarray)
+        self.guard = RefillGuard(dataset, trusted=is_plain)
+
+    def read(self, rows: Rows, row: int) -> Any:
+        """One example, or a `Failure`."""
+        if row in rows.skipped:
+            return Failure(EarlierSkip())
+        index = rows.indices[row]
+        try:
+            if rows.examples is not None:
+                example = rows.examples[row]
+            elif self.guard.trusted:
+                example = self.dataset[index]
+            else:
+                example = self.guard.read(index)
+            if type(example) is Failure:
+                return example
+            return self._prepare(example, rows, row)
+        except Exception as error:
+            return _failure(error, index)
+
+    def read_all(self, rows: Rows, scope: Cancellable | None = None) -> list[Any]:
+        """Every example in turn. It stops short if `scope` is cancelled."""
+        scope = scope or _NeverCancelled()
+        has_more_to_do = self.transform or self._decodes or rows.skipped or rows.examples
+        if has_more_to_do or not self.guard.trusted:
+            return [self.read(rows, row) for row in range(len(rows.indices)) if not scope.cancelled]
+        dataset = self.dataset
+        results = []
+        for index in rows.indices:  # `read`, less the calls, which cost as much as a small record.
+            if scope.cancelled:
+                break
+            try:
+                results.append(dataset[index])
+            except Exception as error:
+                results.append(_failure(error, index))
+        return results
+
+    def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
+        """Reads again the records that were read before the dataset was seen to refill a buffer."""
+        if not self.guard.refills or rows.examples is not None:
+            return results
+        return [
+            self.read(rows, row) if self.guard.may_be_spoilt(index) else result
+            for row, (index, result) in enumerate(zip(rows.indices, results))
+        ]
+
+    def _prepare(self, example: Any, rows: Rows, row: int) -> Any:
+        if self.transform is not None:
+            if not self._rows_are_copies:  # A transform may work in place.
+                example = copy_arrays(example)
+            rng = draws.generator("transform", self._seed, *rows.key(row))
+            example = self.transform(example, rng)
+        if self._decodes:
+            map_leaves(_decode, example)
+        return example
+
+
+class _NeverCancelled:
+    cancelled = False
+
+
+def _decode(leaf: object) -> None:
+    if hasattr(type(leaf), "__array_interface__"):
+        np.asarray(leaf)
+
+
+def _failure(error: Exception, index: object) -> Failure:
+    if isinstance(error, StopIteration):
+        cause = error
+        error = RuntimeError(f"The record at index {index!r} raised StopIteration.")
+        error.__cause__ = cause
+    else:
+        add_note(error, f"Raised by the record at index {index!r}.")
+    return Failure(error)

@@ -1,0 +1,170 @@
+"""`DataLoader`: torch's interface, as a composition of stages."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from numpy.typing import ArrayLike
+
+from prefetch import _checks
+from prefetch._devices.hosts import Hosts
+from prefetch._loader.building import Arguments, Builder
+from prefetch._loader.fetching import Transform
+from prefetch._pipeline import Pipeline
+
+if TYPE_CHECKING:  # Type checkers bring this module with them. Python has defaults from 3.13.
+    import typing_extensions
+
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(Pipeline[T_co]):
+    """A `Pipeline` of batches from a dataset, with torch's arguments and threads for workers.
+
+    Examples:
+        >>> dataset = [{"x": [i, i]} for i in range(3)]
+        >>> for batch in prefetch.DataLoader(dataset, batch_size=2, num_workers=2, pad_last=True):
+        ...     print(batch["x"].tolist(), batch["mask"])
+        [[0, 0], [1, 1]] [1. 1.]
+        [[2, 2], [2, 2]] [1. 0.]
+
+    The batches are the same for every `num_workers`.
+
+    Args:
+        dataset: Has `__len__` and `__getitem__` (`__getitems__` is used where present), or is
+            iterable. It need not be picklable, and may call JAX.
+        batch_size: Examples in a batch, over all `hosts`. None gives single examples.
+        shuffle: Whether to read in a new random order each epoch.
+        sampler: An iterable of indices, in place of `shuffle`.
+        batch_sampler: An iterable of lists of indices, in place of `batch_size` too.
+        num_workers: Threads that read and collate, up to 1,024. With 0, the caller does.
+        collate_fn: Takes a list of examples; `Collate()` by default. Any torch tensors that it
+            returns become NumPy arrays.
+        pin_memory: Has no effect: JAX stages its own transfers.
+        drop_last: Whether to leave out a short last batch.
+        timeout: Seconds to wait for a batch before raising `TimeoutError`; 0 for no limit.
+        worker_init_fn: Called on each worker as each epoch starts, with the worker's id and its
+            entries of `worker_init_args` and `worker_init_kwargs`.
+        seed: Sets the order and `transform`'s draws, with the epoch.
+        pad_last: Whether to fill a short last batch with copies of its last example, and to give
+            every batch a mask, in the form of `pad_and_mask`.
+        mask_key: As in `pad_and_mask`.
+        transform: `transform(example, rng)`, where the generator depends on seed, epoch and index
+            alone.
+        hosts: This host's share of every batch. Settings that could give hosts different shapes
+            or steps are refused.
+        max_errors: How many bad records to skip, log and count per epoch. Each leaves a shorter
+            batch or, with `pad_last`, a masked row.
+        prefetch_factor: Batches to read ahead, for each worker.
+        persistent_workers: Has no effect: a thread starts in well under a millisecond.
+        worker_init_args: A tuple for each worker.
+        worker_init_kwargs: A dict for each worker.
+        worker_recv_fn: What `send_to_worker` calls.
+        weights: One for each example, in place of `shuffle`. Examples are then drawn with
+            replacement, and each draw has a generator of its own in `transform`.
+        num_samples: How many to draw in an epoch; by default, the dataset's length.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], T_co] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[..., object] | None = None,
+        *,
+        seed: int = 0,
+        pad_last: bool = False,
+        mask_key: Hashable = None,
+        transform: Transform | None = None,
+        hosts: Hosts | None = None,
+        max_errors: int = 0,
+        prefetch_factor: int | None = 2,
+        persistent_workers: bool = False,
+        worker_init_args: Sequence[Sequence[Any]] | None = None,
+        worker_init_kwargs: Sequence[Mapping[str, Any]] | None = None,
+        worker_recv_fn: Callable[[Any], object] | None = None,
+        weights: ArrayLike | None = None,
+        num_samples: int | None = None,
+    ) -> None:
+        self._arguments = Arguments(
+            dataset=dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            seed=seed,
+            pad_last=pad_last,
+            mask_key=mask_key,
+            transform=transform,
+            hosts=hosts,
+            max_errors=max_errors,
+            prefetch_factor=prefetch_factor,
+            worker_init_args=worker_init_args,
+            worker_init_kwargs=worker_init_kwargs,
+            worker_recv_fn=worker_recv_fn,
+            weights=weights,
+            num_samples=num_samples,
+        )
+        builder = Builder(self._arguments)
+        self._stage = builder.stage()
+        self._epochs = builder.epochs()
+
+    @property
+    def dataset(self) -> Any:
+        """As given."""
+        return self._arguments.dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        """As given; None with a `batch_sampler`."""
+        return self._arguments.batch_size if self.batch_sampler is None else None
+
+    @property
+    def sampler(self) -> Any:
+        """As given, so that `loader.sampler.set_epoch(n)` works."""
+        return self._arguments.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """As given."""
+        return self._arguments.batch_sampler
+
+    @property
+    def num_workers(self) -> int:
+        """As given."""
+        return self._arguments.num_workers
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the epoch of the next run. Later runs follow on from it."""
+        self._epochs.name_next(_checks.integer("epoch", epoch))
+
+    def send_to_worker(self, data: Any) -> None:
+        """Calls `worker_recv_fn(data)`, once and on this thread: the workers share the dataset.
+
+        Up to `prefetch_factor * num_workers` batches (2 if that is 1), and those in any later
+        buffer, may have been made already.
+        """
+        if self._arguments.worker_recv_fn is None:
+            raise ValueError("There is nothing to send to. Pass worker_recv_fn to the DataLoader.")
+        self._arguments.worker_recv_fn(data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Stages are closures, so a copy builds its own from the arguments."""
+        return {name: value for name, value in vars(self).items() if name != "_stage"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._stage = Builder(self._arguments).stage()

@@ -1,0 +1,127 @@
+"""The stage that turns `Rows` into batches."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from prefetch._batch.types import Batch
+from prefetch._core.batcher import Batcher
+from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.history import Mark, PassLog
+from prefetch._core.traits import Execution, resumable
+from prefetch._loader.assembling import Loaded
+from prefetch._loader.fetching import Fetcher, Transform
+from prefetch._loader.layouts import LayoutCheck
+from prefetch._loader.plans import Planner
+from prefetch._loader.rows import Rows
+from prefetch._loader.work import EachRecord
+from prefetch._runtime import sharing
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.workers.pool import run_on_workers
+from prefetch._runtime.workers.tasks import Failure, Task, attempt
+from prefetch._stages.batching import collated
+from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How a loader reads and collates.
+
+    Attributes:
+        kind: From `fastest_work`.
+        on_start: What each worker calls first, with its id.
+        host_planner: Set if several hosts each load their part of every batch.
+    """
+
+    dataset: Any
+    kind: type[EachRecord]
+    batcher: Batcher
+    transform: Transform | None
+    seed: int
+    max_errors: int
+    on_start: Callable[[int], object] | None
+    host_planner: Planner | None
+
+    def work(self) -> EachRecord:
+        """For one pass."""
+        decodes = bool(self.max_errors) and self.batcher.fresh
+        fetcher = Fetcher(self.dataset, self.transform, self.seed, decodes)
+        work = self.kind(fetcher, self.batcher, self.max_errors, self.seed)
+        work.on_start = self.on_start
+        if self.host_planner is not None:
+            work.layout_check = LayoutCheck(
+                fetcher,
+                work.assembler,
+                self.host_planner.plan(),
+                self.host_planner.hosts.index,
+                x64=jax.config.jax_enable_x64,  # type: ignore[attr-defined]
+                pads=self.batcher.pad_last,
+            )
+        return work
+
+
+def load(upstream: Stage[Rows], loading: Loading, execution: Execution) -> Stage[Batch]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        cursor, log = scope.log(cursor)
+        keep_only_if_skipping(log, loading.max_errors)
+        if loading.host_planner is not None:  # A skip only masks a row, and is one host's own.
+            log.kept = False
+        work = loading.work()
+        tasks = _tasks(work, scope.open(cursor), log)
+        if execution.workers:
+            return deliver(scope, run_on_workers(scope, work, tasks), log)
+        return deliver(scope, _run_here(scope, work, tasks), log)
+
+    def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
+        allowance = Allowance(scope, log, loading.max_errors)
+        first = log.first
+        for outcome, after in outcomes:
+            if isinstance(outcome, Failure):
+                raise outcome.error
+            for row, error in outcome.errors:
+                allowance.spend(error, first + row)
+            if outcome.disagreement:
+                # The user's own code may yet give all hosts one layout.
+                if loading.batcher.fresh and not scope.place.user_code_follows:
+                    raise ValueError(outcome.disagreement)
+                scope.run.warn_once("layout", outcome.disagreement)
+            if log.kept:
+                mark: Mark = after[-1]
+                first = mark.steps
+            for batch in outcome.batches:
+                yield batch, after
+
+    order = resumable(f"load(seed={loading.seed})")
+    if loading.transform is not None:
+        shared = f"a DataLoader whose transform draws from seed={loading.seed}"
+        order = dataclasses.replace(order, draws="a DataLoader's transform", shared_draws=(shared,))
+    output = dataclasses.replace(
+        collated(upstream.output, loading.batcher),
+        length=upstream.output.length,
+        indexed=upstream.output.indexed,
+    )
+    name = f"load({name_of(loading.dataset)})"
+    return upstream.then(name, run, order=order, execution=execution, output=output)
+
+
+def _tasks(work: EachRecord, batches: Pairs[Rows], log: PassLog) -> Pairs[Task]:
+    """Each record is one step of the log."""
+    first = log.first
+    for rows, after in batches:
+        count = len(rows.indices)
+        if first < log.replay_until:
+            skipped = frozenset(row for row in range(count) if first + row in log.recalled)
+            rows = rows._replace(skipped=skipped)
+        first += count
+        yield work.task(rows), log.marked(after, first)
+
+
+def _run_here(scope: Scope, work: EachRecord, tasks: Pairs[Task]) -> Pairs[Loaded | Failure]:
+    with sharing.one_pass(scope, work.subject):
+        for task, after in tasks:
+            results = work.run_all(task.data, scope)
+            scope.check()
+            yield attempt(work.join, task.data, results, scope.memory), after

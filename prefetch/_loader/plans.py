@@ -1,0 +1,239 @@
+"""The first stage of a loader, which decides the records of each batch."""
+
+import collections
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._core.traits import Execution, Order, Output, resumable, size_setting
+from prefetch._devices.hosts import Hosts, Share
+from prefetch._loader.rows import Plan, Rows, built_in
+from prefetch._loader.weighting import Weights
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._stages.grouping import Group, group_count, groups, open_groups
+from prefetch._stages.origin import Origin
+from prefetch._stages.splitting import own_positions
+
+_LONGEST_TALLY = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """The arguments of a loader that computes its own indices.
+
+    Attributes:
+        size: Of a global batch.
+        evens_out: Whether a short last batch is dropped or padded.
+    """
+
+    dataset: Any
+    size: int
+    drop_last: bool
+    evens_out: bool
+    shuffle: bool
+    seed: int
+    hosts: Hosts
+    weights: Weights | None
+    num_samples: int | None
+
+    def plan(self) -> Plan:
+        """For the dataset as it is now."""
+        length = len(self.dataset)
+        if self.weights is not None and self.weights.count != length:
+            raise ValueError(
+                f"There are {self.weights.count} weights for {length} examples. Pass one for each "
+                "example: to weigh classes, class_weights[labels]."
+            )
+        length = self.num_samples or length
+        return Plan(length, self.seed, self.shuffle, self.weights, self.hosts.count)
+
+    def check_last_batch(self, examples: int) -> None:
+        if self.hosts.count > 1 and examples % self.size and not self.evens_out:
+            raise ValueError(
+                f"{examples} examples leave a short last batch, whose shape would differ between "
+                "hosts. Pass pad_last=True or drop_last=True."
+            )
+
+
+def planned(planner: Planner) -> Stage[Rows]:
+    """Its entry counts examples, so that it can go on with another batch size."""
+    relay = EpochRelay()
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+        cursor, marks = relay.tell(scope, cursor, planner.dataset)
+        cursor, log = scope.log(cursor)
+        _, done = pop(cursor, 0)
+        epoch = epoch_of(cursor)
+        plan = planner.plan()
+        while done < plan.length:
+            size, until = log.setting_at(done)
+            stop = int(min(until, plan.length))
+            if until > plan.length:
+                planner.check_last_batch(stop - done)
+            steps = int(group_count(stop - done, size, planner.drop_last))
+            own, rounds = own_positions(0, steps, scope.only_for)
+            starts = range(done + own.start * size, done + steps * size, own.step * size)
+            for rows, behind in zip(plan.rows(epoch, starts, size, planner.hosts.index), rounds):
+                after = min(done + behind * size, plan.length)
+                yield rows, log.marked((epoch, after, *marks), after)
+            done = stop
+
+    def check() -> None:
+        planner.check_last_batch(planner.plan().length)
+
+    def describe() -> str:
+        draws = f"shuffle={planner.shuffle}"
+        if planner.weights is not None:
+            draws = f"weights={planner.weights.digest}, num_samples={planner.plan().length}"
+        return f"indices(length={len(planner.dataset)}, {draws}, drop_last={planner.drop_last})"
+
+    def length() -> float:
+        return group_count(planner.plan().length, planner.size, planner.drop_last)
+
+    check()
+    order = resumable(describe, setting=size_setting("its batch size", planner.size))
+    if planner.shuffle or planner.weights is not None:
+        shared = f"a DataLoader that draws its order from seed={planner.seed}"
+        order = dataclasses.replace(order, draws="a shuffled DataLoader", shared_draws=(shared,))
+    share = Share(planner.hosts, exact=True) if planner.hosts.count > 1 else None
+    output = Output(length, indexed=True, share=share)
+    return Stage("indices", run, (), order, Execution(), output, check)
+
+
+def sampled(
+    dataset: Any, sampler: Any, size: int | None, drop_last: bool, has_draws: bool
+) -> Stage[Rows]:
+    """Rows from a sampler, or with no `size` from a batch sampler.
+
+    A sampler may be random in ways that we cannot see. So the cursor carries a checksum of its
+    indices so far, and a resume that draws others fails rather than repeat or lose examples.
+    """
+    origin = Origin(sampler)
+    relay = EpochRelay()
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+        epoch = epoch_of(cursor)
+        box = origin.make(epoch)
+        cursor, marks = relay.tell(scope, cursor, box[0], dataset)
+        cursor, log = scope.log(cursor)
+        _, entry = pop(cursor, (0, 0, 0))
+        drawn = origin.iterate(scope, box, resuming=False)
+        del box
+        tally = _Tally(dataset, size is not None, has_draws and not scope.run.from_format_1)
+        _draw_again(scope, drawn, tally, entry)
+        if size is None:
+            lists = (Group(indices, len(indices)) for indices in map(list, drawn))
+        else:
+            lists = (group for group, _ in groups(drawn, log, tally.count, drop_last))
+        for indices, full_size in lists:
+            scope.check()
+            repeats = tally.add(indices)
+            after = (epoch, (tally.count, tally.checksum, 0), *marks)
+            rows = Rows(epoch, indices, len(indices), full_size, repeats=repeats)
+            yield rows, log.marked(after, tally.count)
+
+    def length() -> float | None:
+        count = origin.length()
+        return count if count is None or size is None else group_count(count, size, drop_last)
+
+    def describe() -> str:
+        count = len(dataset) if hasattr(dataset, "__len__") else None
+        batches = "batch_size=None, " if size is None else ""
+        return f"sampler(length={count}, {batches}drop_last={drop_last})"
+
+    setting = None if size is None else size_setting("its batch size", size)
+    order = Order(describe, origin.unresumable, setting, single_pass=origin.single_pass)
+    return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
+
+
+class _Tally:
+    """What a sampler has given so far in one pass.
+
+    Attributes:
+        count: Indices, or from a batch sampler, batches.
+    """
+
+    def __init__(self, dataset: Any, single_indices: bool, numbers_repeats: bool) -> None:
+        self.single_indices = single_indices
+        self.count = 0
+        self.checksum = 0
+        self._numbers_repeats = numbers_repeats
+        length = len(dataset) if numbers_repeats and hasattr(dataset, "__len__") else 0
+        self._times = np.zeros(min(length, _LONGEST_TALLY), np.uint32).data  # A dict is 25x this.
+        self._times_of_others: collections.Counter[str] = collections.Counter()
+
+    def add(self, indices: list[Any]) -> list[int] | None:
+        """How often each of `indices` has come before, if that is wanted."""
+        if not indices:
+            raise ValueError(f"Batch {self.count} of batch_sampler is empty. Leave it out.")
+        plain = built_in(indices)
+        text = repr(plain)
+        if self.single_indices:  # The same text however they are batched.
+            text = f"{text[1:-1]}, "
+        self.checksum = zlib.crc32(text.encode(), self.checksum)
+        self.count += len(indices) if self.single_indices else 1
+        return [self._count_one(index) for index in plain] if self._numbers_repeats else None
+
+    def _count_one(self, index: object) -> int:
+        if type(index) is int and 0 <= index < len(self._times):
+            self._times[index] += 1
+            return self._times[index] - 1
+        self._times_of_others[repr(index)] += 1
+        return self._times_of_others[repr(index)] - 1
+
+
+def _draw_again(
+    scope: Scope, drawn: Iterator[Any], tally: _Tally, entry: tuple[int, int, int]
+) -> None:
+    """A state of format 1 has a checksum over whole batches, of the size that it gives."""
+    done, expected, format_1_size = entry
+    format_1_checksum = 0
+    while tally.count < done:
+        scope.check()
+        if tally.single_indices:
+            indices = list(itertools.islice(drawn, min(format_1_size or 1024, done - tally.count)))
+        else:
+            indices = list(next(drawn, ()))
+        if not indices:
+            break
+        tally.add(indices)
+        if format_1_size:
+            format_1_checksum = zlib.crc32(repr(built_in(indices)).encode(), format_1_checksum)
+    if expected != (format_1_checksum if format_1_size else tally.checksum):
+        raise ValueError(
+            "The sampler gives other indices than it did before the state was saved. Make it "
+            "depend only on a seed and on its set_epoch, or use shuffle=True."
+        )
+
+
+def streamed(
+    upstream: Stage[Any], size: int, drop_last: bool, start: Callable[[], object] | None
+) -> Stage[Rows]:
+    """Rows of an iterable dataset, whose indices are its positions. `start` is called first."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+        cursor, done = pop(cursor, 0)
+        return rows(open_groups(scope, cursor, drop_last), done)
+
+    def rows(lists: Pairs[Group[Any]], done: int) -> Pairs[Rows]:
+        if start:
+            start()
+        for (examples, full_size), after in lists:
+            indices = range(done, done + len(examples))
+            done = indices.stop
+            yield Rows(epoch_of(after), indices, len(examples), full_size, examples), (*after, done)
+
+    output = upstream.output.regrouped()
+    return upstream.then(
+        "rows",
+        run,
+        order=resumable(f"rows(drop_last={drop_last})", setting=size_setting("its size", size)),
+        output=output.counted(upstream.output, lambda n: group_count(n, size, drop_last)),
+    )

@@ -1,0 +1,78 @@
+"""`Report` and its rows, as users see them."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class StageReport:
+    """One row of a `Report`.
+
+    Attributes:
+        name: The stage, with the name of its function. A second of one name gains `#2`.
+        items: How many items it has passed on.
+        seconds_per_item: Its own time for one, without its inputs' and without start-up.
+        workers: How many workers share that work now; 0 if it has none of its own.
+        skips: How many items or records it has left out.
+        fill: For a stage that reads ahead, how full it was on average when read, from 0 to 1.
+    """
+
+    name: str
+    items: int
+    seconds_per_item: float
+    workers: int
+    skips: int
+    fill: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Where a stream's time has gone. `print` it for a table and a next step.
+
+    JAX launches steps asynchronously, so a caller who waits does not prove an idle device.
+
+    Attributes:
+        wait_fraction: The share of time that the caller has spent waiting for items, from its
+            second request on.
+        bottleneck: The name of the stage that limits throughput, or None if the caller does.
+        stages: A row for each stage, sources first.
+        advice: One next step.
+    """
+
+    wait_fraction: float
+    bottleneck: str | None
+    stages: tuple[StageReport, ...]
+    advice: str
+
+    def metrics(self) -> dict[str, float]:
+        """The figures as a flat dict of numbers, for a logger.
+
+        Examples:
+            >>> stream = iter(prefetch.Pipeline(range(3), name="numbers"))
+            >>> next(stream), stream.report().metrics()["numbers/items"]
+            (0, 1)
+
+        The keys are `wait_fraction`, and for each stage `<name>/items`, `/seconds_per_item`,
+        `/workers`, `/skips` and, if it reads ahead, `/fill`.
+        """
+        metrics = {"wait_fraction": self.wait_fraction}
+        for stage in self.stages:
+            figures = dataclasses.asdict(stage)
+            del figures["name"]
+            for figure, value in figures.items():
+                if value is not None:
+                    metrics[f"{stage.name}/{figure}"] = value
+        return metrics
+
+    def __str__(self) -> str:
+        width = max(len(stage.name) for stage in self.stages)
+        lines = [
+            f"The caller waited for input {self.wait_fraction:.0%} of the time.",
+            f"{'stage':{width}}     items   ms/item  workers  skips  fill",
+        ]
+        for stage in self.stages:
+            fill = "-" if stage.fill is None else f"{stage.fill:.0%}"
+            lines.append(
+                f"{stage.name:{width}} {stage.items:9} {stage.seconds_per_item * 1e3:9.3f} "
+                f"{stage.workers or '-':>8} {stage.skips:6} {fill:>5}"
+            )
+        return "\n".join([*lines, self.advice])

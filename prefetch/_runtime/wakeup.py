@@ -1,0 +1,72 @@
+"""How one of our threads sleeps until another has something for it."""
+
+import enum
+import queue
+import sys
+import threading
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# On Windows, Ctrl-C cannot interrupt a wait on a lock. It is noticed between two waits.
+LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
+
+
+class Awaited(enum.Enum):
+    ITEM = enum.auto()
+    SPACE = enum.auto()
+    WORK = enum.auto()
+    TURN = enum.auto()
+
+
+# What each sleeping thread is waiting for, by its ident.
+_sleepers: dict[int, Awaited] = {}
+
+
+def awaited_by(thread: threading.Thread) -> Awaited | None:
+    """What `thread` is asleep for, or None if it is not waiting for another of ours."""
+    return _sleepers.get(thread.ident or 0)
+
+
+class Waiting:
+    """Marks the thread that enters it as asleep."""
+
+    def __init__(self, awaited: Awaited) -> None:
+        self._awaited = awaited
+
+    def __enter__(self) -> None:
+        _sleepers[threading.get_ident()] = self._awaited
+
+    def __exit__(self, *_: object) -> None:
+        _sleepers.pop(threading.get_ident(), None)
+
+
+class Wakeup(queue.SimpleQueue[None]):
+    """Wakes the one thread that waits in `while not condition: wakeup.wait(...)`.
+
+    A ring that comes early is kept, and one too many costs a turn of that loop. It carries nothing,
+    so an interrupted wait loses nothing. Ringing takes no lock, so it is safe in `__del__` and in
+    signal handlers.
+    """
+
+    def ring(self) -> None:
+        if self.empty():
+            self.put(None)
+
+    def wait(self, awaited: Awaited, seconds: float | None = None) -> None:
+        if LONGEST_WAIT is not None and (seconds is None or seconds > LONGEST_WAIT):
+            seconds = LONGEST_WAIT
+        ident = threading.get_ident()
+        try:  # `Waiting`, written out: a small buffer comes here for every few items.
+            _sleepers[ident] = awaited
+            self.get(timeout=seconds)
+        except queue.Empty:
+            pass
+        finally:
+            _sleepers.pop(ident, None)
+
+
+def next_work(work: queue.SimpleQueue[T]) -> T:
+    """Waits for what a worker is to do next."""
+    with Waiting(Awaited.WORK):
+        return work.get()

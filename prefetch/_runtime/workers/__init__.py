@@ -1,0 +1,1 @@
+"""Runs tasks on workers, and gives their results in order."""

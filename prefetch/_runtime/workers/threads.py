@@ -1,0 +1,105 @@
+"""Workers that are threads."""
+
+import collections
+import queue
+import time
+from functools import partial
+from typing import Any
+
+from jax.profiler import TraceAnnotation
+
+from prefetch._runtime import sharing
+from prefetch._runtime.meter import clock
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
+from prefetch._runtime.workers.tasks import Failure, Task, Work, attempt
+
+# Joining a task has a cost, so a worker is called in only for this many of its parts.
+_PARTS_PER_WORKER = 16
+
+
+class Job:
+    """A task in progress. Workers meet only in `pop`, which is atomic."""
+
+    def __init__(self, task: Task) -> None:
+        self.data = task.data
+        self.todo = collections.deque(range(task.parts))
+        self.results: list[Any] = [None] * task.parts
+        self.parts_remaining = list(range(task.parts))
+        self.outcome: list[Any] = []  # Its one entry comes last of all.
+        self.times: list[tuple[float, float]] = []  # Each worker's, in all and on a core.
+
+
+class ThreadWorkers:
+    """They share the parts of the oldest task, so it is ready sooner and fewer are half made."""
+
+    def __init__(self, scope: Scope, work: Work, count: int) -> None:
+        self.finished = Wakeup()
+        self._scope = scope
+        self._work = work
+        self._count = count
+        self._memory = scope.memory
+        self._name = f"prefetch: {scope.meter.name}"
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._starts: dict[int, object] = {}
+        self._started = Wakeup()
+        self._parts_each = 1  # The caller is waiting for the first task.
+        scope.on_cancel(self._wake)
+
+    def start(self) -> None:
+        """Returns once every worker has called the work's `start`."""
+        sharing.wait_for_cancelled_passes(self._scope, self._work.subject)
+        for worker in range(self._count):
+            self._scope.check()
+            name = f"{self._name} worker {worker}"
+            self._scope.run.threads.spawn(name, partial(self._serve, worker))
+        for worker in range(self._count):
+            while worker not in self._starts:
+                self._scope.check()
+                self._started.wait(Awaited.WORK)
+            outcome = self._starts.pop(worker)
+            if isinstance(outcome, Failure):
+                raise outcome.error
+
+    def submit(self, task: Task) -> Job:
+        job = Job(task)
+        for _ in range(min(self._count, -(-task.parts // self._parts_each))):
+            self._jobs.put(job)
+        self._parts_each = _PARTS_PER_WORKER
+        return job
+
+    def _serve(self, worker: int) -> None:
+        with sharing.visiting(self._scope, self._work.subject):
+            self._starts[worker] = attempt(self._work.start, worker, catch=BaseException)
+            self._started.ring()
+            while (job := next_work(self._jobs)) is not None:
+                if job.todo:
+                    with TraceAnnotation(self._name):
+                        self._run_parts(job)
+                del job
+            self._jobs.put(None)  # For the next worker.
+
+    def _run_parts(self, job: Job) -> None:
+        began = clock()
+        cpu = time.thread_time()
+        outcome = []
+        while not self._scope.cancelled:
+            try:
+                part = job.todo.popleft()
+            except IndexError:
+                break
+            job.results[part] = attempt(self._work.run, job.data, part, catch=BaseException)
+            if job.parts_remaining.pop() == 0:
+                join = self._work.join
+                outcome = [attempt(join, job.data, job.results, self._memory, catch=BaseException)]
+                job.results = []
+                break
+        job.times.append((clock() - began, time.thread_time() - cpu))
+        if outcome:
+            job.outcome.extend(outcome)
+            self.finished.ring()
+
+    def _wake(self) -> None:
+        self._jobs.put(None)
+        self._started.ring()
+        self.finished.ring()

@@ -1,0 +1,108 @@
+"""Reads one of the inputs that `flat_map` and `interleave` open as they run."""
+
+import contextlib
+import dataclasses
+import itertools
+import reprlib
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from prefetch._core.cursor import Cursor, start_of
+from prefetch._errors import add_note
+from prefetch._runtime.epochs import Chain, stage_of
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Layout, Stage
+from prefetch._stages import origin
+
+# An input's index and how many items it has given. A pipeline adds a checksum of its recipe, and
+# its own cursor.
+Place = tuple[Any, ...]
+Items = Generator[tuple[Any, Place], None, None]
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+
+
+class Opening(NamedTuple):
+    """One input, and where in it to start.
+
+    Attributes:
+        first_epoch: The epoch in which the stage that opens it started.
+        epoch: The epoch of the item, in which a pipeline is run.
+    """
+
+    item: Any
+    place: Place
+    first_epoch: int
+    epoch: int
+
+
+def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) -> Items:
+    """Each item with the place after it. The input is closed when it ends, fails or is dropped."""
+    try:
+        made = open_fn(opening.item)
+        if isinstance(made, Chain):
+            yield from _read_pipeline(scope, stage_of(made), opening)
+        else:
+            yield from _read_iterable(scope, made, opening)
+    except Exception as error:
+        add_note(error, f"Raised by the input opened from {_SHORT.repr(opening.item)}.")
+        raise
+
+
+def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[Any, Place]]:
+    if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
+        raise TypeError(
+            f"The function of {scope.meter.name} returned {type(made).__name__}. Return an "
+            "iterable or a Pipeline, or use map for one result."
+        )
+    index, done, *_ = opening.place
+    items: Any = None
+    try:
+        if done and origin.is_indexed(made) and done <= len(made):
+            items = origin.by_index(made, range(done, len(made)))
+        else:
+            items = origin.iterate(made)
+            origin.skip(scope, items, 0, done)
+        yield from zip(items, zip(itertools.repeat(index), itertools.count(done + 1)))
+    finally:
+        if hasattr(items, "close"):
+            items.close()
+        if made is not items and hasattr(made, "close"):
+            made.close()
+
+
+def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
+    index, done, *saved = opening.place
+    layout = _lay_out(scope, stage, opening)
+    recipe = zlib.crc32(" ".join(filter(None, (s.order.describe() for s in stage.walk()))).encode())
+    cursor: Cursor = start_of(opening.epoch)
+    if saved:
+        saved_recipe, cursor = saved
+        if saved_recipe != recipe:
+            raise ValueError(
+                f"The state is from another recipe: {scope.meter.name} now opens another pipeline, "
+                "or one of another length. Resume on the data that the state was saved with."
+            )
+    with contextlib.closing(scope.add_guest(layout.root)) as guest:
+        try:
+            pairs = guest.open(cursor)
+            if not saved:
+                origin.skip(scope, pairs, 0, done)
+            for count, (item, after) in enumerate(pairs, done + 1):
+                yield item, (index, count, recipe, after)
+        finally:
+            if skips := sum(node.meter.skips for _, node in layout.nodes):
+                scope.meter.nested_skips.append(skips)
+
+
+def _lay_out(scope: Scope, last: Stage[Any], opening: Opening) -> Layout:
+    for stage in last.walk():
+        if stage.execution.collective:
+            raise ValueError(f"An input of {scope.meter.name} has sync_hosts. Make that the last.")
+        if stage.check is not None:
+            stage.check()
+    index = opening.place[0]
+    place = dataclasses.replace(scope.place, nesting=(*scope.place.nesting, index))
+    return Layout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")

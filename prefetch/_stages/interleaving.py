@@ -1,0 +1,178 @@
+"""`flat_map` and `interleave`: stages that open an input for each item, and read those in turn."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from prefetch._core.cursor import Cursor, Pairs, epoch_of
+from prefetch._core.traits import Execution, resumable
+from prefetch._runtime.channel import Channel
+from prefetch._runtime.read_ahead import BufferedInput, InputReaders
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Stage
+from prefetch._stages.inputs import Items, Opening, Place, read_input
+from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._stages.window import Held, ReplayWindow
+
+_SKIPS = "s"
+
+Input = Items | BufferedInput[tuple[Any, Place]]
+
+
+class Turns(NamedTuple):
+    """`cycle` inputs are open, and each gives `block` items in its turn."""
+
+    cycle: int
+    block: int
+
+
+def interleave(
+    upstream: Stage[Any],
+    open_fn: Callable[[Any], Any],
+    turns: Turns,
+    *,
+    name: str,
+    workers: int,
+    max_errors: int = 0,
+) -> Stage[Any]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
+        return _Cycle(scope, cursor, open_fn, turns, max_errors).items()
+
+    description = f"interleave(cycle={turns.cycle}, block={turns.block})"
+    return upstream.then(
+        name,
+        run,
+        order=resumable(description, replays=True),
+        execution=Execution(workers, workers, workers_option="workers"),
+        output=dataclasses.replace(upstream.output.remade(), batch_axis=0),
+    )
+
+
+class _Cycle:
+    """One pass. A state has the place in each open input, and a resume opens only those."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        cursor: Cursor,
+        open_fn: Callable[[Any], Any],
+        turns: Turns,
+        max_errors: int,
+    ) -> None:
+        cursor, self._skips = scope.log(cursor, _SKIPS)
+        keep_only_if_skipping(self._skips, max_errors)
+        self._scope = scope
+        self._turns = turns
+        self._allowance = Allowance(scope, self._skips, max_errors)
+        self._window: ReplayWindow[Input | None] = ReplayWindow(scope, cursor)
+        self._steps = self._skips.first
+        turn, taken, places = self._window.stage_state or (0, 0, ())
+        self._turn: int = turn
+        self._taken: int = taken  # In this turn.
+        self._places: list[Place | None] = list(places)
+        self._slots: list[Held[Any] | None] = [None] * len(places)
+        self._oldest: Held[Any] | None = None
+        self._window.pairs = _opened(scope, open_fn, self._window, places)
+
+    def items(self) -> Pairs[Any]:
+        try:
+            for segment in self._window.segments():
+                self._fill(segment)
+                yield from self._in_turns(segment)
+                self._turn = self._taken = 0
+                self._places = []
+                self._slots = []
+        finally:
+            with contextlib.ExitStack() as closers:
+                for held in filter(None, self._slots):
+                    closers.callback(held[2].close)
+
+    def _fill(self, segment: Iterator[Held[Any]]) -> None:
+        if self._places:
+            slot_of = {place[0]: slot for slot, place in enumerate(self._places) if place}
+            for held in itertools.islice(segment, self._window.read_at_save - self._window.read):
+                if held[0] in slot_of:
+                    self._slots[slot_of[held[0]]] = held
+        else:
+            for held in itertools.islice(segment, self._turns.cycle):
+                self._slots.append(held)
+                self._places.append((held[0], 0))
+        self._find_oldest()
+
+    def _in_turns(self, segment: Iterator[Held[Any]]) -> Pairs[Any]:
+        places = self._places
+        while self._oldest is not None:
+            self._scope.check()
+            if self._taken == self._turns.block or self._slots[self._turn] is None:
+                self._move_on()
+                continue
+            pair = self._next_in_turn()
+            if pair is None:
+                self._replace(next(segment, None))
+                self._move_on()
+                continue
+            item, places[self._turn] = pair
+            self._taken += 1
+            cursor = self._window.cursor(self._oldest, (self._turn, self._taken, tuple(places)))
+            yield item, self._skips.marked(cursor, self._steps)
+
+    def _next_in_turn(self) -> tuple[Any, Place] | None:
+        """None once the input is over, and closed. After an error, the rest of it is skipped."""
+        held = self._slots[self._turn]
+        assert held is not None
+        step = self._steps
+        self._steps += 1
+        if step not in self._skips.recalled:
+            try:
+                return next(held[2])  # type: ignore[no-any-return]
+            except StopIteration:
+                pass
+            except Exception as error:
+                self._allowance.spend(error, step)
+        held[2].close()
+        return None
+
+    def _replace(self, held: Held[Any] | None) -> None:
+        self._slots[self._turn] = held
+        self._places[self._turn] = None if held is None else (held[0], 0)
+        self._find_oldest()
+
+    def _move_on(self) -> None:
+        self._turn = (self._turn + 1) % len(self._slots)
+        self._taken = 0
+
+    def _find_oldest(self) -> None:
+        self._oldest = min(filter(None, self._slots), key=lambda held: held[0], default=None)
+
+
+def _opened(
+    scope: Scope,
+    open_fn: Callable[[Any], Any],
+    window: ReplayWindow[Any],
+    open_at_save: tuple[Place | None, ...],
+) -> Pairs[Input | None]:
+    """An input for each item, or None for one that had been read to its end before the save."""
+    places = {place[0]: place for place in open_at_save if place}
+    readers: InputReaders[tuple[Any, Place]] | None = None
+    if scope.meter.workers:
+        readers = InputReaders(scope)
+
+    def inputs(
+        numbered: Iterator[tuple[int, tuple[Any, Cursor]]], first_new: int, first_epoch: int
+    ) -> Pairs[Input | None]:
+        for index, (item, after) in numbered:
+            if index < first_new and index not in places:
+                yield None, after
+                continue
+            opening = Opening(item, places.get(index, (index, 0)), first_epoch, epoch_of(after))
+            items = read_input(scope, open_fn, opening)
+            yield items if readers is None else readers.add(items), after
+
+    pairs = inputs(enumerate(window.pairs, window.read), window.read_at_save, window.epoch)
+    if readers is None:
+        return pairs
+    ahead: Channel[Input | None] = Channel(scope, scope.meter.workers)
+    scope.on_close(ahead.close)
+    return ahead.feed(pairs)

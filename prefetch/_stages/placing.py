@@ -1,0 +1,64 @@
+"""Stages that shape batches for the devices, and place them there."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from prefetch._batch import padding, sharding
+from prefetch._batch.memory import Memory
+from prefetch._batch.types import Batch
+from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.traits import HARMLESS, PASSES_CURSORS_ON, Execution, Output
+from prefetch._devices.placement import Placement
+from prefetch._devices.staging import StagingMemory
+from prefetch._runtime.helpers import Helpers
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Stage
+
+
+def pad_and_mask(
+    upstream: Stage[Batch], size: int, mask_key: Hashable, fill: padding.Fill
+) -> Stage[Batch]:
+    def pad(batch: Batch, memory: Memory) -> Batch:
+        return padding.pad_into(batch, size, mask_key, fill, memory)
+
+    output = dataclasses.replace(upstream.output, masks=(*upstream.output.masks, mask_key))
+    return _reshape(upstream, "pad_and_mask", pad, output)
+
+
+def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
+    def split(batch: Batch, memory: Memory) -> Batch:
+        return sharding.shard_on(batch, count, axis, memory)
+
+    return _reshape(upstream, "shard", split, dataclasses.replace(upstream.output, batch_axis=0))
+
+
+def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) -> Stage[Batch]:
+    private = upstream.output.fresh or not copy
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        memory = StagingMemory(Helpers(scope).run_parts, lambda: scope.cancelled)
+        scope.on_close(memory.close)
+        put = placement.bind(memory, ahead=ahead, private=private)
+        if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
+            put = partial(scope.run.threads.settings.call, put)
+        return ((put(batch), after) for batch, after in scope.open(cursor, memory=memory))
+
+    return upstream.then(
+        "to_device",
+        run,
+        order=PASSES_CURSORS_ON,
+        execution=Execution(transfers=True, runs_user_code=False),
+        output=dataclasses.replace(upstream.output, fresh=False, share=None),
+        check=placement.check,
+    )
+
+
+def _reshape(
+    upstream: Stage[Batch], name: str, fn: Callable[[Batch, Memory], Batch], output: Output
+) -> Stage[Batch]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        memory = scope.memory
+        return ((fn(batch, memory), after) for batch, after in scope.open(cursor))
+
+    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=HARMLESS, output=output)

@@ -1,0 +1,48 @@
+"""`max_errors`: which errors a stage skips, now and when it is read again."""
+
+from absl import logging
+
+from prefetch._core.history import PassLog
+from prefetch._errors import add_note
+from prefetch._runtime.scope import Scope
+
+
+class Allowance:
+    """Counts errors against `max_errors`, for one pass of a stage."""
+
+    def __init__(self, scope: Scope, log: PassLog, max_errors: int) -> None:
+        self._meter = scope.meter
+        self._log = log
+        self._most = max_errors
+        self._used = 0
+
+    def spend(self, error: BaseException, step: int) -> None:
+        """Logs a skip at `step`, or raises `error`."""
+        name = self._meter.name
+        if not isinstance(error, Exception):
+            raise error
+        if step < self._log.replay_until:
+            add_note(
+                error,
+                f"{name} read this item without an error before the state was saved. A later stage "
+                "is reading it again, and a new skip would lose others. Mend the item and resume "
+                "again, or start afresh with iterate(epoch=n).",
+            )
+            raise error
+        if self._used == self._most:
+            if self._used:
+                add_note(error, f"{name} has already skipped max_errors={self._most}.")
+            raise error
+        self._used += 1
+        self._meter.skips += 1
+        self._log.note(step)
+        what = " ".join([repr(error), *getattr(error, "__notes__", ())])
+        logging.warning(
+            "prefetch: %s skipped %d of at most %d: %s", name, self._used, self._most, what
+        )
+        error.__traceback__ = None  # Its frames are in a cycle with it, and hold the items.
+
+
+def keep_only_if_skipping(log: PassLog, max_errors: int) -> None:
+    """A stage that has never been allowed to skip has nothing to remember."""
+    log.kept = log.kept and (max_errors > 0 or log.history.reached is not None)

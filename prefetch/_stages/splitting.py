@@ -1,0 +1,55 @@
+"""Gives each host its own items."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import TypeVar
+
+from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.traits import ENDLESS, HARMLESS, Setting, resumable
+from prefetch._devices.hosts import Hosts, Share
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Stage
+from prefetch._stages.holding import watched
+
+T = TypeVar("T")
+
+
+def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
+    """An item's cursor is the end of its round of `hosts.count` items, the same on all hosts."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
+        if hosts.count == 1:
+            return scope.open(cursor)
+        if upstream.output.indexed:
+            return scope.open(cursor, only_for=hosts)
+        return from_each_round(watched(scope, scope.open(cursor)))
+
+    def from_each_round(pairs: Pairs[T]) -> Pairs[T]:
+        while len(one_round := list(itertools.islice(pairs, hosts.count))) > hosts.index:
+            item, _ = one_round[hosts.index]
+            _, after = one_round[-1]
+            yield item, after
+
+    def length(total: float) -> float:
+        return ENDLESS if total == ENDLESS else len(range(hosts.index, int(total), hosts.count))
+
+    def change_from(saved: tuple[int, int]) -> str:
+        if saved == part:
+            return ""
+        return f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}"
+
+    part = (hosts.index, hosts.count)
+    order = resumable("for_host", setting=Setting(lambda: part, change_from, replayable=False))
+    output = dataclasses.replace(upstream.output, indexed=False)
+    if hosts.count > 1:
+        output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)
+    output = output.counted(upstream.output, length)
+    return upstream.then("for_host", run, order=order, execution=HARMLESS, output=output)
+
+
+def own_positions(done: int, total: int, hosts: Hosts | None) -> tuple[range, Iterator[int]]:
+    """For an indexed stage: the items to give, and how many of all hosts' lie behind each."""
+    index, count = (0, 1) if hosts is None else (hosts.index, hosts.count)
+    ends = itertools.chain(range(done + count, total, count), [total])
+    return range(done + index, total, count), ends

@@ -1,0 +1,78 @@
+"""Turns a cursor, and the histories that its marks point to, into plain data and back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prefetch._core import cursor as cursors
+from prefetch._core.cursor import Cursor, Frontier, SavedFrontier, Snapshot
+from prefetch._core.history import Mark, Span, Step
+from prefetch._runtime.run import Run
+
+
+def encode(value: object) -> Any:
+    """No entry begins with a string, so one says which of the other kinds a list stands for."""
+    if isinstance(value, Frontier):
+        marks = tuple(mark for _, mark in sorted(cursors.furthest_marks(value.cursor).items()))
+        value = SavedFrontier(cursors.digest(value.cursor), marks)
+    if isinstance(value, SavedFrontier):
+        return ["frontier", value.digest, *map(encode, value.marks)]
+    if isinstance(value, Mark):
+        check = [] if value.check is None else [value.check]
+        return ["mark", value.history.name, value.epoch, value.steps, *check]
+    if isinstance(value, Snapshot):
+        return ["snapshot", *value]
+    if isinstance(value, tuple):
+        return [encode(entry) for entry in value]
+    return value
+
+
+def decode(value: Any, run: Run) -> Any:
+    match value:
+        case ("frontier", digest, *marks):
+            return SavedFrontier(digest, tuple(decode(mark, run) for mark in marks))
+        case ("mark", name, epoch, steps, *check):
+            return Mark(run.history(name), epoch, steps, *check)
+        case ("snapshot", items, text):
+            return Snapshot(items, text)
+        case tuple():
+            return tuple([decode(entry, run) for entry in value])
+    return value
+
+
+def encode_histories(cursor: Cursor) -> list[Any]:
+    """The part of each history that a replay from `cursor` will go through."""
+    marks = sorted(cursors.marks_in(cursor, frontiers=False), key=lambda mark: mark.step)
+    earliest = {mark.history.name: mark.step for mark in reversed(marks)}
+    beginning = (min(_opening_epochs(cursor), default=0), 0)
+    saved = []
+    for name, furthest in sorted(cursors.furthest_marks(cursor).items()):
+        first = earliest.get(name, beginning)
+        events = furthest.history.events_between(_one_before(first), furthest.step)
+        spans = furthest.history.spans_after(first)
+        if events or spans:
+            saved.append([name, events, spans])
+    return saved
+
+
+def recall_histories(saved: Any, cursor: Cursor, run: Run) -> None:
+    for name, mark in cursors.furthest_marks(cursor).items():
+        run.history(name).reached = mark
+    for name, events, spans in saved:
+        run.history(name).recalled = frozenset(events)
+        run.history(name).earlier = [Span(*span) for span in spans]
+
+
+def _one_before(step: Step) -> Step:
+    """A stage that is handing out what it held at its input's end has counted that end."""
+    epoch, steps = step
+    return epoch, steps - 1
+
+
+def _opening_epochs(value: object) -> Iterator[int]:
+    """The epochs from whose start a replay may go. A start has no marks to say so."""
+    match value:
+        case (int(epoch),):
+            yield epoch
+        case tuple() if type(value) is tuple:
+            for entry in value:
+                yield from _opening_epochs(entry)

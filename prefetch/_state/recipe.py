@@ -1,0 +1,97 @@
+"""Saves the position of a run, and checks a saved one against the pipeline that is to resume it."""
+
+import itertools
+from typing import Any
+
+from absl import logging
+
+from prefetch._core.cursor import Cursor, epoch_of, is_start, start_of
+from prefetch._core.history import Span
+from prefetch._runtime.epochs import Position
+from prefetch._runtime.run import Run
+from prefetch._runtime.stage import Layout
+from prefetch._state import cursors, document, format_1
+
+
+class Recipe:
+    """What a state is valid for: the stages that set the order. It does not keep them alive."""
+
+    def __init__(self, layout: Layout, run: Run) -> None:
+        orders = [(node.label, stage.order) for stage, node in layout.nodes]
+        self._run = run
+        self._descriptions = [text for _, order in orders if (text := order.describe())]
+        self._settings = {label: order.setting.value for label, order in orders if order.setting}
+        self._obstacle = next((order.unresumable for _, order in orders if order.unresumable), "")
+
+    def save(self, position: Position) -> dict[str, Any]:
+        _refuse(self._obstacle or self._run.obstacle)
+        ended = position.ended
+        cursor = start_of(position.next_epoch) if ended else position.cursor
+        keeps_old_rules = self._run.from_format_1 and not ended
+        fields = {
+            "recipe": self._descriptions,
+            "settings": [(label, value()) for label, value in self._settings.items()],
+            "epoch": epoch_of(cursor),
+            "position": cursors.encode(cursor[1:]),
+            "history": cursors.encode_histories(cursor),
+            "shifts": [] if ended else sorted(self._run.shifts.items()),
+            "rules": 1 if keeps_old_rules else document.VERSION,
+        }
+        return document.seal(fields)
+
+    def load(self, state: object, layout: Layout) -> Cursor:
+        """The cursor in `state`. The rest of what it holds goes into the run."""
+        _refuse(self._obstacle)
+        version, fields = document.unseal(state)
+        if version == 1:
+            fields = format_1.migrate(fields)
+        for saved, own in itertools.zip_longest(fields["recipe"], self._descriptions):
+            if saved != own:
+                raise ValueError(
+                    f"The state is from another recipe: it has {saved or 'nothing'} where this "
+                    f"pipeline has {own or 'nothing'}. Build the pipeline as it was, or start "
+                    "afresh with iterate(epoch=n)."
+                )
+        cursor = (fields["epoch"], *cursors.decode(fields["position"], self._run))
+        cursors.recall_histories(fields["history"], cursor, self._run)
+        self._run.from_format_1 = fields["rules"] == 1
+        self._run.shifts = dict(fields["shifts"])
+        self._run.saved_settings = dict(fields["settings"])
+        for change in self._change_settings(layout, begun=not is_start(cursor)):
+            logging.warning("prefetch: on resume, %s.", change)
+        return cursor
+
+    def _change_settings(self, layout: Layout, begun: bool) -> list[str]:
+        """Lets each saved setting hold for as far as the saved run had got."""
+        changes = []
+        for stage, node in layout.nodes:
+            setting = stage.order.setting
+            if setting is None or node.label not in self._run.saved_settings:
+                continue
+            saved = self._run.saved_settings[node.label]
+            history = self._run.history(node.label)
+            if history.reached is not None:
+                history.earlier.append(Span(history.reached.step, saved))
+            change = setting.change_from(saved)
+            if not change:
+                continue
+            change = f"{node.meter.name} changes {change}"
+            if begun and node.place.replayed:
+                if not setting.replayable:
+                    raise _cannot_replay(change, "Change it at the start of an epoch")
+                if self._run.from_format_1 and history.reached is None:
+                    raise _cannot_replay(change, "Resume unchanged, take an item, and save again")
+            changes.append(change)
+        return changes
+
+
+def _cannot_replay(change: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"The state is from another recipe: {change}, but a later stage must read again the "
+        f"items that it held. {remedy}."
+    )
+
+
+def _refuse(obstacle: str) -> None:
+    if obstacle:
+        raise ValueError(f"This stream cannot be resumed: {obstacle}.")
