@@ -7,6 +7,7 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch import padding
+from prefetch._batch.memory import usable_cores
 from prefetch._batch.sharding import Devices, device_count
 from prefetch._batch.types import Array, Batch
 from prefetch._core.batcher import Batcher
@@ -15,6 +16,7 @@ from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Placement
 from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.workers.staff import Staff, WorkerCount
 from prefetch._stages import (
     batching,
     caching,
@@ -96,7 +98,8 @@ class Pipeline(Chain, Generic[T_co]):
         self,
         fn: Callable[[T_co], U],
         *,
-        workers: int = 0,
+        workers: WorkerCount = 0,
+        processes: bool = False,
         max_errors: int = 0,
         name: str | None = None,
     ) -> "Pipeline[U]":
@@ -105,39 +108,46 @@ class Pipeline(Chain, Generic[T_co]):
         Args:
             fn: Takes an item.
             workers: Threads to run it on, up to 1,024, which read up to eight items ahead each.
+                `"auto"` finds the number as it runs.
+            processes: Whether the workers are processes, at least one, or with `"auto"` one for
+                each core. `fn`, the items and the results are then pickled, and the global
+                generators are seeded for each item.
             max_errors: How many items to skip, log and count when `fn` raises an `Exception`. The
                 count starts again with each run, each pass of a later `repeat`, and a resume.
             name: What reports and errors call this stage.
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        execution = maps.on_workers(_checks.workers("workers", workers))
+        staff = Staff("workers", workers, processes)
         max_errors = _checks.integer("max_errors", max_errors)
-        return self._with(maps.map_items(self._stage, fn, execution, max_errors, name))
+        return self._with(maps.map_items(self._stage, fn, staff, max_errors, name))
 
     def random_map(
         self,
         fn: Callable[[T_co, np.random.Generator], U],
         *,
         seed: int = 0,
-        workers: int = 0,
+        workers: WorkerCount = 0,
+        processes: bool = False,
         name: str | None = None,
     ) -> "Pipeline[U]":
         """Applies `fn(item, rng)` to each item, always in order.
 
         The generator depends on `seed`, the epoch, the item's position and which random stage
         this is. So the draws are the same for any `workers`, and no two stages share them.
+        `workers` and `processes` are as in `map`.
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        execution = maps.on_workers(_checks.workers("workers", workers))
-        return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), execution, name))
+        staff = Staff("workers", workers, processes)
+        return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), staff, name))
 
     def flat_map(
         self,
         fn: Callable[[T_co], Iterable[U]],
         *,
-        workers: int = 0,
+        workers: WorkerCount = 0,
+        processes: bool = False,
         max_errors: int = 0,
         name: str | None = None,
     ) -> "Pipeline[U]":
@@ -150,20 +160,31 @@ class Pipeline(Chain, Generic[T_co]):
         Args:
             fn: Returns an iterable or a `Pipeline`, which is closed when it ends or fails.
             workers: Threads that read. As many inputs are opened ahead of the one in use.
+                `"auto"` is four more than there are cores, and at most 32.
+            processes: As in `map`. A worker then makes all the items of an input before it hands
+                any over, and `fn` cannot return a `Pipeline`.
             max_errors: How many inputs may fail. The rest of each is skipped, logged and counted.
             name: What reports and errors call this stage.
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        stage = interleaving.interleave(
-            self._stage,
-            fn,
-            interleaving.Turns(cycle=1, block=1),
-            name=name or f"flat_map({name_of(fn)})",
-            workers=_checks.workers("workers", workers),
-            max_errors=_checks.integer("max_errors", max_errors),
+        name = name or f"flat_map({name_of(fn)})"
+        max_errors = _checks.integer("max_errors", max_errors)
+        staff = Staff("workers", workers, processes)
+        stage = self._stage
+        readers = min(32, usable_cores() + 4) if staff.is_auto else staff.count
+        open_fn: Callable[[Any], Iterable[U]] = fn
+        if processes:
+            stage = maps.listed(stage, fn, staff, max_errors, name)
+            name = f"items of {name}"
+            readers = 0
+            open_fn = maps.unlist
+        turns = interleaving.Turns(cycle=1, block=1)
+        return self._with(
+            interleaving.interleave(
+                stage, open_fn, turns, name=name, workers=readers, max_errors=max_errors
+            )
         )
-        return self._with(stage)
 
     def interleave(
         self,

@@ -1,7 +1,14 @@
 """torch's special cases. It is never imported: if it is not loaded, nothing is a tensor."""
 
+import importlib
 import sys
 from typing import Any
+
+import numpy as np
+
+_SHARED_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+# The NumPy dtype that carries a tensor's bytes.
+_NUMPY_DTYPES = {"bfloat16": "int16", **{name: name for name in _SHARED_DTYPES.split()}}
 
 
 def is_tensor(value: Any) -> bool:
@@ -78,6 +85,91 @@ def innermost_dataset(dataset: Any) -> object:
     while isinstance(dataset, subset):
         dataset = dataset.dataset
     return dataset
+
+
+def has_getitems(dataset: Any) -> bool:
+    """A `Subset` always has one, which only loops if its dataset has none."""
+    subset: Any = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+    while type(dataset) is subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+def expects_copies(dataset: object) -> bool:
+    """Whether it is an iterable dataset that was written for a copy in each worker process."""
+    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether its bytes, shape and dtype are all there is to it."""
+    if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None) or is_opaque(value):
+        return False
+    unusual = value.requires_grad or value.is_conj() or value.is_neg() or vars(value)
+    return bool(value.is_cpu and not unusual and dtype_name(value) in _NUMPY_DTYPES)
+
+
+def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]:
+    """Pickles a plain tensor as a NumPy array, where torch would copy its whole storage.
+
+    With `over_storage` the array's base is that storage, so that views of it can be told.
+    """
+    torch = sys.modules["torch"]
+    name = dtype_name(tensor)
+    carrier = _NUMPY_DTYPES[name]
+    # Not `numpy()`, after which the user's tensor could no longer be resized.
+    if not over_storage or not tensor.numel():
+        return _tensor, (np.from_dlpack(tensor.view(getattr(torch, carrier))), name)
+    storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+    size = tensor.element_size()
+    strides = [stride * size for stride in tensor.stride()]
+    offset = tensor.storage_offset() * size
+    return _tensor, (
+        np.ndarray(tensor.shape, carrier, np.from_dlpack(storage), offset, strides),
+        name,
+    )
+
+
+def settings() -> dict[str, Any]:
+    """What a forked worker would inherit, and would give other values without."""
+    torch = sys.modules.get("torch")
+    return {"dtype": str(torch.get_default_dtype()).removeprefix("torch.")} if torch else {}
+
+
+def apply_settings(values: dict[str, Any]) -> None:
+    torch = sys.modules["torch"]
+    if values:
+        torch.set_default_dtype(getattr(torch, values["dtype"]))
+
+
+def set_worker_info(fields: dict[str, Any] | None) -> None:
+    """Sets what `get_worker_info` returns in this process. torch has no public way to."""
+    module: Any = importlib.import_module("torch.utils.data._utils.worker")
+    module._worker_info = fields and module.WorkerInfo(**fields)
+
+
+def prepare_worker() -> None:
+    """Keeps `default_collate` out of /dev/shm, which it uses if it finds itself in a worker."""
+    torch = sys.modules["torch"]
+    torch.set_num_threads(1)
+    worker: Any = importlib.import_module("torch.utils.data._utils.worker")
+    collators = importlib.import_module("torch.utils.data._utils.collate").default_collate_fn_map
+    stack = collators[torch.Tensor]
+
+    def stack_privately(*args: Any, **kwargs: Any) -> Any:
+        info = worker._worker_info
+        worker._worker_info = None
+        try:
+            return stack(*args, **kwargs)
+        finally:
+            worker._worker_info = info
+
+    collators[torch.Tensor] = stack_privately
+
+
+def _tensor(array: Any, dtype: str) -> Any:
+    torch = importlib.import_module("torch")
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+    return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
 
 
 def _is_any_tensor(value: Any) -> bool:

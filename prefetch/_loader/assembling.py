@@ -52,6 +52,7 @@ class Assembler:
         return self._from_results(rows, blamed, True, memory)
 
     def collate(self, rows: Rows, examples: Any, memory: Memory, real: Any = None) -> Batch:
+        self._fetcher.seed_globals("collation", rows)
         try:
             if real is None:
                 batch = self._batcher.collate(examples, memory)

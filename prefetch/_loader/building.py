@@ -1,52 +1,27 @@
 """Turns the arguments of `DataLoader` into stages."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
-from typing import Any
 
-from prefetch import _checks
+from prefetch import _checks, _torch
+from prefetch._batch.dataset import can_gather
 from prefetch._batch.types import Batch
 from prefetch._core.batcher import Batcher
 from prefetch._core.traits import Execution
 from prefetch._devices.hosts import Hosts
-from prefetch._loader import checks, iterables, plans, worker_start
-from prefetch._loader.fetching import Transform
+from prefetch._loader import checks, plans, streaming, turns, worker_start
+from prefetch._loader.arguments import Arguments, seed_of
+from prefetch._loader.copies import OwnCopy
 from prefetch._loader.loading import Loading, load
 from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
-from prefetch._loader.work import Unbatched, fastest_work
+from prefetch._loader.whole_batches import WholeBatch
+from prefetch._loader.work import EachRecord, Gather, Unbatched
 from prefetch._runtime.epochs import Chain, Epochs, epochs_of, stage_of
-from prefetch._runtime.stage import Stage
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.workers.staff import Staff
 from prefetch._stages import flow, sources
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """Those of `DataLoader` that have an effect, as they were given."""
-
-    dataset: Any
-    batch_size: int | None
-    shuffle: bool | None
-    sampler: Iterable[Any] | None
-    batch_sampler: Iterable[Iterable[Any]] | None
-    num_workers: int
-    collate_fn: Callable[[Any], Any] | None
-    drop_last: bool
-    timeout: float
-    worker_init_fn: Callable[..., object] | None
-    seed: int
-    pad_last: bool
-    mask_key: Hashable
-    transform: Transform | None
-    hosts: Hosts | None
-    max_errors: int
-    prefetch_factor: int | None
-    worker_init_args: Sequence[Sequence[Any]] | None
-    worker_init_kwargs: Sequence[Mapping[str, Any]] | None
-    worker_recv_fn: Callable[[Any], object] | None
-    weights: object
-    num_samples: int | None
 
 
 class Builder:
@@ -56,27 +31,38 @@ class Builder:
         _checks.function("transform", given.transform, optional=True)
         _checks.function("worker_recv_fn", given.worker_recv_fn, optional=True)
         self._given = given
-        self._workers = _checks.workers("num_workers", given.num_workers)
+        processes = given.processes if given.multiprocessing_context is None else True
+        persistent = bool(given.persistent_workers)
+        self.staff = Staff("num_workers", given.num_workers, processes, persistent)
         factor = 2 if given.prefetch_factor is None else given.prefetch_factor
-        self._ahead = self._workers * _checks.integer("prefetch_factor", factor, 1)
+        self._factor = _checks.integer("prefetch_factor", factor, 1)
         self._timeout = _checks.timeout(given.timeout or None)
-        if self._timeout and not self._workers:
+        if self._timeout and not self.staff.count:
             raise ValueError("A timeout needs a thread to wait for. Pass num_workers=1 or more.")
         self._size = _checks.optional_integer("batch_size", given.batch_size, 1)
-        self._seed = _checks.seed(given.seed)
+        self._seed = seed_of(given)
         self._max_errors = _checks.integer("max_errors", given.max_errors)
         self._hosts = Hosts(0, 1) if given.hosts is None else given.hosts
         if not isinstance(self._hosts, Hosts):
             raise TypeError(f"hosts must be a prefetch.Hosts, not {self._hosts!r}.")
-        self._batcher = Batcher(given.collate_fn, given.drop_last, given.pad_last, given.mask_key)
-        self._on_start = worker_start.starter(
-            given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs, self._workers
+        self.batcher = Batcher(given.collate_fn, given.drop_last, given.pad_last, given.mask_key)
+        worker_start.check(
+            given.worker_init_fn,
+            given.worker_init_args,
+            given.worker_init_kwargs,
+            None if self.staff.is_auto else self.staff.count,
         )
+        self._copies = processes and _torch.expects_copies(given.dataset)
+        if self._copies and self.staff.is_auto:
+            raise ValueError(
+                "Each process reads its own copy of an iterable dataset, so the order depends on "
+                'their number. Pass a number for num_workers, not "auto".'
+            )
         self._sampled = given.sampler is not None or given.batch_sampler is not None
         self._indexed = checks.is_indexed(given.dataset, self._sampled)
         self._check_together()
         if self._size is None:
-            self._batcher = Batcher(Unbatched(given.collate_fn), False, False)
+            self.batcher = Batcher(Unbatched(given.collate_fn), False, False)
 
     def epochs(self) -> Epochs:
         given = self._given
@@ -86,36 +72,74 @@ class Builder:
         return Epochs(strict=is_random and self._hosts.count > 1)
 
     def stage(self) -> Stage[Batch]:
-        given = self._given
-        workers = self._workers
-        on_start = self._on_start
-        planner = None
-        if not self._indexed:
-            rows = self._streamed()
-            if on_start:  # The thread that iterates needs a worker's state too, so it is worker 0.
-                on_start = partial(on_start, first=1)
-                workers -= 1
+        if not self._indexed and not self._copies:
+            stage = self._streamed()
+        elif self._copies:
+            loading = self._loading(OwnCopy)
+            count = self.staff.count
+            rows = turns.turns(loading.dataset, count, self._size or 1, self.batcher.drop_last)
+            stage = turns.load_copies(rows, loading, self._execution(self.staff))
         elif self._sampled:
-            rows = self._from_sampler()
+            loading = self._loading(self._fastest_work(planned=False))
+            stage = load(self._from_sampler(), loading, self._execution(self.staff))
         else:
             planner = self._planner()
-            rows = plans.planned(planner)
-        plain = planner is not None and given.collate_fn is None and given.transform is None
-        batched = self._indexed and self._size is not None
-        loading = Loading(
+            loading = self._loading(self._fastest_work(planned=True))
+            if self._hosts.count > 1:
+                loading = dataclasses.replace(loading, host_planner=planner)
+            stage = load(plans.planned(planner), loading, self._execution(self.staff))
+        return flow.buffer(stage, "DataLoader", 1, self._timeout) if self.staff.count else stage
+
+    @property
+    def reads_in_parent(self) -> bool:
+        """Whether the caller's own dataset is read, rather than only copies of it."""
+        return not self.staff.processes or not (self._indexed or self._copies)
+
+    def warn(self) -> None:
+        """Of arguments that may lose data."""
+        given = self._given
+        if self._indexed or self._copies or isinstance(given.dataset, Chain):
+            return
+        can_be_split = not isinstance(given.dataset, Generator | Sequence)
+        if can_be_split and given.worker_init_fn is not None and self.staff.count > 1:
+            streaming.warn_of_one_reader()
+
+    def _loading(self, kind: type[EachRecord]) -> Loading:
+        given = self._given
+        on_start = None
+        if given.worker_init_fn is not None and self.staff.count:
+            start = worker_start.WorkerStart if self.staff.processes else worker_start.ThreadStart
+            on_start = start(given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs)
+        return Loading(
+            name=name_of(given.dataset),
             dataset=given.dataset,
-            kind=fastest_work(given.dataset, batched=batched, plain=plain),
-            batcher=self._batcher,
+            kind=kind,
+            batcher=self.batcher,
             transform=given.transform,
             seed=self._seed,
             max_errors=self._max_errors,
             on_start=on_start,
-            host_planner=planner if self._hosts.count > 1 else None,
+            worker_recv_fn=given.worker_recv_fn,
+            host_planner=None,
+            staff=self.staff,
         )
+
+    def _fastest_work(self, planned: bool) -> type[EachRecord]:
+        given = self._given
+        if self._size is None:
+            return EachRecord
+        plain = planned and given.collate_fn is None and given.transform is None
+        if plain and can_gather(given.dataset):
+            return Gather
+        return WholeBatch if _torch.has_getitems(given.dataset) else EachRecord
+
+    def _execution(self, staff: Staff) -> Execution:
+        if not staff.count:
+            return staff.execution(ahead=0)
+        # Threads that size themselves ask for more as they need it.
+        workers = 2 if staff.sizes_itself else self.staff.count
         # The buffer at the end holds one of the batches that are ahead.
-        ahead = max(1, self._ahead - 1) if workers else 0
-        stage = load(rows, loading, Execution(ahead, workers, workers_option="num_workers"))
-        return flow.buffer(stage, "DataLoader", 1, self._timeout) if self._workers else stage
+        return staff.execution(ahead=max(1, self._factor * workers - 1))
 
     def _check_together(self) -> None:
         given = self._given
@@ -126,12 +150,12 @@ class Builder:
             "weights": given.weights,
         }
         orders = [name for name, value in named.items() if value is not None]
-        checks.check_order(orders, self._indexed, self._size, self._batcher)
+        checks.check_order(orders, self._indexed, self._size, self.batcher)
         if given.num_samples is not None and given.weights is None:
             raise ValueError("num_samples has no effect without weights. Pass both, or use take.")
         if self._hosts.count > 1:
             checks.check_hosts(
-                self._hosts, orders, self._indexed, self._size, self._batcher, self._max_errors
+                self._hosts, orders, self._indexed, self._size, self.batcher, self._max_errors
             )
 
     def _planner(self) -> plans.Planner:
@@ -139,8 +163,8 @@ class Builder:
         return plans.Planner(
             dataset=given.dataset,
             size=self._size or 1,
-            drop_last=self._batcher.drop_last,
-            evens_out=self._batcher.drop_last or self._batcher.pad_last,
+            drop_last=self.batcher.drop_last,
+            evens_out=self.batcher.drop_last or self.batcher.pad_last,
             shuffle=bool(given.shuffle),
             seed=self._seed,
             hosts=self._hosts,
@@ -155,15 +179,27 @@ class Builder:
         if sampler is None:
             sampler = given.sampler
             size = self._size or 1
-        has_draws = given.transform is not None
-        return plans.sampled(given.dataset, sampler, size, self._batcher.drop_last, has_draws)
+        has_draws = given.transform is not None or self.staff.processes
+        return plans.sampled(given.dataset, sampler, size, self.batcher.drop_last, has_draws)
 
-    def _streamed(self) -> Stage[Rows]:
+    def _streamed(self) -> Stage[Batch]:
+        """An iterable dataset that is read once, in this process."""
         dataset = self._given.dataset
         if isinstance(dataset, Chain):
             records = stage_of(dataset)
         else:
-            wrap = iterables.tolerant if self._max_errors else None
+            wrap = streaming.tolerant if self._max_errors else None
             records = sources.source(dataset, sources.SourceOptions(wrap=wrap))
-        start = self._on_start and partial(self._on_start, 0)
-        return plans.streamed(records, self._size or 1, self._batcher.drop_last, start)
+        loading = self._loading(EachRecord)
+        staff = self.staff
+        start = None
+        if staff.processes:
+            loading = dataclasses.replace(loading, dataset=None)
+        elif loading.on_start is not None:
+            # The thread that iterates needs a worker's state too, so it is worker 0.
+            start = partial(loading.on_start, 0)
+            staff = staff if staff.is_auto else Staff(staff.option, staff.count - 1)
+            others = partial(loading.on_start, first=1)
+            loading = dataclasses.replace(loading, on_start=others, staff=staff)
+        rows = plans.streamed(records, self._size or 1, self.batcher.drop_last, start)
+        return load(rows, loading, self._execution(staff))

@@ -12,7 +12,7 @@ from prefetch._core import draws
 from prefetch._errors import add_note
 from prefetch._loader.refills import RefillGuard
 from prefetch._loader.rows import Rows
-from prefetch._runtime.workers.tasks import Failure
+from prefetch._runtime.workers.tasks import Failure, Seeder
 
 Transform = Callable[[Any, np.random.Generator], Any]
 
@@ -30,12 +30,20 @@ class Fetcher:
 
     Args:
         decodes: Whether to decode lazy images as they are read, so that a fault is their own.
+        branch: Where the loader is in its pipeline, for the global generators' draws.
+
+    Attributes:
+        seeder: Set in a worker process.
     """
 
-    def __init__(self, dataset: Any, transform: Transform | None, seed: int, decodes: bool) -> None:
+    def __init__(
+        self, dataset: Any, transform: Transform | None, seed: int, decodes: bool, branch: object
+    ) -> None:
         self.dataset = dataset
         self.transform = transform
+        self.seeder: Seeder | None = None
         self._seed = seed
+        self._branch = branch
         self._decodes = decodes
         self._rows_are_copies = can_gather(dataset)
         is_plain = self._rows_are_copies or type(dataset) in (list, tuple, range, dict, np.ndarray)
@@ -46,6 +54,7 @@ class Fetcher:
         if row in rows.skipped:
             return Failure(EarlierSkip())
         index = rows.indices[row]
+        self.seed_globals("record", rows, row)
         try:
             if rows.examples is not None:
                 example = rows.examples[row]
@@ -63,7 +72,7 @@ class Fetcher:
         """Every example in turn. It stops short if `scope` is cancelled."""
         scope = scope or _NeverCancelled()
         has_more_to_do = self.transform or self._decodes or rows.skipped or rows.examples
-        if has_more_to_do or not self.guard.trusted:
+        if has_more_to_do or self.seeder or not self.guard.trusted:
             return [self.read(rows, row) for row in range(len(rows.indices)) if not scope.cancelled]
         dataset = self.dataset
         results = []
@@ -75,6 +84,10 @@ class Fetcher:
             except Exception as error:
                 results.append(_failure(error, index))
         return results
+
+    def seed_globals(self, purpose: str, rows: Rows, row: int = 0) -> None:
+        if self.seeder is not None:
+            self.seeder((purpose, self._seed, self._branch, rows.key(row)))
 
     def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
         """Reads again the records that were read before the dataset was seen to refill a buffer."""

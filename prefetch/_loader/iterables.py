@@ -5,15 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefetch._errors import add_note
-from prefetch._runtime.scope import Scope
 from prefetch._runtime.workers.tasks import Failure
-from prefetch._stages import origin
 
 
-def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
-    """The records of `dataset`, with a `Failure` for each error that it can go on after."""
-    records = origin.iterate(dataset)
-    has_just_failed = False
+def with_failures(records: Iterator[Any]) -> Iterator[Any]:
+    """`records`, with a `Failure` for each error that they can go on after."""
     while True:
         try:
             record = next(records)
@@ -29,11 +25,4 @@ def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
                 )
                 raise
             record = Failure(error)
-        has_just_failed = type(record) is Failure
         yield record
-    if has_just_failed:
-        scope.run.warn_once(
-            "cut short",
-            f"{scope.meter.name} ended straight after an error. Unless that was its last record, "
-            "the rest of the data is lost. Do the work that can fail in `transform`.",
-        )

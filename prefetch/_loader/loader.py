@@ -7,9 +7,12 @@ from numpy.typing import ArrayLike
 
 from prefetch import _checks
 from prefetch._devices.hosts import Hosts
-from prefetch._loader.building import Arguments, Builder
+from prefetch._loader.arguments import Arguments
+from prefetch._loader.attributes import Attributes
+from prefetch._loader.building import Builder
 from prefetch._loader.fetching import Transform
 from prefetch._pipeline import Pipeline
+from prefetch._runtime.workers.staff import WorkerCount
 
 if TYPE_CHECKING:  # Type checkers bring this module with them. Python has defaults from 3.13.
     import typing_extensions
@@ -19,8 +22,8 @@ else:
     T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(Pipeline[T_co]):
-    """A `Pipeline` of batches from a dataset, with torch's arguments and threads for workers.
+class DataLoader(Attributes, Pipeline[T_co]):
+    """A `Pipeline` of batches from a dataset, with torch's arguments and attributes.
 
     Examples:
         >>> dataset = [{"x": [i, i]} for i in range(3)]
@@ -29,24 +32,30 @@ class DataLoader(Pipeline[T_co]):
         [[0, 0], [1, 1]] [1. 1.]
         [[2, 2], [2, 2]] [1. 0.]
 
-    The batches are the same for every `num_workers`.
+    The batches are the same for every `num_workers`, except from a torch iterable dataset on
+    processes. Assigning to an attribute, such as `loader.batch_size = 8`, holds from the next run.
 
     Args:
         dataset: Has `__len__` and `__getitem__` (`__getitems__` is used where present), or is
-            iterable. It need not be picklable, and may call JAX.
+            iterable. For threads it need not be picklable.
         batch_size: Examples in a batch, over all `hosts`. None gives single examples.
         shuffle: Whether to read in a new random order each epoch.
         sampler: An iterable of indices, in place of `shuffle`.
         batch_sampler: An iterable of lists of indices, in place of `batch_size` too.
-        num_workers: Threads that read and collate, up to 1,024. With 0, the caller does.
+        num_workers: Workers that read and collate, up to 1,024. With 0, the caller does. `"auto"`
+            finds the number of threads as it runs, or starts a process for each core.
         collate_fn: Takes a list of examples; `Collate()` by default. Any torch tensors that it
             returns become NumPy arrays.
-        pin_memory: Has no effect: JAX stages its own transfers.
+        pin_memory: Has no effect, nor has `pin_memory_device`: the device stage pins memory itself.
         drop_last: Whether to leave out a short last batch.
         timeout: Seconds to wait for a batch before raising `TimeoutError`; 0 for no limit.
         worker_init_fn: Called on each worker as each epoch starts, with the worker's id and its
             entries of `worker_init_args` and `worker_init_kwargs`.
-        seed: Sets the order and `transform`'s draws, with the epoch.
+        multiprocessing_context: Any but None means `processes=True`. They are never forked.
+        generator: A `torch.Generator`, whose initial seed stands for `seed`.
+        processes: Whether the workers are processes, at least one, each with a copy of the dataset.
+        seed: Sets the order and `transform`'s draws, with the epoch. In processes, it also seeds
+            `random`, `np.random` and torch for each record.
         pad_last: Whether to fill a short last batch with copies of its last example, and to give
             every batch a mask, in the form of `pad_and_mask`.
         mask_key: As in `pad_and_mask`.
@@ -57,13 +66,14 @@ class DataLoader(Pipeline[T_co]):
         max_errors: How many bad records to skip, log and count per epoch. Each leaves a shorter
             batch or, with `pad_last`, a masked row.
         prefetch_factor: Batches to read ahead, for each worker.
-        persistent_workers: Has no effect: a thread starts in well under a millisecond.
+        persistent_workers: Whether processes keep their copies of the dataset between epochs.
         worker_init_args: A tuple for each worker.
         worker_init_kwargs: A dict for each worker.
         worker_recv_fn: What `send_to_worker` calls.
         weights: One for each example, in place of `shuffle`. Examples are then drawn with
             replacement, and each draw has a generator of its own in `transform`.
         num_samples: How many to draw in an epoch; by default, the dataset's length.
+        in_order: Has no effect: batches always come in order.
     """
 
     def __init__(
@@ -73,13 +83,16 @@ class DataLoader(Pipeline[T_co]):
         shuffle: bool | None = False,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: WorkerCount = 0,
         collate_fn: Callable[[Any], T_co] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[..., object] | None = None,
+        multiprocessing_context: object = None,
+        generator: Any = None,
         *,
+        processes: bool = False,
         seed: int = 0,
         pad_last: bool = False,
         mask_key: Hashable = None,
@@ -93,6 +106,8 @@ class DataLoader(Pipeline[T_co]):
         worker_recv_fn: Callable[[Any], object] | None = None,
         weights: ArrayLike | None = None,
         num_samples: int | None = None,
+        pin_memory_device: str = "",
+        in_order: bool = True,
     ) -> None:
         self._arguments = Arguments(
             dataset=dataset,
@@ -117,54 +132,35 @@ class DataLoader(Pipeline[T_co]):
             worker_recv_fn=worker_recv_fn,
             weights=weights,
             num_samples=num_samples,
+            processes=processes,
+            persistent_workers=persistent_workers,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            pin_memory=pin_memory,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
         )
-        builder = Builder(self._arguments)
-        self._stage = builder.stage()
-        self._epochs = builder.epochs()
-
-    @property
-    def dataset(self) -> Any:
-        """As given."""
-        return self._arguments.dataset
-
-    @property
-    def batch_size(self) -> int | None:
-        """As given; None with a `batch_sampler`."""
-        return self._arguments.batch_size if self.batch_sampler is None else None
-
-    @property
-    def sampler(self) -> Any:
-        """As given, so that `loader.sampler.set_epoch(n)` works."""
-        return self._arguments.sampler
-
-    @property
-    def batch_sampler(self) -> Any:
-        """As given."""
-        return self._arguments.batch_sampler
-
-    @property
-    def num_workers(self) -> int:
-        """As given."""
-        return self._arguments.num_workers
+        self._builder = Builder(self._arguments)
+        self._stage = self._builder.stage()
+        self._epochs = self._builder.epochs()
+        self._builder.warn()
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next run. Later runs follow on from it."""
         self._epochs.name_next(_checks.integer("epoch", epoch))
 
     def send_to_worker(self, data: Any) -> None:
-        """Calls `worker_recv_fn(data)`, once and on this thread: the workers share the dataset.
+        """Has `worker_recv_fn(data)` called on every copy of the dataset.
+
+        Threads share one, so that is a call on this thread. Each process gets the message before
+        its next batch, and again whenever it starts on a new copy, so all messages are kept.
 
         Up to `prefetch_factor * num_workers` batches (2 if that is 1), and those in any later
         buffer, may have been made already.
         """
         if self._arguments.worker_recv_fn is None:
             raise ValueError("There is nothing to send to. Pass worker_recv_fn to the DataLoader.")
-        self._arguments.worker_recv_fn(data)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Stages are closures, so a copy builds its own from the arguments."""
-        return {name: value for name, value in vars(self).items() if name != "_stage"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._stage = Builder(self._arguments).stage()
+        if self._builder.staff.home is not None:
+            self._builder.staff.home.send(data)
+        if self._builder.reads_in_parent:
+            self._arguments.worker_recv_fn(data)

@@ -8,7 +8,7 @@ import jax
 
 from prefetch._batch.types import Batch
 from prefetch._core.batcher import Batcher
-from prefetch._core.cursor import Cursor, Pairs
+from prefetch._core.cursor import Cursor, Pairs, epoch_of
 from prefetch._core.history import Mark, PassLog
 from prefetch._core.traits import Execution, resumable
 from prefetch._loader.assembling import Loaded
@@ -19,9 +19,10 @@ from prefetch._loader.rows import Rows
 from prefetch._loader.work import EachRecord
 from prefetch._runtime import sharing
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.stage import Stage
 from prefetch._runtime.workers.pool import run_on_workers
-from prefetch._runtime.workers.tasks import Failure, Task, attempt
+from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.workers.tasks import Failure, Task, Terms, attempt
 from prefetch._stages.batching import collated
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 
@@ -31,26 +32,31 @@ class Loading:
     """How a loader reads and collates.
 
     Attributes:
-        kind: From `fastest_work`.
+        dataset: None if the records come with the tasks, and processes need no copy.
         on_start: What each worker calls first, with its id.
         host_planner: Set if several hosts each load their part of every batch.
     """
 
+    name: str
     dataset: Any
     kind: type[EachRecord]
     batcher: Batcher
     transform: Transform | None
     seed: int
     max_errors: int
-    on_start: Callable[[int], object] | None
+    on_start: Callable[..., object] | None
+    worker_recv_fn: Callable[[Any], object] | None
     host_planner: Planner | None
+    staff: Staff
 
-    def work(self) -> EachRecord:
+    def work(self, scope: Scope) -> EachRecord:
         """For one pass."""
         decodes = bool(self.max_errors) and self.batcher.fresh
-        fetcher = Fetcher(self.dataset, self.transform, self.seed, decodes)
-        work = self.kind(fetcher, self.batcher, self.max_errors, self.seed)
+        branch = (scope.place.branch, scope.place.nesting)
+        fetcher = Fetcher(self.dataset, self.transform, self.seed, decodes, branch)
+        work = self.kind(fetcher, self.batcher, self.max_errors)
         work.on_start = self.on_start
+        work.worker_recv_fn = self.worker_recv_fn
         if self.host_planner is not None:
             work.layout_check = LayoutCheck(
                 fetcher,
@@ -62,6 +68,34 @@ class Loading:
             )
         return work
 
+    def terms(self, scope: Scope, cursor: Cursor) -> Terms:
+        # An iterable dataset that only draws at random must not give every host the same records.
+        host = jax.process_index() if jax.distributed.is_initialized() else 0
+        key = (self.seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
+        return Terms(key, self.max_errors, single_items=False)
+
+    def stage(
+        self,
+        upstream: Stage[Any],
+        run: Callable[[Scope, Cursor], Pairs[Batch]],
+        execution: Execution,
+    ) -> Stage[Batch]:
+        order = resumable(f"load(seed={self.seed})")
+        if self.transform is not None:
+            shared = (f"a DataLoader whose transform draws from seed={self.seed}",)
+            order = dataclasses.replace(
+                order, draws="a DataLoader's transform", shared_draws=shared
+            )
+        output = collated(upstream.output, self.batcher)
+        output = dataclasses.replace(
+            output,
+            length=upstream.output.length,
+            indexed=upstream.output.indexed,
+            fresh=output.fresh or execution.processes,  # The user's code is in another process.
+        )
+        name = f"load({self.name})"
+        return upstream.then(name, run, order=order, execution=execution, output=output)
+
 
 def load(upstream: Stage[Rows], loading: Loading, execution: Execution) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
@@ -69,10 +103,11 @@ def load(upstream: Stage[Rows], loading: Loading, execution: Execution) -> Stage
         keep_only_if_skipping(log, loading.max_errors)
         if loading.host_planner is not None:  # A skip only masks a row, and is one host's own.
             log.kept = False
-        work = loading.work()
+        work = loading.work(scope)
         tasks = _tasks(work, scope.open(cursor), log)
         if execution.workers:
-            return deliver(scope, run_on_workers(scope, work, tasks), log)
+            terms = loading.terms(scope, cursor)
+            return deliver(scope, run_on_workers(scope, loading.staff, work, tasks, terms), log)
         return deliver(scope, _run_here(scope, work, tasks), log)
 
     def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
@@ -94,17 +129,7 @@ def load(upstream: Stage[Rows], loading: Loading, execution: Execution) -> Stage
             for batch in outcome.batches:
                 yield batch, after
 
-    order = resumable(f"load(seed={loading.seed})")
-    if loading.transform is not None:
-        shared = f"a DataLoader whose transform draws from seed={loading.seed}"
-        order = dataclasses.replace(order, draws="a DataLoader's transform", shared_draws=(shared,))
-    output = dataclasses.replace(
-        collated(upstream.output, loading.batcher),
-        length=upstream.output.length,
-        indexed=upstream.output.indexed,
-    )
-    name = f"load({name_of(loading.dataset)})"
-    return upstream.then(name, run, order=order, execution=execution, output=output)
+    return loading.stage(upstream, run, execution)
 
 
 def _tasks(work: EachRecord, batches: Pairs[Rows], log: PassLog) -> Pairs[Task]:

@@ -5,42 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch.collate import Collate
-from prefetch._batch.dataset import can_gather, gather
+from prefetch._batch.dataset import gather
 from prefetch._batch.memory import Memory
 from prefetch._batch.padding import add_mask
 from prefetch._core.batcher import Batcher
-from prefetch._errors import add_note
+from prefetch._core.own_epoch import shown_epoch
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
 from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.rows import Rows, some_of
-from prefetch._runtime.workers.tasks import Failure, Task, attempt
+from prefetch._runtime.workers.tasks import Seeder, Task, Work
 from prefetch._torch import innermost_dataset
 
 
-class EachRecord:
+class EachRecord(Work):
     """Reads a batch one record at a time, so that several workers can share it.
 
     Attributes:
         on_start: What each worker calls first, with its id.
+        worker_recv_fn: What a worker process calls with each message.
         layout_check: Set where there are several hosts.
     """
 
-    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int, seed: int) -> None:
+    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
         self.fetcher = fetcher
+        self.dataset = fetcher.dataset
         self.batcher = batcher
+        self.max_errors = max_errors
+        self.may_keep_results = not batcher.fresh
         self.assembler = Assembler(fetcher, batcher, max_errors)
         self.on_start: Callable[[int], object] | None = None
+        self.worker_recv_fn: Callable[[Any], object] | None = None
         self.layout_check: LayoutCheck | None = None
-        self._seed = seed
 
     @property
     def subject(self) -> object:
         return innermost_dataset(self.fetcher.dataset)
 
     def task(self, rows: Rows) -> Task:
-        return Task(_with_python_indices(rows), len(rows.indices))
+        return Task(with_python_indices(rows), len(rows.indices))
 
     def start(self, worker: int) -> None:
         if self.on_start is not None:
@@ -57,69 +60,24 @@ class EachRecord:
         loaded = self.assembler.assemble(data, results, memory)
         return loaded if self.layout_check is None else self.layout_check.agree(data, loaded)
 
-    def key(self, data: Rows, part: int | None) -> tuple[object, ...]:
-        if part is None:
-            return ("batch", self._seed, *data.key(0))
-        return ("record", self._seed, *data.key(part))
+    def use_seeder(self, seeder: Seeder) -> None:
+        self.fetcher.seeder = seeder
 
-    def describe(self, data: Rows, part: int) -> str:
+    def describe(self, data: Rows, part: int | None) -> str:
+        if part is None:
+            return f"collating the records at indices {some_of(data.indices)}"
         return f"the record at index {data.indices[part]!r}"
 
+    def news(self) -> int | None:
+        return _epoch_of(self.dataset)
 
-class WholeBatch(EachRecord):
-    """Reads a batch with one call of the dataset's `__getitems__`."""
+    def catch_up(self, news: object) -> None:
+        if news is not None and news != _epoch_of(self.dataset):
+            self.dataset.set_epoch(news)
 
-    def task(self, rows: Rows) -> Task:
-        return Task(_with_python_indices(rows))
-
-    def run(self, data: Rows, part: int) -> object:
-        if data.skipped or self.fetcher.guard.refills:
-            return self.fetcher.read_all(data)
-        examples = attempt(self.fetcher.dataset.__getitems__, list(data.indices))
-        if isinstance(examples, Failure):
-            return self._find_bad_records(data, examples)
-        if not isinstance(examples, list | tuple):
-            return self._ready_made(examples)
-        if len(examples) != len(data.indices):
-            raise ValueError(
-                f"__getitems__ gave {len(examples)} examples for {len(data.indices)} indices. "
-                "Return one for each."
-            )
-        self.fetcher.guard.watch_all(data.indices, examples)
-        if self.fetcher.guard.refills:
-            return self.fetcher.read_all(data)
-        return self.fetcher.read_all(data._replace(examples=examples))
-
-    def run_all(self, data: Rows, scope: Cancellable) -> list[Any]:
-        return [attempt(self.run, data, 0)]
-
-    def join(self, data: Rows, results: list[Any], memory: Memory) -> Loaded:
-        (result,) = results
-        if isinstance(result, Failure):
-            raise result.error
-        if isinstance(result, list):
-            return super().join(data, result, memory)
-        return Loaded([], [self.assembler.collate(data, result, memory)])
-
-    def describe(self, data: Rows, part: int) -> str:
-        return f"the records at indices {some_of(data.indices)}"
-
-    def _find_bad_records(self, rows: Rows, failure: Failure) -> list[Any]:
-        results = self.fetcher.read_all(rows)
-        if not any(isinstance(result, Failure) for result in results):
-            add_note(failure.error, f"Raised by __getitems__ at indices {some_of(rows.indices)}.")
-            raise failure.error
-        return results
-
-    def _ready_made(self, batch: object) -> object:
-        """Already a batch, for a `collate_fn` of its own."""
-        needs_examples = self.batcher.pad_last or isinstance(self.batcher.collate_fn, Collate)
-        if self.fetcher.transform or needs_examples:
-            raise TypeError(
-                f"__getitems__ gave a {type(batch).__name__}. Return a list of examples, or pass "
-                "a collate_fn that takes this, with no transform and no pad_last."
-            )
-        return batch
+    def receive(self, message: object) -> None:
+        assert self.worker_recv_fn is not None
+        self.worker_recv_fn(message)
 
 
 class Gather(EachRecord):
@@ -156,16 +114,11 @@ class Unbatched:
         return example if self._collate_fn is None else self._collate_fn(example)
 
 
-def fastest_work(dataset: object, *, batched: bool, plain: bool) -> type[EachRecord]:
-    """`plain` means planned indices, no transform and no custom collation."""
-    if batched and plain and can_gather(dataset):
-        return Gather
-    if batched and getattr(dataset, "__getitems__", None):
-        return WholeBatch
-    return EachRecord
+def _epoch_of(dataset: object) -> int | None:
+    return shown_epoch(dataset) if callable(getattr(dataset, "set_epoch", None)) else None
 
 
-def _with_python_indices(rows: Rows) -> Rows:
+def with_python_indices(rows: Rows) -> Rows:
     if isinstance(rows.indices, np.ndarray):  # Datasets expect Python's integers.
         return rows._replace(indices=rows.indices.tolist())
     return rows

@@ -26,6 +26,7 @@ _current_group = contextvars.ContextVar("prefetch_threads", default=lambda: None
 
 class Thread(threading.Thread):
     stop: Callable[[], Callable[[], None] | None]  # A weak reference.
+    stands_for: Callable[[], str] | None = None  # The stacks of the processes that it drives.
 
 
 class ThreadGroup:
@@ -42,7 +43,9 @@ class ThreadGroup:
         """Names what the exit of the interpreter calls to make these threads end."""
         self._stop = weakref.WeakMethod(method)
 
-    def spawn(self, name: str, target: Callable[[], None]) -> None:
+    def spawn(
+        self, name: str, target: Callable[[], None], stands_for: Callable[[], str] | None = None
+    ) -> None:
         thread = Thread(
             target=self.settings.variables.copy().run,
             args=(self.settings.call, target),
@@ -50,6 +53,7 @@ class ThreadGroup:
             daemon=True,  # A stalled source must not keep the process alive.
         )
         thread.stop = self._stop
+        thread.stands_for = stands_for
         thread.start()
         self._threads -= {done for done in self._threads.copy() if not done.is_alive()}
         self._threads.add(thread)
@@ -99,7 +103,9 @@ def stacks(threads: list[Thread]) -> str:
     text = ""
     for thread in threads[:_MOST_STACKS]:
         frame = frames.get(thread.ident or 0)
-        if frame is not None:
+        if thread.stands_for is not None:
+            text += thread.stands_for()
+        elif frame is not None:
             text += f"\nThread {thread.name!r} is at:\n"
             text += "".join(traceback.format_stack(frame, limit=_foreign_frames(frame) + 1))
     if len(threads) > _MOST_STACKS:

@@ -5,20 +5,18 @@ was only counted, leaves the object as it finds it. Where the object shows its e
 we did not put there wins, and later passes of a `repeat` count on from it.
 """
 
-import contextlib
 import dataclasses
-import operator
 import weakref
 from typing import Any, NamedTuple
 
 from prefetch import _torch
 from prefetch._core.cursor import Cursor, epoch_of, pop_mark
 from prefetch._core.history import History, Mark
+from prefetch._core.own_epoch import shown_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
 
 _TOPIC = "e"
-_ATTRIBUTES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 
 
 class _Rule(NamedTuple):
@@ -85,7 +83,7 @@ class EpochRelay:
         self, scope: Scope, i: int, thing: object, epoch: int, in_this_run: _Rule | None
     ) -> _Rule:
         target = self._target(i, thing)
-        own = _shown_epoch(thing)
+        own = shown_epoch(thing)
         if own is not None and own != target.seen:
             target.seen = own
             target.driven_offset = None
@@ -101,7 +99,7 @@ class EpochRelay:
         return _Rule(own - epoch, 0)
 
     def _apply(self, target: _Target, thing: Any, rule: _Rule, epoch: int) -> None:
-        own = _shown_epoch(thing)
+        own = shown_epoch(thing)
         wanted = epoch + rule.offset
         if epoch < rule.first and own in (None, wanted):
             return
@@ -119,14 +117,6 @@ def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
                 if callable(getattr(part, "set_epoch", None)):
                     found[id(part)] = part
     return list(found.values())
-
-
-def _shown_epoch(thing: object) -> int | None:
-    for name in _ATTRIBUTES:
-        with contextlib.suppress(AttributeError, TypeError):
-            value = getattr(thing, name)
-            return 0 if value is None else max(0, operator.index(value))
-    return None
 
 
 def _identity(thing: object) -> object:

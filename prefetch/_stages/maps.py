@@ -1,19 +1,20 @@
 """Stages that work on one item at a time."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._core.cursor import Cursor, Pairs, digest, epoch_of, pop
 from prefetch._core.history import Mark, PassLog
-from prefetch._core.traits import PASSES_CURSORS_ON, Execution, resumable, unknown_length
+from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.workers.calls import Call, CallWithGenerator
+from prefetch._runtime.workers.calls import Call, CallWithGenerator, Listing, SeededCall
 from prefetch._runtime.workers.pool import run_on_workers
-from prefetch._runtime.workers.tasks import Failure, Task
+from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.workers.tasks import Failure, Task, Terms
 from prefetch._stages.holding import watched
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 
@@ -23,10 +24,6 @@ U = TypeVar("U")
 # Half of these keep a worker busy until the thread that feeds it is scheduled. The other half let
 # that thread wake less often, since each time it takes a core from a worker.
 _AHEAD_PER_WORKER = 8
-
-
-def on_workers(workers: int) -> Execution:
-    return Execution(workers * _AHEAD_PER_WORKER, workers, workers_option="workers")
 
 
 def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None) -> Stage[T]:
@@ -40,7 +37,7 @@ def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None)
 def map_items(
     upstream: Stage[T],
     fn: Callable[[T], U],
-    execution: Execution,
+    staff: Staff,
     max_errors: int,
     name: str | None,
 ) -> Stage[U]:
@@ -50,20 +47,26 @@ def map_items(
         pairs = scope.open(cursor)
         if log.kept:
             pairs = _less_earlier_skips(pairs, log)
-        return _results(scope, Call(fn), pairs, Allowance(scope, log, max_errors), log.kept)
+        call = Call(fn)
+        if staff.processes:
+            call = SeededCall(fn)
+            pairs = _keyed(scope, pairs, upstream.output)
+        return _results(scope, staff, call, pairs, log, max_errors)
 
     length = unknown_length if max_errors else upstream.output.length
     output = upstream.output.remade()
     output = dataclasses.replace(output, length=length, indexed=upstream.output.indexed)
     name = name or f"map({name_of(fn)})"
-    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=execution, output=output)
+    return upstream.then(
+        name, run, order=PASSES_CURSORS_ON, execution=_execution(staff), output=output
+    )
 
 
 def random_map(
     upstream: Stage[T],
     fn: Callable[[T, np.random.Generator], U],
     seed: int,
-    execution: Execution,
+    staff: Staff,
     name: str | None,
 ) -> Stage[U]:
     number = upstream.random_stages()
@@ -79,12 +82,31 @@ def random_map(
             ((item, (*key, epoch_of(after), position)), (*after, position + 1))
             for position, (item, after) in enumerate(scope.open(cursor), done)
         )
-        return _results(scope, CallWithGenerator(fn), keyed, Allowance(scope, log, 0), False)
+        return _results(scope, staff, CallWithGenerator(fn), keyed, log, None)
 
     name = name or f"random_map({name_of(fn)})"
     order = resumable(f"random_map(seed={seed})", numbered=True, draws=name)
     output = dataclasses.replace(upstream.output.remade(), length=upstream.output.length)
-    return upstream.then(name, run, order=order, execution=execution, output=output)
+    return upstream.then(name, run, order=order, execution=_execution(staff), output=output)
+
+
+def listed(
+    upstream: Stage[T], fn: Callable[[T], Iterable[U]], staff: Staff, max_errors: int, name: str
+) -> Stage[Any]:
+    """The first half of a `flat_map` on processes. `unlist` opens each of its items."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
+        pairs = _keyed(scope, scope.open(cursor), upstream.output)
+        return _on_workers(scope, staff, Listing(fn), pairs, max_errors)
+
+    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(staff))
+
+
+def unlist(outcome: list[Any] | Failure) -> Iterator[Any]:
+    for item in [outcome] if isinstance(outcome, Failure) else outcome:
+        if type(item) is Failure:
+            raise item.error
+        yield item
 
 
 def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
@@ -94,8 +116,12 @@ def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
 
 
 def _results(
-    scope: Scope, call: Call, pairs: Pairs[Any], allowance: Allowance, marked: bool
+    scope: Scope, staff: Staff, call: Call, pairs: Pairs[Any], log: PassLog, max_errors: int | None
 ) -> Pairs[Any]:
+    """`max_errors` is None for a stage that never skips, and whose cursors have no mark."""
+    allowance = Allowance(scope, log, max_errors or 0)
+    marked = log.kept and max_errors is not None
+
     def skip(error: BaseException, after: Cursor) -> None:
         mark: Mark = after[-1]
         allowance.spend(error, mark.steps - 1 if marked else 0)
@@ -119,5 +145,24 @@ def _results(
 
     if not scope.meter.workers:
         return here()
+    return settled(_on_workers(scope, staff, call, pairs, max_errors or 0))
+
+
+def _on_workers(
+    scope: Scope, staff: Staff, call: Call, pairs: Pairs[Any], max_errors: int
+) -> Pairs[Any]:
     tasks = ((Task(item), after) for item, after in watched(scope, pairs))
-    return settled(run_on_workers(scope, call, tasks, burst=scope.meter.buffer // 2))
+    terms = Terms((scope.label,), max_errors, single_items=True)
+    return run_on_workers(scope, staff, call, tasks, terms)
+
+
+def _keyed(scope: Scope, pairs: Pairs[T], output: Output) -> Pairs[tuple[T, tuple[object, ...]]]:
+    """Each item with a key for a process's global generators: its position, epoch included."""
+    hosts = scope.only_for or (output.share and output.share.hosts)
+    host = hosts.index if hosts else 0
+    key = (scope.label, scope.place.branch, scope.place.nesting, host)
+    return (((item, (key, digest(after))), after) for item, after in pairs)
+
+
+def _execution(staff: Staff) -> Execution:
+    return staff.execution(ahead=staff.count * _AHEAD_PER_WORKER)

@@ -1,57 +1,82 @@
 """The work of `map` and `random_map`: one call for each task."""
 
+import reprlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from prefetch._batch.memory import Memory
+from prefetch._batch.copies import copy_arrays
 from prefetch._core import draws
+from prefetch._runtime.workers.tasks import Failure, Seeder, Work
+
+Keyed = tuple[object, tuple[object, ...]]
 
 
-class Call:
+class Call(Work):
     """A task's data is the item."""
 
     def __init__(self, fn: Callable[..., object]) -> None:
-        self.subject = fn
+        self.fn = fn
+
+    @property
+    def subject(self) -> object:
+        return self.fn
 
     @property
     def function(self) -> Callable[[Any], object]:
         """What makes the result from a task's data."""
-        return self.subject
-
-    def start(self, worker: int) -> None:
-        pass
+        return self.fn
 
     def run(self, data: Any, part: int) -> object:
         return self.function(data)
 
-    def join(self, data: Any, results: list[Any], memory: Memory) -> object:
-        return results[0]
-
-    def key(self, data: Any, part: int | None) -> tuple[object, ...]:
-        return ()
-
-    def describe(self, data: Any, part: int) -> str:
-        return f"the item {data!r:.60}"
+    def describe(self, data: Any, part: int | None) -> str:
+        return f"the item {reprlib.repr(data)}"
 
 
-class CallWithGenerator(Call):
+class SeededCall(Call):
     """A task's data is the item, and the key of its draws."""
 
-    def __init__(self, fn: Callable[[Any, np.random.Generator], object]) -> None:
-        super().__init__(fn)
+    _seeder: Seeder | None = None
 
     @property
     def function(self) -> Callable[[Any], object]:
         return self._call
 
-    def key(self, data: Any, part: int | None) -> tuple[object, ...]:
-        return tuple(data[1])
+    def use_seeder(self, seeder: Seeder) -> None:
+        self._seeder = seeder
 
-    def describe(self, data: Any, part: int) -> str:
+    def run(self, data: Keyed, part: int) -> object:
+        if self._seeder is not None:
+            self._seeder(("globals", *data[1]))
+        return self._call(data)
+
+    def describe(self, data: Keyed, part: int | None) -> str:
         return super().describe(data[0], part)
 
-    def _call(self, data: tuple[object, tuple[object, ...]]) -> object:
+    def _call(self, data: Keyed) -> object:
+        return self.fn(data[0])
+
+
+class CallWithGenerator(SeededCall):
+    def _call(self, data: Keyed) -> object:
         item, key = data
-        return self.subject(item, draws.generator(*key))
+        return self.fn(item, draws.generator(*key))
+
+
+class Listing(SeededCall):
+    """Gives all the items of `fn(item)`, and after them a `Failure` if it raised."""
+
+    def _call(self, data: Keyed) -> list[object]:
+        iterable: Any = self.fn(data[0])
+        if isinstance(iterable, getattr(sys.modules.get("prefetch._runtime.epochs"), "Chain", ())):
+            raise TypeError(
+                "With processes=True, the function of flat_map cannot return a Pipeline, which "
+                "would not know the epoch. Return a plain iterable, or use threads."
+            )
+        items: list[object] = []
+        try:
+            items.extend(map(copy_arrays, iterable))  # It may refill one array.
+        except Exception as error:
+            items.append(Failure(error))
+        return items

@@ -1,51 +1,91 @@
 """Feeds tasks to workers, a bounded way ahead, and gives their results in order."""
 
+import itertools
 from typing import Any, Protocol
 
 from prefetch._core.cursor import Pairs
 from prefetch._runtime.channel import Channel
+from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
-from prefetch._runtime.workers.tasks import Task, Work
-from prefetch._runtime.workers.threads import Job, ThreadWorkers
+from prefetch._runtime.workers.look_ahead import LookAhead
+from prefetch._runtime.workers.self_sizing import SelfSizingWorkers
+from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.workers.tasks import Job, Task, Terms, Work
+from prefetch._runtime.workers.threads import ThreadWorkers
+
+# After the first, every result with a number that is a multiple of this is weighed.
+_WEIGH_EVERY = 32
 
 
 class Workers(Protocol):
     """Whatever does the tasks. It ends when its scope is cancelled.
 
     Attributes:
-        finished: Rings when a job has its outcome.
+        finished: Rings when a job has its outcome, or there is a failure.
+        failure: An error that is no one task's, after which no job need finish.
     """
 
     finished: Wakeup
+    failure: BaseException | None
 
     def start(self) -> None: ...
 
     def submit(self, task: Task) -> Job: ...
 
 
-def run_on_workers(scope: Scope, work: Work, tasks: Pairs[Task], burst: int = 1) -> Pairs[Any]:
+def run_on_workers(
+    scope: Scope, staff: Staff, work: Work, tasks: Pairs[Task], terms: Terms
+) -> Pairs[Any]:
     """The result of each task, or a `Failure`."""
-    execution = scope.meter.execution
-    workers = ThreadWorkers(scope, work, execution.workers)
-    jobs: Channel[Job] = Channel(scope, execution.buffer, burst=burst)
+    jobs: Channel[Job] = Channel(scope, scope.meter.execution.buffer)
     scope.on_close(jobs.close)
-    return _results(scope, workers, jobs.feed(_submitted(workers, tasks)))
+    look_ahead = LookAhead(jobs, scope.meter, terms.single_items)
+    workers: Workers
+    if staff.home is not None:
+        from prefetch._runtime.workers.processes.workers import ProcessWorkers  # Needs the extra.
+
+        workers = ProcessWorkers(scope, staff.home, work, terms, look_ahead)
+    elif staff.sizes_itself:
+        workers = SelfSizingWorkers(scope, work, staff, look_ahead)
+    else:
+        workers = ThreadWorkers(scope, work, staff.count)
+    submitted = _submitted(workers, tasks, copies_work=staff.processes)
+    return _results(scope, staff, workers, jobs.feed(submitted), look_ahead)
 
 
-def _submitted(workers: Workers, tasks: Pairs[Task]) -> Pairs[Job]:
+def _submitted(workers: Workers, tasks: Pairs[Task], copies_work: bool) -> Pairs[Job]:
     """Runs on the feeding thread, so that starting many workers costs the caller nothing."""
+    if copies_work:  # Opening the input may change the work, as `set_epoch` does.
+        first = list(itertools.islice(tasks, 1))
+        if not first:
+            return
+        tasks = itertools.chain(iter(first), tasks)
+        del first
     workers.start()
     for task, cursor in tasks:
         yield workers.submit(task), cursor
 
 
-def _results(scope: Scope, workers: Workers, jobs: Pairs[Job]) -> Pairs[Any]:
-    for job, cursor in jobs:
+def _results(
+    scope: Scope, staff: Staff, workers: Workers, jobs: Pairs[Job], look_ahead: LookAhead
+) -> Pairs[Any]:
+    meter = scope.meter
+    may_grow = staff.sizes_itself or staff.processes
+    may_contend = staff.sizes_itself or (not staff.processes and staff.count > 1)
+    contention = staff.contention
+    contention.begin(scope)
+    for number, (job, cursor) in enumerate(jobs):
         while not job.outcome:
             scope.check()
+            if workers.failure is not None:
+                raise workers.failure
             workers.finished.wait(Awaited.ITEM)
         for seconds, cpu in job.times:
-            scope.meter.work += seconds
-            scope.meter.cpu += cpu
+            meter.work += seconds
+            meter.cpu += cpu
+        if may_grow and number % _WEIGH_EVERY == 0:
+            look_ahead.weigh(job.outcome[0])
+        if may_contend and clock() >= contention.due:
+            contention.look(scope)
         yield job.outcome.pop(), cursor

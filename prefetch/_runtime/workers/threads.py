@@ -12,22 +12,21 @@ from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
-from prefetch._runtime.workers.tasks import Failure, Task, Work, attempt
+from prefetch._runtime.workers.tasks import Failure, Job, Task, Work, attempt
 
 # Joining a task has a cost, so a worker is called in only for this many of its parts.
 _PARTS_PER_WORKER = 16
 
 
-class Job:
+class SharedJob(Job):
     """A task in progress. Workers meet only in `pop`, which is atomic."""
 
     def __init__(self, task: Task) -> None:
+        super().__init__()
         self.data = task.data
         self.todo = collections.deque(range(task.parts))
         self.results: list[Any] = [None] * task.parts
         self.parts_remaining = list(range(task.parts))
-        self.outcome: list[Any] = []  # Its one entry comes last of all.
-        self.times: list[tuple[float, float]] = []  # Each worker's, in all and on a core.
 
 
 class ThreadWorkers:
@@ -35,12 +34,13 @@ class ThreadWorkers:
 
     def __init__(self, scope: Scope, work: Work, count: int) -> None:
         self.finished = Wakeup()
+        self.failure: BaseException | None = None
         self._scope = scope
         self._work = work
         self._count = count
         self._memory = scope.memory
         self._name = f"prefetch: {scope.meter.name}"
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[SharedJob | None] = queue.SimpleQueue()
         self._starts: dict[int, object] = {}
         self._started = Wakeup()
         self._parts_each = 1  # The caller is waiting for the first task.
@@ -51,8 +51,7 @@ class ThreadWorkers:
         sharing.wait_for_cancelled_passes(self._scope, self._work.subject)
         for worker in range(self._count):
             self._scope.check()
-            name = f"{self._name} worker {worker}"
-            self._scope.run.threads.spawn(name, partial(self._serve, worker))
+            self._spawn(worker)
         for worker in range(self._count):
             while worker not in self._starts:
                 self._scope.check()
@@ -61,25 +60,35 @@ class ThreadWorkers:
             if isinstance(outcome, Failure):
                 raise outcome.error
 
-    def submit(self, task: Task) -> Job:
-        job = Job(task)
+    def submit(self, task: Task) -> SharedJob:
+        job = SharedJob(task)
         for _ in range(min(self._count, -(-task.parts // self._parts_each))):
             self._jobs.put(job)
         self._parts_each = _PARTS_PER_WORKER
         return job
 
+    def _spawn(self, worker: int) -> None:
+        self._scope.run.threads.spawn(f"{self._name} worker {worker}", partial(self._serve, worker))
+
     def _serve(self, worker: int) -> None:
         with sharing.visiting(self._scope, self._work.subject):
             self._starts[worker] = attempt(self._work.start, worker, catch=BaseException)
             self._started.ring()
-            while (job := next_work(self._jobs)) is not None:
-                if job.todo:
-                    with TraceAnnotation(self._name):
-                        self._run_parts(job)
-                del job
+            self._take_jobs(worker)
             self._jobs.put(None)  # For the next worker.
 
-    def _run_parts(self, job: Job) -> None:
+    def _take_jobs(self, worker: int) -> None:
+        while (job := next_work(self._jobs)) is not None:
+            if job.todo:
+                with TraceAnnotation(self._name):
+                    self._run_parts(job, worker)
+            del job
+
+    def _goes_on(self, worker: int) -> bool:
+        """Called after each part."""
+        return True
+
+    def _run_parts(self, job: SharedJob, worker: int) -> None:
         began = clock()
         cpu = time.thread_time()
         outcome = []
@@ -93,6 +102,7 @@ class ThreadWorkers:
                 join = self._work.join
                 outcome = [attempt(join, job.data, job.results, self._memory, catch=BaseException)]
                 job.results = []
+            if not self._goes_on(worker) or outcome:
                 break
         job.times.append((clock() - began, time.thread_time() - cpu))
         if outcome:

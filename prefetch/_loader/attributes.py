@@ -1,0 +1,130 @@
+"""The attributes of a `DataLoader`. Assigning one builds the loader anew."""
+
+import dataclasses
+import gc
+import types
+import weakref
+from typing import Any, Generic, TypeVar
+
+from prefetch._loader.arguments import Arguments
+from prefetch._loader.building import Builder
+from prefetch._runtime.epochs import Chain, Epochs
+from prefetch._runtime.stage import Stage
+from prefetch._runtime.workers.staff import WorkerCount
+
+T = TypeVar("T")
+
+_NAMES = frozenset(field.name for field in dataclasses.fields(Arguments))
+
+
+class _Given(Generic[T]):
+    """An argument as it was given, unless a subclass has put something else under its name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: "Attributes | None", owner: type | None = None) -> T:
+        if loader is None:
+            return self  # type: ignore[return-value]
+        value: T = _shown(self._name, vars(loader))
+        return value
+
+
+class Attributes(Chain):
+    """Those that torch's loader has."""
+
+    dataset = _Given[Any]()
+    batch_size = _Given[int | None]()
+    sampler = _Given[Any]()
+    batch_sampler = _Given[Any]()
+    num_workers = _Given[WorkerCount]()
+    collate_fn = _Given[Any]()
+    pin_memory = _Given[bool]()
+    drop_last = _Given[bool]()
+    timeout = _Given[float]()
+    worker_init_fn = _Given[Any]()
+    multiprocessing_context = _Given[Any]()
+    generator = _Given[Any]()
+    prefetch_factor = _Given[int | None]()
+    persistent_workers = _Given[bool]()
+    pin_memory_device = _Given[str]()
+    in_order = _Given[bool]()
+
+    _arguments: Arguments
+    _builder: Builder
+    _stage: Stage[Any]
+    _epochs: Epochs
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _NAMES or "_builder" not in vars(self) or self._is_a_subclasses(name):
+            super().__setattr__(name, value)
+            return
+        if not _is_same(value, _shown(name, vars(self))):
+            self._rebuild(name, value)
+        vars(self).pop(name, None)
+        if not hasattr(type(self), name):
+            vars(self)[name] = value
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Stages are closures, so a copy builds its own from the arguments."""
+        state = {**vars(self), "_messages": self._builder.staff.messages}
+        del state["_stage"], state["_builder"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._builder = Builder(self._arguments)
+        self._builder.staff.messages.extend(vars(self).pop("_messages"))
+        self._stage = self._builder.stage()
+
+    def _is_a_subclasses(self, name: str) -> bool:
+        """A subclass may have a use of its own for a name such as `transform` or `seed`."""
+        if Attributes in type(self).__bases__:
+            return False
+        return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
+
+    def _rebuild(self, name: str, value: Any) -> None:
+        arguments = dataclasses.replace(self._arguments, **{name: value})
+        builder = Builder(arguments)
+        stage = builder.stage()
+        if self._has_chains():
+            raise AttributeError(
+                f"{name} cannot change, since a pipeline that was made from this loader would go "
+                "on with the old value. Assign it first, or make a new DataLoader."
+            )
+        builder.staff.messages.extend(self._builder.staff.messages)
+        builder.warn()
+        epochs = builder.epochs()
+        if isinstance(arguments.dataset, Chain) or isinstance(self._arguments.dataset, Chain):
+            self._epochs = epochs
+        self._epochs.strict = epochs.strict
+        self._arguments = arguments
+        self._builder = builder
+        self._stage = stage
+
+    def _has_chains(self) -> bool:
+        """Every chain from this loader holds its last stage, and nothing else does for long."""
+        last = weakref.ref(self._stage)
+        spare = dataclasses.replace(self._stage)
+        self._stage = spare
+        if last() is not None:
+            gc.collect()
+        self._stage = last() or spare
+        return self._stage is not spare
+
+
+def _shown(name: str, fields: dict[str, Any]) -> Any:
+    if "_arguments" not in fields:
+        raise AttributeError(f"{name} is not set before DataLoader.__init__ has run.")
+    arguments: Arguments = fields["_arguments"]
+    if name == "batch_size" and arguments.batch_sampler is not None:
+        return None
+    if name == "collate_fn" and arguments.batch_size is not None:
+        return fields["_builder"].batcher.collate_fn
+    return getattr(arguments, name)
+
+
+def _is_same(new: object, old: object) -> bool:
+    """A bound method is a new object each time that it is read."""
+    comparable = type(new) is type(old) and isinstance(new, int | float | str | types.MethodType)
+    return new is old or (comparable and new == old)

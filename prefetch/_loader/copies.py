@@ -1,0 +1,113 @@
+"""The work of a worker process that reads its own copy of a torch iterable dataset."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from prefetch._batch.copies import copy_arrays
+from prefetch._batch.memory import Memory
+from prefetch._core.fingerprint import fingerprint
+from prefetch._loader import iterables
+from prefetch._loader.assembling import Loaded
+from prefetch._loader.rows import Rows
+from prefetch._loader.work import EachRecord
+from prefetch._runtime.workers.tasks import Failure, Seeder, Task
+
+_RECORDS_COMPARED = 8
+
+
+class Turn(NamedTuple):
+    """One worker's next batch. Workers take turns, and one that has run out passes.
+
+    Attributes:
+        number: Its place among all the workers' turns.
+        repeated: Whether it was delivered before the state was saved.
+    """
+
+    epoch: int
+    number: int
+    worker: int
+    size: int
+    drop_last: bool
+    repeated: bool
+
+
+class Played(NamedTuple):
+    """What came of a turn.
+
+    Attributes:
+        loaded: None if the worker has run out.
+        first_records: For a worker's first turn, a fingerprint of its records.
+        cut_short: Whether the copy has ended straight after an error.
+    """
+
+    turn: Turn
+    loaded: Loaded | None
+    first_records: int | None = None
+    cut_short: bool = False
+
+
+class OwnCopy(EachRecord):
+    """A task's data is a `Turn`."""
+
+    replaceable = False
+    _records: Iterator[Any] | None = None
+    _position = 0
+    _has_just_failed = False
+
+    @property
+    def reseeds(self) -> bool:  # type: ignore[override]
+        """`worker_init_fn` runs once, and may have given the copies one seed to split by."""
+        return self.on_start is None
+
+    def use_seeder(self, seeder: Seeder) -> None:
+        """The iterator's draws run on from one record to the next, so nothing may reseed them."""
+
+    def task(self, turn: Turn) -> Task:  # type: ignore[override]
+        return Task(turn, worker=turn.worker)
+
+    def run(self, data: Turn, part: int) -> object:  # type: ignore[override]
+        if self._records is None:
+            self._records = self._open()
+        records = []
+        for record in itertools.islice(self._records, data.size):
+            self._has_just_failed = type(record) is Failure
+            records.append(record if self._has_just_failed else copy_arrays(record))
+        return records
+
+    def join(self, data: Turn, results: list[Any], memory: Memory) -> Played:  # type: ignore[override]
+        (records,) = results
+        if isinstance(records, Failure):
+            raise records.error
+        count = len(records)
+        if not count or (data.drop_last and count < data.size):
+            return Played(data, None, cut_short=self._has_just_failed)
+        first_records = _beginning(records) if self._position == 0 else None
+        positions = range(self._position, self._position + count)
+        self._position += count
+        rows = Rows(data.epoch, positions, count, data.size, records, [data.worker] * count)
+        loaded = self.assembler.assemble(rows, self.fetcher.read_all(rows), memory)
+        return Played(data, Loaded([], []) if data.repeated else loaded, first_records)
+
+    def describe(self, data: Turn, part: int | None) -> str:  # type: ignore[override]
+        return "a record of its copy of the iterable dataset, which no other worker can go on with"
+
+    def end(self) -> None:
+        self._records = None
+        self._position = 0
+        self._has_just_failed = False
+
+    def _open(self) -> Iterator[Any]:
+        """A generator, since an iterator that has ended may start again if it is asked."""
+        if self.max_errors:
+            yield from iterables.with_failures(iter(self.dataset))
+        else:
+            yield from self.dataset
+
+
+def _beginning(records: list[Any]) -> int | None:
+    """None for records that cannot be looked into."""
+    checksum = 0
+    for record in records[:_RECORDS_COMPARED]:
+        checksum = fingerprint(record, checksum)
+    return checksum or None

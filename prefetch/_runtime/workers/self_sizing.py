@@ -1,0 +1,123 @@
+"""Threads whose number follows the work."""
+
+import collections
+import math
+import threading
+
+from jax.profiler import TraceAnnotation
+
+from prefetch._runtime.meter import clock
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
+from prefetch._runtime.workers.look_ahead import LookAhead
+from prefetch._runtime.workers.sizing import MOST, Sizer, Totals
+from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.workers.tasks import Failure, Task, Work
+from prefetch._runtime.workers.threads import SharedJob, ThreadWorkers
+
+# Parts to have at hand for each thread, so that one slow part does not leave the others idle.
+_PARTS_AHEAD = 6
+_LOOK_SECONDS = 0.002
+
+# Here the queue only wakes a thread, which then looks for the oldest job with parts left.
+_NO_JOB = SharedJob(Task(None, 0))
+
+
+class SelfSizingWorkers(ThreadWorkers):
+    """Threads are started when first wanted. Those whose number is beyond the size then sleep."""
+
+    def __init__(self, scope: Scope, work: Work, staff: Staff, look_ahead: LookAhead) -> None:
+        count = staff.count
+        self._staff = staff
+        self._look_ahead = look_ahead
+        self._sizer = Sizer(count)
+        self._size = count
+        self._open: collections.deque[SharedJob] = collections.deque()
+        self._parts_per_task = 1
+        self._recalls = [Wakeup() for _ in range(count)]
+        self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
+        self._began = [0.0] * MOST  # When each worker began its present part.
+        self._parts = 0
+        self._busy_seconds = 0.0
+        self._next_look = 0.0
+        self._looking = threading.Lock()
+        self._choosing = threading.Lock()
+        super().__init__(scope, work, count)
+        scope.meter.workers = count
+
+    def submit(self, task: Task) -> SharedJob:
+        job = SharedJob(task)
+        self._open.append(job)
+        if task.parts > self._parts_per_task or self._next_look == 0:
+            self._parts_per_task = task.parts
+            self._ask_for_tasks()
+        for _ in range(min(task.parts, self._size - self._jobs.qsize())):
+            self._jobs.put(_NO_JOB)
+        return job
+
+    def _take_jobs(self, worker: int) -> None:
+        if worker >= self._count and isinstance(outcome := self._starts.pop(worker), Failure):
+            self.failure = outcome.error
+            self.finished.ring()
+            return
+        while not self._scope.cancelled:
+            if worker >= self._size:
+                self._jobs.put(_NO_JOB)  # It may have been woken in another's place.
+                while worker >= self._size and not self._scope.cancelled:
+                    self._recalls[worker].wait(Awaited.WORK)
+            elif job := self._oldest_open_job():
+                self._began[worker] = clock()
+                with TraceAnnotation(self._name):
+                    self._run_parts(job, worker)
+                del job
+            elif next_work(self._jobs) is None:
+                return
+
+    def _oldest_open_job(self) -> SharedJob | None:
+        with self._choosing:
+            while self._open and not self._open[0].todo:
+                self._open.popleft()
+            return self._open[0] if self._open else None
+
+    def _goes_on(self, worker: int) -> bool:
+        now = clock()
+        self._tallies.append(now - self._began[worker])
+        self._began[worker] = now
+        if now >= self._next_look and self._looking.acquire(blocking=False):
+            try:
+                self._look(now)
+            finally:
+                self._looking.release()
+        return worker < self._size
+
+    def _look(self, now: float) -> None:
+        self._next_look = now + _LOOK_SECONDS
+        while self._tallies:
+            self._busy_seconds += self._tallies.popleft()
+            self._parts += 1
+        self._sizer.observe(Totals(now, self._parts, self._busy_seconds))
+        self._staff.count = self._sizer.best
+        self._scope.meter.workers = self._sizer.best
+        if self._sizer.size != self._size:
+            self._resize(self._sizer.size)
+
+    def _resize(self, size: int) -> None:
+        self._size = size
+        self._ask_for_tasks()
+        for recall in self._recalls[:size]:
+            recall.ring()
+        while len(self._recalls) < size and not self._scope.cancelled:
+            self._recalls.append(Wakeup())
+            try:
+                self._spawn(len(self._recalls) - 1)
+            except RuntimeError:  # The system has no more threads, so more will gain nothing.
+                self._recalls.pop()
+                return
+
+    def _ask_for_tasks(self) -> None:
+        self._look_ahead.want(1 + math.ceil(_PARTS_AHEAD * self._size / self._parts_per_task))
+
+    def _wake(self) -> None:
+        super()._wake()
+        for recall in self._recalls.copy():
+            recall.ring()

@@ -1,0 +1,122 @@
+"""Finds the number of threads that gets the most done, by trying other numbers as the work runs."""
+
+import itertools
+from typing import NamedTuple
+
+FIRST = 4
+MOST = 128
+
+# A measurement lasts this long at least, and until each thread has done a few parts.
+_WINDOW_SECONDS = 0.1
+_PARTS_PER_THREAD = 2
+# Few parts say little, so it waits for this many, unless they are very slow.
+_ENOUGH_PARTS = 16
+_ENOUGH_SECONDS = 0.4
+
+# With fewer of its threads at work than this, the pool is not what limits the rate.
+_SATURATED = 0.75
+
+# Threads have a cost, so more must do better by a margin, and fewer need only do nearly as well.
+_GAIN = 1.08
+_LOSS = 0.97
+
+# A rate that has moved by this factor means that the work has changed.
+_CHANGE = 1.35
+_MOST_REST = 16
+_STEPS = (2, 1 / 2, 3 / 2, 2 / 3)
+
+
+class Totals(NamedTuple):
+    """A pool's counters at one moment."""
+
+    seconds: float
+    parts: int
+    busy_seconds: float
+
+
+class Sizer:
+    """Climbs while that pays, and then tries a step up or down at growing intervals.
+
+    Attributes:
+        size: How many threads should work now.
+        best: The size that it returns to after a trial.
+    """
+
+    def __init__(self, size: int = FIRST) -> None:
+        self.size = size
+        self.best = size
+        self._best_rate = 0.0
+        self._steps = itertools.cycle(_STEPS)
+        self._step = 1.0
+        self._rest = 0  # Windows between two trials,
+        self._resting = 0  # and how many of them are left.
+        self._failures = 0
+        self._opened: Totals | None = None
+        self._changed_at: Totals | None = None
+
+    def observe(self, now: Totals) -> None:
+        """To be called often. It may change `size`."""
+        if self._opened is None:
+            self._await_steady_state(now)
+            return
+        seconds = now.seconds - self._opened.seconds
+        parts = now.parts - self._opened.parts
+        if seconds < _WINDOW_SECONDS or parts < _PARTS_PER_THREAD * self.size:
+            return
+        if parts < _ENOUGH_PARTS and seconds < _ENOUGH_SECONDS:
+            return
+        at_work = (now.busy_seconds - self._opened.busy_seconds) / seconds
+        before = self.size
+        if self.size == self.best:
+            self._judge_best(parts / seconds, at_work)
+        else:
+            self._judge_trial(parts / seconds)
+        self._opened = now
+        if self.size != before:
+            self._opened = None
+            self._changed_at = now
+
+    def _await_steady_state(self, now: Totals) -> None:
+        """The parts that were begun at the old size say nothing about the new one."""
+        if self._changed_at is None:
+            self._changed_at = now
+        if now.parts - self._changed_at.parts >= self.size:
+            self._opened = now
+
+    def _judge_best(self, rate: float, at_work: float) -> None:
+        if self._best_rate and not 1 / _CHANGE < rate / self._best_rate < _CHANGE:
+            self._start_afresh()
+            if rate < self._best_rate:  # Measuring more threads would now be slow, so fewer first.
+                self._steps = itertools.cycle(_STEPS[1:] + _STEPS[:1])
+        self._best_rate = rate
+        if self._resting:
+            self._resting -= 1
+            return
+        for step in itertools.islice(self._steps, len(_STEPS)):
+            if step < 1 or at_work > _SATURATED * self.size:
+                if self._try(step):
+                    return
+
+    def _judge_trial(self, rate: float) -> None:
+        needed = _GAIN if self.size > self.best else _LOSS
+        if rate > needed * self._best_rate:
+            self.best = self.size
+            self._best_rate = rate
+            self._start_afresh()
+            self._try(self._step)
+            return
+        self.size = self.best
+        self._failures += 1
+        if self._failures >= len(_STEPS):
+            self._rest = min(_MOST_REST, 2 * self._rest + 2)
+        self._resting = self._rest
+
+    def _start_afresh(self) -> None:
+        self._failures = 0
+        self._rest = 0
+        self._resting = 0
+
+    def _try(self, step: float) -> bool:
+        self._step = step
+        self.size = min(MOST, max(1, round(self.best * step)))
+        return self.size != self.best

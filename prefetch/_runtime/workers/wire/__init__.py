@@ -1,0 +1,1 @@
+"""What passes between a process and its workers, and how."""

@@ -1,0 +1,210 @@
+"""Pickles values for another process, with their large arrays kept apart as raw bytes."""
+
+import functools
+import io
+import linecache
+import marshal
+import pickle
+import random
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from prefetch import _torch
+from prefetch._runtime.workers.wire import errors
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+# A class from a script or a notebook travels by value. If it came back so, cloudpickle would
+# overwrite the original's attributes with the copy's. So from its first trip on, it has a token.
+_tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_adopted: dict[int, type] = {}
+
+
+class Span(NamedTuple):
+    """Bytes that lie in shared memory, and need no sending."""
+
+    offset: int
+    size: int
+
+
+class Packet(NamedTuple):
+    pickled: bytes
+    blobs: Sequence[Bytes | Span]
+
+    def size(self) -> int:
+        """The bytes that go through a socket."""
+        return len(self.pickled) + sum(len(b) for b in self.blobs if not isinstance(b, Span))
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs one value. The packet's blobs are views of the value's arrays.
+
+    Args:
+        least: The size from which an array becomes a blob.
+        known: The tokens that the receiving worker has. None in a worker, which issues none.
+
+    Attributes:
+        introduced: The tokens that the packet teaches its receiver.
+        errors_seen: The ids of exceptions, to which no other may refer back.
+    """
+
+    def __init__(self, least: int, known: set[int] | None = None) -> None:
+        self._file = io.BytesIO()
+        self._least = least
+        self._known = known
+        self._blobs: list[Bytes] = []
+        self.introduced: dict[int, type] = {}
+        self.errors_seen: set[int] = set()
+        # Not a bound method, whose cycle would keep the arrays alive.
+        set_aside = functools.partial(_set_aside, self._blobs, least)
+        super().__init__(self._file, 5, buffer_callback=set_aside)
+
+    def pack(self, value: object) -> Packet:
+        self.dump((value, self.introduced))  # The second fills as the first is pickled.
+        return Packet(self._file.getvalue(), self._blobs)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return self.reduce_array(value)
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if isinstance(value, BaseException):
+            if id(value) in self.errors_seen:
+                raise pickle.PicklingError("The exception refers to itself.")
+            self.errors_seen.add(id(value))
+            return errors.reduce(value, self._survives, in_worker=self._known is None)
+        if isinstance(value, types.CodeType):
+            return _reduce_code(value)
+        if _torch.is_plain_tensor(value):
+            return _torch.reduce_tensor(value)
+        if type(value).__name__ in ("Random", "RandomState", "Generator"):
+            # `from random import randint` binds the global generator, which each worker seeds.
+            for library, generator in _global_generators().items():
+                if value is generator:
+                    return _global_generator, (library,)
+        return super().reducer_override(value)
+
+    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        small = type(array) is np.ndarray and array.nbytes < self._least
+        if small or not is_raw(array):
+            return NotImplemented
+        order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        flat = np.asarray(array).ravel(order).view(np.uint8)  # type: ignore[arg-type]
+        recipe = (pickle.PickleBuffer(flat.data), array.shape, array.dtype, order)
+        if type(array) in (np.ndarray, np.memmap):
+            return _array, recipe
+        return _subclass_array, (type(array), getattr(array, "__dict__", {}), *recipe)
+
+    def _reduce_class(self, kind: type) -> Any:
+        token = _tokens.get(kind)
+        if token is not None and (self._known is None or token in self._known):
+            return _class_for, (token,)
+        recipe = super().reducer_override(kind)
+        if recipe is not NotImplemented and self._known is not None:
+            token = _tokens.setdefault(kind, random.SystemRandom().getrandbits(63))
+            _classes[token] = kind
+            self.introduced[token] = kind
+        return recipe
+
+    def _survives(self, value: object) -> bool:
+        trial = Packer(sys.maxsize, self._known)
+        trial.errors_seen = set(self.errors_seen)
+        try:
+            packet = trial.pack(value)
+            if self._known is None:
+                unpack(packet)
+        except Exception:
+            return False
+        return True
+
+
+def unpack(packet: Packet, shared: Bytes | None = None) -> Any:
+    """The value, whose arrays are views of the packet's blobs and of `shared`."""
+    buffers = [resolve(blob, shared) for blob in packet.blobs]
+    value, introduced = pickle.loads(packet.pickled, buffers=buffers)
+    for token, kind in introduced.items():
+        _tokens[kind] = token
+        _classes[token] = kind
+        _adopted[token] = kind
+    return value
+
+
+def resolve(blob: Bytes | Span, shared: Bytes | None) -> Bytes:
+    if not isinstance(blob, Span):
+        return blob
+    assert shared is not None
+    return shared[blob.offset : blob.offset + blob.size]
+
+
+def is_raw(array: np.ndarray[Any, Any]) -> bool:
+    """Whether its bytes, shape and dtype are all that pickle would send."""
+    kind = type(array)
+    methods = ("__reduce__", "__reduce_ex__", "__setstate__")
+    ordinary = all(getattr(kind, name) is getattr(np.ndarray, name) for name in methods)
+    return ordinary and not array.dtype.hasobject and array.dtype.itemsize > 0
+
+
+def writable(buffer: Any) -> Any:
+    """The receiver's own copy of the bytes, which pickle wraps if the sender's were read-only."""
+    if isinstance(buffer, bytes):
+        return bytearray(buffer)
+    return buffer.obj if isinstance(buffer, memoryview) else buffer
+
+
+def _set_aside(blobs: list[Bytes], least: int, buffer: pickle.PickleBuffer) -> bool:
+    """False for a buffer that is to stay out of the pickle."""
+    raw = buffer.raw()
+    if len(raw) < least:
+        return True
+    blobs.append(np.frombuffer(raw, np.uint8))
+    return False
+
+
+def _array(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> Any:
+    return np.ndarray(shape, dtype, writable(buffer), order=order)
+
+
+def _subclass_array(kind: type, attributes: dict[str, Any], *recipe: Any) -> Any:
+    array = _array(*recipe).view(kind)
+    for name, value in attributes.items():
+        setattr(array, name, value)
+    return array
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle would drop its file's name, and with that the lines of a traceback."""
+    source = linecache.cache.get(code.co_filename, ())
+    in_memory_only = len(source) == 4 and source[1] is None  # A notebook's cell.
+    return _code, (marshal.dumps(code), source if in_memory_only else None)
+
+
+def _code(marshalled: bytes, source: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    if source is not None:
+        linecache.cache.setdefault(code.co_filename, source)
+    return code
+
+
+def _class_for(token: int) -> type:
+    return _classes[token]
+
+
+def _global_generators() -> dict[str, object]:
+    found: dict[str, object] = {"random": random.randint.__self__}  # type: ignore[attr-defined]
+    if "numpy.random" in sys.modules:
+        found["numpy.random"] = np.random.rand.__self__  # type: ignore[attr-defined]
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.default_generator
+    return found
+
+
+def _global_generator(library: str) -> object:
+    __import__(library)
+    return _global_generators()[library]

@@ -1,0 +1,156 @@
+"""Sends a dataset to all the workers at once, with one copy of its arrays between them."""
+
+import collections
+import contextlib
+import mmap
+import os
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefetch import _torch
+from prefetch._runtime.workers.wire import packing, shared
+from prefetch._runtime.workers.wire.packing import Bytes, Packer, Packet, Span
+
+Array = np.ndarray[Any, Any]
+
+_LEAST_SHARED = 1024
+_SAMPLES = 16
+_SAMPLE_BYTES = 64
+
+
+class Shipment(NamedTuple):
+    """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches."""
+
+    pickled: Span
+    blobs: list[Span]
+    tokens: frozenset[int]
+
+
+class Arena:
+    """A file in memory that the parent writes, and that workers map copy-on-write."""
+
+    def __init__(self) -> None:
+        self.descriptor = shared.new_file(0)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+
+    def store(self, value: object) -> Shipment:
+        """Overwrites the last value, so that later epochs pay for no new pages."""
+        shipper = Shipper()
+        packet = shipper.pack(value)
+        spans = []
+        end = 0
+        for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
+            assert not isinstance(chunk, Span)
+            span = Span(shared.aligned(end), len(chunk))
+            self._write(chunk.data, span.offset)
+            spans.append(span)
+            end = span.offset + span.size
+        return Shipment(spans[0], spans[1:], frozenset(shipper.introduced))
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        while len(data):
+            written = os.pwrite(self.descriptor, data[: 2**30], offset)
+            data = data[written:]
+            offset += written
+
+
+def map_privately(descriptor: int) -> Bytes:
+    """An arena's bytes. Changes to them stay in this process."""
+    # The system need not set memory aside for every worker to change every page.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    return np.frombuffer(mmap.mmap(descriptor, 0, flags), np.uint8)
+
+
+def load(shipment: Shipment, arena: Bytes) -> Any:
+    pickled: Any = packing.resolve(shipment.pickled, arena)
+    return packing.unpack(Packet(pickled, shipment.blobs), arena)
+
+
+class Shipper(Packer):
+    """Sends views of a mapped file by its name, and overlapping views as the array under them."""
+
+    def __init__(self) -> None:
+        super().__init__(_LEAST_SHARED, set())
+        # By the address and size of the array under the views:
+        self._copied: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._wholes: dict[tuple[int, int], object] = {}
+
+    def reduce_array(self, array: Array) -> Any:
+        owner = _owner(array)
+        ordinary = type(array) in (np.ndarray, np.memmap) and packing.is_raw(array)
+        if not ordinary or not array.size or not owner.flags.forc or owner.dtype.hasobject:
+            return super().reduce_array(array)
+        start = owner.ctypes.data
+        key = (start, owner.nbytes)
+        if key not in self._copied and (file := _mapped_file(owner)):
+            self._wholes[key] = file
+        self._copied[key] += array.nbytes
+        if key not in self._wholes:
+            if self._copied[key] <= owner.nbytes:
+                return super().reduce_array(array)
+            self._wholes[key] = _Whole(owner)
+        whole = self._wholes[key]
+        offset = array.ctypes.data - start
+        return _view, (whole, array.shape, array.dtype, offset, array.strides, type(array))
+
+    def reducer_override(self, value: Any) -> Any:
+        if _torch.is_plain_tensor(value):
+            return _torch.reduce_tensor(value, over_storage=True)
+        if isinstance(value, _Whole):
+            return super().reduce_array(value.flat) if value.large else value.flat.__reduce__()
+        return super().reducer_override(value)
+
+
+class _Whole:
+    """Unpickles as the bytes of an array."""
+
+    def __init__(self, owner: Array) -> None:
+        self.flat = np.asarray(owner).ravel("K").view(np.uint8)
+        self.large = owner.nbytes >= _LEAST_SHARED
+
+
+class _File(NamedTuple):
+    """Unpickles as the bytes of a file, mapped."""
+
+    path: str
+    mode: str
+    offset: int
+    size: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, (self.path, np.uint8, self.mode, self.offset, (self.size,))
+
+
+def _owner(array: Array) -> Array:
+    owner = array
+    base: Any = array.base
+    while base is not None:
+        if isinstance(base, np.ndarray):
+            owner = base
+        base = getattr(base, "base", None)  # A strided view has a plain object in its chain.
+    return owner
+
+
+def _mapped_file(owner: Array) -> _File | None:
+    """The file that `owner` maps, if it still has that name and `owner` holds no change to it."""
+    if not isinstance(owner, np.memmap) or not owner.filename or owner.mode == "c":
+        return None
+    path = os.path.abspath(owner.filename)
+    flat = np.asarray(owner).ravel("K").view(np.uint8)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for start in np.linspace(0, max(0, len(flat) - _SAMPLE_BYTES), _SAMPLES, dtype=np.int64):
+            sample = flat[start : start + _SAMPLE_BYTES].tobytes()
+            if os.pread(file.fileno(), len(sample), owner.offset + start) != sample:
+                return None
+        return _File(path, "r" if owner.mode == "r" else "r+", owner.offset, owner.nbytes)
+    return None
+
+
+def _view(whole: Array, shape: Any, dtype: Any, offset: int, strides: Any, kind: type) -> Array:
+    if kind is np.ndarray or not isinstance(whole, np.memmap):
+        return np.ndarray(shape, dtype, whole, offset, strides)
+    view: Any = np.ndarray.__new__(np.memmap, shape, dtype, whole, offset, strides)
+    view.__array_finalize__(whole)  # For `filename` and `flush`.
+    return view  # type: ignore[no-any-return]

@@ -1,0 +1,312 @@
+"""`processes=True`: what the workers give, and what they start from."""
+
+import copy
+import dataclasses
+import os
+import random
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+import prefetch
+from prefetch import Collate, Concat, DataLoader, Pad, Pipeline
+from prefetch._batch.buffers import buffer_of
+from tests import light, support
+from tests.light import Computed
+from tests.support import read, via_json
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+
+
+def loader(dataset, batch_size=1, workers=2, **options):
+    return DataLoader(dataset, batch_size, num_workers=workers, processes=True, **options)
+
+
+def flat(batches):
+    return [x for batch in read(batches) for x in batch]
+
+
+def assert_same(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs)):
+        assert type(a) is type(b)
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def mixed():
+    def record(i):
+        light.time.sleep(0.002)  # Slow enough to be shared.
+        return {
+            **light.image(i),
+            "turned": np.arange(6000.0).reshape(20, 300).T + i,
+            "tokens": np.arange(1 + 700 * (i % 5)),
+            "points": np.full((1000 + i, 3), i, np.float32),
+            "name": f"n{i}",
+        }
+
+    return Computed(23, record)
+
+
+GUIDE = Collate({"tokens": Pad(), "points": Concat()})
+OPTIONS = {
+    "ragged": {"batch_size": 8, "collate_fn": GUIDE, "shuffle": True},
+    "padded": {"batch_size": 8, "collate_fn": GUIDE, "pad_last": True},
+    "custom": {"batch_size": 8, "collate_fn": lambda xs: (np.stack([x["x"] for x in xs]), xs[0])},
+    "unbatched": {"batch_size": None, "transform": lambda x, rng: x["x"] + rng.random()},
+    "sampler": {"batch_sampler": [[3, 3, 9], [1], range(20)], "collate_fn": GUIDE},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_processes_give_the_batches_that_the_caller_would_make(options):
+    ours = DataLoader(mixed(), num_workers=2, processes=True, **options)
+    theirs = DataLoader(mixed(), **options)
+    for _ in range(3):  # Each learns more of how to lay a batch out.
+        assert_same(list(ours), list(theirs))
+
+
+def test_array_datasets_iterables_and_getitems_work_too():
+    class Columns(Computed):
+        def __getitems__(self, indices):
+            return {"i": np.array(indices)}
+
+    arrays = prefetch.ArrayDataset({"x": np.arange(10**5).reshape(10, -1), "s": list("abcdefghij")})
+    assert_same(list(loader(arrays, 4, 1, shuffle=True)), list(DataLoader(arrays, 4, True)))
+    assert read(loader(Columns(3, None), 2, 1)) == [{"i": [0, 1]}, {"i": [2]}]
+    assert flat(loader((i for i in range(7)), 3, transform=lambda i, _: -i)) == [*range(0, -7, -1)]
+
+
+def test_batches_lie_in_shared_memory_and_those_that_are_kept_never_change():
+    batches = loader(Computed(400, light.image), 4)
+    kept = list(batches)
+    views = [batch["x"][1:, 5] for batch in batches]
+    for batch in batches:
+        batch["x"] += 1000
+        assert buffer_of(batch["i"]) is None
+    assert buffer_of(batch["x"]) is None  # The caller holds every buffer that it may.
+    for i, (batch, view) in enumerate(zip(kept, views, strict=True)):
+        assert np.array_equal(batch["x"][:, 7, 7], batch["i"])
+        assert view[:, 0].tolist() == [4 * i + 1, 4 * i + 2, 4 * i + 3]
+    del kept, views, view
+    buffers = {buffer_of(batch["x"]) for batch in batches}
+    assert None not in buffers and len(buffers) < 25
+    placed = list(batches.prefetch_to_device(sharding=jax.devices()[0]))
+    assert all(np.array_equal(batch["x"][:, 7, 7], batch["i"]) for batch in placed)
+
+
+def test_a_collator_may_keep_examples():
+    def collate(examples, earlier=[]):  # noqa: B006
+        earlier += examples
+        return np.stack([x["x"] for x in examples]), all(x["x"].max() == x["i"] for x in earlier)
+
+    slow = Computed(12, lambda i: light.time.sleep(0.002) or light.image(i))
+    batches = loader(slow, 6, collate_fn=collate, shuffle=True, persistent_workers=True)
+    assert all(intact for _, intact in batches.repeat(8))
+
+
+def test_the_workers_share_the_first_batch(tmp_path):
+    (pids,) = read(loader(Computed(3, lambda i: light.meet(tmp_path, 3)), 3, workers=3))
+    assert len(set(pids)) == 3
+
+
+def test_an_example_need_not_be_picklable_if_its_batch_is():
+    batches = loader(
+        Computed(4, lambda i: (j for j in [i])), 2, collate_fn=lambda g: [*map(next, g)]
+    )
+    assert list(batches) == [[0, 1], [2, 3]]
+
+
+def test_global_generators_are_seeded_for_each_record():
+    def draws(workers, batch_size, **options):
+        dataset = Computed(12, lambda i: (i, random.random(), np.random.rand()))
+        return loader(dataset, batch_size, workers, **options)
+
+    def by_index(batches):
+        return {i: rest for batch in read(batches) for i, *rest in zip(*batch)}
+
+    one = draws(0, 1)
+    first, second = by_index(one), by_index(one)
+    three = draws(3, 5, shuffle=True)
+    assert by_index(three) == first
+    stream = iter(three)
+    next(stream)
+    state = via_json(stream.state())
+    rest = by_index(stream)
+    assert rest.items() <= second.items() and by_index(three.iterate(state)) == rest
+    other = by_index(draws(1, 1, seed=1))
+    assert len({x for epoch in (first, second, other) for xs in epoch.values() for x in xs}) == 72
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_each_epoch_starts_from_the_parents_dataset_unless_workers_persist(persistent):
+    class Halved:
+        offset = 0
+
+        def __init__(self):
+            self.rows = np.full((2, 5000), 8.0)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, i):
+            self.rows[i] /= 2
+            return self.rows[i, 0] + self.offset, os.getpid()
+
+    dataset = Halved()
+    batches = loader(dataset, 2, 1, persistent_workers=persistent)
+    ((first, pids),) = read(batches)
+    Halved.offset = 100
+    dataset.rows[1] = 16
+    assert first == [4, 4] and dataset.rows[0, 0] == 8
+    assert read(batches) == [([2, 2] if persistent else [104, 108], pids)]
+
+
+@linux
+def test_workers_share_one_copy_of_an_array_and_map_files_by_name(tmp_path):
+    def private_megabytes(i):
+        assert rows.sum() == 2**23 and mapped[1:].sum() == 2**23 - 1
+        with open("/proc/self/status") as file:
+            return next(int(line.split()[1]) for line in file if "RssAnon" in line) / 1024
+
+    rows = np.ones(2**23)
+    np.save(tmp_path / "x.npy", rows)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    assert max(flat(loader(Computed(4, private_megabytes)))) < 60
+
+
+def test_workers_are_light_and_keep_off_the_accelerator(monkeypatch):
+    def look(_):
+        heavy = [name for name in ("jax", "torch", "absl") if name in sys.modules]
+        return heavy, [os.environ[name] for name in names], hash("word")
+
+    names = ["JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "SET_LATER"]
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    batches = loader(Computed(40, look), 4, collate_fn=list)
+    for value in "ab":
+        monkeypatch.setenv("SET_LATER", value)
+        first, *rest = [record for batch in batches for record in batch]
+        assert first[:2] == ([], ["cpu", "", "1", value]) and rest == [first] * 39
+
+
+def test_a_worker_may_use_jax_and_the_package_under_the_callers_settings():
+    def compute(x):
+        import prefetch
+
+        return str(jax.numpy.asarray(0.5).dtype), prefetch.Collate()([x, x]).tolist()
+
+    pipeline = Pipeline([jax.numpy.arange(2)]).map(compute, processes=True)
+    with jax.enable_x64(True):
+        assert list(pipeline) == [("float64", [[0, 1], [0, 1]])]
+    assert next(iter(pipeline))[0] == "float32"
+
+
+def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
+    state = {"messages": []}
+
+    def init(worker, name, *, scale):
+        state.update(worker=worker, name=name, scale=scale)
+
+    def record(i):
+        light.meet(tmp_path, 2)
+        return state["worker"], state["name"], state["scale"], sum(state["messages"])
+
+    batches = loader(
+        Computed(40, record),
+        2,
+        collate_fn=list,
+        worker_init_fn=init,
+        worker_init_args=[("a",), ("b",)],
+        worker_init_kwargs=[{"scale": 1}, {"scale": 2}],
+        worker_recv_fn=lambda data: state["messages"].append(data),
+    )
+    batches.send_to_worker(1)
+    stream = iter(batches)
+    assert sorted(next(stream)) == [(0, "a", 1, 1), (1, "b", 2, 1)]
+    batches.send_to_worker(10)
+    assert {record[3] for batch in list(stream)[4:] for record in batch} == {11}
+    assert {record[3] for batch in batches for record in batch} == {11}
+    assert state == {"messages": []}
+    with pytest.raises(TypeError, match="data.*lock"):
+        batches.send_to_worker(threading.Lock())
+
+
+def test_a_class_from_a_script_comes_back_as_itself_and_unchanged():
+    @dataclasses.dataclass
+    class Point:
+        x: int
+        moves = 0
+
+        def moved(self):
+            type(self).moves += 1
+            return type(self)(self.x + 1)
+
+    method = Point.moved
+    points = list(Pipeline(map(Point, range(300))).map(lambda p: p.moved(), processes=True))
+    assert points == [Point(i + 1) for i in range(300)]
+    assert Point.moves == 0 and Point.moved is method
+
+
+def test_maps():
+    def refill(i, buffer=np.zeros(20_000)):  # noqa: B008
+        buffer[:] = i
+        return buffer
+
+    source = Pipeline(range(300))
+    assert [x[0] for x in list(source.map(refill, workers=2, processes=True))] == [*range(300)]
+    large = source.take(9).map(light.image).map(lambda x: x["x"] + 1, workers=2, processes=True)
+    assert [x.mean() for x in list(large)] == [*range(1, 10)]
+    options = {"workers": 2, "processes": True}
+    assert list(source.flat_map(range, **options).take(6)) == [0, 0, 1, 0, 1, 2]
+
+    def noisy(x, rng):
+        return x + rng.random()
+
+    drawn = source.random_map(noisy, **options).iterate(epoch=2)
+    assert list(drawn) == list(source.random_map(noisy).iterate(epoch=2))
+
+
+def test_a_maps_global_draws_are_new_each_epoch_and_exact_on_resume():
+    def build(workers):
+        source = Pipeline([0] * 6).shuffle(3)
+        return source.map(lambda _: random.random(), workers=workers, processes=True).repeat(2)
+
+    stream = iter(build(1))
+    head = read(stream, 4)
+    state = via_json(stream.state())
+    rest = read(stream)
+    assert len({*head, *rest}) == 12 and read(build(2).iterate(state)) == rest
+
+
+def test_passes_at_the_same_time_and_copies_have_processes_of_their_own():
+    batches = loader(Computed(30, light.pid), workers=1)
+    pids = {tuple(pair) for pair in zip(*map(flat, zip(*zip(batches, batches))))}
+    ((one, other),) = pids
+    assert one != other and set(flat(batches)) <= {one, other}
+    assert read(copy.deepcopy(batches), 0) == []
+
+
+def test_a_script_needs_no_main_guard_and_its_tracebacks_have_lines(tmp_path):
+    (tmp_path / "neighbour.py").write_text("def triple(x):\n    return 3 * x\n")
+    (tmp_path / "train.py").write_text(
+        "import prefetch, neighbour\n"
+        "print('top level', flush=True)\n"
+        "class Mine(Exception): pass\n"
+        "class Data:\n"
+        "    def __len__(self): return 3\n"
+        "    def __getitem__(self, i):\n"
+        "        if i == 2: raise Mine('no')\n"
+        "        print('reading')\n"
+        "        return neighbour.triple(i)\n"
+        "try:\n"
+        "    for x in prefetch.DataLoader(Data(), num_workers=2, processes=True): got = x\n"
+        "except Mine as error:\n"
+        "    print(got, *error.__notes__)\n"
+    )
+    result = support.python("-W", "error::ResourceWarning", tmp_path / "train.py")
+    assert result.stdout.count("top level") == 1 and result.stdout.count("reading") == 2
+    assert "[3]" in result.stdout and "if i == 2: raise Mine('no')" in result.stdout
+    assert result.stderr == ""
