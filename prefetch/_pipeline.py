@@ -7,7 +7,6 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch import padding
-from prefetch._batch.memory import usable_cores
 from prefetch._batch.sharding import Devices, device_count
 from prefetch._batch.types import Array, Batch
 from prefetch._core.batcher import Batcher
@@ -99,9 +98,9 @@ class Pipeline(Chain, Generic[T_co]):
         fn: Callable[[T_co], U],
         *,
         workers: WorkerCount = 0,
-        processes: bool = False,
         max_errors: int = 0,
         name: str | None = None,
+        processes: bool = False,
     ) -> "Pipeline[U]":
         """Applies `fn` to each item, always in order.
 
@@ -128,8 +127,8 @@ class Pipeline(Chain, Generic[T_co]):
         *,
         seed: int = 0,
         workers: WorkerCount = 0,
-        processes: bool = False,
         name: str | None = None,
+        processes: bool = False,
     ) -> "Pipeline[U]":
         """Applies `fn(item, rng)` to each item, always in order.
 
@@ -147,9 +146,9 @@ class Pipeline(Chain, Generic[T_co]):
         fn: Callable[[T_co], Iterable[U]],
         *,
         workers: WorkerCount = 0,
-        processes: bool = False,
         max_errors: int = 0,
         name: str | None = None,
+        processes: bool = False,
     ) -> "Pipeline[U]":
         """Gives the items of `fn(item)` for each item, always in order.
 
@@ -160,9 +159,8 @@ class Pipeline(Chain, Generic[T_co]):
         Args:
             fn: Returns an iterable or a `Pipeline`, which is closed when it ends or fails.
             workers: Threads that read. As many inputs are opened ahead of the one in use.
-                `"auto"` is four more than there are cores, and at most 32.
-            processes: As in `map`. A worker then makes all the items of an input before it hands
-                any over, and `fn` cannot return a `Pipeline`.
+            processes: As in `map`. With this, or with `workers="auto"`, a worker makes all the
+                items of an input before it hands any over, and `fn` cannot return a `Pipeline`.
             max_errors: How many inputs may fail. The rest of each is skipped, logged and counted.
             name: What reports and errors call this stage.
         """
@@ -172,9 +170,9 @@ class Pipeline(Chain, Generic[T_co]):
         max_errors = _checks.integer("max_errors", max_errors)
         staff = Staff("workers", workers, processes)
         stage = self._stage
-        readers = min(32, usable_cores() + 4) if staff.is_auto else staff.count
+        readers = staff.count
         open_fn: Callable[[Any], Iterable[U]] = fn
-        if processes:
+        if processes or staff.is_auto:
             stage = maps.listed(stage, fn, staff, max_errors, name)
             name = f"items of {name}"
             readers = 0

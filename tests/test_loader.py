@@ -1,3 +1,4 @@
+import copy
 import itertools
 import random
 import threading
@@ -207,7 +208,8 @@ def test_getitems_must_agree_with_its_indices_and_its_own_errors_are_kept():
     dataset = Bulk(4)
     for getitems, error, message in (
         (lambda indices: [{}], ValueError, "1 examples for 2 indices"),
-        (lambda indices: {"i": indices}, TypeError, "Return a list"),
+        (lambda indices: {"i": indices, "j": [0]}, TypeError, "do not all have 2 rows"),
+        (set, TypeError, "gave a set. Return a list"),
         (lambda indices: 1 / 0, ZeroDivisionError, r"indices \[0, 1\]"),
     ):
         dataset.__getitems__ = getitems
@@ -269,7 +271,86 @@ def test_a_subclass_of_array_dataset_is_read_through_its_own_getitem():
     assert read(DataLoader(Negated(np.arange(3)), 3)) == [[0, -1, -2]]
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_getitems_may_return_columns(size):
+    def batches(getitems, **options):
+        dataset = Bulk(5)
+        dataset.__getitems__ = getitems
+        return read(DataLoader(dataset, size, **options))
+
+    def columns(indices):
+        return np.array(indices), -np.array(indices)
+
+    pairs = [(i, -i) for i in range(5)]
+    expected = read(DataLoader(pairs, size))
+    assert batches(columns) == expected
+    assert batches(columns, collate_fn=lambda given: given) == expected
+    assert batches(lambda indices: tuple(pairs[i] for i in indices)) == expected
+    nested = batches(lambda indices: {"a": {"b": indices}}, transform=lambda x, _: x["a"]["b"])
+    assert nested == [first for first, _ in expected]
+
+
+def test_the_attributes_of_torchs_loader_can_be_read_and_assigned():
+    loader = DataLoader(range(5), 2, shuffle=True, in_order=False, pin_memory_device="cuda")
+    assert (loader.drop_last, loader.timeout, loader.prefetch_factor) == (False, 0, 2)
+    assert loader.collate_fn([1, 2]).tolist() == [1, 2]
+    running = iter(loader)
+    loader.drop_last = True
+    loader.batch_size = 4
+    loader.num_workers = 2
+    loader.collate_fn = tuple
+    loader.seed = 1
+    same = DataLoader(range(5), 4, True, collate_fn=tuple, drop_last=True, seed=1)
+    assert list(loader) == list(same.iterate(epoch=1)) and len(loader) == 1
+    assert (loader.batch_size, loader.num_workers, loader.collate_fn) == (4, 2, tuple)
+    assert len(list(running)) == 3
+    loader.shuffle = False
+    assert list(loader) == [(0, 1, 2, 3)] and callable(loader.shuffle)
+    with pytest.raises(ValueError, match="batch_size must"):
+        loader.batch_size = 0
+    chain = loader.prefetch()
+    loader.batch_size = 4
+    with pytest.raises(AttributeError, match="made from this loader"):
+        loader.batch_size = 3
+    assert list(chain) == list(loader) == [(0, 1, 2, 3)]
+    del chain
+    loader.dataset = "abcde"
+    assert list(loader) == [tuple("abcd")]
+
+
+def test_a_subclass_may_set_attributes_before_and_after_init():
+    class Mine(DataLoader):
+        def __init__(self):
+            self.timeout = 7
+            super().__init__(range(3), 2, collate_fn=self.collate_fn)
+            self.transform = "mine"
+            self.generator = np.random.default_rng()
+            self.drop_last = True
+
+        def collate_fn(self, examples):
+            return sum(examples)
+
+    for loader in (Mine(), copy.deepcopy(Mine())):
+        assert (list(loader), loader.timeout, loader.transform) == ([1], 7, "mine")
+
+
+def test_threads_warn_that_they_may_read_only_one_workers_part():
+    class Split:
+        local = threading.local()
+
+        def __iter__(self):
+            return iter(range(self.local.worker, 6, 2))
+
+    def init(worker):
+        Split.local.worker = worker
+
+    with pytest.warns(RuntimeWarning, match="only one part.*processes=True") as caught:
+        assert read(DataLoader(Split(), 9, num_workers=2, worker_init_fn=init)) == [[0, 2, 4]]
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 BAD_CALLS = {
+    "must be a torch.Generator": lambda: DataLoader([1], generator=np.random.default_rng()),
     "A dataset needs": lambda: DataLoader(3),
     "batch_size must": lambda: DataLoader([1], 0),
     r"Pipeline\(dataset\).shuffle": lambda: DataLoader(itertools.count(), shuffle=True),

@@ -1,10 +1,21 @@
-"""The controller behind "auto", on a simulated clock."""
+"""`"auto"`, first on a simulated clock, and the advice about the GIL."""
 
+import itertools
 import random
+import sys
+import threading
+import time
 
+import numpy as np
 import pytest
 
-from prefetch._runtime.workers.sizing import MOST, Sizer, Totals
+from prefetch import DataLoader, Pipeline, _interpreter
+from prefetch._batch.memory import usable_cores
+from prefetch._runtime.workers import contention, self_sizing
+from prefetch._runtime.workers.sizing import FIRST, MOST, Sizer, Totals
+from tests import support
+from tests.light import Computed
+from tests.support import read
 
 # Parts a second, for a number of threads.
 WORK = {
@@ -66,3 +77,79 @@ def test_a_caller_that_takes_little_gets_few_threads_and_all_that_it_asks_for():
     simulation.run(WORK["slow reads"], 30, demand=300)
     assert simulation.run(WORK["slow reads"], 30, demand=300) > 0.95
     assert max(simulation.sizes[-3000:]) <= 16
+
+
+def test_real_threads_grow_for_slow_reads_and_the_next_epoch_starts_from_there():
+    def read_slowly(i):
+        time.sleep(0.01)
+        return i, local.worker
+
+    local = threading.local()
+    loader = DataLoader(
+        Computed(10**6, read_slowly),
+        50,
+        num_workers="auto",
+        worker_init_fn=lambda worker: setattr(local, "worker", worker),
+    )
+    with iter(loader) as stream:
+        for step, (indices, workers) in enumerate(stream):
+            assert indices.tolist() == list(range(50 * step, 50 * step + 50))
+            if size_of(stream) >= 16 and workers.max() >= 8:
+                break
+    with iter(loader) as stream:
+        next(stream)
+        assert size_of(stream) >= 16
+
+
+def size_of(stream):
+    return max(stage.workers for stage in stream.report().stages)
+
+
+def test_a_pool_that_shrinks_and_grows_all_the_time_loses_and_repeats_nothing(monkeypatch):
+    def observe(sizer, now):
+        sizer.size = sizer.best = sizes.choice([1, 2, 3, 9])
+
+    sizes = random.Random(0)
+    monkeypatch.setattr(Sizer, "observe", observe)
+    monkeypatch.setattr(self_sizing, "_LOOK_SECONDS", 0)
+    numbers = Pipeline(range(3000))
+    assert list(numbers.map(abs, workers="auto")) == list(range(3000))
+    assert list(numbers.flat_map(lambda i: [i], workers="auto")) == list(range(3000))
+    assert read(DataLoader(range(3000), 7, num_workers="auto")) == read(numbers.batch(7))
+
+
+def test_an_error_in_starting_a_later_thread_is_not_lost():
+    dataset = Computed(10**6, lambda i: time.sleep(0.005) or i)
+    loader = DataLoader(dataset, None, num_workers="auto", worker_init_fn=lambda w: 1 / (w - 5))
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+
+
+def test_large_results_limit_how_far_a_growing_pool_reads_ahead(monkeypatch):
+    def make(i):
+        made.append(i)
+        return np.broadcast_to(np.uint8(0), 2**26)
+
+    made = []
+    monkeypatch.setattr(Sizer, "observe", lambda sizer, now: setattr(sizer, "size", MOST))
+    with iter(Pipeline(range(10**6)).map(make, workers="auto")) as stream:
+        next(stream)
+        support.wait_until_resting()
+    assert len(made) <= 1 + 8 * FIRST
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or usable_cores() < 2 or not _interpreter.has_gil(),
+    reason="Only then is there something to say.",
+)
+def test_threads_that_fight_over_the_gil_say_so_once_and_threads_that_wait_do_not(
+    monkeypatch, caplog
+):
+    monkeypatch.setattr(contention, "_FIRST_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(contention, "_LEAST_CORES", 0)
+    list(Pipeline(range(60)).map(lambda _: time.sleep(0.02), workers=3))
+    assert not caplog.text
+    busy = Pipeline(itertools.count).map(lambda _: sum(range(200_000)), workers=3)
+    next(_ for _ in busy if caplog.text)
+    list(busy.take(150))
+    assert caplog.text.count("processes=True") == 1

@@ -51,9 +51,6 @@ class DataLoader(Attributes, Pipeline[T_co]):
         timeout: Seconds to wait for a batch before raising `TimeoutError`; 0 for no limit.
         worker_init_fn: Called on each worker as each epoch starts, with the worker's id and its
             entries of `worker_init_args` and `worker_init_kwargs`.
-        multiprocessing_context: Any but None means `processes=True`. They are never forked.
-        generator: A `torch.Generator`, whose initial seed stands for `seed`.
-        processes: Whether the workers are processes, at least one, each with a copy of the dataset.
         seed: Sets the order and `transform`'s draws, with the epoch. In processes, it also seeds
             `random`, `np.random` and torch for each record.
         pad_last: Whether to fill a short last batch with copies of its last example, and to give
@@ -73,6 +70,9 @@ class DataLoader(Attributes, Pipeline[T_co]):
         weights: One for each example, in place of `shuffle`. Examples are then drawn with
             replacement, and each draw has a generator of its own in `transform`.
         num_samples: How many to draw in an epoch; by default, the dataset's length.
+        processes: Whether the workers are processes, at least one, each with a copy of the dataset.
+        generator: A `torch.Generator`, whose initial seed stands for `seed`.
+        multiprocessing_context: Any but None means `processes=True`. They are never forked.
         in_order: Has no effect: batches always come in order.
     """
 
@@ -89,10 +89,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         drop_last: bool = False,
         timeout: float = 0,
         worker_init_fn: Callable[..., object] | None = None,
-        multiprocessing_context: object = None,
-        generator: Any = None,
         *,
-        processes: bool = False,
         seed: int = 0,
         pad_last: bool = False,
         mask_key: Hashable = None,
@@ -106,8 +103,11 @@ class DataLoader(Attributes, Pipeline[T_co]):
         worker_recv_fn: Callable[[Any], object] | None = None,
         weights: ArrayLike | None = None,
         num_samples: int | None = None,
-        pin_memory_device: str = "",
+        processes: bool = False,
+        generator: Any = None,
+        multiprocessing_context: object = None,
         in_order: bool = True,
+        pin_memory_device: str = "",
     ) -> None:
         self._arguments = Arguments(
             dataset=dataset,

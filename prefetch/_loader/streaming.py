@@ -33,7 +33,7 @@ def warn_of_one_reader() -> None:
         "worker a part of it, only one part is read. Then make it a torch IterableDataset and "
         "pass processes=True, or pass num_workers=1.",
         RuntimeWarning,
-        stacklevel=5,
+        stacklevel=4,
     )
 
 

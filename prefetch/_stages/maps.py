@@ -93,7 +93,7 @@ def random_map(
 def listed(
     upstream: Stage[T], fn: Callable[[T], Iterable[U]], staff: Staff, max_errors: int, name: str
 ) -> Stage[Any]:
-    """The first half of a `flat_map` on processes. `unlist` opens each of its items."""
+    """The first half of a `flat_map` on a pool. `unlist` opens each of its items."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         pairs = _keyed(scope, scope.open(cursor), upstream.output)

@@ -122,6 +122,26 @@ def test_reseeding_torch_in_a_worker_warns():
         list(DataLoader([1], num_workers=1, worker_init_fn=lambda _: torch.manual_seed(987)))
 
 
+def test_a_generator_gives_the_seed():
+    loader = DataLoader(TENSORS, 11, True, generator=torch.Generator().manual_seed(2**63 + 5))
+    assert read(loader) == read(DataLoader(TENSORS, 11, True, seed=2**63 + 5))
+    with pytest.raises(ValueError, match="seed and generator"):
+        DataLoader(TENSORS, seed=1, generator=seeded())
+    with pytest.raises(ValueError, match='not "auto"'):
+        DataLoader(Counting(), num_workers="auto", processes=True)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_collator_may_return_what_only_torch_can_use(workers):
+    def collate(examples):
+        x = torch.stack([x for x, _ in examples])
+        return torch.nn.utils.rnn.pack_sequence(list(x)), x.to_sparse(), x
+
+    ((packed, sparse, x),) = DataLoader(TENSORS, 11, collate_fn=collate, num_workers=workers)
+    assert torch.nn.utils.rnn.pad_packed_sequence(packed, True)[0].tolist() == x.tolist()
+    assert sparse.to_dense().tolist() == x.tolist() and type(x) is np.ndarray
+
+
 def test_torchs_loader_is_a_source():
     pipeline = Pipeline(data.DataLoader(TENSORS, 8)).pad_and_mask(8).shard().prefetch_to_device()
     rows = [prefetch.unpad(batch, mask) for batch, mask in pipeline.repeat(2)]

@@ -71,8 +71,8 @@ class Listing(SeededCall):
         iterable: Any = self.fn(data[0])
         if isinstance(iterable, getattr(sys.modules.get("prefetch._runtime.epochs"), "Chain", ())):
             raise TypeError(
-                "With processes=True, the function of flat_map cannot return a Pipeline, which "
-                "would not know the epoch. Return a plain iterable, or use threads."
+                'With processes=True or workers="auto", flat_map cannot read a Pipeline, which '
+                "would not know the epoch. Return a plain iterable, or use a number of threads."
             )
         items: list[object] = []
         try:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from absl import logging
 
+from prefetch import _interpreter
 from prefetch._batch.memory import usable_cores
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
@@ -38,8 +39,7 @@ class Contention:
     """
 
     def __init__(self) -> None:
-        has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-        self._watching = has_gil and usable_cores() > 1 and sys.platform == "linux"
+        self._watching = _interpreter.has_gil() and usable_cores() > 1 and sys.platform == "linux"
         self.due = 0.0
         self._interval = _FIRST_LOOK_SECONDS
         self._last = _Figures(0.0, 0.0, 0.0)
