@@ -24,8 +24,9 @@ def cross_entropy(logits, labels):
 
 def image_loss(params, batch):
     """The sum over the real examples of a batch."""
-    logits = apply(params, batch["image"] / 255)
-    return (cross_entropy(logits, batch["label"]) * batch["mask"]).sum()
+    losses = cross_entropy(apply(params, batch["image"] / 255), batch["label"])
+    # Not a product with the mask, which would let a NaN from a padded row into the sum.
+    return jnp.where(batch["mask"] > 0, losses, 0).sum()
 
 
 def start(params):

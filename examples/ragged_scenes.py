@@ -54,7 +54,7 @@ def loss(params, batch):
     per_object = model.cross_entropy(logits(params, batch), batch["answer"].astype(int))
     # Padding has an id that is out of range, so the sum drops it.
     per_scene = jax.ops.segment_sum(per_object, batch["objects_segment_ids"], PER_DEVICE)
-    return (per_scene * batch["mask"]).sum() / PER_DEVICE
+    return jnp.where(batch["mask"] > 0, per_scene, 0).sum() / PER_DEVICE
 
 
 @functools.partial(jax.pmap, axis_name="i")

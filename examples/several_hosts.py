@@ -1,19 +1,12 @@
 """Trains on several processes of this machine, as on several hosts. One command starts them all."""
 
-import socket
-import subprocess
-import sys
-
 import images
 import jax
+import launcher
 import model
-from absl import app, flags, logging
+from absl import app
 
 import prefetch
-
-HOSTS = flags.DEFINE_integer("hosts", 2, "Processes to start: 1, 2, 3 or 4.", 1, 4)
-HOST = flags.DEFINE_integer("host", None, "Set by the launcher: this process's number.")
-ADDRESS = flags.DEFINE_string("address", None, "Set by the launcher: where the processes meet.")
 
 
 @jax.jit
@@ -28,17 +21,7 @@ def test_step(params, batch):
 
 
 def run_host():
-    logging.set_verbosity(logging.WARNING)
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    # On a real cluster, `jax.distributed.initialize()` finds all this by itself.
-    jax.distributed.initialize(
-        ADDRESS.value,
-        HOSTS.value,
-        HOST.value,
-        coordinator_bind_address=ADDRESS.value,
-        cluster_detection_method="deactivate",
-    )
+    launcher.join(devices=2)
     train, test = images.load()
     state = jax.device_get(model.start(model.init(jax.random.key(0), 64, 10)))
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P("data"))
@@ -53,7 +36,7 @@ def run_host():
     # Streams of unequal length: here each host has the test images of some of the digits.
     def own_examples():
         for image, label in zip(test["image"], test["label"]):
-            if label // 3 % HOSTS.value == HOST.value:
+            if label // 3 % jax.process_count() == jax.process_index():
                 yield {"image": image, "label": label}
 
     batches = prefetch.Pipeline(own_examples).batch(32, pad_last=True)
@@ -62,21 +45,9 @@ def run_host():
         for batch in batches.prefetch_to_device(sharding=rows).sync_hosts()
     ]
     right, count = map(sum, zip(*sums))
-    print(f"Host {HOST.value}: {count:.0f} test images, accuracy {right / count:.4f}\n", end="")
-
-
-def launch():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, __file__, f"--hosts={HOSTS.value}", f"--address={address}"]
-    hosts = [subprocess.Popen([*command, f"--host={i}"]) for i in range(HOSTS.value)]
-    try:
-        return any(host.wait() for host in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
+    summary = f"{count:.0f} test images, accuracy {right / count:.4f}"
+    print(f"Host {jax.process_index()}: {summary}")
 
 
 if __name__ == "__main__":
-    app.run(lambda _: launch() if HOST.value is None else run_host())
+    app.run(lambda _: run_host() if launcher.is_host() else launcher.launch(__file__))
