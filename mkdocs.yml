@@ -5,6 +5,7 @@ nav:
   - Guide: index.md
   - From jaxline, flax and tf.data: migrating.md
   - From torch: torch.md
+  - Devices: devices.md
   - Variable-length data: ragged.md
   - Resume: resume.md
   - Several hosts: hosts.md

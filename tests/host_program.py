@@ -4,6 +4,7 @@ import random
 import sys
 import threading
 import time
+import warnings
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ jax.distributed.initialize(
 DEVICES = np.array(jax.devices())
 MESH = jax.sharding.Mesh(DEVICES, ("data",))
 ROWS = jax.NamedSharding(MESH, jax.P("data"))
+STACKED = jax.NamedSharding(MESH, jax.P(None, "data"))
+EVERYWHERE = jax.NamedSharding(MESH, jax.P())
 DELAYS = random.Random(INDEX)
 N = 37
 CHECKS = []
@@ -121,6 +124,74 @@ def placing_takes_no_collective():
             prefetch.to_device(placed, sharding=ROWS)
 
 
+def accumulate(stack):
+    return jax.lax.scan(lambda sums, batch: (sums + counts(batch), 0), np.zeros(N), stack)[0]
+
+
+def shares():
+    """Two pipelines that hold this host's part of each batch of 8."""
+    own = Pipeline([{"i": i} for i in range(N)]).for_host(Hosts.current())
+    return loader(Dataset(N), Hosts.current()), own.batch(8 // COUNT, pad_last=True)
+
+
+@check
+def every_example_of_a_stack_counts_once():
+    step = jax.jit(accumulate)
+    pmapped = jax.pmap(lambda stack: jax.lax.psum(accumulate(stack), "i"), "i")
+    for share in shares():
+        stacks = share.stack(3)
+        placed = list(stacks.prefetch_to_device(sharding=STACKED).sync_hosts())
+        assert [stack["i"].shape for stack in placed] == [(3, 8)] * 2
+        assert sum(np.asarray(step(stack)) for stack in placed).tolist() == once(N)
+        sharded = stacks.shard(axis=1)
+        sums = [prefetch.get_first(pmapped(stack)) for stack in sharded.prefetch_to_device()]
+        assert np.sum(sums, axis=0).tolist() == once(N)
+        whole = jax.jit(lambda stack: jax.vmap(accumulate)(stack).sum(axis=0))
+        sums = [whole(stack) for stack in sharded.prefetch_to_device(sharding=ROWS)]
+        assert np.sum(sums, axis=0).tolist() == once(N)
+
+
+@check
+def batch_axis_says_where_the_hosts_rows_lie():
+    whole = jax.jit(lambda x: x, out_shardings=EVERYWHERE)
+    expected = np.arange(64).reshape(2, 2, 16).tolist()
+    pairs = DataLoader(range(64), 16, hosts=Hosts.of(ROWS)).batch(2)
+    for placed in (
+        pairs.prefetch_to_device(sharding=STACKED, batch_axis=1),
+        (prefetch.to_device(pair, sharding=STACKED, batch_axis=1) for pair in pairs),
+        DataLoader(range(64), 16).batch(2).prefetch_to_device(sharding=STACKED),  # All read all.
+    ):
+        assert [np.asarray(whole(pair)).tolist() for pair in placed] == expected
+
+
+@check
+def a_share_is_never_placed_as_the_whole():
+    def first(pipeline, sharding):
+        return next(iter(pipeline.prefetch_to_device(sharding=sharding)))
+
+    def with_extras(batch):
+        return {**batch, "table": np.arange(9), "step": 3}
+
+    mixed = {"i": ROWS, "mask": EVERYWHERE, "table": EVERYWHERE, "step": EVERYWHERE}
+    for share in shares():
+        for pipeline, sharding in (
+            (share.batch(2), STACKED),
+            (share.stack(2 * COUNT), ROWS),
+            (share, EVERYWHERE),
+            (share.map(with_extras), EVERYWHERE),
+        ):
+            with pytest.raises(ValueError, match=r"shares.*stack\(\).*batch_axis=.*Hosts.of"):
+                first(pipeline, sharding)
+        with pytest.warns(RuntimeWarning, match=r"batch\['mask'\]") as caught:
+            list(share.map(with_extras).prefetch_to_device(sharding=mixed))
+        assert len(caught) == 1
+        batch = first(share.map(with_extras), {**mixed, "mask": ROWS})
+        assert batch["table"].shape == (9,) and batch["step"].sharding == EVERYWHERE
+        assert first(share, jax.local_devices()[0])["i"].shape == (8 // COUNT,)
+    with pytest.raises(ValueError, match=r"batch\['mask'\]"):
+        first(shares()[0], mixed)
+
+
 def uneven(on_end="pad", fault=lambda i: i):
     """Host 0 has the examples up to 11, in three batches. Each other host has one of its own."""
     own = range(11) if INDEX == 0 else [10 + INDEX]
@@ -161,6 +232,35 @@ def sync_hosts_resumes_after_a_host_has_finished():
                 state = stream.state()
 
 
+def only_on_the_last_host():
+    examples = [{"i": i, "name": "n", "key": jax.random.key(i)} for i in range(6)]
+    return Pipeline(examples if INDEX == COUNT - 1 else []).batch(4, pad_last=True)
+
+
+@check
+def sync_hosts_serves_a_host_with_no_data():
+    def without_names(batches):
+        return [prefetch.split_host_fields(batch)[0] for batch in batches]
+
+    batches = only_on_the_last_host()
+    placed = batches.prefetch_to_device(sharding=ROWS).sync_hosts()
+    assert total(without_names(placed)) == (2, once(6))
+    with iter(placed) as stream:
+        next(stream)
+        state = stream.state()
+    assert total(without_names(placed.iterate(state))) == (1, [0] * 4 + once(2)[:-4])
+    step = jax.pmap(lambda batch: jax.lax.psum(counts(batch), "i"), "i")
+    for pipeline in (batches.shard(), batches.shard().prefetch_to_device()):
+        sums = [prefetch.get_first(step(batch)) for batch in without_names(pipeline.sync_hosts())]
+        assert np.sum(sums, axis=0).tolist() == once(6)
+    device = jax.local_devices()[1]
+    batch = next(iter(batches.prefetch_to_device(sharding=device).sync_hosts()))
+    assert batch["i"].devices() == {device} and batch["i"].tolist() == [0, 1, 2, 3]
+    assert batch["name"] == ["n"] * 4 and batch["key"][1] == jax.random.key(1)
+    with pytest.raises(ValueError, match="cannot be pickled"):
+        next(iter(batches.map(lambda batch: {**batch, "f": lambda: 0}).sync_hosts()))
+
+
 @check
 def one_hosts_fault_is_an_error_on_all():
     stream = iter(uneven(fault=lambda i: i // (i != 9)))
@@ -168,10 +268,10 @@ def one_hosts_fault_is_an_error_on_all():
     with pytest.raises(RuntimeError if INDEX else ZeroDivisionError):
         next(stream)
     for on_end in ("pad", "stop"):
-        with pytest.raises(ValueError, match="Host 0 has no batch at all"):
-            next(iter(Pipeline(range(INDEX)).batch(9, pad_last=True).sync_hosts(on_end)))
         with pytest.raises(ValueError, match="Shapes differ"):
             next(iter(Pipeline([1]).batch(1 + (INDEX == 1), pad_last=True).sync_hosts(on_end)))
+    with pytest.raises(ValueError, match="Host 0 has no batch at all"):
+        next(iter(Pipeline(range(INDEX)).batch(9, pad_last=True).sync_hosts("stop")))
     with pytest.raises(ValueError, match="needs batches with a mask"):
         next(iter(Pipeline([(np.ones(2), np.ones(2))]).sync_hosts()))
     with pytest.raises(RuntimeError, match="background thread"):
@@ -184,6 +284,7 @@ def on_the_main_thread_only(*args, gather=multihost_utils.process_allgather):
 
 
 multihost_utils.process_allgather = on_the_main_thread_only
+warnings.simplefilter("error", RuntimeWarning)
 for fn in CHECKS:
     fn()
     print("passed", fn.__name__, flush=True)

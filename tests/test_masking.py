@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from prefetch import Collate, Concat
+import prefetch
+from prefetch import Collate, Concat, DataLoader, Pipeline
 from prefetch._batch.masking import collate_padded
 from prefetch._batch.memory import ORDINARY
 from tests.support import plain
@@ -89,6 +90,16 @@ def test_the_real_rows_are_the_real_examples(order, collate, read_ids, lengths):
     batch = collate_padded(lambda given: collate(order(given)), examples, real, None, ORDINARY)
     ids = np.array(read_ids(batch))
     assert len(ids) == len(real) and ids[mask_of(batch)].tolist() == expected
+
+
+@pytest.mark.parametrize("make", [DataLoader, lambda x, n, **k: Pipeline(x).batch(n, **k)])
+def test_a_collator_that_sorts_by_length(make):
+    def collate(examples):
+        return rows(by_length(examples))
+
+    (batch,) = make(examples_of([1, 2, 3]), 6, pad_last=True, collate_fn=collate)
+    real = prefetch.unpad(batch, batch["mask"])
+    assert real["id"].tolist() == [3, 2, 1] and real["name"] == ["n3", "n2", "n1"]
 
 
 def test_a_row_wise_collator_is_called_once_and_gives_what_the_librarys_does():

@@ -88,8 +88,7 @@ class BufferPool:
     ) -> None:
         self._new_buffer = new_buffer
         self._max_bytes = max_bytes
-        self._buffers: list[Buffer] = []
-        self._closed = False
+        self._buffers: list[Buffer] | None = []  # None once it is closed.
         self._lock = Lock()
 
     def take(self, nbytes: int) -> Array | None:
@@ -97,20 +96,23 @@ class BufferPool:
         size = size_class(nbytes)
         self.expect_batch([nbytes])
         with self._lock:
-            if self._closed:
+            buffers = self._buffers
+            if buffers is None:
                 return None
-            free = [buffer for buffer in self._buffers if buffer.is_free()]
+            room = self._max_bytes - sum(buffer.size for buffer in buffers)
+            free = [buffer for buffer in buffers if buffer.is_free()]
             fits = [buffer for buffer in free if buffer.size >= nbytes]
             best = min(fits, key=lambda buffer: buffer.size, default=None)
             # A far larger buffer is left for the arrays that need it, while there is room.
-            if best is not None and (best.size <= 2 * size or self._room() < size):
+            if best is not None and (best.size <= 2 * size or room < size):
                 return best.lend()[:nbytes]
-            if self._room() + sum(buffer.size for buffer in free) < size:
+            if room + sum(buffer.size for buffer in free) < size:
                 return None
-            while self._room() < size:
-                self._buffers.remove(free.pop())
+            while room < size:
+                room += free[-1].size
+                buffers.remove(free.pop())
             buffer = self._new_buffer(size)
-            self._buffers.append(buffer)
+            buffers.append(buffer)
             return buffer.lend()[:nbytes]
 
     def expect_batch(self, sizes: Sequence[int]) -> None:
@@ -120,15 +122,11 @@ class BufferPool:
 
     def owns(self, buffer: Buffer | None) -> bool:
         with self._lock:
-            return buffer in self._buffers
+            return buffer in (self._buffers or ())
 
     def close(self) -> None:
         """Lends no more. A buffer that is in use lasts as long as its views."""
-        self._closed = True  # No lock: a finalizer may call this in the middle of `take`.
-        self._buffers = []
-
-    def _room(self) -> int:
-        return self._max_bytes - sum(buffer.size for buffer in self._buffers)
+        self._buffers = None  # With no lock, since a finalizer may call this inside `take`.
 
 
 def size_class(nbytes: int) -> int:

@@ -3,6 +3,7 @@
 import importlib
 import math
 import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def as_column(value: Any, path: Path) -> Any:
     if isinstance(value, Stored) or foreign.is_images(value):
         return value
     if not isinstance(value, np.ndarray) and _is_stored(value):
-        return _StoredInHdf5(value) if hasattr(value, "asstr") else Stored(value)
+        return _StoredInHdf5(value) if _is_hdf5(value) else Stored(value)
     array = leaves.as_array(value, path)
     if array is None and isinstance(value, list):
         return value
@@ -140,9 +141,12 @@ def _check_range(indices: Array, rows: int) -> None:
 
 
 def _is_stored(value: Any) -> bool:
-    return (
-        hasattr(value, "chunks") and hasattr(value, "dtype") and bool(getattr(value, "shape", ()))
-    )
+    is_on_disk = _is_hdf5(value) or getattr(value, "chunks", None) is not None
+    return is_on_disk and bool(getattr(value, "shape", ()))
+
+
+def _is_hdf5(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("h5py"), "Dataset", ()))
 
 
 def _selects_by_position(index: Any) -> bool:

@@ -143,15 +143,15 @@ def pad_rows(leaf: Leaf, size: int, fill: Fill = 0, memory: Memory = ORDINARY) -
     return padded
 
 
-def mask_path(batch: Batch, masks: Sequence[Hashable]) -> tree.Path | None:
-    """Where the mask of `batch` would be, given the mask keys that earlier stages add."""
+def mask_paths(batch: Batch, masks: Sequence[Hashable]) -> list[tree.Path]:
+    """Where the masks of `batch` would be, given the mask keys that earlier stages add."""
     if isinstance(batch, Mapping):
-        key = masks[-1] if masks else None
-        return (DEFAULT_MASK_KEY if key is None else key,)
+        return [(DEFAULT_MASK_KEY if key is None else key,) for key in masks or [None]]
     # Without a stage that pads, the second of a pair is as likely to be the labels.
-    if masks and type(batch) is tuple and len(batch) == 2:
-        return (1,)
-    return None
+    if not masks or type(batch) is not tuple or len(batch) != 2:
+        return []
+    inner = mask_paths(batch[0], masks[:-1]) if len(masks) > 1 else []
+    return [(1,), *[(0, *path) for path in inner]]
 
 
 def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:

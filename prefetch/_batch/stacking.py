@@ -34,16 +34,17 @@ def _fully_masked(
     batches: list[Batch], n: int, masks: tuple[Hashable, ...], memory: Memory
 ) -> Arrays:
     arrays = Arrays(batches[-1], by_dlpack=memory.feeds_device)
-    path = padding.mask_path(batches[-1], masks)
+    paths = padding.mask_paths(batches[-1], masks)
+    found = [leaf.array for leaf in arrays.leaves if leaf.path in paths]
     # A "mask" that no stage added may be one of attention, say, which no loss is weighted by.
-    if not any(leaf.path == path and (masks or leaf.array.ndim == 1) for leaf in arrays.leaves):
+    if not any(masks or mask.ndim == 1 for mask in found):
         raise ValueError(
             f"The last group has {len(batches)} of {n} batches, and they have no mask to mark "
             "fillers with. Put pad_last=True or pad_and_mask before stack, or pass drop_last=True."
         )
 
     def masked(leaf: Leaf) -> AnyArray:
-        if leaf.path != path:
+        if leaf.path not in paths:
             return leaf.array
         return np.zeros(leaf.array.shape, leaf.array.dtype)
 

@@ -2,6 +2,7 @@
 
 import pickle
 
+import grain
 import h5py
 import jax
 import jax.numpy as jnp
@@ -106,6 +107,22 @@ def test_columns_of_strings_from_any_library(hdf5):
     assert batch["a"] == ["n0", "n1"] and batch["b"] == batch["c"] == NAMES[:2]
     names = prefetch.unpad({"x": X[:3], "name": pd.Series(NAMES[:3])}, np.array([1, 0, 1]))["name"]
     assert list(names) == [b"n0", b"n2"]
+
+
+def test_a_table_that_indexes_by_column_is_refused():
+    for table in (pd.DataFrame(X), pa.table({"a": X[:, 0]})):
+        with pytest.raises(TypeError, match="columns, not its rows.*ArrayDataset"):
+            DataLoader(table, 2)
+    frame = pd.DataFrame({"a": X[:, 0]}).iloc[::-1]
+    dataset = ArrayDataset({name: frame[name] for name in frame.columns})
+    assert plain(next(iter(DataLoader(dataset, 2)))) == {"a": [18, 16]}
+
+
+def test_the_gaps_of_a_filtered_grain_dataset_never_become_rows():
+    names = grain.MapDataset.source(["a", "", "b"]).filter(bool)
+    with pytest.raises(ValueError, match="index 1 is None.*to_iter_dataset"):
+        list(DataLoader(names, 3))
+    assert list(Pipeline(names).batch(3)) == [["a", "b"]]
 
 
 def test_a_flax_struct_with_static_fields_that_differ_is_refused():

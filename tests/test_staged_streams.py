@@ -1,0 +1,139 @@
+"""Staging memory in whole pipelines."""
+
+import gc
+import itertools
+import tracemalloc
+import weakref
+
+import jax
+import numpy as np
+import pytest
+
+from prefetch import ArrayDataset, DataLoader, Pipeline, prefetch_to_device
+from prefetch._batch import buffers
+from tests import support
+from tests.recording_client import RecordingClient
+
+MB = 2**20
+DEVICE = jax.devices()[0]
+ROWS = np.repeat(np.arange(24, dtype=np.uint8), MB).reshape(24, MB)
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """A weak reference to each buffer that is made."""
+    references = []
+    initialise = buffers.Buffer.__init__
+
+    def recording(buffer, mapping):
+        initialise(buffer, mapping)
+        references.append(weakref.ref(buffer))
+
+    monkeypatch.setattr(buffers.Buffer, "__init__", recording)
+    return references
+
+
+def shuffled(workers):
+    return DataLoader(ArrayDataset(ROWS), 2, shuffle=True, num_workers=workers)
+
+
+CHAINS = {
+    "gather": lambda: shuffled(0),
+    "gather on workers": lambda: shuffled(2),
+    "gather, shard and buffer": lambda: shuffled(2).prefetch(2).repeat(2).take(15).shard(1),
+    "collate on workers": lambda: DataLoader(list(ROWS), 2, num_workers=2),
+    "batch": lambda: Pipeline(list(ROWS)).batch(2),
+    "pad": lambda: Pipeline(list(ROWS[:, None])).pad_and_mask(2),
+    "stack": lambda: Pipeline(list(ROWS)).stack(2),
+    "generator": lambda: Pipeline(lambda: iter(ROWS.reshape(12, 2, MB))),
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+def test_an_example_is_copied_once_between_the_dataset_and_the_bus(chain, monkeypatch):
+    expected = [jax.tree.leaves(batch)[0].max(-1).tolist() for batch in chain()]
+    client = RecordingClient(monkeypatch)
+    tracemalloc.start()  # It sees NumPy's memory, and not the buffers.
+    sent = [jax.tree.leaves(batch)[0] for batch in chain().prefetch_to_device(sharding=DEVICE)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # No transfer has ended, so each copy of a batch has a buffer of its own.
+    assert peak < MB and all(transfer.is_pinned for transfer in sent) and client.pins == len(sent)
+    assert [transfer.finish().max(-1).tolist() for transfer in sent] == expected
+    assert client.violations == []
+
+
+def test_control_a_function_before_the_device_stage_costs_a_second_copy(monkeypatch):
+    RecordingClient(monkeypatch)
+    tracemalloc.start()
+    list(shuffled(0).map(lambda batch: batch).prefetch_to_device(sharding=DEVICE))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak >= 2 * MB
+
+
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+@pytest.mark.parametrize("seen_by", ["map", "filter", "the loop"])
+def test_a_batch_that_is_kept_never_changes(chain, seen_by):
+    kept = []
+    turn = itertools.count()
+
+    def keep(batch):
+        if next(turn) % 3 == 0:
+            kept.append(jax.tree.leaves(batch)[0])
+        return True if seen_by == "filter" else batch
+
+    pipeline = chain() if seen_by == "the loop" else getattr(chain(), seen_by)(keep)
+    for batch in pipeline.prefetch_to_device(sharding=DEVICE):
+        if seen_by == "the loop":
+            keep(batch)
+    expected = [jax.tree.leaves(batch)[0] for batch in chain()][::3]
+    assert len(kept) == len(expected) and all(map(np.array_equal, kept, expected))
+
+
+def test_a_batch_that_a_collator_keeps_is_neither_changed_nor_shared():
+    kept = []
+
+    def collate(examples):
+        kept.append(np.stack(examples))
+        return kept[-1]
+
+    placed = list(DataLoader(ROWS, 8, collate_fn=collate).prefetch_to_device(sharding=DEVICE))
+    assert np.array_equal(np.concatenate(kept), ROWS)
+    for batch in kept:
+        batch[...] = 0
+    assert np.array_equal(np.concatenate(placed), ROWS)
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_a_new_key_in_each_batch_leaks_nothing(size, made):
+    batches = ({f"key{i}": ROWS[0]} for i in range(60))
+    for batch in prefetch_to_device(batches, size, sharding=DEVICE):
+        jax.block_until_ready(batch)
+        gc.collect(0)  # JAX lets go of host memory at a collection, or at its next call.
+    assert 0 < len(made) < 20
+    del batch
+
+    def all_freed():
+        gc.collect(0)
+        return not any(reference() for reference in made)
+
+    support.wait_until(all_freed)
+
+
+@pytest.mark.parametrize(
+    "wrap", [prefetch_to_device, lambda x, **k: Pipeline(x).prefetch_to_device(**k)]
+)
+def test_copy_false_sends_the_sources_own_memory(wrap, monkeypatch):
+    RecordingClient(monkeypatch)
+    for batch in (ROWS[0], ROWS[0, :8]):
+        (sent,) = wrap([batch], sharding=DEVICE, copy=False)
+        (copied,) = wrap([batch], sharding=DEVICE)
+        assert sent.address == batch.ctypes.data != copied.address
+
+
+def test_a_step_that_donates_its_batch_leaves_an_uncopied_source_alone():
+    source = support.aligned((256, 256))
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    outputs = [step(x) for x in prefetch_to_device([source] * 3, sharding=DEVICE, copy=False)]
+    assert all((np.asarray(output) == 1).all() for output in outputs) and not source.any()
