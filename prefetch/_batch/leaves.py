@@ -1,7 +1,6 @@
 """Decides what in a batch is structure, what is an array, and what stays on the host."""
 
 import functools
-import importlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -9,11 +8,8 @@ import numpy as np
 
 from prefetch import _torch
 from prefetch._batch import dlpack, foreign, lazy_jax, tree
-from prefetch._batch.lazy_jax import is_key as is_key
 from prefetch._batch.tree import Path
 from prefetch._batch.types import AnyArray, Array, Batch, DType
-from prefetch._torch import is_tensor as is_tensor
-from prefetch._torch import tensor_to_numpy as tensor_to_numpy
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)
@@ -218,10 +214,6 @@ def from_numbers(values: Any, path: Path) -> Array:
                 )
             return exact.astype(np.uint64)
     return array
-
-
-def copy_arrays(item: Any) -> Any:
-    return importlib.import_module("prefetch._batch.copies").copy_arrays(item)
 
 
 def array_with_rows(value: Any, path: Path, by_dlpack: bool = False) -> AnyArray | None:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from prefetch import _torch
 from prefetch._batch import leaves, tree
 from prefetch._batch.tree import Path
+from prefetch._batch.types import Array
 
 _MOST_NODES = 256
 _MOST_SAMPLES = 4096
@@ -25,15 +27,16 @@ def samples(item: Any) -> dict[Path, bytes]:
 
 def overwritten(old: Any, before: dict[Path, bytes], new: Any) -> str | None:
     """The name of an array in `old` that has changed since `before` and is in `new` too."""
-    after, olds, news = samples(old), _arrays(old), _arrays(new)
-    for path, array in olds.items():
+    after = samples(old)
+    new_arrays = _arrays(new)
+    for path, array in _arrays(old).items():
         changed = before.get(path) != after.get(path)
-        if changed and path in news and np.may_share_memory(array, news[path]):
+        if changed and path in new_arrays and np.may_share_memory(array, new_arrays[path]):
             return tree.describe(path, "item")
     return None
 
 
-def _arrays(item: Any) -> dict[Path, np.ndarray[Any, Any]]:
+def _arrays(item: Any) -> dict[Path, Array]:
     """Items can be any object, so this looks at a bounded part and never fails."""
     found = {}
     nodes: list[tuple[Path, Any]] = [((), item)]
@@ -43,9 +46,15 @@ def _arrays(item: Any) -> dict[Path, np.ndarray[Any, Any]]:
         with contextlib.suppress(Exception):
             if isinstance(value, np.ndarray) and not value.dtype.hasobject:
                 found[path] = np.asarray(value)
-            elif leaves.is_tensor(value) and value.is_cpu:
-                found[path] = leaves.tensor_to_numpy(value)
-            elif not leaves.is_leaf(value) and (node := tree.split(value)):
-                children = itertools.islice(zip(node.keys, node.children), _MOST_NODES)
-                nodes += [((*path, key), child) for key, child in children]
+            elif _torch.is_tensor(value) and value.is_cpu:
+                found[path] = _torch.tensor_to_numpy(value)
+            elif not leaves.is_leaf(value):
+                nodes += [((*path, key), child) for key, child in _some_children(value)]
     return found
+
+
+def _some_children(value: object) -> list[tuple[object, object]]:
+    node = tree.split(value) or tree.split_object(value)
+    if node is None:
+        return []
+    return list(itertools.islice(zip(node.keys, node.children), _MOST_NODES))

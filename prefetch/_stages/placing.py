@@ -30,7 +30,10 @@ def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
     def split(batch: Batch, memory: Memory) -> Batch:
         return sharding.shard_on(batch, count, axis, memory)
 
-    return _reshape(upstream, "shard", split, dataclasses.replace(upstream.output, batch_axis=0))
+    # The devices' axis comes first. If that is not cut from the rows, they move along by one.
+    before = upstream.output.batch_axis
+    output = dataclasses.replace(upstream.output, batch_axis=0 if axis == before else before + 1)
+    return _reshape(upstream, "shard", split, output)
 
 
 def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) -> Stage[Batch]:

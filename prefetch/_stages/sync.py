@@ -1,14 +1,14 @@
 """Keeps hosts in step when their streams differ in length."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 
 from prefetch._batch.leaves import Arrays
-from prefetch._batch.padding import DEFAULT_MASK_KEY
+from prefetch._batch.padding import mask_paths
 from prefetch._batch.types import Batch
-from prefetch._core.cursor import Cursor, Pair, Pairs, pop
+from prefetch._core.cursor import Cursor, Pairs, pop
 from prefetch._core.traits import Execution, resumable
 from prefetch._devices import agreement
 from prefetch._runtime import threads
@@ -16,6 +16,17 @@ from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.stage import Stage
 
 _BATCH, _FINISHED, _FAILED = range(3)
+
+
+class _Report(NamedTuple):
+    """How one host stands before a step."""
+
+    status: int
+    layout: int  # A digest.
+
+    @property
+    def has_had_no_batch(self) -> bool:
+        return self.layout == agreement.digest("")
 
 
 def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
@@ -33,27 +44,21 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
                     "sync_hosts is being read on a background thread, where a collective can hang "
                     "or give wrong numbers. Read it from the thread that runs the step."
                 )
-            try:
-                status, batch = host.advance()
-            except Cancelled:
-                raise
-            except BaseException:
-                agreement.exchange(_FAILED, 0)
-                raise
-            reports = agreement.exchange(status, agreement.digest(host.layout))
-            statuses = [each for each, _ in reports]
-            if _FAILED in statuses:
-                raise RuntimeError(
-                    f"The input of host {statuses.index(_FAILED)} failed, so every host stops. "
-                    "Its own log has the error."
-                )
+            status, batch = _advance_or_tell_others(host)
+            reports = _exchange(status, host.layout)
+            statuses = [report.status for report in reports]
             if _BATCH not in statuses:
                 return
-            _check_all_have_begun(reports)
             if on_end == "stop" and _FINISHED in statuses:
+                _check_all_have_begun(reports)
                 return
+            if any(report.has_had_no_batch for report in reports):
+                host.share_model(donor=statuses.index(_BATCH))
+                reports = _exchange(status, host.layout)
             _check_layouts(reports, host.layout)
-            yield batch if status == _BATCH else host.masked_batch(), (*host.cursor, host.before)
+            if status == _FINISHED:
+                batch = host.masked_batch()
+            yield batch, (*host.cursor, host.before)
 
     def order() -> str:
         return f"sync_hosts({on_end}, host {jax.process_index()} of {jax.process_count()})"
@@ -73,31 +78,41 @@ class _Host:
     def __init__(
         self, scope: Scope, cursor: Cursor, before: Cursor | None, masks: list[Hashable] | None
     ) -> None:
-        self._scope, self._masks, self._pairs = scope, masks, scope.open(cursor)
-        self.cursor, self.before = cursor, before
+        self._scope = scope
+        self._masks = masks
+        self._pairs = scope.open(cursor)
+        self._model: Batch | None = None
+        self.cursor = cursor
+        self.before = before
         self.layout = ""  # Of the last batch. Empty until there has been one.
-        self._model: Any = None
 
-    def advance(self) -> tuple[int, Any]:
-        if pair := next(self._pairs, None):
-            self._note(pair[0])
-            self.before, self.cursor = self.cursor, pair[1]
-            return _BATCH, pair[0]
-        if self.before and not self.layout:
-            again: Pair[Batch] | None = next(self._scope.open(self.before), None)
-            if again:
-                self._note(again[0])
+    def advance(self) -> tuple[int, Batch | None]:
+        for batch, after in self._pairs:
+            self._note(batch)
+            self.before = self.cursor
+            self.cursor = after
+            return _BATCH, batch
+        if self.before and not self.layout:  # It had finished before the state was saved.
+            last = next(self._scope.open(self.before), None)
+            if last is not None:
+                self._note(last[0])
         return _FINISHED, None
 
-    def masked_batch(self) -> Any:
-        path = self._mask_path(self._model)
-        return Arrays(self._model).map(lambda leaf: agreement.clone(leaf, zeros=leaf.path == path))
+    def share_model(self, donor: int) -> None:
+        """A collective, after which a host that has never had a batch has one of the donor's."""
+        self._model = agreement.borrow_model(self._model, donor)
+        self.layout = agreement.layout(Arrays(self._model))
 
-    def _note(self, batch: Any) -> None:
+    def masked_batch(self) -> Batch:
+        paths = mask_paths(self._model, self._masks or ())
+        return Arrays(self._model).map(lambda leaf: agreement.clone(leaf, zeros=leaf.path in paths))
+
+    def _note(self, batch: Batch) -> None:
         arrays = Arrays(batch)
-        layout, previous = agreement.layout(arrays), self.layout
-        if self._masks is not None and layout != previous:
-            if self._mask_path(batch) not in [leaf.path for leaf in arrays.leaves]:
+        layout = agreement.layout(arrays)
+        if self._masks is not None and layout != self.layout:
+            paths = mask_paths(batch, self._masks)
+            if not any(leaf.path in paths for leaf in arrays.leaves):
                 raise ValueError(
                     "sync_hosts('pad') needs batches with a mask, to mark the ones that it adds. "
                     "Put pad_and_mask or pad_last=True before it, or use on_end='stop'."
@@ -105,26 +120,40 @@ class _Host:
             self._model = arrays.map(agreement.clone)
         self.layout = layout
 
-    def _mask_path(self, batch: Any) -> tuple[Any, ...] | None:
-        if isinstance(batch, Mapping):
-            key = self._masks[-1] if self._masks else None
-            return (DEFAULT_MASK_KEY if key is None else key,)
-        # Without a stage that pads, the second of a pair is as likely to be the labels.
-        return (1,) if self._masks and type(batch) is tuple and len(batch) == 2 else None
+
+def _advance_or_tell_others(host: _Host) -> tuple[int, Batch | None]:
+    try:
+        return host.advance()
+    except Cancelled:
+        raise
+    except BaseException:
+        agreement.exchange(_FAILED, 0)
+        raise
 
 
-def _check_all_have_begun(reports: list[list[int]]) -> None:
-    if (empty := [_FINISHED, agreement.digest("")]) in reports:
-        raise ValueError(
-            f"Host {reports.index(empty)} has no batch at all, while others do. Give every host "
-            "some data, or use DataLoader(hosts=..., pad_last=True)."
-        )
+def _exchange(status: int, layout: str) -> list[_Report]:
+    reports = [_Report(*each) for each in agreement.exchange(status, agreement.digest(layout))]
+    for host, report in enumerate(reports):
+        if report.status == _FAILED:
+            raise RuntimeError(
+                f"The input of host {host} failed, so every host stops. Its own log has the error."
+            )
+    return reports
 
 
-def _check_layouts(reports: list[list[int]], layout: str) -> None:
-    mine = agreement.digest(layout)
-    if others := [host for host, (_, theirs) in enumerate(reports) if theirs != mine]:
-        raise ValueError(
-            f"Shapes differ between hosts: this one has {layout}, unlike host {others[0]}. "
-            "Pad every batch to one shape, with pad_and_mask or Pad(sizes=[size])."
-        )
+def _check_all_have_begun(reports: list[_Report]) -> None:
+    for host, report in enumerate(reports):
+        if report.has_had_no_batch:
+            raise ValueError(
+                f"Host {host} has no batch at all, so the others would stop before their first. "
+                "Give every host some data, or use on_end='pad'."
+            )
+
+
+def _check_layouts(reports: list[_Report], layout: str) -> None:
+    for host, report in enumerate(reports):
+        if report.layout != agreement.digest(layout):
+            raise ValueError(
+                f"Shapes differ between hosts: this one has {layout}, unlike host {host}. "
+                "Pad every batch to one shape, with pad_and_mask or Pad(sizes=[size])."
+            )
