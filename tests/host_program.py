@@ -1,9 +1,11 @@
 """What each process of test_hosts.py runs. Every check ends by printing its name."""
 
+import os
 import random
 import sys
 import threading
 import time
+import traceback
 import warnings
 
 import jax
@@ -74,7 +76,7 @@ def every_example_counts_once_under_jit():
         dataset = Dataset(n)
         batches = loader(dataset, Hosts.current()).prefetch_to_device(sharding=ROWS)
         assert total(batches) == (-(-n // 8), once(n))
-        assert len(dataset.reads) <= -(-n // 8) * 8 // COUNT
+        assert len(dataset.reads) <= -(-n // 8) * 8 // COUNT + 1  # All read one for its layout.
 
 
 @check
@@ -131,7 +133,8 @@ def accumulate(stack):
 def shares():
     """Two pipelines that hold this host's part of each batch of 8."""
     own = Pipeline([{"i": i} for i in range(N)]).for_host(Hosts.current())
-    return loader(Dataset(N), Hosts.current()), own.batch(8 // COUNT, pad_last=True)
+    indexed = DataLoader(Dataset(N), 8, pad_last=True, hosts=Hosts.current())
+    return indexed, own.batch(8 // COUNT, pad_last=True)
 
 
 @check
@@ -286,6 +289,10 @@ def on_the_main_thread_only(*args, gather=multihost_utils.process_allgather):
 multihost_utils.process_allgather = on_the_main_thread_only
 warnings.simplefilter("error", RuntimeWarning)
 for fn in CHECKS:
-    fn()
+    try:
+        fn()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # An ordinary exit would wait for the other hosts.
     print("passed", fn.__name__, flush=True)
 print("all passed")

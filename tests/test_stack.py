@@ -43,7 +43,7 @@ def test_accumulated_gradients_equal_those_of_all_the_data(kind):
         step = jax.pmap(accumulate)
         placed = stacks.shard(axis=1).prefetch_to_device()
     total = sum(np.sum(step(stack)) for stack in placed)
-    assert total == pytest.approx(gradient(2.0, {"x": x, "mask": 1}), rel=1e-4)
+    assert total == pytest.approx(float(gradient(2.0, {"x": x, "mask": 1})), rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])

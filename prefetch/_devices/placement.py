@@ -138,7 +138,9 @@ class _Planner:
     def _plan(self, leaves: list[Leaf]) -> list[Route]:
         planned = [routes.plan(x, self._find_target(x), self._batch_axis) for x in leaves]
         if self._check_share is not None:
-            self._check_share(leaves, planned)
+            self._check_share(leaves, planned)  # First, as it may be the cause of a bad shape.
+        for leaf, route in zip(leaves, planned):
+            routes.check_shape(leaf, route)
         if self._memory is not None:
             self._memory.expect_batch(
                 [leaf.array.size * leaf.array.dtype.itemsize for leaf in leaves]

@@ -49,7 +49,6 @@ def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
     if batch_axis < array.ndim and not sharding.is_fully_addressable and not spans_hosts(array):
         hosts = Hosts(*part_along(sharding, batch_axis))
         shape[batch_axis] *= hosts.count
-    _check_shape(leaf, tuple(shape), sharding, batch_axis)
     dtype = array.dtype if is_key(array) else narrowing.jax_dtype(array.dtype)
     return Route(
         target=target,
@@ -72,14 +71,17 @@ def takes_scalars(target: Target) -> bool:
     return not isinstance(sharding, jax.NamedSharding) or not spec_axes(sharding.spec)
 
 
-def _check_shape(leaf: Leaf, shape: Shape, sharding: Sharding, batch_axis: int) -> None:
-    if not isinstance(sharding, jax.NamedSharding):
+def check_shape(leaf: Leaf, route: Route) -> None:
+    """Fails if the devices cannot share the array equally."""
+    sharding = route.sharding
+    shape = route.shape
+    if spans_hosts(leaf.array) or not isinstance(sharding, jax.NamedSharding):
         return
     for axis, names in enumerate(spec_axes(sharding.spec)):
         count = math.prod(sharding.mesh.shape[name] for name in names)
         if axis < len(shape) and shape[axis] % count == 0:
             continue
-        if axis == batch_axis and axis < len(shape):
+        if axis == route.batch_axis and axis < len(shape):
             raise ValueError(uneven_rows(leaf.name, shape[axis], count))
         raise ValueError(
             f"{leaf.name} has shape {shape}, which {sharding.spec} cannot split along axis "
