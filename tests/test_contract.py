@@ -13,6 +13,7 @@ import prefetch
 from prefetch import Collate, DataLoader, Pad, Pipeline
 from tests import support
 from tests.support import Boom, Tracked, read, via_json
+from tests.warm import on_processes
 
 N = 11
 
@@ -80,6 +81,22 @@ CHAINS = {
     "sync_hosts": lambda f, w: Pipeline(f).batch(3, pad_last=True).prefetch(1 + w).sync_hosts(),
     "DataLoader, iterable": lambda f, w: DataLoader(Lazy(f), 3, num_workers=w, transform=noisy),
     "DataLoader, sampler": lambda f, w: DataLoader(range(N), 2, sampler=Lazy(f), num_workers=w),
+    "map, auto": lambda f, w: Pipeline(f).map(double, workers="auto" if w else 0),
+    "flat_map, auto": lambda f, w: Pipeline(f).flat_map(lambda x: [x] * (x % 3), workers="auto"),
+    "map, processes": lambda f, w: on_processes(
+        Pipeline(f).map, lambda x: 12 // (x % 5), workers=min(w, 2), max_errors=3
+    ).shuffle(3),
+    "flat_map, processes": lambda f, w: on_processes(
+        Pipeline(f).flat_map, lambda x: [(x, np.random.rand())] * (x % 3), workers=min(w, 2)
+    ),
+    "DataLoader, processes": lambda f, w: on_processes(
+        DataLoader,
+        range(N),
+        2,
+        sampler=Lazy(f),
+        num_workers=min(w, 2),
+        transform=lambda x, _: x + np.random.rand(),
+    ),
     "all together": lambda f, w: (
         Pipeline(f)
         .prefetch(1 + w)

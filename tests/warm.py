@@ -1,0 +1,12 @@
+"""One set of worker processes for the hundreds of pipelines that the contract tests build."""
+
+from unittest import mock
+
+from prefetch._runtime.workers.processes import group
+
+_HOME = group.Home()
+
+
+def on_processes(make, *args, **options):
+    with mock.patch.object(group, "Home", lambda persistent: _HOME):
+        return make(*args, **options, processes=True)
