@@ -3,6 +3,26 @@
 import contextlib
 
 
+class NamingErrors:
+    """Applies `note_stage` to what is raised within it."""
+
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            note_stage(error, self._name)
+
+
+def note_stage(error: BaseException, name: str | None) -> None:
+    """Says which stage raised `error`, if the user has named that stage."""
+    if name and isinstance(error, Exception):
+        add_note(error, f"Raised in {name}.")
+
+
 def add_note(error: BaseException, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
         with contextlib.suppress(AttributeError):  # A frozen dataclass, say.

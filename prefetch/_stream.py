@@ -45,6 +45,7 @@ class Stream(ReaderHandle, Generic[T_co]):
             cursor = self._recipe.load(state, layout)
         start = epochs.begin(last, cursor)
         run.epoch_named = start.named
+        self._recipe.begin(epoch_of(start.position.cursor))
         for stage, node in layout.nodes:
             if stage in start.shifts:
                 run.shifts[node.label] = start.shifts[stage]

@@ -1,4 +1,4 @@
-"""The recipes behind states_v1.json. Never edit one, or its saved states: add another."""
+"""The recipes behind the saved states. Never edit one, or its saved states: add another."""
 
 from prefetch import DataLoader, Hosts, Pipeline
 
@@ -33,4 +33,66 @@ RECIPES = {
     "sampler": lambda: DataLoader(range(9), 2, sampler=[8, 1, 5, 2, 2, 0, 7]),
     "iterable loader": lambda: DataLoader(lambda: range(9), 2, transform=noisy),
     "sync_hosts": lambda: numbers().batch(3, pad_last=True).sync_hosts(),
+}
+
+
+class Recovering:
+    """It fails on 3 only in the run that saved the states."""
+
+    fails = False
+
+    def __call__(self, x):
+        return x // (x != 3 or not self.fails)
+
+
+class Bookmarked:
+    count = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.count += 1
+        return self.count
+
+    def get_state(self):
+        return {"count": self.count}
+
+    def set_state(self, state):
+        self.count = state["count"]
+
+
+class Rotating:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return ((i + self.epoch) % 3 for i in range(5))
+
+
+def tokens(x):
+    return {"t": [x] * x}
+
+
+def shard(x):
+    return Pipeline(range(10 * x, 11 * x)).shuffle(2).random_map(noisy)
+
+
+RECIPES_SINCE_2 = {
+    "skips": lambda: numbers().map(Recovering(), max_errors=1).shuffle(8).take(10),
+    "flat_map": lambda: numbers().take(5).flat_map(range),
+    "interleave": lambda: numbers().take(6).interleave(shard, 2, block=2).shuffle(3),
+    "zip, for_host": lambda: Pipeline.zip([numbers(), numbers().shuffle(3)]).for_host(Hosts(1, 2)),
+    "chunk": lambda: numbers().map(tokens).chunk(9).map(lambda r: r["t"]),
+    "split": lambda: numbers().map(tokens).pack(5, overflow="split").map(lambda r: r["t"]),
+    "cache": lambda: Pipeline.per_epoch(lambda e: range(e, e + 4)).cache().repeat(2),
+    "stack": lambda: numbers().batch(2, pad_last=True).stack(2).shuffle(2),
+    "schedule": lambda: Pipeline.mix([numbers(), numbers()], lambda n: [5, n]).shuffle(3),
+    "own_state": lambda: Pipeline(Bookmarked(), own_state=True).take(9),
+    "weights": lambda: DataLoader(range(9), 2, weights=range(9), transform=noisy),
+    "set_epoch, repeats": lambda: DataLoader(
+        range(3), 2, sampler=Rotating(), transform=noisy
+    ).repeat(2),
 }

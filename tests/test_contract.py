@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import prefetch
-from prefetch import Collate, DataLoader, Pad, Pipeline
+from prefetch import Collate, DataLoader, Hosts, Pad, Pipeline
 from tests import support
 from tests.support import Boom, Tracked, read, via_json
 from tests.warm import on_processes
@@ -42,6 +42,19 @@ def rows(x):
     return {"x": np.full(support.DEVICES, x)}
 
 
+def several(x):
+    yield from range(10 * x, 10 * x + x % 4)
+
+
+def shuffled(x):
+    return Pipeline(range(10 * x, 10 * x + 1 + x % 3)).shuffle(2).random_map(noisy)
+
+
+def fussy(x):
+    yield x
+    yield picky(x)
+
+
 class Lazy:
     """An iterable dataset."""
 
@@ -49,7 +62,31 @@ class Lazy:
         self.factory = factory
 
     def __iter__(self):
-        return iter(self.factory())
+        return iter(self.factory() if callable(self.factory) else self.factory)
+
+    def __len__(self):
+        return len(self.factory)  # A TypeError for a function, which means "not known".
+
+
+class Bookmarked:
+    """A source with a state of its own."""
+
+    def __init__(self, factory):
+        self.factory = factory
+        self.count = self.start = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.start = state["count"]
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for count, item in enumerate(self.factory(), 1):
+            self.count = count
+            if count > start:
+                yield item
 
 
 PADDED = Collate({"t": Pad([2, 4])})
@@ -78,8 +115,29 @@ CHAINS = {
     "pack": lambda f, w: Pipeline(f).map(text, workers=w).pack(5),
     "mix": lambda f, w: Pipeline.mix([Pipeline(f).prefetch(1 + w), Pipeline([-1, -2])], stop="all"),
     "mix, first": lambda f, w: Pipeline.mix([Pipeline(f), Pipeline([-1]).repeat().prefetch(1 + w)]),
+    "mix, scheduled": lambda f, w: Pipeline.mix(
+        [Pipeline(f).prefetch(1 + w), Pipeline([-1, -2])], lambda n: [9, n], stop="all"
+    ).shuffle(3),
+    "per_epoch": lambda f, w: Pipeline.per_epoch(lambda e: (x + e for x in f())).repeat(2),
+    "own_state": lambda f, w: Pipeline(Bookmarked(f), own_state=True).prefetch(1 + w).shuffle(2),
+    "flat_map": lambda f, w: Pipeline(f).flat_map(several, workers=w),
+    "flat_map skipping": lambda f, w: (
+        Pipeline(f).flat_map(fussy, workers=w, max_errors=3).shuffle(3)
+    ),
+    "interleave": lambda f, w: Pipeline(f).interleave(several, 3, block=2, workers=w),
+    "interleave pipelines": lambda f, w: Pipeline(f).interleave(shuffled, 2, workers=w),
+    "zip": lambda f, w: Pipeline.zip(
+        [Pipeline(f).prefetch(1 + w), Pipeline(range(4)).shuffle(3).repeat()], strict=False
+    ),
+    "for_host": lambda f, w: Pipeline(f).map(double, workers=w).for_host(Hosts(1, 3)),
+    "chunk": lambda f, w: Pipeline(f).map(text, workers=w).chunk(3),
+    "pack, splitting": lambda f, w: Pipeline(f).map(text, workers=w).pack(2, overflow="split"),
+    "cache": lambda f, w: Pipeline(f).prefetch(1 + w).cache().random_map(noisy).repeat(2),
+    "stack": lambda f, w: Pipeline(f).batch(2, pad_last=True).prefetch(1 + w).stack(4),
     "sync_hosts": lambda f, w: Pipeline(f).batch(3, pad_last=True).prefetch(1 + w).sync_hosts(),
-    "DataLoader, iterable": lambda f, w: DataLoader(Lazy(f), 3, num_workers=w, transform=noisy),
+    "DataLoader, iterable": lambda f, w: DataLoader(
+        f if isinstance(f, Pipeline) else Lazy(f), 3, num_workers=w, transform=noisy
+    ),
     "DataLoader, sampler": lambda f, w: DataLoader(range(N), 2, sampler=Lazy(f), num_workers=w),
     "map, auto": lambda f, w: Pipeline(f).map(double, workers="auto" if w else 0),
     "flat_map, auto": lambda f, w: Pipeline(f).flat_map(lambda x: [x] * (x % 3), workers="auto"),
@@ -115,7 +173,33 @@ INDEXED = {
     "DataLoader, arrays": lambda f, w: DataLoader(
         prefetch.ArrayDataset({"x": np.array(list(f()))}), 4, True, num_workers=w, pad_last=True
     ).repeat(2),
+    "DataLoader, weighted": lambda f, w: DataLoader(
+        list(f()), 3, weights=range(N), num_samples=14, num_workers=w, transform=noisy
+    ),
+    "for_host, indexed": lambda f, w: (
+        DataLoader(list(f()), None, True, num_workers=w).map(double).for_host(Hosts(1, 3))
+    ),
 }
+# What these give cannot be counted without reading it.
+UNSIZED = {
+    "map skipping",
+    "filter",
+    "bucket",
+    "pack",
+    "pack, splitting",
+    "chunk",
+    "mix, first",
+    "mix, scheduled",
+    "per_epoch",
+    "own_state",
+    "flat_map",
+    "flat_map skipping",
+    "interleave",
+    "interleave pipelines",
+    "sync_hosts",
+}
+# These are sources themselves, so no buffer of the chain can lie behind them.
+CALL_THEIR_FACTORY = {"per_epoch", "own_state", "DataLoader, sampler"}
 
 chains = pytest.mark.parametrize("build", CHAINS.values(), ids=CHAINS)
 every = pytest.mark.parametrize("build", (CHAINS | INDEXED).values(), ids=CHAINS | INDEXED)
@@ -130,15 +214,32 @@ def test_output_is_the_same_for_any_workers_and_buffers(build):
         assert read(build(Tracked(N), w)) == expected
 
 
-@every
-def test_len_is_right_or_refused(build):
-    pipeline = Pipeline(build(lambda: range(N), 1))
-    try:
-        length = len(pipeline)
-    except TypeError as error:
-        assert "no len" in str(error)
+@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("n", [0, 1, 6, N])
+def test_len_is_right_or_refused(name, n):
+    pipeline = CHAINS[name](list(range(n)), 1)
+    if name in UNSIZED:
+        with pytest.raises(TypeError, match="no len"):
+            len(pipeline)
     else:
-        assert length == len(read(pipeline))
+        assert len(pipeline) == len(iter(pipeline)) == len(read(pipeline))
+
+
+@pytest.mark.parametrize("build", INDEXED.values(), ids=INDEXED)
+def test_the_len_of_indexed_data_is_right(build):
+    pipeline = build(Tracked(N), 1)
+    assert len(pipeline) == len(read(pipeline))
+
+
+@pytest.mark.parametrize("name", sorted(CHAINS.keys() - CALL_THEIR_FACTORY))
+def test_start_fills_a_buffer_behind_the_stage_and_reads_nothing_itself(name):
+    """A source that is a pipeline is part of the chain, so `start` must reach its buffer."""
+    build, source = CHAINS[name], Tracked(N)
+    with iter(build(Pipeline(source).prefetch(2), 0)) as stream:
+        stream.start()
+        support.wait_until(lambda: source.made >= 2)
+        assert threading.current_thread() not in source.threads
+        assert read(stream) == read(build(Tracked(N), 0))
 
 
 @chains
@@ -300,5 +401,8 @@ def test_the_report_counts_what_was_delivered(build):
     count = len(read(stream))
     report = stream.report()
     assert report.stages[-1].items == count
-    assert 0 <= report.wait_fraction <= 1
-    assert all(stage.name in str(report) and stage.name in repr(stream) for stage in report.stages)
+    assert len({stage.name for stage in report.stages}) == len(report.stages)
+    assert stream.report(since=report).stages[-1].items == 0
+    for stage in report.stages:
+        assert stage.name in str(report) and stage.name.partition(" #")[0] in repr(stream)
+        assert report.metrics()[f"{stage.name}/items"] == stage.items

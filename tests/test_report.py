@@ -85,7 +85,7 @@ def test_the_advice_fits_the_stage():
 @pytest.mark.parametrize(
     ("cores", "gil", "cpu", "advice"),
     [
-        (8, True, 0.25, "contending for the GIL"),
+        (8, True, 0.25, "contending for the GIL. Pass processes=True"),
         (8, False, 0.25, "workers=8"),
         (8, True, 0.01, "workers=8"),
         (8, True, 1.0, "workers=8"),
@@ -128,6 +128,59 @@ def test_own_time_and_waiting_are_measured_without_start_up(spend):
     assert stream.report() == verdict
     with pytest.raises(dataclasses.FrozenInstanceError):
         verdict.bottleneck = None
+
+
+def test_a_report_since_an_earlier_one_sees_a_slowdown(spend):
+    cost = [0.01]
+    stream = iter(Pipeline(itertools.count).map(lambda x: spend(cost[0], x), name="decode"))
+
+    def train(steps):
+        for _ in range(steps):
+            spend(1, next(stream))
+
+    train(1000)
+    earlier = stream.report()
+    cost[0] = 4
+    train(10)
+    recent = stream.report(since=earlier)
+    assert stream.report().wait_fraction < 0.05
+    assert recent.wait_fraction == pytest.approx(0.8) and recent.bottleneck == "decode"
+    assert recent.metrics() == pytest.approx(
+        {
+            "wait_fraction": 0.8,
+            **{f"source(count)/{k}": 0 for k in ("seconds_per_item", "workers", "skips")},
+            "source(count)/items": 10,
+            "decode/items": 10,
+            "decode/seconds_per_item": 4,
+            "decode/workers": 0,
+            "decode/skips": 0,
+        }
+    )
+    with pytest.raises(ValueError, match="same stream"):
+        stream.report(since=iter(SOURCE).report())
+
+
+def test_stages_take_names_and_those_with_one_name_are_told_apart():
+    source = Pipeline([1, 0], name="files").filter(str, name="all").flat_map(range, name="lines")
+    stream = iter(source.map(decode).map(decode).random_map(lambda x, _: 1 // x, name="invert"))
+    names = [stage.name for stage in stream.report().stages]
+    assert names == ["files", "all", "lines", "map(decode)", "map(decode) #2", "invert"]
+    with pytest.raises(ZeroDivisionError, match="invert"):
+        next(stream)
+    for failing in (
+        Pipeline(lambda: 1 / 0, name="mine"),
+        Pipeline([0]).filter(lambda x: 1 / x, name="mine"),
+        Pipeline([0]).flat_map(lambda x: 1 / x, name="mine"),
+        Pipeline([0]).map(lambda x: 1 / x, workers=1, name="mine"),
+    ):
+        with pytest.raises(ZeroDivisionError, match="Raised in mine"):
+            list(failing)
+
+
+def test_the_advice_knows_of_transfers_caches_and_pools_that_size_themselves():
+    assert "fewer bytes" in judge(SOURCE.prefetch_to_device(), {"to_device": 5}).advice
+    assert "cache()" in judge(SOURCE.prefetch(), {"source(list)": 5}).advice
+    assert 'workers="auto"' in judge(SOURCE.map(decode), {"map(decode)": 5}).advice
 
 
 def test_a_workers_time_is_measured(spend):

@@ -1,7 +1,9 @@
 """Resume, beyond what the contract suite checks at every position of every stage."""
 
+import itertools
 import json
 import random
+import zlib
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.support import Tracked, read, via_json
 from tests.test_loader import Records
 
 SAVED = json.loads((support.ROOT / "tests" / "states_v1.json").read_text())
+SAVED_2 = json.loads((support.ROOT / "tests" / "states_v2.json").read_text())
 
 
 def state_after(pipeline, n):
@@ -26,6 +29,56 @@ def test_states_of_format_1_resume_as_they_did(name):
     for saved in SAVED[name]:
         pipeline = saved_recipes.RECIPES[name]()
         assert via_json(read(pipeline.iterate(saved["state"]))) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2)
+def test_states_of_format_2_resume_as_they_did(name):
+    build = (saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2)[name]
+    for saved in SAVED_2[name]:
+        assert via_json(read(build().iterate(saved["state"]))) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", saved_recipes.RECIPES)
+def test_a_state_of_format_1_can_be_saved_again_at_once_or_later(name):
+    build = saved_recipes.RECIPES[name]
+    for saved, steps in itertools.product(SAVED[name], (0, 1)):
+        with build().iterate(saved["state"]) as stream:
+            head = read(stream, steps)
+        assert via_json(head + read(build().iterate(via_json(stream.state())))) == saved["rest"]
+
+
+def test_a_state_of_format_1_takes_a_new_batch_size_or_weights_unless_items_were_held():
+    saved = SAVED["list"][0]["state"]
+    assert read(Pipeline(list(range(7))).batch(5).iterate(saved)) == [[2, 3, 4, 5, 6]]
+    saved = SAVED["mix"][0]
+    inputs = [saved_recipes.numbers().shuffle(3), Pipeline([-1, -2])]
+    assert sorted(Pipeline.mix(inputs, [1, 9], stop="all").iterate(saved["state"])) == sorted(
+        saved["rest"]
+    )
+    held = {
+        "version": 1,
+        "recipe": ["source", "batch(2, drop_last=False)", "shuffle(2, seed=0)"],
+        "epoch": 0,
+        "position": [[0, [0], 0, 2, 0]],
+    }
+    held["checksum"] = f"{zlib.crc32(json.dumps(list(held.values())).encode()):08x}"
+    with pytest.raises(ValueError, match="size from 2 to 3.*save again"):
+        Pipeline(Tracked(9)).batch(3).shuffle(2).iterate(held)
+
+
+def lists_as_dicts(value):
+    if isinstance(value, list):
+        return {str(i): lists_as_dicts(entry) for i, entry in reversed(list(enumerate(value)))}
+    return value
+
+
+@pytest.mark.parametrize("saved", [SAVED["mix"][1], SAVED_2["mix"][1]], ids=["1", "2"])
+def test_a_state_may_come_back_as_text_or_with_its_lists_as_dicts(saved):
+    state = saved["state"]
+    text = json.dumps(state)
+    as_dicts = {key: lists_as_dicts(value) for key, value in state.items()}
+    for form in (text, text.encode(), np.array(text), as_dicts):
+        assert list(saved_recipes.RECIPES["mix"]().iterate(form)) == saved["rest"]
 
 
 def test_a_state_resumes_in_a_new_process_with_other_workers_and_devices():

@@ -1,6 +1,9 @@
 """`bucket`, `pack` and `mix`."""
 
+import collections
 import itertools
+import tracemalloc
+from functools import partial
 
 import chex
 import hypothesis
@@ -176,3 +179,81 @@ def test_mix_stops_with_the_first_input_or_with_all():
     assert list(Pipeline.mix([Pipeline([])])) == []
     endless = Pipeline.mix([Pipeline([]), Pipeline(itertools.count)], stop="all")
     assert list(endless.take(3)) == [0, 1, 2]
+
+
+DOCUMENTS = st.lists(st.integers(0, 30), max_size=20).map(
+    lambda lengths: [{"t": 100 * i + np.arange(1, n + 1), "id": i} for i, n in enumerate(lengths)]
+)
+
+
+def segments_of(row):
+    """The tokens of each segment, once its other fields are seen to fit them."""
+    for segment in range(1, row["t_segment_ids"].max() + 1):
+        where = row["t_segment_ids"] == segment
+        assert row["t_positions"][where].tolist() == list(range(where.sum()))
+        assert (row["id"][where] == row["t"][where] // 100).all()
+        yield row["t"][where].tolist()
+    padding = row["t_segment_ids"] == 0
+    assert (row["t"][padding] == -100).all() and not row["id"][padding].any()
+
+
+@hypothesis.given(DOCUMENTS, st.integers(1, 9))
+def test_chunk_keeps_every_token_in_order_and_pads_only_the_last_row(documents, length):
+    rows = list(Pipeline(documents).chunk(length, fill={"t": -100}))
+    tokens = [t for document in documents for t in document["t"]]
+    assert [t for row in rows for piece in segments_of(row) for t in piece] == tokens
+    assert len(rows) == -(-len(tokens) // length)
+    full = read(Pipeline(documents).chunk(length, drop_last=True))
+    assert full == read(rows[: len(tokens) // length])
+
+
+@hypothesis.given(DOCUMENTS, st.integers(1, 9), st.sampled_from(["split", "truncate"]))
+def test_pack_splits_or_truncates_what_is_too_long(documents, length, overflow):
+    rows = Pipeline(documents).pack(length, overflow=overflow, fill={"t": -100})
+    pieces = [
+        document["t"][start : start + length].tolist()
+        for document in documents
+        for start in range(0, len(document["t"]), length)
+        if overflow == "split" or not start
+    ]
+    assert sorted(piece for row in rows for piece in segments_of(row)) == sorted(pieces)
+
+
+@pytest.mark.parametrize("cut", [Pipeline.chunk, partial(Pipeline.pack, overflow="split")])
+def test_a_document_of_any_length_takes_bounded_memory_and_resumes_in_its_middle(cut):
+    endless = Pipeline([{"t": np.broadcast_to(np.int32(7), 10**12)}])
+    tracemalloc.start()
+    collections.deque(cut(endless, 64).take(2000), maxlen=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * 10**6
+    pipeline = cut(Pipeline([{"t": np.arange(n)} for n in (3, 1500, 1, 700)]), 2)
+    stream = iter(pipeline)
+    steps = [(stream.state(), read(stream, 1)) for _ in range(1102)]
+    for state, expected in steps[253:259] + steps[510:514] + steps[748:772] + steps[-3:]:
+        assert read(pipeline.iterate(via_json(state)), 1) == expected
+
+
+def test_a_run_that_met_a_long_example_can_resume_with_split():
+    examples = Pipeline([{"t": [1] * n} for n in [2] * 300 + [5]])
+    stream, rows = iter(examples.pack(2)), []
+    with pytest.raises(ValueError, match="overflow='split'"):
+        rows.extend(stream)
+    resumed = examples.pack(2, overflow="split").iterate(stream.state())
+    assert sum(row["t"].sum() for row in [*rows, *resumed]) == 605
+    with pytest.raises(ValueError, match="had overflow='split'"):
+        examples.pack(2, overflow="truncate").iterate(resumed.state())
+
+
+@pytest.mark.parametrize(
+    ("example", "fill", "message"),
+    [
+        ({"a": [1], "b": [1, 2]}, 0, "lined up"),
+        ({"a": [1]}, {"b": 1}, "fill names 'b'"),
+        ({"a": np.ones(1, np.uint8)}, -100, "cannot hold fill=-100"),
+        ({"a": [1]}, "x", "fill must be"),
+    ],
+)
+def test_chunk_refuses(example, fill, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        list(Pipeline([example]).chunk(4, fill=fill))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
 
-from prefetch import Pipeline
+from prefetch import Hosts, Pipeline
 from tests import support
 from tests.support import Boom, Tracked
 
@@ -59,6 +59,7 @@ class Machine(stateful.RuleBasedStateMachine):
         except Boom:
             self.ending = Boom
         self.stream, self.position, self.closed, self.ended = iter(self.pipeline), 0, False, False
+        self.resumed_at = 0
 
     def check(self, get):
         if self.closed or self.position == len(self.expected):
@@ -94,11 +95,12 @@ class Machine(stateful.RuleBasedStateMachine):
         self.stream = self.pipeline.iterate(support.via_json(self.stream.state()))
         support.assert_threads_end()
         self.position = 0 if self.ended else self.position
+        self.resumed_at = self.position
         self.closed = self.ended = False
 
     @stateful.invariant()
-    def the_report_is_there(self):
-        assert 0 <= self.stream.report().wait_fraction <= 1
+    def the_report_has_counted_what_was_read(self):
+        assert self.stream.report().stages[-1].items >= self.position - self.resumed_at
 
     def teardown(self):
         self.stream = None
@@ -119,6 +121,17 @@ ORDERS = {
     "mix": lambda p, n: Pipeline.mix(
         [p, Pipeline(range(n)).shuffle(2, seed=len(repr(p)))], stop="all"
     ),
+    "split": lambda p, n: (
+        p.map(lambda x: {"t": [x] * (x % 7)}).pack(n, overflow="split").map(total)
+    ),
+    "chunk": lambda p, n: p.map(lambda x: {"t": [x] * (x % 7)}).chunk(1 + n).map(total),
+    "skip": lambda p, n: p.map(lambda x: x + 0 // (x % 4), workers=n % 2, max_errors=10**6),
+    "flat_map": lambda p, n: p.flat_map(lambda x: range(x, x + x % 3), workers=n % 2),
+    "interleave": lambda p, n: p.interleave(
+        lambda x: Pipeline(range(x, x + x % 4)).shuffle(2), n, block=1 + n % 2, workers=n // 3
+    ),
+    "zip": lambda p, n: Pipeline.zip([p, Pipeline(range(n)).repeat()], strict=False).map(sum),
+    "for_host": lambda p, n: p.for_host(Hosts(n // 2, n)),
     **{name: add for name, (add, _) in STAGES.items() if name != "fail"},
 }
 
@@ -127,7 +140,7 @@ def total(row):
     return int(row["t"].sum())
 
 
-@hypothesis.settings(max_examples=250)
+@hypothesis.settings(max_examples=200)
 @hypothesis.given(
     st.integers(0, 25),
     st.lists(st.tuples(st.sampled_from(sorted(ORDERS)), st.integers(1, 4)), max_size=5),

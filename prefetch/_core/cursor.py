@@ -72,12 +72,16 @@ def pop_mark(cursor: Cursor, history: History) -> tuple[Cursor, Mark | None]:
 
 def marks_in(value: object, *, frontiers: bool) -> Iterator[Mark]:
     """The marks in a cursor, with or without those in its frontiers."""
-    if isinstance(value, Mark):
-        yield value
-    elif isinstance(value, tuple):
-        if frontiers or not isinstance(value, Frontier | SavedFrontier):
-            for entry in value:
-                yield from marks_in(entry, frontiers=frontiers)
+    pending = [value]
+    seen = set()  # An anchor and a frontier share most of what lies behind them.
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mark):
+            yield value
+        elif isinstance(value, tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if frontiers or not isinstance(value, Frontier | SavedFrontier):
+                pending.extend(value)
 
 
 def furthest_marks(value: object) -> dict[str, Mark]:

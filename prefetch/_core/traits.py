@@ -21,15 +21,17 @@ class Setting:
     """Something that a state remembers about a stage, and that may differ on resume.
 
     Attributes:
-        value: Gives it as numbers, None and tuples.
+        value: Gives it as numbers, None and tuples, as a stream is made.
         change_from: Given the saved value, says for the log what has changed, or "" if nothing
             has. Raises `ValueError` if that change cannot be made.
         replayable: Whether the stage goes by its history when it is read again.
+        is_epoch: Whether it names an epoch. Then a saved one is kept, and None means the run's.
     """
 
     value: Callable[[], Any]
     change_from: Callable[[Any], str]
     replayable: bool = True
+    is_epoch: bool = False
 
 
 def size_setting(what: str, size: int | None) -> Setting:

@@ -1,7 +1,6 @@
 """What all the stages of one stream share."""
 
 import warnings
-from typing import Any
 
 from prefetch._core.history import History
 from prefetch._runtime.threads import ThreadGroup
@@ -16,7 +15,6 @@ class Run:
         from_format_1: Whether it goes on from a state of format 1. Then it keeps that release's
             ways where today's would give other items.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
-        saved_settings: The settings in the state that it goes on from.
         histories: Those of its stages, and any others that were in that state.
         obstacle: A reason, found while running, why no position in it can be restored.
     """
@@ -26,7 +24,6 @@ class Run:
         self.epoch_named = False
         self.from_format_1 = False
         self.shifts: dict[str, int] = {}
-        self.saved_settings: dict[str, Any] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""
         self._warnings: dict[str, object] = {}

@@ -40,7 +40,8 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
         epoch = epoch_of(cursor)
         _, entry = pop(cursor, None)
         # A resumed run must have the pass that the saved run had, whichever epoch that was.
-        wanted, done = scope.run.saved_settings.get(scope.label), 0
+        wanted = scope.history().setting
+        done = 0
         if entry is not None:
             wanted, done = saved_counts(entry)
         whole = store.whole
@@ -67,7 +68,8 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
                     yield item, (epoch, entry)
         store.whole = _Pass(window.epoch, items)
 
-    order = resumable("cache", replays=True, setting=Setting(store.epoch, lambda _: ""))
+    setting = Setting(store.epoch, lambda _: "", is_epoch=True)
+    order = resumable("cache", replays=True, setting=setting)
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
     execution = Execution(runs_user_code=False)
     return upstream.then("cache", run, order=order, execution=execution, output=output)

@@ -66,6 +66,8 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
                 return
             read = sum(meter.items for meter in sources)
             empty_passes = empty_passes + 1 if is_start(cursor) else 0
+            if empty_passes and scope.run.from_format_1 and (count == ENDLESS or done == 0):
+                return
             if empty_passes and gives_up(scope, empty_passes, filtered=read > read_before):
                 return
             read_before = read

@@ -47,7 +47,8 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
         else:
             yield from _read_iterable(scope, made, opening)
     except Exception as error:
-        add_note(error, f"Raised by the input opened from {_SHORT.repr(opening.item)}.")
+        origin_text = _SHORT.repr(opening.item)
+        add_note(error, f"Raised in {scope.meter.name}, by the input opened from {origin_text}.")
         raise
 
 

@@ -10,6 +10,7 @@ from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop, pop_mark
 from prefetch._core.fingerprint import fingerprint
 from prefetch._core.history import Mark
 from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Order, Output
+from prefetch._errors import NamingErrors
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
@@ -42,7 +43,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
     relay = EpochRelay(always=options.own_state)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        with origin.one_pass(scope):
+        with origin.one_pass(scope), NamingErrors(options.name):
             box = origin.make(epoch_of(cursor))
             marks: tuple[Mark, ...] = ()
             if not options.takes_epoch:

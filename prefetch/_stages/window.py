@@ -36,6 +36,7 @@ class ReplayWindow(Generic[T]):
         self._scope = scope
         self._latest: Cursor = anchor
         self._ended = False
+        self._ended_at_save: bool = ended
         self._exhausted = False
         self._saved_frontier = frontier
         self._earlier_ends = self._log.recalled | ({read_at_save} if ended else set())
@@ -66,6 +67,7 @@ class ReplayWindow(Generic[T]):
             self.read += 1
             if self.read == self.read_at_save:
                 self._check_replay()
+                self._ended = self._ended_at_save
             yield held
             if self.read in self._earlier_ends:
                 break

@@ -20,8 +20,18 @@ class Recipe:
         orders = [(node.label, stage.order) for stage, node in layout.nodes]
         self._run = run
         self._descriptions = [text for _, order in orders if (text := order.describe())]
-        self._settings = {label: order.setting.value for label, order in orders if order.setting}
+        self._with_settings = [run.history(label) for label, order in orders if order.setting]
+        self._naming_epochs = [
+            run.history(label)
+            for label, order in orders
+            if order.setting and order.setting.is_epoch
+        ]
         self._obstacle = next((order.unresumable for _, order in orders if order.unresumable), "")
+
+    def begin(self, epoch: int) -> None:
+        for history in self._naming_epochs:
+            if history.setting is None:
+                history.setting = epoch
 
     def save(self, position: Position) -> dict[str, Any]:
         _refuse(self._obstacle or self._run.obstacle)
@@ -30,7 +40,7 @@ class Recipe:
         keeps_old_rules = self._run.from_format_1 and not ended
         fields = {
             "recipe": self._descriptions,
-            "settings": [(label, value()) for label, value in self._settings.items()],
+            "settings": [(history.name, history.setting) for history in self._with_settings],
             "epoch": epoch_of(cursor),
             "position": cursors.encode(cursor[1:]),
             "history": cursors.encode_histories(cursor),
@@ -56,20 +66,22 @@ class Recipe:
         cursors.recall_histories(fields["history"], cursor, self._run)
         self._run.from_format_1 = fields["rules"] == 1
         self._run.shifts = dict(fields["shifts"])
-        self._run.saved_settings = dict(fields["settings"])
-        for change in self._change_settings(layout, begun=not is_start(cursor)):
+        settings = dict(fields["settings"])
+        for change in self._change_settings(layout, settings, begun=not is_start(cursor)):
             logging.warning("prefetch: on resume, %s.", change)
         return cursor
 
-    def _change_settings(self, layout: Layout, begun: bool) -> list[str]:
+    def _change_settings(self, layout: Layout, settings: dict[str, Any], begun: bool) -> list[str]:
         """Lets each saved setting hold for as far as the saved run had got."""
         changes = []
         for stage, node in layout.nodes:
             setting = stage.order.setting
-            if setting is None or node.label not in self._run.saved_settings:
+            if setting is None or node.label not in settings:
                 continue
-            saved = self._run.saved_settings[node.label]
+            saved = settings[node.label]
             history = self._run.history(node.label)
+            if setting.is_epoch:
+                history.setting = saved
             if history.reached is not None:
                 history.earlier.append(Span(history.reached.step, saved))
             change = setting.change_from(saved)

@@ -1,0 +1,203 @@
+"""Epochs where they meet other people's sources and samplers, other chains, and empty passes."""
+
+import random
+
+import numpy as np
+import pytest
+
+from prefetch import DataLoader, Hosts, Pipeline
+from tests.support import Tracked, read, via_json
+from tests.test_replay import run_for
+
+
+def order(epoch):
+    return random.Random(epoch).sample(range(6), 6)
+
+
+def orders(*epochs):
+    return [x for epoch in epochs for x in order(epoch)]
+
+
+class Shuffled:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(order(self.epoch))
+
+
+class Secretive:
+    """It does not show its epoch."""
+
+    seed = 0
+
+    def set_epoch(self, epoch):
+        self.seed = epoch
+
+    def __iter__(self):
+        return iter(order(self.seed))
+
+
+class Indexed(Shuffled):
+    __iter__ = None
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, i):
+        return order(self.epoch)[i]
+
+
+USERS = {
+    "source": (Shuffled, lambda thing: Pipeline(thing).prefetch()),
+    "secretive": (Secretive, Pipeline),
+    "factory": (Shuffled, lambda thing: Pipeline(lambda: thing)),
+    "sampler": (Shuffled, lambda thing: DataLoader(range(6), None, sampler=thing)),
+    "iterable": (Shuffled, lambda thing: DataLoader(thing, None, num_workers=1)),
+    "indexed": (Indexed, lambda thing: DataLoader(thing, None, num_workers=2)),
+}
+users = pytest.mark.parametrize(("kind", "use"), USERS.values(), ids=USERS)
+
+
+@users
+def test_repeat_and_a_named_epoch_reach_set_epoch(kind, use):
+    pipeline = use(kind())
+    assert list(pipeline.repeat(3)) == orders(0, 1, 2)
+    assert list(pipeline) == orders(3)
+    assert list(pipeline.iterate(epoch=7)) == orders(7)
+    if isinstance(pipeline, DataLoader):
+        pipeline.set_epoch(5)
+        assert list(pipeline.repeat(2)) == orders(5, 6)
+
+
+@users
+@pytest.mark.parametrize("hold", [lambda p: p, lambda p: p.shuffle(5)])
+@pytest.mark.parametrize("own_epoch", [None, 9])
+def test_a_resume_reaches_set_epoch(kind, use, hold, own_epoch):
+    def build(own_epoch):
+        thing = kind()
+        if own_epoch and kind is not Secretive:
+            thing.set_epoch(own_epoch)
+        return hold(use(thing).repeat(3))
+
+    expected = list(build(own_epoch))
+    for position in (1, 6, 8, 15):
+        head, state = run_for(build(own_epoch), position)
+        assert head + list(build(None).iterate(state)) == expected
+
+
+@users
+def test_a_program_that_calls_set_epoch_itself_keeps_its_orders(kind, use):
+    thing = kind()
+    pipeline = use(thing)
+    assert run_for(pipeline, 1)[0] == order(0)[:1]  # As to initialise a model.
+    for epoch in (0, 0, 1, 5, 5, 2):
+        thing.set_epoch(epoch)
+        assert list(pipeline) == order(epoch)
+
+
+def test_a_source_of_format_1_goes_on_as_it_would_have():
+    state = {"version": 1, "recipe": ["source", "repeat"], "epoch": 1, "position": [2, 1]}
+    stream = Pipeline(Shuffled()).repeat(3).iterate({**state, "checksum": "698eaac5"})
+    assert read(stream, 5) == orders(0, 0)[2:7]
+    assert list(Pipeline(Shuffled()).repeat(3).iterate(via_json(stream.state()))) == order(0)[1:]
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_one_chain_never_makes_another_deliver_an_epoch_twice(rebuilt):
+    root = Pipeline.per_epoch(lambda epoch: [epoch])
+    train, valid, seen = root.map(abs), root.map(int), []
+    for _ in range(4):
+        seen += (root.map(abs) if rebuilt else train).prefetch()
+        assert list(valid.iterate(epoch=0)) == [0]
+    assert seen == [0, 1, 2, 3]
+    assert list(train.iterate(epoch=1)) + list(train) == [1, 2]
+
+
+def loaders(**options):
+    return [DataLoader(range(9 * i, 9 * i + 8), None, True, seed=i, **options) for i in range(2)]
+
+
+def test_set_epoch_on_the_loaders_of_a_mix_is_followed():
+    a, b = loaders()
+    mixed = Pipeline.mix([a, b], stop="all")
+    a.set_epoch(5), b.set_epoch(5)
+    assert list(mixed) == list(Pipeline.mix(loaders(), stop="all").iterate(epoch=5))
+    a.set_epoch(2)
+    stream = iter(mixed.shuffle(1))
+    start, got = stream.state(), read(stream, 3)
+    rest = Pipeline.mix(loaders(), stop="all").shuffle(1).iterate(stream.state())
+    got += rest
+    assert got == list(Pipeline.mix(loaders(), stop="all").shuffle(1).iterate(start))
+    assert [x for x in got if x < 9] == list(loaders()[0].iterate(epoch=2))
+    assert [x for x in got if x >= 9] == list(loaders()[1].iterate(epoch=6))
+
+
+def test_set_epoch_on_its_loaders_names_the_epoch_of_a_mix_on_several_hosts():
+    loader = DataLoader(range(8), 2, True, hosts=Hosts(0, 2))
+    zipped = Pipeline.zip([loader])
+    for epoch in (0, 4):
+        loader.set_epoch(epoch)
+        assert [batch for (batch,) in read(zipped)] == read(loader.iterate(epoch=epoch))
+
+
+def test_a_stream_knows_the_epoch_of_its_last_item():
+    stream = Pipeline([1, 2]).repeat().prefetch(50).iterate(epoch=3)
+    assert [stream.epoch] + [next(stream) and stream.epoch for _ in range(5)] == [3, 3, 3, 4, 4, 5]
+
+
+def test_repeat_goes_on_after_a_pass_that_a_filter_has_emptied():
+    late = Pipeline.per_epoch(lambda epoch: [epoch]).filter(lambda epoch: epoch % 100 == 99)
+    assert list(late.repeat(300).iterate(epoch=0)) == [99, 199, 299]
+    assert list(late.repeat().take(2).iterate(epoch=0)) == [99, 199]
+    assert list(Pipeline.per_epoch(range).repeat(3)) == [0, 0, 1]
+
+
+def test_repeat_gives_up_on_data_that_never_comes():
+    with pytest.warns(RuntimeWarning, match="none has got through in 1000 passes"):
+        assert list(Pipeline([1]).batch(2, drop_last=True).map(abs, max_errors=1).repeat()) == []
+    assert list(Pipeline(list).repeat(10**12)) == list(Pipeline(iter([])).repeat(5)) == []
+
+
+@pytest.mark.parametrize("stop", ["first", "all"])
+@pytest.mark.parametrize("count", [None, 5])
+def test_an_input_that_is_empty_under_repeat_does_not_end_a_mix_in_silence(stop, count):
+    inputs = [Pipeline([1]).repeat(), Pipeline(Tracked(0)).repeat(count).map(abs)]
+    with pytest.warns(RuntimeWarning, match="Input 1 of the mix is empty") as caught:
+        list(Pipeline.mix(inputs, stop=stop).take(50))
+    assert len(caught) == 1
+
+
+def draw(index, rng):
+    return index, rng.random()
+
+
+@pytest.mark.parametrize("index", [3, "name"])
+def test_an_index_that_comes_again_gets_draws_of_its_own(index):
+    def build(times, size=7):
+        dataset = {"name": 3} if index == "name" else range(5)
+        loader = DataLoader(dataset, size, sampler=[index] * times, transform=draw, collate_fn=list)
+        return loader.flat_map(list)
+
+    values = list(build(50))
+    assert len(set(values)) == 50 and values == list(build(50, size=3))
+    assert values[:1] == list(build(1))
+    assert list(build(50).iterate(run_for(build(50), 20)[1])) == values[20:]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: DataLoader(range(9), None, True, seed=seed),
+        lambda seed: DataLoader(range(9), None, transform=draw, seed=seed),
+        lambda seed: DataLoader(range(9), None, weights=np.ones(9), seed=seed),
+        lambda seed: Pipeline(range(9)).shuffle(9, seed=seed),
+    ],
+)
+def test_inputs_of_a_mix_that_share_a_seed_warn(make):
+    with pytest.warns(RuntimeWarning, match="Inputs 0 and 2 of the mix.*seed=") as caught:
+        Pipeline.mix([make(0), make(1), make(0)])
+    assert len(caught) == 1 and caught[0].filename == __file__
+    Pipeline.mix([make(0), make(1)])

@@ -1,0 +1,220 @@
+"""The loader with datasets that misbehave, with several hosts, and when it is copied."""
+
+import copy
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+from prefetch import ArrayDataset, DataLoader, Hosts, Pipeline, py_prefetch
+from tests import support
+from tests.support import Boom, read
+from tests.test_loader import Records
+
+workers = pytest.mark.parametrize("workers", [0, 3])
+
+
+def in_place(example, _):
+    example["x"] += 1
+    example["seen"] = True
+    return example
+
+
+@workers
+@pytest.mark.parametrize("kind", ["arrays", "list"])
+def test_a_transform_that_works_in_place_leaves_the_dataset_alone(kind, workers):
+    x = np.zeros((4, 2))
+    dataset = ArrayDataset({"x": x}) if kind == "arrays" else [{"x": row} for row in x]
+    loader = DataLoader(dataset, 4, num_workers=workers, transform=in_place)
+    assert [batch["x"].max() for batch in loader.repeat(3)] == [1, 1, 1]
+    assert not x.any() and list(dataset[0]) == ["x"]
+
+
+class Refilling:
+    def __init__(self, how, meet=lambda: None):
+        self.how, self.meet = how, meet
+        self.buffers, self.record = np.zeros((3, 4)), {}
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, i):
+        if self.how == "dict":
+            self.record["x"] = np.full(4, i)
+            return self.record
+        buffer = self.buffers[i % 3 if self.how == "ring" else 0]
+        buffer[:] = i
+        self.meet()
+        return {"x": buffer[:]}
+
+
+class RefillingInBulk(Refilling):
+    def __getitems__(self, indices):
+        return [self[i] for i in indices]
+
+
+@workers
+@pytest.mark.parametrize("kind", [Refilling, RefillingInBulk])
+@pytest.mark.parametrize("how", ["array", "ring", "dict"])
+def test_a_dataset_that_refills_one_buffer_gives_each_its_own_row(kind, how, workers):
+    batches = read(DataLoader(kind(how), 12, num_workers=workers))
+    assert [row for batch in batches for row in batch["x"]] == [[i] * 4 for i in range(60)]
+
+
+def test_a_buffer_that_all_workers_refill_at_the_same_moment_is_noticed():
+    barrier, arrivals = threading.Barrier(4, timeout=support.LIMIT), iter(range(4))
+    dataset = Refilling("array", lambda: next(arrivals, None) is not None and barrier.wait())
+    assert next(iter(DataLoader(dataset, 4, num_workers=4).take(1)))["x"][:, 0].tolist() == [
+        0,
+        1,
+        2,
+        3,
+    ]
+
+
+def test_a_constant_that_every_record_shares_costs_no_extra_read():
+    class Sharing(Records):
+        constant = np.ones(3)
+
+        def __getitem__(self, i):
+            return {**super().__getitem__(i), "constant": self.constant}
+
+    dataset = Sharing(40)
+    list(DataLoader(dataset, 8))
+    assert dataset.reads == list(range(40))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda dataset: DataLoader(dataset, num_workers=1),
+        lambda dataset: DataLoader(dataset).prefetch(),
+        lambda dataset: Pipeline(range(3)).map(dataset.__getitem__, workers=1),
+    ],
+    ids=["worker", "buffer", "map"],
+)
+def test_a_new_pass_waits_for_a_dropped_one_to_leave_the_dataset(build, gate):
+    class Seeking:
+        stuck = False
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, i):
+            self.offset = i
+            if i == 1 and not self.stuck:
+                self.stuck = True
+                gate.block()
+                self.offset += 100  # The read moves the file's position.
+            return self.offset
+
+    pipeline = build(Seeking())
+    stream = iter(pipeline)
+    next(stream)
+    gate.wait_until_reached()
+    del stream
+    second = iter(pipeline).start()
+    support.wait_until(lambda: any(map(support.is_waiting_for_its_turn, support.our_threads())))
+    gate.open()
+    assert np.ravel(list(second)).tolist() == [0, 1, 2]
+
+
+class Lazy:
+    """It is decoded when it is turned into an array."""
+
+    def __init__(self, i):
+        self.i = i
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array([10 // (self.i - 2) * 0 + self.i])
+
+
+@workers
+@pytest.mark.parametrize("collate_fn", [None, lambda lazy: np.stack([*map(np.asarray, lazy)])])
+def test_max_errors_covers_a_record_that_fails_in_collation(collate_fn, workers, caplog):
+    options = {"num_workers": workers, "collate_fn": collate_fn, "max_errors": 1}
+    dataset = [Lazy(i) for i in range(5)]
+    assert read(DataLoader(dataset, 4, **options)) == [[[0], [1], [3]], [[4]]]
+    assert "index 2" in caplog.text
+    _, mask = next(iter(DataLoader(dataset, 4, pad_last=True, **options)))
+    assert mask.tolist() == [1, 1, 0, 1]
+
+
+def test_max_errors_does_not_cover_a_collator_that_is_itself_at_fault():
+    with pytest.raises(ZeroDivisionError):
+        list(DataLoader(range(8), 4, collate_fn=lambda _: 1 / 0, max_errors=99))
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        list(DataLoader([[1], [1, 2]], 2, max_errors=99))
+
+
+@workers
+def test_max_errors_covers_an_iterable_that_can_go_on(workers):
+    def build(numbers, most=2):
+        return DataLoader(
+            lambda: map((12).__floordiv__, numbers), 2, num_workers=workers, max_errors=most
+        )
+
+    stream = iter(build([1, 0, 2, 3, 0, 4]))
+    assert read(stream, 2) == [[12], [6, 4]]
+    assert read(build([1, 0, 2, 3, 0, 4]).iterate(stream.state())) == read(stream) == [[3]]
+    with pytest.raises(ZeroDivisionError, match="max_errors=1"):
+        list(build([0, 0, 1], most=1))
+    with pytest.warns(RuntimeWarning, match="straight after an error"):
+        list(build([1, 0]))
+    with pytest.raises(Boom, match="a generator ends when it raises"):
+        list(DataLoader(support.Tracked(9, 3), 2, num_workers=workers, max_errors=9))
+
+
+def on_two_hosts(dataset, **options):
+    return [DataLoader(dataset, 4, hosts=Hosts(i, 2), **options) for i in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([1, 2, 0.5, 1.5], r"float32\[2\] on this one and int32\[2\] on host 0"),
+        ([[1], [1], [1, 2], [1, 2]], r"\[2, 2\] on this one"),
+        ([{"a": 1, "b": b} for b in (1, 1, None, None)], r"batch\['b'\] is no array"),
+    ],
+)
+def test_hosts_that_disagree_on_a_layout_are_told(records, message):
+    first, second = on_two_hosts(records)
+    list(first)
+    with pytest.raises(ValueError, match=f"Hosts disagree.*{message}"):
+        list(second)
+    with pytest.warns(RuntimeWarning, match=message):  # That map may be the cure.
+        list(second.map(lambda batch: batch))
+
+
+@pytest.mark.parametrize("records", [[0.5, 1.5, 1, 2], [1, 0.5, 2, 1.5]])
+def test_hosts_that_can_agree_on_a_layout_do(records):
+    batches = [next(iter(loader)) for loader in on_two_hosts(records)]
+    assert [batch.dtype.kind for batch in batches] == ["f", "f"]
+    assert np.concatenate(batches).tolist() == records
+
+
+def test_a_collator_of_the_users_that_gives_hosts_two_shapes_warns():
+    _, second = on_two_hosts([1, 1, 1, 3], collate_fn=lambda sizes: np.ones((2, max(sizes))))
+    with pytest.warns(RuntimeWarning, match="Hosts disagree"):
+        list(second)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_loader_goes_on_from_the_same_epoch_by_itself(clone):
+    loader = DataLoader(ArrayDataset({"x": np.arange(9)}), 4, True, num_workers=1, pad_last=True)
+    list(loader)
+    copied = clone(loader)
+    assert [read(copied), read(copied)] == [read(loader), read(loader)]
+    assert copied.dataset is not loader.dataset
+
+
+def test_a_chain_can_be_copied_but_a_stream_cannot():
+    chain = Pipeline(range(9)).shuffle(9).prefetch()
+    assert list(copy.deepcopy(chain)) == list(chain)
+    stream = py_prefetch(range(3))
+    next(stream)
+    for clone in (copy.copy, copy.deepcopy, pickle.dumps):
+        with pytest.raises(TypeError, match=r"pipeline.iterate\(state\)"):
+            clone(stream)
+    assert list(stream) == [1, 2]
