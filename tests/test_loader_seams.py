@@ -209,6 +209,10 @@ def test_a_copy_of_a_loader_goes_on_from_the_same_epoch_by_itself(clone):
     assert copied.dataset is not loader.dataset
 
 
+def test_a_loader_takes_its_item_type_in_an_annotation():
+    assert read(DataLoader[int]([1, 2], None)) == [1, 2]
+
+
 def test_a_chain_can_be_copied_but_a_stream_cannot():
     chain = Pipeline(range(9)).shuffle(9).prefetch()
     assert list(copy.deepcopy(chain)) == list(chain)

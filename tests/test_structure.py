@@ -117,5 +117,5 @@ def test_no_module_reads_anothers_private_fields():
 
 def test_nothing_depends_on_the_name_or_the_text_of_a_function():
     for path in (*MODULES, support.ROOT / "tests" / "support.py"):
-        for word in ("co_name", "co_qualname", "linecache", "getsource"):
+        for word in ("co_name", "co_qualname", "getline", "getsource"):
             assert word not in path.read_text(), path

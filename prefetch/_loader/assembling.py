@@ -39,7 +39,9 @@ class Assembler:
     def assemble(self, rows: Rows, results: list[Any], memory: Memory) -> Loaded:
         results = self._fetcher.mend(rows, results)
         kinds = set(map(type, results))
-        if type(None) in kinds and rows.examples is None and self._fetcher.transform is None:
+        # A collator or a transform of the user's may know what to do with a None.
+        is_as_read = rows.examples is None and self._fetcher.transform is None
+        if type(None) in kinds and is_as_read and self._batcher.fresh:
             for index, result in zip(rows.indices, results):
                 if result is None:
                     check_record(self._fetcher.dataset, result, index)

@@ -9,6 +9,7 @@ import numpy as np
 from prefetch._core.cursor import Cursor, Pairs, digest, epoch_of, pop
 from prefetch._core.history import Mark, PassLog
 from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
+from prefetch._errors import note_stage
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.workers.calls import Call, CallWithGenerator, Listing, SeededCall
@@ -28,10 +29,24 @@ _AHEAD_PER_WORKER = 8
 
 def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None) -> Stage[T]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        return (pair for pair in scope.open(cursor) if predicate(pair[0]))
+        return kept(scope.open(cursor))
 
-    name = name or f"filter({name_of(predicate)})"
-    return upstream.then(name, run, order=PASSES_CURSORS_ON, output=upstream.output.regrouped())
+    def kept(pairs: Pairs[T]) -> Pairs[T]:
+        for pair in pairs:
+            try:
+                is_kept = bool(predicate(pair[0]))
+            except Exception as error:
+                note_stage(error, name)
+                raise
+            if is_kept:
+                yield pair
+
+    return upstream.then(
+        name or f"filter({name_of(predicate)})",
+        run,
+        order=PASSES_CURSORS_ON,
+        output=upstream.output.regrouped(),
+    )
 
 
 def map_items(
@@ -41,6 +56,8 @@ def map_items(
     max_errors: int,
     name: str | None,
 ) -> Stage[U]:
+    given_name = name
+
     def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
         cursor, log = scope.log(cursor)
         keep_only_if_skipping(log, max_errors)
@@ -51,7 +68,7 @@ def map_items(
         if staff.processes:
             call = SeededCall(fn)
             pairs = _keyed(scope, pairs, upstream.output)
-        return _results(scope, staff, call, pairs, log, max_errors)
+        return _results(scope, staff, call, pairs, log, max_errors, given_name)
 
     length = unknown_length if max_errors else upstream.output.length
     output = upstream.output.remade()
@@ -69,6 +86,7 @@ def random_map(
     staff: Staff,
     name: str | None,
 ) -> Stage[U]:
+    given_name = name
     number = upstream.random_stages()
     share = upstream.output.share
     # After `for_host`, the item at one position is another on each host.
@@ -82,7 +100,7 @@ def random_map(
             ((item, (*key, epoch_of(after), position)), (*after, position + 1))
             for position, (item, after) in enumerate(scope.open(cursor), done)
         )
-        return _results(scope, staff, CallWithGenerator(fn), keyed, log, None)
+        return _results(scope, staff, CallWithGenerator(fn), keyed, log, None, given_name)
 
     name = name or f"random_map({name_of(fn)})"
     order = resumable(f"random_map(seed={seed})", numbered=True, draws=name)
@@ -116,13 +134,20 @@ def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
 
 
 def _results(
-    scope: Scope, staff: Staff, call: Call, pairs: Pairs[Any], log: PassLog, max_errors: int | None
+    scope: Scope,
+    staff: Staff,
+    call: Call,
+    pairs: Pairs[Any],
+    log: PassLog,
+    max_errors: int | None,
+    given_name: str | None,
 ) -> Pairs[Any]:
     """`max_errors` is None for a stage that never skips, and whose cursors have no mark."""
     allowance = Allowance(scope, log, max_errors or 0)
     marked = log.kept and max_errors is not None
 
     def skip(error: BaseException, after: Cursor) -> None:
+        note_stage(error, given_name)
         mark: Mark = after[-1]
         allowance.spend(error, mark.steps - 1 if marked else 0)
 

@@ -1,6 +1,5 @@
 """Resumes a source through a state of its own, rather than by reading it again."""
 
-import copy
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -35,22 +34,30 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
     _, done = pop(cursor, 0)
     items, access = _open(source, snapshot)
     taken_at = snapshot.items if snapshot else 0
-    origin.skip(scope, items, taken_at, done)
-    taken_when = clock()
-    for count, item in zip(itertools.count(done + 1), items):
-        between = count - taken_at
-        slow = between >= _FEWEST_ITEMS_BETWEEN and clock() - taken_when > _MOST_SECONDS_BETWEEN
-        # Before the first item, some sources still give the state of their last pass.
-        if count == 1 or slow or between >= _MOST_ITEMS_BETWEEN:
-            snapshot = _snapshot(scope, access, count)
-            taken_at = count
-            taken_when = clock()
-        yield item, (epoch, count, snapshot, *marks)
+    # A Hugging Face dataset would start every later run of this epoch from the state that it loads.
+    must_unload = snapshot is not None and type(source).__module__.startswith("datasets.")
+    try:
+        origin.skip(scope, items, taken_at, done)
+        taken_when = clock()
+        for count, item in zip(itertools.count(done + 1), items):
+            # Before the first item, some sources still give the state of their last pass.
+            if count == 1 or _is_due(count - taken_at, taken_when):
+                snapshot = _snapshot(scope, access, count)
+                taken_at = count
+                taken_when = clock()
+            yield item, (epoch, count, snapshot, *marks)
+    finally:
+        if must_unload:
+            access.restore({})
+
+
+def _is_due(items: int, since: float) -> bool:
+    if items >= _MOST_ITEMS_BETWEEN:
+        return True
+    return items >= _FEWEST_ITEMS_BETWEEN and clock() - since > _MOST_SECONDS_BETWEEN
 
 
 def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Access]:
-    if snapshot and type(source).__module__.startswith("datasets."):
-        source = copy.copy(source)  # It would start every later pass from the state that it loads.
     access = _access_to(source)
     items = None
     if access is None:

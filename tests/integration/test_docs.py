@@ -6,7 +6,7 @@ from tests.test_docs import NEED_OTHER_LIBRARIES, run_page
 
 USER_CODE = """
 from collections.abc import Iterator
-from typing import assert_type
+from typing import Any, assert_type
 
 import prefetch
 
@@ -19,6 +19,15 @@ halves = prefetch.Pipeline(numbers).map(lambda x: x / 2).filter(lambda x: x.is_i
 assert_type(halves.shuffle(2).repeat().take(1).prefetch(), prefetch.Pipeline[float])
 with halves.iterate() as stream:
     assert_type(stream, prefetch.Stream[float])
+
+def collate(examples: list[int]) -> tuple[int, ...]:
+    return tuple(examples)
+
+assert_type(next(iter(prefetch.DataLoader([1], collate_fn=collate))), tuple[int, ...])
+assert_type(next(iter(prefetch.DataLoader([1]))), Any)
+annotated: prefetch.DataLoader[dict[str, int]] = prefetch.DataLoader([1])
+assert_type(halves.flat_map(lambda x: [str(x)]).cache(), prefetch.Pipeline[str])
+assert_type(prefetch.Pipeline.per_epoch(range).interleave(range), prefetch.Pipeline[int])
 halves.map(str.upper)  # type: ignore[arg-type]
 """
 
