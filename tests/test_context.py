@@ -15,7 +15,11 @@ from tests import support
 from tests.support import DEVICES, read
 
 SETTINGS = {
-    "device": (lambda: jax.default_device(jax.devices()[3]), lambda: jnp.ones(1).device.id),
+    "device": pytest.param(
+        lambda: jax.default_device(jax.devices()[3]),
+        lambda: jnp.ones(1).device.id,
+        marks=pytest.mark.eight_devices,
+    ),
     "x64": (lambda: jax.enable_x64(True), lambda: str(jnp.ones(1).dtype)),
     "mesh": (lambda: jax.set_mesh(support.mesh()), lambda: jax.sharding.get_mesh().size),
     "prng": (lambda: jax.default_prng_impl("rbg"), lambda: str(jax.random.key(0).dtype)),

@@ -219,7 +219,7 @@ BAD_CALLS = {
     "batch_size": lambda: P.pad_and_mask(0),
     "fill": lambda: P.pad_and_mask(2, fill="wrap"),
     "devices": lambda: P.shard(0),
-    "a count up to 8": lambda: P.prefetch_to_device(devices=9),
+    f"a count up to {DEVICES}": lambda: P.prefetch_to_device(devices=DEVICES + 1),
     "different devices": lambda: P.prefetch_to_device(devices=jax.devices()[:1] * 2),
     "not both": lambda: P.prefetch_to_device(devices=2, sharding=jax.P()),
     "Pass a Device": lambda: P.prefetch_to_device(sharding="data"),

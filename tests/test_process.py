@@ -13,11 +13,11 @@ import itertools, sys, threading, time
 import jax, numpy as np, prefetch
 
 def stalled():
-    yield np.zeros(8)
+    yield np.zeros(jax.device_count())
     threading.Event().wait()
 
 def large():
-    return itertools.repeat(np.ones((8, 1 << 20), np.float32))
+    return itertools.repeat(prefetch.shard(np.ones(8 << 20, np.float32)))
 """
 
 ALIVE = {

@@ -226,7 +226,7 @@ def test_threads_are_named_for_their_stages():
 
 
 def test_stages_appear_in_a_profiler_trace(tmp_path):
-    pipeline = Pipeline(range(16)).map(decode, workers=1).batch(8).prefetch_to_device()
+    pipeline = Pipeline(range(16)).map(decode, workers=1).batch(8).shard().prefetch_to_device()
     with jax.profiler.trace(tmp_path, create_perfetto_trace=True):
         read(pipeline)
     trace = gzip.decompress(next(tmp_path.rglob("perfetto_trace.json.gz")).read_bytes()).decode()

@@ -5,6 +5,7 @@ import json
 import random
 import zlib
 
+import jax
 import numpy as np
 import pytest
 
@@ -128,7 +129,7 @@ def test_a_plain_calls_state_resumes_in_a_pipeline():
     assert list(Pipeline(Tracked(3)).iterate(state_after(py_prefetch(Tracked(3)), 1))) == [1, 2]
     loader = DataLoader(range(24), 8, True)
     list(loader)
-    stream = prefetch_to_device(loader)
+    stream = prefetch_to_device(loader, sharding=jax.devices()[0])
     next(stream)
     assert read(DataLoader(range(24), 8, True).iterate(stream.state())) == read(stream)
 

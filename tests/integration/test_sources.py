@@ -22,7 +22,7 @@ COLUMNS = {"x": [[i, -i] for i in range(N)], "name": [f"n{i}" for i in range(N)]
 def assert_all_arrive(batches):
     rows, names = [], []
     for batch in batches.pad_and_mask(8).shard().prefetch_to_device():
-        assert isinstance(batch["x"], jax.Array) and batch["x"].shape == (DEVICES, 1, 2)
+        assert isinstance(batch["x"], jax.Array) and batch["x"].shape == (DEVICES, 8 // DEVICES, 2)
         rows += prefetch.unpad(batch["x"], batch["mask"]).tolist()
         names += np.asarray(batch["name"]).astype(str).tolist()
     assert {"x": rows, "name": names} == COLUMNS

@@ -1,6 +1,7 @@
 import collections
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -152,7 +153,9 @@ def test_torchs_loader_is_a_source():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_tensors_are_arrays(dtype):
     tensor = torch.arange(6, dtype=getattr(torch, dtype)).reshape(2, 3).T.requires_grad_()
-    placed = prefetch.to_device(prefetch.pad_and_mask({"x": tensor}, 8))["x"]
+    placed = prefetch.to_device(prefetch.pad_and_mask({"x": tensor}, 8), sharding=jax.devices()[0])[
+        "x"
+    ]
     assert placed.dtype == jnp.dtype(dtype) and plain(placed[:3]) == tensor.tolist()
     assert prefetch.Collate()(list(tensor)).dtype == jnp.dtype(dtype)
 
