@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import prefetch
+from docs import write_api
 from tests import support
 
 NEED_OTHER_LIBRARIES = ["migrating.md", "torch.md"]
@@ -22,7 +23,7 @@ def blocks(page):
 def run_page(page):
     names = {}
     for language, code in blocks(page):
-        assert language in ("python", "diff", "sh", "text")
+        assert language in ("python", "pycon", "diff", "sh", "text")
         if language == "diff":
             code = "\n".join(line[1:] for line in code.splitlines() if not line.startswith("-"))
         if language in ("python", "diff"):
@@ -87,5 +88,9 @@ def test_the_public_names_and_signatures_are_pinned():
     pinned = (support.ROOT / "tests" / "public_api.txt").read_text().splitlines()
     assert [describe(name, thing) for name, thing in public()] == pinned
     assert sorted(name for name in vars(prefetch) if name[0] != "_") == sorted(prefetch.__all__)
-    reference = (support.ROOT / "docs" / "api.md").read_text()
-    assert sorted(re.findall(r"::: prefetch\.(\w+)", reference)) == sorted(prefetch.__all__)
+
+
+def test_the_api_page_is_made_from_todays_docstrings():
+    page = (support.ROOT / "docs" / "api.md").read_text()
+    assert page == write_api.page(), "Run: python -m docs.write_api"
+    assert sorted(re.findall(r"^### (\w+)$", page, re.MULTILINE)) == sorted(prefetch.__all__)
