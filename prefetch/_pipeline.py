@@ -176,7 +176,7 @@ class Pipeline(Chain, Generic[T_co]):
             stage = maps.listed(stage, fn, staff, max_errors, name)
             name = f"items of {name}"
             readers = 0
-            open_fn = maps.unlist
+            open_fn = iter
         turns = interleaving.Turns(cycle=1, block=1)
         return self._with(
             interleaving.interleave(

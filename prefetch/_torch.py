@@ -2,13 +2,14 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-_SHARED_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
-# The NumPy dtype that carries a tensor's bytes.
-_NUMPY_DTYPES = {"bfloat16": "int16", **{name: name for name in _SHARED_DTYPES.split()}}
+# Those whose bytes a NumPy array can carry.
+_PLAIN_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
+_PLAIN_DTYPES |= {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 
 
 def is_tensor(value: Any) -> bool:
@@ -105,7 +106,23 @@ def is_plain_tensor(value: Any) -> bool:
     if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None) or is_opaque(value):
         return False
     unusual = value.requires_grad or value.is_conj() or value.is_neg() or vars(value)
-    return bool(value.is_cpu and not unusual and dtype_name(value) in _NUMPY_DTYPES)
+    return bool(value.is_cpu and not unusual and dtype_name(value) in _PLAIN_DTYPES)
+
+
+def stack(tensors: list[Any], empty: Callable[..., Any]) -> Any:
+    """Tensors like the first, which is plain, in an array from `empty`. None if they are not."""
+    torch = sys.modules["torch"]
+    first = tensors[0]
+    if first.dtype == torch.bfloat16 or any(tensor.dtype != first.dtype for tensor in tensors):
+        return None
+    if any(tensor.shape != first.shape for tensor in tensors):
+        return None
+    array = empty((len(tensors), *first.shape), np.dtype(dtype_name(first)))
+    try:
+        torch.stack(tensors, out=torch.from_numpy(array))
+    except RuntimeError:  # One needs a gradient, say, or is on another device.
+        return None
+    return array
 
 
 def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]:
@@ -115,18 +132,12 @@ def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]
     """
     torch = sys.modules["torch"]
     name = dtype_name(tensor)
-    carrier = _NUMPY_DTYPES[name]
-    # Not `numpy()`, after which the user's tensor could no longer be resized.
-    if not over_storage or not tensor.numel():
-        return _tensor, (np.from_dlpack(tensor.view(getattr(torch, carrier))), name)
-    storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-    size = tensor.element_size()
-    strides = [stride * size for stride in tensor.stride()]
-    offset = tensor.storage_offset() * size
-    return _tensor, (
-        np.ndarray(tensor.shape, carrier, np.from_dlpack(storage), offset, strides),
-        name,
-    )
+    array = (tensor.view(torch.int16) if name == "bfloat16" else tensor).numpy()
+    if over_storage and array.size and array.nbytes != tensor.untyped_storage().nbytes():
+        storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+        offset = tensor.storage_offset() * array.itemsize
+        array = np.ndarray(array.shape, array.dtype, storage.numpy(), offset, array.strides)
+    return rebuild_tensor, (array, name)
 
 
 def settings() -> dict[str, Any]:
@@ -166,8 +177,8 @@ def prepare_worker() -> None:
     collators[torch.Tensor] = stack_privately
 
 
-def _tensor(array: Any, dtype: str) -> Any:
-    torch = importlib.import_module("torch")
+def rebuild_tensor(array: Any, dtype: str) -> Any:
+    torch = sys.modules.get("torch") or importlib.import_module("torch")
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
 

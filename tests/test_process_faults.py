@@ -110,6 +110,37 @@ def test_under_max_errors_a_crashed_worker_is_replaced_and_only_its_record_skipp
     assert sum(stage.skips for stage in stream.report().stages) == 2
 
 
+def test_crashes_in_several_shares_of_one_batch_count_once_each(tmp_path):
+    def crash():
+        light.meet(tmp_path, 3)
+        light.get_killed()
+
+    assert read(loader(failing_at({0, 2, 4}, crash, 6), 6, 3, max_errors=3)) == [[1, 3, 5]]
+
+
+def test_flat_map_gives_the_items_before_an_error_and_may_skip_the_rest():
+    def twice(x):
+        yield x
+        if x == 1:
+            raise KeyError(x)
+        yield light.get_killed() if x == 2 else x
+
+    assert list(Pipeline(range(4)).flat_map(twice, max_errors=2, processes=True)) == [0, 0, 1, 3, 3]
+    with pytest.raises(TypeError, match="cannot read a Pipeline"):
+        list(Pipeline([[1]]).flat_map(Pipeline, workers="auto"))
+
+
+def test_an_object_that_holds_its_own_stream_is_told_so():
+    class Trainer:
+        def collate(self, examples):
+            return examples
+
+    trainer = Trainer()
+    trainer.batches = iter(loader([1], workers=1, collate_fn=trainer.collate))
+    with pytest.raises(TypeError, match=r"^collate_fn.__self__.batches, a Stream"):
+        next(trainer.batches)
+
+
 def test_a_crash_among_cheap_items_loses_no_other():
     def fn(i):
         return light.get_killed() if i in (500, 900) else i

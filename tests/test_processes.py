@@ -16,6 +16,7 @@ from prefetch import Collate, Concat, DataLoader, Pad, Pipeline
 from prefetch._batch.buffers import buffer_of
 from tests import light, support
 from tests.light import Computed
+from tests.recording_client import RecordingClient
 from tests.support import read, via_json
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
@@ -310,3 +311,24 @@ def test_a_script_needs_no_main_guard_and_its_tracebacks_have_lines(tmp_path):
     assert result.stdout.count("top level") == 1 and result.stdout.count("reading") == 2
     assert "[3]" in result.stdout and "if i == 2: raise Mine('no')" in result.stdout
     assert result.stderr == ""
+
+
+@linux
+@pytest.mark.parametrize("collate_fn", [None, np.stack])
+def test_the_device_stage_pins_the_workers_memory_and_sends_from_there(monkeypatch, collate_fn):
+    def shared_ranges():
+        with open("/proc/self/maps") as maps:
+            spans = [line.split()[0] for line in maps if "memfd:prefetch" in line]
+        return [range(*(int(end, 16) for end in span.split("-"))) for span in spans]
+
+    client = RecordingClient(monkeypatch)
+    batches = loader(Computed(240, lambda i: light.image(i, 300)["x"]), 4, collate_fn=collate_fn)
+    transfers = list(batches.prefetch_to_device(sharding=jax.devices()[0]))
+    assert [each.finish()[:, 9, 9].tolist() for each in transfers] == read(
+        DataLoader(range(240), 4)
+    )
+    later = transfers[4:]  # The first tell it how large a batch is.
+    assert all(each.is_pinned for each in later) and client.pins < 25
+    ranges = shared_ranges()
+    assert all(any(each.address in span for span in ranges) for each in later[-3:])
+    assert client.violations == []

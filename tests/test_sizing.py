@@ -66,7 +66,7 @@ def test_it_comes_close_to_the_best_size_in_a_few_seconds_and_stays(rate, seed):
 def test_it_follows_a_change(before, after):
     simulation = Simulation()
     simulation.run(before, 20)
-    simulation.run(after, 8)
+    simulation.run(after, 6)
     assert simulation.run(after, 20) > 0.85
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from prefetch import _torch
 from prefetch._batch import buffers, lazy_jax, leaves, ragged, tree
 from prefetch._batch.memory import LARGE, ORDINARY, Memory
 from prefetch._batch.ragged import Concat, Pad
@@ -221,11 +222,13 @@ def _stack(values: list[Any], path: Path, memory: Memory) -> Any:
 
 
 def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
-    """The usual case, in half of NumPy's time: small NumPy values of one dtype and shape."""
+    """The usual case, in half of NumPy's time: small values of one dtype and shape."""
     first = values[0]
     count = len(values)
     if isinstance(first, np.generic) and first.dtype.kind in "biufc":
         return np.fromiter(values, first.dtype, count)
+    if _torch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
+        return _torch.stack(values, memory.empty)
     if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
         return None
     if not first.size or not _are_tiny(values, memory):

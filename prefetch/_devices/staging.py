@@ -20,6 +20,7 @@ from prefetch._locks import Lock
 _BYTES_PER_THREAD = 4 * 2**20  # With less, waking a thread costs more than it saves.
 _LONGEST_WAIT = 1.0
 _NUDGE_INTERVAL = 0.001
+_MOST_BORROWED = 6
 
 
 class StagingMemory(Memory):
@@ -43,6 +44,8 @@ class StagingMemory(Memory):
         self._lock = Lock()
         # For each pinned array that JAX may still be reading, the device that it went to.
         self._in_flight: list[tuple[weakref.ref[Any], Any]] = []
+        # The same for the buffers of worker processes, by their ids. Only `prepare` uses it.
+        self._borrowed: dict[int, list[weakref.ref[Any]]] = {}
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         dtype = np.dtype(dtype)
@@ -73,9 +76,13 @@ class StagingMemory(Memory):
         if buffer is None:
             return array
         buffer.pin(partial(pinning.pin, device))
-        if not buffer.is_pinned or not self._pool.owns(buffer):
+        if not buffer.is_pinned:
             return array
         view, held_by_jax = buffers.watched(array)
+        if not self._pool.owns(buffer):
+            self._wait_to_borrow(buffer, device)
+            self._borrowed.setdefault(id(buffer), []).append(held_by_jax)
+            return view
         with self._lock:
             self._forget_finished()
             self._in_flight.append((held_by_jax, device))
@@ -104,6 +111,24 @@ class StagingMemory(Memory):
                 return None
             time.sleep(_NUDGE_INTERVAL)
             _nudge(awaited[0][1])
+
+    def _wait_to_borrow(self, buffer: buffers.Buffer, device: Any) -> None:
+        """A loop that runs ahead would use up the workers' buffers, and its batches be copied."""
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while True:
+            self._borrowed = {
+                key: views
+                for key, views in self._borrowed.items()
+                if any(view() is not None for view in views)
+            }
+            has_room = len(self._borrowed) < _MOST_BORROWED or id(buffer) in self._borrowed
+            if has_room or self._is_cancelled():
+                return
+            if time.monotonic() > deadline:
+                self._borrowed = {}  # They are being kept, so never wait for them again.
+                return
+            time.sleep(_NUDGE_INTERVAL)
+            _nudge(device)
 
     def _forget_finished(self) -> None:
         self._in_flight = [entry for entry in self._in_flight if entry[0]() is not None]

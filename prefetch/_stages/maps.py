@@ -1,7 +1,7 @@
 """Stages that work on one item at a time."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Output, resumabl
 from prefetch._errors import note_stage
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.workers.calls import Call, CallWithGenerator, Listing, SeededCall
+from prefetch._runtime.workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
 from prefetch._runtime.workers.pool import run_on_workers
 from prefetch._runtime.workers.staff import Staff
 from prefetch._runtime.workers.tasks import Failure, Task, Terms
@@ -111,20 +111,17 @@ def random_map(
 def listed(
     upstream: Stage[T], fn: Callable[[T], Iterable[U]], staff: Staff, max_errors: int, name: str
 ) -> Stage[Any]:
-    """The first half of a `flat_map` on a pool. `unlist` opens each of its items."""
+    """The first half of a `flat_map` on a pool: for each item, all that `fn` makes of it."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         pairs = _keyed(scope, scope.open(cursor), upstream.output)
-        return _on_workers(scope, staff, Listing(fn), pairs, max_errors)
+        outcomes = _on_workers(scope, staff, Listing(fn), pairs, max_errors)
+        return ((as_listed(outcome), after) for outcome, after in outcomes)
+
+    def as_listed(outcome: Listed | Failure) -> Listed:
+        return Listed("an item", [outcome]) if isinstance(outcome, Failure) else outcome
 
     return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(staff))
-
-
-def unlist(outcome: list[Any] | Failure) -> Iterator[Any]:
-    for item in [outcome] if isinstance(outcome, Failure) else outcome:
-        if type(item) is Failure:
-            raise item.error
-        yield item
 
 
 def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:

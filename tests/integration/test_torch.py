@@ -160,6 +160,15 @@ def test_tensors_are_arrays(dtype):
     assert prefetch.Collate()(list(tensor)).dtype == jnp.dtype(dtype)
 
 
+def test_tensors_that_differ_from_the_first_are_collated_exactly():
+    first = torch.ones(2, dtype=torch.uint8)
+    assert prefetch.Collate()([first, torch.tensor([-1, 300])]).tolist() == [[1, 1], [-1, 300]]
+    learnt = torch.zeros(2, requires_grad=True)
+    assert prefetch.Collate()([first.float(), learnt]).tolist() == [[1, 1], [0, 0]]
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        prefetch.Collate()([first, first[:1]])
+
+
 def test_a_refilled_tensor():
     def source():
         buffer = torch.zeros(support.DEVICES, 16)

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefetch._batch.copies import copy_arrays
@@ -64,19 +64,40 @@ class CallWithGenerator(SeededCall):
         return self.fn(item, draws.generator(*key))
 
 
-class Listing(SeededCall):
-    """Gives all the items of `fn(item)`, and after them a `Failure` if it raised."""
+class Listed:
+    """All the items of `fn(item)`, and after them a `Failure` if it raised."""
 
-    def _call(self, data: Keyed) -> list[object]:
-        iterable: Any = self.fn(data[0])
+    def __init__(self, source: str, items: list[object]) -> None:
+        self._source = source
+        self._items = items
+
+    def __iter__(self) -> Iterator[object]:
+        for item in self._items:
+            if type(item) is Failure:
+                raise item.error
+            yield item
+
+    def __repr__(self) -> str:
+        """Errors name an input by this."""
+        return self._source
+
+
+class Listing(SeededCall):
+    """The first half of a `flat_map` on a pool."""
+
+    def _call(self, data: Keyed) -> Listed:
+        items: list[object] = []
+        try:
+            items.extend(map(copy_arrays, self._open(data[0])))  # It may refill one array.
+        except Exception as error:
+            items.append(Failure(error))
+        return Listed(reprlib.repr(data[0]), items)
+
+    def _open(self, item: object) -> Any:
+        iterable = self.fn(item)
         if isinstance(iterable, getattr(sys.modules.get("prefetch._runtime.epochs"), "Chain", ())):
             raise TypeError(
                 'With processes=True or workers="auto", flat_map cannot read a Pipeline, which '
                 "would not know the epoch. Return a plain iterable, or use a number of threads."
             )
-        items: list[object] = []
-        try:
-            items.extend(map(copy_arrays, iterable))  # It may refill one array.
-        except Exception as error:
-            items.append(Failure(error))
-        return items
+        return iterable

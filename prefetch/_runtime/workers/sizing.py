@@ -22,6 +22,8 @@ _LOSS = 0.97
 
 # A rate that has moved by this factor means that the work has changed.
 _CHANGE = 1.35
+# After a fall by this factor it tries the first size again: climbing is quicker than descending.
+_COLLAPSE = 4
 _MOST_REST = 16
 _STEPS = (2, 1 / 2, 3 / 2, 2 / 3)
 
@@ -53,6 +55,7 @@ class Sizer:
         self._failures = 0
         self._opened: Totals | None = None
         self._changed_at: Totals | None = None
+        self._begun_before = size
 
     def observe(self, now: Totals) -> None:
         """To be called often. It may change `size`."""
@@ -61,9 +64,7 @@ class Sizer:
             return
         seconds = now.seconds - self._opened.seconds
         parts = now.parts - self._opened.parts
-        if seconds < _WINDOW_SECONDS or parts < _PARTS_PER_THREAD * self.size:
-            return
-        if parts < _ENOUGH_PARTS and seconds < _ENOUGH_SECONDS:
+        if not self._is_enough(parts, seconds):
             return
         at_work = (now.busy_seconds - self._opened.busy_seconds) / seconds
         before = self.size
@@ -75,20 +76,31 @@ class Sizer:
         if self.size != before:
             self._opened = None
             self._changed_at = now
+            self._begun_before = max(before, self.size)
+
+    def _is_enough(self, parts: int, seconds: float) -> bool:
+        if parts < _ENOUGH_PARTS and seconds < _ENOUGH_SECONDS:
+            return False
+        wanted = _PARTS_PER_THREAD * self.size
+        overdue = parts > 0 and self._best_rate * seconds > _COLLAPSE * wanted
+        return seconds >= _WINDOW_SECONDS and (parts >= wanted or overdue)
 
     def _await_steady_state(self, now: Totals) -> None:
         """The parts that were begun at the old size say nothing about the new one."""
         if self._changed_at is None:
             self._changed_at = now
-        if now.parts - self._changed_at.parts >= self.size:
+        if now.parts - self._changed_at.parts >= self._begun_before:
             self._opened = now
 
     def _judge_best(self, rate: float, at_work: float) -> None:
         if self._best_rate and not 1 / _CHANGE < rate / self._best_rate < _CHANGE:
             self._start_afresh()
-            if rate < self._best_rate:  # Measuring more threads would now be slow, so fewer first.
-                self._steps = itertools.cycle(_STEPS[1:] + _STEPS[:1])
+        collapsed = rate * _COLLAPSE < self._best_rate
         self._best_rate = rate
+        if collapsed and self.best > 2 * FIRST:
+            self._step = 1 / 2
+            self.size = FIRST
+            return
         if self._resting:
             self._resting -= 1
             return

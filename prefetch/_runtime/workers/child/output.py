@@ -18,6 +18,8 @@ class Output(Memory):
         needed: How far it has got, or would have in a buffer that was large enough.
     """
 
+    feeds_device = True
+
     def __init__(self, buffer: Bytes | None, start: int = 0) -> None:
         self._buffer = np.empty(0, np.uint8) if buffer is None else buffer
         self._address = self._buffer.ctypes.data

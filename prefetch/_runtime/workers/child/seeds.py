@@ -9,7 +9,7 @@ from typing import Any
 from prefetch._runtime.workers.child.imports import after_import
 
 # All three are Mersenne Twisters, so from one seed they could draw the same numbers.
-_SEEDS = struct.Struct("<QIq")
+_SEEDS = struct.Struct("<QII")
 
 
 class Generators:
@@ -26,7 +26,8 @@ class Generators:
     def seed(self, key: object, torch_seed: int | None = None) -> None:
         digest = hashlib.blake2b(repr(key).encode(), digest_size=_SEEDS.size).digest()
         python_seed, self._numpy_seed, self._torch_seed = _SEEDS.unpack(digest)
-        self._torch_seed = abs(self._torch_seed) if torch_seed is None else torch_seed
+        if torch_seed is not None:
+            self._torch_seed = torch_seed
         random.seed(python_seed)
         if self._numpy:
             self._numpy.seed(self._numpy_seed)

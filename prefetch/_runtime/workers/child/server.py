@@ -35,6 +35,7 @@ def serve(socket_descriptor: int, status_descriptor: int, lifeline_descriptor: i
     for descriptor in (socket_descriptor, status_descriptor, lifeline_descriptor):
         os.set_inheritable(descriptor, False)
     lifeline.hold(lifeline_descriptor)
+    signal.signal(signal.SIGINT, lambda *_: None)  # The parent says when to stop.
     faulthandler.enable(status_descriptor, all_threads=False)
     faulthandler.register(signal.SIGUSR1, status_descriptor, all_threads=False)
     connection = Connection(socket.socket(fileno=socket_descriptor))

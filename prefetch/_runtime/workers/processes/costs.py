@@ -3,20 +3,20 @@
 import math
 
 from prefetch._runtime.workers.wire.packing import Span
-from prefetch._runtime.workers.wire.protocol import Reply
+from prefetch._runtime.workers.wire.protocol import Reply, Rows
 
 # A request costs about a tenth of a millisecond, so cheap tasks go several to one of this length.
 _REQUEST_SECONDS = 0.002
 # A worker has its next request at hand, unless they take so long that it might wait behind one.
 _MOST_QUEUED_SECONDS = 0.25
 # What it costs to send a part's result to the worker that joins it.
-_PART_SECONDS = 2e-5
+_PART_SECONDS = 4e-5
 _BYTE_SECONDS = 1e-9
 # The caller is waiting for the first task, so sharing that need only pay. For a later one it makes
 # an epoch start and end evenly, and its cost must be negligible.
 _FIRST_GAIN = 1
 _LATER_GAIN = 50
-_LEAST_SHARE_SECONDS = 0.03
+_LEAST_SHARE_SECONDS = 0.05
 _SMOOTHING = 0.25
 
 
@@ -63,8 +63,10 @@ class Costs:
     def learn_size(self, needed: int, tasks: int) -> None:
         self.buffer_bytes = max(self.buffer_bytes, math.ceil(needed / tasks))
 
-    def learn_rows(self, reply: Reply) -> None:
+    def learn_rows(self, reply: Reply, parts: int) -> None:
         assert reply.packets
+        if not self.buffer_bytes:  # A good guess, until a task has been joined.
+            self.buffer_bytes = Rows(reply.sizes, parts).end()
         self.row_sizes = reply.sizes
         loose = 0
         for packet in reply.packets:

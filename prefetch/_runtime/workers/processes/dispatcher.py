@@ -4,6 +4,7 @@ import contextlib
 import selectors
 import socket
 import time
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -77,7 +78,9 @@ class Dispatcher:
         with contextlib.ExitStack() as stack:
             stack.callback(self._home.give_back, self._group)
             self._selector = stack.enter_context(selectors.DefaultSelector())
-            self._bell, alarm = map(stack.enter_context, socket.socketpair())
+            self._bell, alarm = socket.socketpair()
+            stack.enter_context(self._bell)
+            weakref.finalize(self, alarm.close)  # Not before: another thread may be sending.
             alarm.setblocking(False)
             self._alarm = alarm
             self._selector.register(self._bell, selectors.EVENT_READ)

@@ -131,6 +131,8 @@ class Schedule:
             queue.clear()
 
     def _note_crash(self, ticket: Ticket, part: int, error: BaseException) -> None:
+        if part in ticket.crashes:  # Two workers had been given it before the first one died.
+            return
         if part == JOINING or len(ticket.crashes) == self._max_errors:
             ticket.finish(Failure(error))
         elif finer := self._work.split(ticket.task.data):
@@ -219,7 +221,7 @@ class Schedule:
             self._deliver(group, [sharing.ticket], reply, sharing.loan)
         else:
             group.costs.learn_time(reply.seconds, len(share.parts))
-            group.costs.learn_rows(reply)
+            group.costs.learn_rows(reply, sharing.ticket.task.parts)
             sharing.ticket.seconds += reply.seconds
             sharing.ticket.cpu += reply.cpu
             sharing.results.update(zip(share.parts, reply.packets))

@@ -17,11 +17,15 @@ _MOST_CHILDREN = 10_000
 def explain(value: object, name: str, error: Exception) -> str:
     """A sentence that names the part of `value` which made pickling raise `error`."""
     seen = {id(value): value}
+    is_users = not _is_ours(value)
     for _ in range(_MOST_DEPTH):
         found = _unsendable_child(value, name, seen)
         if found is None:
             break
         name, value = found
+        if is_users and _is_ours(value):  # A stream, say, whose insides would mean nothing.
+            break
+        is_users = is_users or not _is_ours(value)
     return f"{name}, a {type(value).__qualname__}, cannot be sent between processes ({error})."
 
 
@@ -71,10 +75,14 @@ def _children(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, type(value)
 
 
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.startswith("prefetch.")
+
+
 def _attributes(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     state = value.__getstate__()
     # The library's own objects only hold the user's, under the names of the arguments.
-    prefix = "" if type(value).__module__.startswith("prefetch.") else f"{name}."
+    prefix = "" if _is_ours(value) else f"{name}."
     for attributes in state if isinstance(state, tuple) else [state]:
         if isinstance(attributes, dict):
             yield from ((f"{prefix}{key}", child) for key, child in attributes.items())

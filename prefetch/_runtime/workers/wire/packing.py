@@ -57,7 +57,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, least: int, known: set[int] | None = None) -> None:
         self._file = io.BytesIO()
-        self._least = least
         self._known = known
         self._blobs: list[Bytes] = []
         self.introduced: dict[int, type] = {}
@@ -73,6 +72,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self.reduce_array(value)
+        if id(value) in _BY_NAME:
+            return NotImplemented
         if isinstance(value, type):
             return self._reduce_class(value)
         if isinstance(value, BaseException):
@@ -92,12 +93,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
-        small = type(array) is np.ndarray and array.nbytes < self._least
-        if small or not is_raw(array):
+        if not is_raw(array):
             return NotImplemented
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         flat = np.asarray(array).ravel(order).view(np.uint8)  # type: ignore[arg-type]
-        recipe = (pickle.PickleBuffer(flat.data), array.shape, array.dtype, order)
+        dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
+        recipe = (pickle.PickleBuffer(flat.data), array.shape, dtype, order)
         if type(array) in (np.ndarray, np.memmap):
             return _array, recipe
         return _subclass_array, (type(array), getattr(array, "__dict__", {}), *recipe)
@@ -147,7 +148,9 @@ def is_raw(array: np.ndarray[Any, Any]) -> bool:
     """Whether its bytes, shape and dtype are all that pickle would send."""
     kind = type(array)
     methods = ("__reduce__", "__reduce_ex__", "__setstate__")
-    ordinary = all(getattr(kind, name) is getattr(np.ndarray, name) for name in methods)
+    ordinary = kind is np.ndarray or all(
+        getattr(kind, m) is getattr(np.ndarray, m) for m in methods
+    )
     return ordinary and not array.dtype.hasobject and array.dtype.itemsize > 0
 
 
@@ -167,7 +170,7 @@ def _set_aside(blobs: list[Bytes], least: int, buffer: pickle.PickleBuffer) -> b
     return False
 
 
-def _array(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> Any:
+def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
     return np.ndarray(shape, dtype, writable(buffer), order=order)
 
 
@@ -208,3 +211,7 @@ def _global_generators() -> dict[str, object]:
 def _global_generator(library: str) -> object:
     __import__(library)
     return _global_generators()[library]
+
+
+# What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.
+_BY_NAME = frozenset(map(id, (_array, _torch.rebuild_tensor, np.dtype)))
