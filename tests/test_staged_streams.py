@@ -49,27 +49,54 @@ CHAINS = {
 }
 
 
+def send(pipeline, monkeypatch):
+    """The transfers, and the most bytes that NumPy held during any. The buffers do not count."""
+    put = jax.make_array_from_callback
+    only_numpy = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+    held = []
+
+    def measuring(*args):
+        traces = tracemalloc.take_snapshot().filter_traces(only_numpy).traces
+        held.append(sum(trace.size for trace in traces))
+        return put(*args)
+
+    monkeypatch.setattr(jax, "make_array_from_callback", measuring)
+    tracemalloc.start()
+    try:
+        batches = list(pipeline.prefetch_to_device(sharding=DEVICE))
+    finally:
+        tracemalloc.stop()
+    return [jax.tree.leaves(batch)[0] for batch in batches], max(held)
+
+
 @pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
 def test_an_example_is_copied_once_between_the_dataset_and_the_bus(chain, monkeypatch):
     expected = [jax.tree.leaves(batch)[0].max(-1).tolist() for batch in chain()]
     client = RecordingClient(monkeypatch)
-    tracemalloc.start()  # It sees NumPy's memory, and not the buffers.
-    sent = [jax.tree.leaves(batch)[0] for batch in chain().prefetch_to_device(sharding=DEVICE)]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    sent, held = send(chain(), monkeypatch)
     # No transfer has ended, so each copy of a batch has a buffer of its own.
-    assert peak < MB and all(transfer.is_pinned for transfer in sent) and client.pins == len(sent)
+    assert held < MB and all(transfer.is_pinned for transfer in sent) and client.pins == len(sent)
     assert [transfer.finish().max(-1).tolist() for transfer in sent] == expected
     assert client.violations == []
 
 
 def test_control_a_function_before_the_device_stage_costs_a_second_copy(monkeypatch):
     RecordingClient(monkeypatch)
-    tracemalloc.start()
-    list(shuffled(0).map(lambda batch: batch).prefetch_to_device(sharding=DEVICE))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak >= 2 * MB
+    _, held = send(shuffled(0).map(lambda batch: batch), monkeypatch)
+    assert held >= 2 * MB
+
+
+def test_what_worker_processes_write_is_pinned_and_sent_in_place(monkeypatch):
+    client = RecordingClient(monkeypatch)
+    monkeypatch.setattr("prefetch._devices.transfer.copy_into", None)
+    monkeypatch.setattr("prefetch._devices.staging.StagingMemory.empty", None)
+    loader = DataLoader(
+        range(16), 2, num_workers=1, processes=True, transform=lambda i, _: np.full(2**20, i, "u1")
+    )
+    sent = list(loader.prefetch_to_device(sharding=DEVICE))
+    assert all(transfer.is_pinned for transfer in sent[4:])  # The first show how large a batch is.
+    assert [i for transfer in sent for i in transfer.finish().max(-1)] == list(range(16))
+    assert client.violations == []
 
 
 @pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)

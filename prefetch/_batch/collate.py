@@ -2,21 +2,17 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, countOf
+from operator import countOf
 from typing import Any, TypeGuard
 
-import numpy as np
-
-from prefetch import _torch
-from prefetch._batch import buffers, lazy_jax, leaves, ragged, tree
-from prefetch._batch.memory import LARGE, ORDINARY, Memory
+from prefetch._batch import leaves, ragged, tree
+from prefetch._batch.fields import dotted, field_name, numpy_arrays, stack_values
+from prefetch._batch.memory import ORDINARY, Memory
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import Path
-from prefetch._batch.types import AnyArray, Array, Batch, DType
+from prefetch._batch.types import Batch
 
 Mode = str | Pad | Concat
-
-_LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that other threads can run beside.
 
 _MODES: dict[str, Mode] = {
     "stack": "stack",
@@ -87,7 +83,7 @@ class _Collation:
         self._memory = memory
 
     def _mode(self, path: Path) -> Mode | None:
-        return self._guide.get(_dotted(path)) if self._guide else None
+        return self._guide.get(dotted(path)) if self._guide else None
 
     def field(self, values: list[Any], path: Path) -> Any:
         mode = self._mode(path)
@@ -95,13 +91,13 @@ class _Collation:
             return leaves.Skipped(values)
         if isinstance(mode, Pad | Concat):
             raise ValueError(
-                f"{_name(path)} is not an entry of a dict, so there is nowhere to put its "
+                f"{field_name(path)} is not an entry of a dict, so there is nowhere to put its "
                 "lengths. Make each example a dict."
             )
         first: Any = next((value for value in values if type(value) is not list or value), [])
         node = None if leaves.is_leaf(first) else tree.split(first)
         if node is None:
-            return _stack(values, path, self._memory)
+            return stack_values(values, path, self._memory)
         tree.check_depth(path)
         columns = _columns(values, node, path)
         if not isinstance(first, Mapping):
@@ -111,7 +107,7 @@ class _Collation:
             for suffix, field in self._entries(column, (*path, key)).items():
                 if suffix and f"{key}{suffix}" in first:
                     raise ValueError(
-                        f"Collating {_name((*path, key))} adds '{key}{suffix}', which the "
+                        f"Collating {field_name((*path, key))} adds '{key}{suffix}', which the "
                         "examples already have. Rename or remove that field."
                     )
                 entries[f"{key}{suffix}" if suffix else key] = field
@@ -120,9 +116,9 @@ class _Collation:
     def _entries(self, values: list[Any], path: Path) -> dict[str, Any]:
         mode = self._mode(path)
         if isinstance(mode, Pad):
-            return ragged.pad(mode, _name(path), numpy_arrays(values, path), self._memory)
+            return ragged.pad(mode, field_name(path), numpy_arrays(values, path), self._memory)
         if isinstance(mode, Concat):
-            return ragged.concat(mode, _name(path), numpy_arrays(values, path), self._memory)
+            return ragged.concat(mode, field_name(path), numpy_arrays(values, path), self._memory)
         return {"": self.field(values, path)}
 
 
@@ -133,36 +129,6 @@ def varying_fields(collate_fn: object) -> list[str]:
     modes = collate_fn._guide.items()
     sized = {key: mode for key, mode in modes if isinstance(mode, Pad | Concat)}
     return [key for key, mode in sized.items() if len(ragged.sizes_of(mode)) != 1]
-
-
-def numpy_arrays(values: list[Any], path: Path) -> list[Array]:
-    return _checked_arrays(values, _as_arrays(values, path), path)
-
-
-def _as_arrays(values: list[Any], path: Path) -> list[AnyArray | None]:
-    return [leaves.as_array(list(x) if type(x) is tuple else x, path) for x in values]
-
-
-def _checked_arrays(values: list[Any], found: list[AnyArray | None], path: Path) -> list[Array]:
-    arrays = []
-    for i, (value, array) in enumerate(zip(values, found)):
-        if array is None:
-            raise ValueError(
-                f"{_name(path)} is {type(value).__name__} in example {i}, where numbers are "
-                "needed. Give it numbers in every example, or collate it with 'skip'."
-            )
-        # `[]` is float to NumPy, but a batch with no tokens at all must not change dtype.
-        no_dtype = not array.size and isinstance(value, list | tuple)
-        arrays.append(np.asarray(array, np.int64 if no_dtype else None))
-    return arrays
-
-
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
-def _name(path: Path) -> str:
-    return f"Field {_dotted(path)!r}" if path else "The data"
 
 
 def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]:
@@ -181,7 +147,7 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
         node = tree.split(value)
         if node is None:
             raise ValueError(
-                f"{_name(path)} is {type(value).__name__} in example {i}, but a container in "
+                f"{field_name(path)} is {type(value).__name__} in example {i}, but a container in "
                 "others. Give every example the same structure, or collate it with 'skip'."
             )
         nodes.append(node)
@@ -190,90 +156,8 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
             has = 0 if key in rows[0] else i
             lacks = i - has
             raise ValueError(
-                f"{_name((*path, key))} is in example {has} but missing from example {lacks}. "
+                f"{field_name((*path, key))} is in example {has} but missing from example {lacks}. "
                 "Give every example the same fields, with a default where there is no value."
             )
-    tree.check_static(nodes, _name(path), "example")
+    tree.check_static(nodes, field_name(path), "example")
     return [[row[key] for row in rows] for key in first.keys]
-
-
-def _stack(values: list[Any], path: Path, memory: Memory) -> Any:
-    kinds = set(map(type, values))
-    if len(kinds) == 1:
-        stacked = _stack_alike(values, memory)
-        if stacked is not None:
-            return stacked
-    if kinds == {type(None)}:
-        return None
-    if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
-        return leaves.from_numbers(values, path)
-    if lazy_jax.is_key(values[0]):
-        return lazy_jax.module().numpy.stack(values)
-    if kinds == {np.ndarray} and all(map(leaves.is_numeric, {x.dtype for x in values})):
-        arrays = values
-    else:
-        found = _as_arrays(values, path)
-        given = [array for array, x in zip(found, values) if type(x) is not list or x]
-        if given and all(array is None for array in given):
-            return values
-        arrays = _checked_arrays(values, found, path)
-    _check_shapes(arrays, path)
-    return _stack_arrays(arrays, ragged.common_dtype(_name(path), arrays), memory)
-
-
-def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
-    """The usual case, in half of NumPy's time: small values of one dtype and shape."""
-    first = values[0]
-    count = len(values)
-    if isinstance(first, np.generic) and first.dtype.kind in "biufc":
-        return np.fromiter(values, first.dtype, count)
-    if _torch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
-        return _torch.stack(values, memory.empty)
-    if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
-        return None
-    if not first.size or not _are_tiny(values, memory):
-        return None
-    if countOf(map(attrgetter("dtype"), values), first.dtype) < count:
-        return None
-    if countOf(map(attrgetter("shape"), values), first.shape) < count:
-        return None
-    try:
-        return np.ndarray((count, *first.shape), first.dtype, bytearray().join(values))
-    except (TypeError, ValueError):  # One is strided, or has a dtype with no buffer format.
-        return None
-
-
-def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
-    """Whether they are too small to gain from `memory`."""
-    first = arrays[0]
-    if first.nbytes >= _LARGE_ROW or buffers.buffer_of(first) is not None:
-        return False
-    return not memory.feeds_device or first.nbytes * len(arrays) < LARGE
-
-
-def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
-    """The arrays have one shape."""
-    in_place = buffers.join_rows(arrays)
-    if in_place is not None:
-        return in_place
-    shape = arrays[0].shape
-    if not shape or not arrays[0].size or _are_tiny(arrays, memory):
-        return np.array(arrays, dtype)
-    stacked = memory.empty((len(arrays), *shape), dtype)
-
-    def stack_part(part: slice) -> None:
-        # As `np.stack`, less its loop in Python.
-        np.concatenate(arrays[part], out=stacked[part].reshape(-1, *shape[1:]), casting="unsafe")
-
-    memory.share(stack_part, len(arrays), stacked.nbytes)
-    return stacked
-
-
-def _check_shapes(arrays: list[Any], path: Path) -> None:
-    for i, array in enumerate(arrays):
-        if array.shape != arrays[0].shape:
-            raise ValueError(
-                f"{_name(path)} has shape {arrays[0].shape} in example 0 and {array.shape} in "
-                f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, "
-                f"and pass a guide such as Collate({{{_dotted(path) or 'key'!r}: 'pad'}})."
-            )
