@@ -14,6 +14,7 @@ import numpy as np
 from prefetch import _torch
 from prefetch._batch import tree
 
+_PLAIN = (int, str, bytes, float, bool)
 _MOST_NODES = 64
 _MOST_SAMPLES = 512
 _LARGEST_DEVICE_ARRAY = 2**20  # Elements. A larger one is not worth bringing back.
@@ -21,6 +22,8 @@ _LARGEST_DEVICE_ARRAY = 2**20  # Elements. A larger one is not worth bringing ba
 
 def fingerprint(item: object, checksum: int = 0) -> int:
     """Adds `item` to `checksum`. An object that cannot be looked into adds nothing."""
+    if type(item) in _PLAIN:  # The same as below, for a source whose passes are short and many.
+        return zlib.crc32(_sample(item), checksum)
     nodes = [item]
     for node in itertools.islice(nodes, _MOST_NODES):
         with contextlib.suppress(Exception):
@@ -30,6 +33,10 @@ def fingerprint(item: object, checksum: int = 0) -> int:
 
 
 def _sample(value: object) -> bytes:
+    if type(value) is int:
+        return (value % 2**64).to_bytes(8, "little")
+    if isinstance(value, np.integer):
+        return _sample(int(value))
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, os.PathLike):

@@ -15,6 +15,7 @@ from prefetch._core.history import History, Mark
 from prefetch._core.own_epoch import shown_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
+from prefetch._stages.origin import IN_MEMORY
 
 _TOPIC = "e"
 
@@ -112,7 +113,8 @@ class EpochRelay:
 def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
     found: dict[int, object] = {}
     for source in sources:
-        if not isinstance(source, Chain):  # One of ours counts its own.
+        # One of ours counts its own epochs.
+        if type(source) not in IN_MEMORY and not isinstance(source, Chain):
             for part in (source, *_torch.parts_of(source)):
                 if callable(getattr(part, "set_epoch", None)):
                     found[id(part)] = part

@@ -141,6 +141,8 @@ class _Pass:
         # A dataset that is read by index has one order, and may well augment its records.
         fingerprinted = not (origins.is_indexed(box[0]) or self._origin.unresumable)
         items = self._origin.iterate(self._scope, box, resuming=self._done > 0)
+        if in_memory:
+            return zip(items, self._cursors(itertools.count(1)))
         return itertools.chain.from_iterable(self._parts(items, fingerprinted))
 
     def _parts(self, items: Iterator[Any], fingerprinted: bool) -> Iterator[Pairs[Any]]:
