@@ -76,7 +76,8 @@ def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
     if isinstance(first, np.generic) and first.dtype.kind in "biufc":
         return np.fromiter(values, first.dtype, count)
     if _torch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
-        return _torch.stack(values, memory.empty)
+        stacked: Array | None = _torch.stack(values, memory.empty)
+        return stacked
     if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
         return None
     if not first.size or not _are_tiny(values, memory):
