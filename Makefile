@@ -1,4 +1,4 @@
-# Each target makes its own virtual environment, with uv if that is installed and pip if not.
+# Each target but benchmark-gpu makes its own virtual environment, with uv if that is installed and pip if not.
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
@@ -8,7 +8,7 @@ ARGS ?=
 
 install = $(if $(shell command -v uv),uv pip install -p $(1)/bin/python,$(1)/bin/pip install) -q
 
-.PHONY: example test test-integration lint docs benchmark soak
+.PHONY: example test test-integration lint docs benchmark benchmark-gpu soak
 .PRECIOUS: .venv-%/ready
 
 example: .venv-examples/ready
@@ -32,6 +32,10 @@ docs: .venv-dev/ready
 
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python -m benchmarks $(ARGS)
+
+# In the environment that is active, which needs a GPU build of jax, flax and optax.
+benchmark-gpu:
+	$(PYTHON) -m benchmarks --gpu $(ARGS)
 
 soak: .venv-benchmark/ready
 	.venv-benchmark/bin/python -m benchmarks.soak $(ARGS)

@@ -1,115 +1,183 @@
-"""Runs rivals in turns, checks that they deliver the same data, and compares them."""
+"""Runs rivals in turns, after checking that they deliver the same data."""
 
+import contextlib
 import dataclasses
-import functools
 import gc
-import statistics
+import os
 import time
-import zlib
-from collections.abc import Callable
-
-import jax
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 OURS = "prefetch"
-# A cost that is a difference can come out at or below 0. In a ratio it counts as this much.
-RESOLUTION = {"ms": 0.1}
+
+Source = Callable[[], Iterable[Any]]
+Figures = dict[str, float]  # By the name of their column.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What the command line says about sizes and rivals."""
+
+    scale: int
+    smoke: bool
+    peers: tuple[str, ...]
+    fashion_mnist: str
+
+    def size(self, usual: int, tiny: int) -> int:
+        """A size that grows with `scale`."""
+        return self.fixed(usual, tiny) * self.scale
+
+    def fixed(self, usual: int, tiny: int) -> int:
+        """A size that does not."""
+        return tiny if self.smoke else usual
+
+    def seconds(self, usual: float) -> float:
+        return 0 if self.smoke else usual
+
+
+class Column(NamedTuple):
+    """A figure. One that is not `charted` is given without ratios."""
+
+    name: str
+    more_is_better: bool
+    charted: bool = True
 
 
 @dataclasses.dataclass
 class Workload:
-    """One job, and the ways to do it.
+    """One job, and the ways to do it. A runner is whatever `measure` and `digest` take.
 
-    runners: Ours is named `OURS`. A name in brackets is shown, but is not a rival.
-    measure: Takes a runner, and gives one figure.
-    digest: Takes a runner, and sums up its data in an untimed pass, which also warms it up.
-    notes: Further figures, which `measure` and `digest` may add.
+    Attributes:
+        title: Unique over all suites.
+        columns: The figures that `measure` gives.
+        ours: This library's runners. Ratios are for the first.
+        peers: Other libraries, doing the same job.
+        references: Floors, ceilings and loops by hand, which are shown but are not rivals.
+        measure: Takes one turn.
+        digest: Sums up a runner's data in an untimed pass, which also warms it up.
+        rounds: Turns for each runner.
+        charted: Those of ours that are like for like with the peers.
+        with_baseline: Those of ours that an earlier revision runs too.
+        notes: Further findings, which `measure` and `digest` may add.
     """
 
     title: str
-    unit: str
-    runners: dict[str, Callable]
-    measure: Callable[[Callable], float]
-    digest: Callable[[Callable], object]
-    notes: dict = dataclasses.field(default_factory=dict)
+    columns: Sequence[Column]
+    ours: Mapping[str, Any]
+    peers: Mapping[str, Any]
+    references: Mapping[str, Any]
+    measure: Callable[[Any], Figures]
+    digest: Callable[[Any], object]
+    rounds: int = 5
+    charted: Sequence[str] = (OURS,)
+    with_baseline: Sequence[str] = (OURS,)
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def compare(workload, rounds):
-    digests = {name: workload.digest(runner) for name, runner in workload.runners.items()}
-    if wrong := {name: d for name, d in digests.items() if d != digests[OURS]}:
-        raise SystemExit(f"{workload.title}: the data of {wrong} is not {digests[OURS]}.")
-    names = list(workload.runners)
-    samples = {name: [] for name in names}
+class Result(TypedDict):
+    """What is kept in JSON. `baselines` maps a runner of ours to its earlier self."""
+
+    title: str
+    columns: list[Column]
+    ours: list[str]
+    peers: list[str]
+    baselines: dict[str, str]
+    charted: list[str]
+    samples: dict[str, dict[str, list[float]]]
+    notes: dict[str, str]
+
+
+class Contestant(Protocol):
+    def digest(self) -> object: ...
+
+    def measure(self) -> Figures: ...
+
+
+class Local(NamedTuple):
+    """A runner in this process."""
+
+    workload: Workload
+    runner: Any
+
+    def digest(self) -> object:
+        return self.workload.digest(self.runner)
+
+    def measure(self) -> Figures:
+        try:
+            return self.workload.measure(self.runner)
+        finally:
+            gc.collect()  # Some peers stop their threads only then.
+
+
+def compare(workload: Workload, rounds: int, earlier: Mapping[str, Contestant], rev: str) -> Result:
+    """Measures every runner, and those of ours that are in `earlier` at revision `rev` too."""
+    runners = {**workload.ours, **workload.peers, **workload.references}
+    contestants: dict[str, Contestant] = {
+        name: Local(workload, runner) for name, runner in runners.items()
+    }
+    baselines = {name: f"{name}, at {rev}" for name in earlier}
+    contestants |= {baselines[name]: each for name, each in earlier.items()}
+    _check_same_data(contestants)
+    names = list(contestants)
+    samples: dict[str, dict[str, list[float]]] = {name: {} for name in names}
     for turn in range(rounds):
-        for name in np.roll(names, turn).tolist():
-            gc.collect()
-            samples[name].append(float(f"{workload.measure(workload.runners[name]):.5g}"))
-    return {"title": workload.title, "unit": workload.unit, "samples": samples, **workload.notes}
+        first = turn * len(names) // rounds
+        for name in names[first:] + names[:first]:
+            for column, value in contestants[name].measure().items():
+                samples[name].setdefault(column, []).append(float(f"{value:.5g}"))
+    return Result(
+        title=workload.title,
+        columns=list(workload.columns),
+        ours=list(workload.ours),
+        peers=list(workload.peers),
+        baselines=baselines,
+        charted=list(workload.charted),
+        samples=samples,
+        notes=workload.notes,
+    )
 
 
-def versus(result, name):
-    """Our advantage over a runner: of the medians, and the least and most in any one round."""
-    ours, theirs = result["samples"][OURS], result["samples"][name]
-    over, under = (ours, theirs) if result["unit"].endswith("/s") else (theirs, ours)
-
-    def ratio(a, b):
-        least = RESOLUTION.get(result["unit"], 0)
-        return max(a, least) / max(b, least)
-
-    each = list(map(ratio, over, under))
-    return ratio(statistics.median(over), statistics.median(under)), min(each), max(each)
+def _check_same_data(contestants: Mapping[str, Contestant]) -> None:
+    """A digest of None is from a runner that has no data of its own, or that checks it itself."""
+    digests = {name: each.digest() for name, each in contestants.items()}
+    given = [digest for digest in digests.values() if digest is not None]
+    if any(digest != given[0] for digest in given):
+        raise ValueError(f"The runners deliver different data: {digests}")
 
 
-def best_rival(result):
-    rivals = [name for name in result["samples"] if not name.startswith((OURS, "("))]
-    return min(rivals, key=lambda name: versus(result, name)[0], default=None)
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def number(value):
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+@contextlib.contextmanager
+def opened(source: Source) -> Iterator[Iterator[Any]]:
+    items = iter(source())
+    try:
+        yield items
+    finally:
+        if hasattr(items, "close"):
+            items.close()
 
 
-def table(result):
-    lines = [f"{result['title']} ({result['unit']}: median, range, and our advantage)"]
-    for name, values in result["samples"].items():
-        spread = f"{number(min(values))} to {number(max(values))}"
-        line = f"  {name:44} {number(statistics.median(values)):>10}  {spread:>22}"
-        if name != OURS:
-            line += "  {:.2f}x ({:.2f} to {:.2f})".format(*versus(result, name))
-        lines.append(line + ("  <- best rival" if name == best_rival(result) else ""))
-    notes = {k: v for k, v in result.items() if k not in ("title", "unit", "samples")}
-    return "\n".join(lines + [f"  {key}: {value}" for key, value in notes.items()])
+def whole_pass(column: Column, count: int) -> Callable[[Source], Figures]:
+    """A `measure`: how many of the `count` things in a pass it gets through in a second."""
 
-
-def rate(count):
-    """A `measure`: how many of `count` things a runner gets through in a second."""
-
-    def measure(runner):
-        began, item = time.perf_counter(), None
-        for item in runner():  # noqa: B007
+    def measure(source: Source) -> Figures:
+        began = time.perf_counter()
+        for _ in source():
             pass
-        jax.block_until_ready(item)
-        return count / (time.perf_counter() - began)
+        return {column.name: count / (time.perf_counter() - began)}
 
     return measure
 
 
-def rows_digest(runner):
-    """The count and a checksum of the examples, in whatever order. All must be on the devices."""
-    count = total = 0
-    for batch in runner():
-        leaves = jax.tree.leaves(batch)
-        assert all(len(leaf.devices()) == jax.local_device_count() for leaf in leaves)
-        for fields in zip(*map(np.asarray, leaves)):
-            count += 1
-            total += zlib.crc32(b"".join(field.tobytes() for field in fields))
-    return count, total
-
-
-@functools.cache
-def row_sharding():
-    return jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), ("data",)), jax.P("data"))
-
-
-def put(batch):
-    return jax.device_put(batch, row_sharding())
+def seconds_per_call(call: Callable[[], object], least: int, seconds: float) -> float:
+    """The mean over at least `least` calls and at least `seconds`."""
+    began = time.perf_counter()
+    calls = 0
+    while calls < least or time.perf_counter() - began < seconds:
+        call()
+        calls += 1
+    return (time.perf_counter() - began) / calls

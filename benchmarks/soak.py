@@ -8,6 +8,7 @@ import itertools
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
 
 import psutil
 from absl import app, flags
@@ -26,15 +27,16 @@ CHAINS = [
 MOST_GROWTH_MB = 5
 
 
-def abandon(count):
+def abandon(count: int) -> None:
     for i in range(count):
         stream = CHAINS[i % len(CHAINS)]().start()
         assert list(itertools.islice(stream, i % 3)) == list(range(i % 3))
 
 
-def watch(what, count, work):
+def watch(what: str, count: int, work: Callable[[int], None]) -> None:
     """Does the work in tenths, and notes the memory after each."""
-    began, sizes = time.perf_counter(), []
+    began = time.perf_counter()
+    sizes = []
     for _ in range(10):
         work(count // 10)
         sizes.append(psutil.Process().memory_info().rss / 1e6)
@@ -43,14 +45,14 @@ def watch(what, count, work):
     assert growth < MOST_GROWTH_MB, sizes
 
 
-def main(_):
+def main(_: Sequence[str]) -> None:
     sys.setswitchinterval(1e-6)
     gc.disable()
     watch("streams", STREAMS.value, abandon)
     with prefetch.py_prefetch(itertools.count, 64) as stream:
         expected = itertools.count()
 
-        def read(count):
+        def read(count: int) -> None:
             assert all(item == next(expected) for item in itertools.islice(stream, count))
 
         watch("items", ITEMS.value, read)

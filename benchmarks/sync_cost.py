@@ -1,53 +1,33 @@
-"""What `sync_hosts` adds to each step, between CPU processes on loopback."""
+"""What `sync_hosts` adds to each step, between CPU processes on loopback. It takes --hosts."""
 
-import socket
 import statistics
-import subprocess
-import sys
 import time
+from collections.abc import Iterable
 
 import jax
 import numpy as np
+from absl import app
 
 import prefetch
+from examples import launcher
 
 STEPS = 300
 
 
-def run_host(address, count, index):
-    jax.config.update("jax_platforms", "cpu")
-    jax.distributed.initialize(
-        address,
-        count,
-        index,
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-    )
+def run_host() -> None:
+    launcher.join(devices=1)
     plain = prefetch.Pipeline([{"x": np.ones((64, 128))}] * STEPS).pad_and_mask(64)
 
-    def per_step(pipeline):
+    def per_step(pipeline: Iterable[object]) -> float:
         began = time.perf_counter()
         assert sum(1 for _ in pipeline) == STEPS
         return (time.perf_counter() - began) / STEPS * 1e3
 
     costs = [per_step(plain.sync_hosts()) - per_step(plain) for _ in range(6)][1:]
-    if index == 0:
+    if jax.process_index() == 0:
         spread = f"{min(costs):.2f} to {max(costs):.2f}"
-        print(f"{count} hosts: {statistics.median(costs):.2f} ms a step ({spread})")
-
-
-def launch(count):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "benchmarks.sync_cost", address, str(count)]
-    hosts = [subprocess.Popen([*command, str(index)]) for index in range(count)]
-    assert [host.wait() for host in hosts] == [0] * count
+        print(f"{jax.process_count()} hosts: {statistics.median(costs):.2f} ms a step ({spread})")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        run_host(sys.argv[1], *map(int, sys.argv[2:]))
-    else:
-        launch(2)
-        launch(4)
+    app.run(lambda _: run_host() if launcher.is_host() else launcher.launch("-m", __spec__.name))

@@ -35,12 +35,12 @@ def join(devices: int) -> None:
     )
 
 
-def launch(script: str, *arguments: str) -> int:
-    """Runs the hosts. The first to fail ends the others, and its exit status is returned."""
+def launch(*arguments: str) -> int:
+    """Runs Python with `arguments` for each host. The first to fail ends all, with its status."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, script, *arguments, f"--hosts={HOSTS.value}", f"--address={address}"]
+    command = [sys.executable, *arguments, f"--hosts={HOSTS.value}", f"--address={address}"]
     with tempfile.TemporaryFile("w+") as log:
         hosts = [
             subprocess.Popen(

@@ -1,0 +1,58 @@
+"""JSONL shards of real text, and the reader and tokeniser that every runner uses."""
+
+import json
+import pathlib
+import pydoc_data.topics
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+Row = dict[str, np.ndarray]
+
+
+def documents() -> list[str]:
+    """Python's `help()` pages, cut into documents of four paragraphs."""
+    paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
+    return ["\n".join(paragraphs[i : i + 4]) for i in range(0, len(paragraphs), 4)]
+
+
+def write_shard(path: pathlib.Path, texts: Sequence[str]) -> None:
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def read_shard(path: str) -> Iterator[str]:
+    with open(path) as lines:
+        for line in lines:
+            yield json.loads(line)["text"]
+
+
+def tokenize(text: str) -> Row:
+    """A token for each byte. A dearer tokeniser would add the same time to every runner."""
+    return {"tokens": np.frombuffer(text.encode(), np.uint8).astype(np.int32)}
+
+
+class RowCutter:
+    """`chunk` by hand, for a list of texts at a time. What is left over begins the next row."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._tokens = np.zeros(0, np.int32)
+        self._starts = np.zeros(0, bool)
+
+    def __call__(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
+        pieces = [tokenize(text)["tokens"] for text in texts]
+        tokens = np.concatenate([self._tokens, *pieces])
+        starts = np.zeros(len(tokens), bool)
+        starts[: len(self._starts)] = self._starts
+        starts[len(self._tokens) + np.cumsum([0, *map(len, pieces[:-1])])] = True
+        end = len(tokens) - len(tokens) % self._length
+        self._tokens = tokens[end:]
+        self._starts = starts[end:]
+        starts = starts[:end].reshape(-1, self._length)
+        starts[:, 0] = True
+        places = np.arange(self._length, dtype=np.int32)
+        return {
+            "tokens": tokens[:end].reshape(-1, self._length),
+            "tokens_segment_ids": starts.cumsum(1, dtype=np.int32),
+            "tokens_positions": places - np.maximum.accumulate(starts * places, 1),
+        }

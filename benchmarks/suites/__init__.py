@@ -1,0 +1,25 @@
+"""Each module here has `workloads(settings)`, and is imported only when it is run."""
+
+import importlib
+from collections.abc import Iterator
+
+from benchmarks.harness import Settings, Workload
+
+ON_GPU = ("generator", "gather", "leaves", "resnet")
+ALL = (
+    *ON_GPU,
+    "fashion",
+    "hand_over",
+    "python_map",
+    "packing",
+    "processes",
+    "first_batch",
+    "memory",
+    "auto",
+    "tokens",
+    "resume",
+)
+
+
+def workloads(suite: str, settings: Settings) -> Iterator[Workload]:
+    return importlib.import_module(f"{__name__}.{suite}").workloads(settings)

@@ -1,0 +1,64 @@
+"""Tokens a second, from JSONL shards to rows with segment ids and positions."""
+
+import itertools
+import pathlib
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+import prefetch
+from benchmarks import corpus, harness, peers
+from benchmarks.harness import OURS, Column, Settings, Source, Workload
+
+PEERS = ("grain", "datasets")
+_RATE = Column("Tokens a second", more_is_better=True)
+_LENGTH = 2048
+_FIELDS = ("tokens", "tokens_segment_ids", "tokens_positions")
+
+
+def workloads(settings: Settings) -> Iterator[Workload]:
+    shards = settings.size(4, 2)
+    documents = itertools.cycle(corpus.documents())
+    with tempfile.TemporaryDirectory() as directory:
+        paths = [f"{directory}/{shard:04}.jsonl" for shard in range(shards)]
+        count = 0
+        for path in paths:
+            texts = list(itertools.islice(documents, settings.fixed(5000, 20)))
+            corpus.write_shard(pathlib.Path(path), texts)
+            count += sum(len(text.encode()) for text in texts)
+
+        def digest(source: Source) -> int:
+            """Of the full rows, in order: the runners differ over a last one that is not."""
+            crc = 0
+            for row in itertools.islice(source(), count // _LENGTH):
+                crc = zlib.crc32(np.array([row[field] for field in _FIELDS], np.int32), crc)
+            return crc
+
+        yield Workload(
+            "From JSONL shards to rows",
+            [_RATE],
+            ours={OURS: lambda: _ours(paths)},
+            peers=peers.runners(settings, PEERS, "rows", paths, _LENGTH),
+            references={"NumPy by hand, with no resume": lambda: _by_hand(paths)},
+            measure=harness.whole_pass(_RATE, count),
+            digest=digest,
+            rounds=3,
+            with_baseline=(),
+            notes={"Tokens": f"{count:,}"},
+        )
+
+
+def _ours(paths: Sequence[str]) -> prefetch.Pipeline[corpus.Row]:
+    texts = prefetch.Pipeline(paths).flat_map(corpus.read_shard)
+    return texts.map(corpus.tokenize).chunk(_LENGTH)
+
+
+def _by_hand(paths: Sequence[str]) -> Iterator[corpus.Row]:
+    cut = corpus.RowCutter(_LENGTH)
+    texts = itertools.chain.from_iterable(map(corpus.read_shard, paths))
+    for group in iter(lambda: list(itertools.islice(texts, 1000)), []):
+        fields = cut(group)
+        for row in zip(*fields.values()):
+            yield dict(zip(fields, row))

@@ -1,0 +1,66 @@
+"""Every suite runs at a tiny size, and its runners deliver the same data. No figure is judged."""
+
+import json
+
+import pytest
+
+from benchmarks import harness, suites, tables
+from tests import support
+from tests.integration.test_examples import FASHION_MNIST
+
+# `python -m benchmarks`, as if nothing were installed beyond jax, flax, optax and torch.
+BARE = """
+import runpy, sys
+
+for name in "PIL datasets grain jaxline matplotlib psutil sklearn spdl torchdata".split():
+    sys.modules[name] = None
+runpy.run_module("benchmarks", run_name="__main__")
+"""
+
+
+def smoke(tmp_path, *arguments):
+    """The runners of each workload."""
+    path = tmp_path / "results.json"
+    support.python(*arguments, "--smoke", f"--json={path}", devices=2)
+    workloads = json.loads(path.read_text())["workloads"]
+    return {title: set(result["samples"]) for title, result in workloads.items()}
+
+
+def test_the_gpu_rows_need_only_flax_optax_and_torch(tmp_path):
+    runners = smoke(tmp_path, "-c", BARE, "--gpu")
+    assert len(runners) == len(suites.ON_GPU)
+    assert {"prefetch, double_buffer", "torch", "flax"} < runners["ResNet-50"]
+    assert "grain" not in runners["ResNet-50"]
+
+
+def test_the_other_suites_run_beside_an_earlier_revision(tmp_path):
+    others = ",".join(name for name in suites.ALL if name not in suites.ON_GPU)
+    chart = tmp_path / "chart.png"
+    options = [f"--fashion_mnist={FASHION_MNIST}", f"--chart={chart}", "--peers=jaxline,torchdata"]
+    runners = smoke(tmp_path, "-m", "benchmarks", f"--only={others}", "--baseline=HEAD", *options)
+    assert {"prefetch, at HEAD", "jaxline", "torchdata"} < runners["Hand-over, buffer of 5"]
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def made_up(digest):
+    """Each runner is its own figure."""
+    return harness.Workload(
+        "Made up",
+        [harness.Column("Rate", more_is_better=True), harness.Column("Wait", more_is_better=False)],
+        ours={harness.OURS: 4},
+        peers={"low": 2, "high": 16},
+        references={},
+        measure=lambda runner: {"Rate": runner, "Wait": runner},
+        digest=digest,
+    )
+
+
+def test_each_column_is_compared_with_its_own_best_peer():
+    table = tables.markdown(harness.compare(made_up(lambda runner: 0), 2, {}, ""))
+    assert "| low | 2 (2.00x) | 2 (0.50x) |" in table
+    assert "0.25x (0.25 to 0.25) high; 0.50x (0.50 to 0.50) low" in table
+
+
+def test_runners_with_different_data_are_refused():
+    with pytest.raises(ValueError, match="different data"):
+        harness.compare(made_up(lambda runner: runner), 1, {}, "")
