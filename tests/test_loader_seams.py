@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -29,6 +30,21 @@ def test_a_transform_that_works_in_place_leaves_the_dataset_alone(kind, workers)
     loader = DataLoader(dataset, 4, num_workers=workers, transform=in_place)
     assert [batch["x"].max() for batch in loader.repeat(3)] == [1, 1, 1]
     assert not x.any() and list(dataset[0]) == ["x"]
+
+
+def test_a_transform_is_not_given_a_copy_of_what_it_cannot_change():
+    class Store:
+        def __array__(self, dtype=None, copy=None):
+            raise Boom
+
+    owner = types.SimpleNamespace(everything=np.zeros(9))
+    example = {
+        "video": np.broadcast_to(0, 10**15),
+        "store": Store(),
+        "handle": types.SimpleNamespace(owner=owner),
+    }
+    (given,) = DataLoader([example], None, transform=lambda given, _: given)
+    assert all(given[key] is example[key] for key in example)
 
 
 class Refilling:

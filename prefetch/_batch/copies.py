@@ -25,11 +25,31 @@ def copy_arrays(item: T) -> T:
     return leaves.map_leaves(_copy_leaf, item)  # type: ignore[no-any-return]
 
 
+def copy_writable(example: T) -> T:
+    """Like `copy_arrays`, but only against a function that works in place.
+
+    What cannot be written, or has yet to be read, may be far larger than the part that the function
+    wants. So it is left as it is, and so is what lies deep within an object.
+    """
+    return leaves.map_leaves(_copy_if_writable, example)  # type: ignore[no-any-return]
+
+
+def _copy_if_writable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy() if value.flags.writeable else value
+    if isinstance(value, list) or _torch.is_tensor(value):
+        return _copy_leaf(value)
+    if hasattr(type(value), "__array__"):
+        return value
+    return _copy_within(value, {}, levels=2)
+
+
 def _copy_leaf(value: Any) -> Any:
     if isinstance(value, leaves.Skipped):
         return type(value)(map(copy_arrays, value))
     if isinstance(value, list):
-        return copy.deepcopy(value)
+        is_flat = type(value) is list and not set(map(type, value)) & {list, tuple}
+        return value.copy() if is_flat else copy.deepcopy(value)
     return _copy_within(value, {}, _MOST_LEVELS)
 
 

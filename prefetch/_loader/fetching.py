@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from prefetch._batch.copies import copy_arrays
+from prefetch._batch.copies import copy_writable
 from prefetch._batch.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
 from prefetch._core import draws
@@ -101,7 +101,7 @@ class Fetcher:
     def _prepare(self, example: Any, rows: Rows, row: int) -> Any:
         if self.transform is not None:
             if not self._rows_are_copies:  # A transform may work in place.
-                example = copy_arrays(example)
+                example = copy_writable(example)
             rng = draws.generator("transform", self._seed, *rows.key(row))
             example = self.transform(example, rng)
         if self._decodes:
