@@ -3,9 +3,11 @@
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 # Those whose bytes a NumPy array can carry.
 _PLAIN_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
@@ -109,7 +111,7 @@ def is_plain_tensor(value: Any) -> bool:
     return bool(value.is_cpu and not unusual and dtype_name(value) in _PLAIN_DTYPES)
 
 
-def stack(tensors: list[Any], empty: Callable[..., Any]) -> Any:
+def stack(tensors: list[Any], empty: Callable[..., T]) -> T | None:
     """Tensors like the first, which is plain, in an array from `empty`. None if they are not."""
     torch = sys.modules["torch"]
     first = tensors[0]

@@ -323,12 +323,11 @@ def test_the_device_stage_pins_the_workers_memory_and_sends_from_there(monkeypat
 
     client = RecordingClient(monkeypatch)
     batches = loader(Computed(240, lambda i: light.image(i, 300)["x"]), 4, collate_fn=collate_fn)
-    transfers = list(batches.prefetch_to_device(sharding=jax.devices()[0]))
-    assert [each.finish()[:, 9, 9].tolist() for each in transfers] == read(
-        DataLoader(range(240), 4)
-    )
-    later = transfers[4:]  # The first tell it how large a batch is.
-    assert all(each.is_pinned for each in later) and client.pins < 25
+    stream = iter(batches.prefetch_to_device(sharding=jax.devices()[0]))
+    transfers = [next(stream) for _ in range(45)]
     ranges = shared_ranges()
-    assert all(any(each.address in span for span in ranges) for each in later[-3:])
-    assert client.violations == []
+    stream.close()
+    for each in transfers[4:]:  # The first tell it how large a batch is.
+        assert each.is_pinned and any(each.address in span for span in ranges)
+    assert [x for each in transfers for x in each.finish()[:, 9, 9]] == [*range(180)]
+    assert client.pins < 25 and client.violations == []

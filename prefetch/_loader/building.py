@@ -12,7 +12,6 @@ from prefetch._core.traits import Execution
 from prefetch._devices.hosts import Hosts
 from prefetch._loader import checks, plans, streaming, turns, worker_start
 from prefetch._loader.arguments import Arguments, seed_of
-from prefetch._loader.copies import OwnCopy
 from prefetch._loader.loading import Loading, load
 from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
@@ -72,22 +71,21 @@ class Builder:
         return Epochs(strict=is_random and self._hosts.count > 1)
 
     def stage(self) -> Stage[Batch]:
-        if not self._indexed and not self._copies:
-            stage = self._streamed()
-        elif self._copies:
-            loading = self._loading(OwnCopy)
-            count = self.staff.count
-            rows = turns.turns(loading.dataset, count, self._size or 1, self.batcher.drop_last)
-            stage = turns.load_copies(rows, loading, self._execution(self.staff))
+        loading = self._loading()
+        execution = self._execution(self.staff)
+        if self._copies:
+            size = self._size or 1
+            rows = turns.turns(loading.dataset, self.staff.count, size, self.batcher.drop_last)
+            stage = turns.load_copies(rows, loading, execution)
+        elif not self._indexed:
+            stage = self._streamed(loading)
         elif self._sampled:
-            loading = self._loading(self._fastest_work(planned=False))
-            stage = load(self._from_sampler(), loading, self._execution(self.staff))
+            stage = load(self._from_sampler(), loading, self._fastest_work(), execution)
         else:
             planner = self._planner()
-            loading = self._loading(self._fastest_work(planned=True))
             if self._hosts.count > 1:
                 loading = dataclasses.replace(loading, host_planner=planner)
-            stage = load(plans.planned(planner), loading, self._execution(self.staff))
+            stage = load(plans.planned(planner), loading, self._fastest_work(), execution)
         return flow.buffer(stage, "DataLoader", 1, self._timeout) if self.staff.count else stage
 
     @property
@@ -104,7 +102,7 @@ class Builder:
         if can_be_split and given.worker_init_fn is not None and self.staff.count > 1:
             streaming.warn_of_one_reader()
 
-    def _loading(self, kind: type[EachRecord]) -> Loading:
+    def _loading(self) -> Loading:
         given = self._given
         on_start = None
         if given.worker_init_fn is not None and self.staff.count:
@@ -113,7 +111,6 @@ class Builder:
         return Loading(
             name=name_of(given.dataset),
             dataset=given.dataset,
-            kind=kind,
             batcher=self.batcher,
             transform=given.transform,
             seed=self._seed,
@@ -124,11 +121,11 @@ class Builder:
             staff=self.staff,
         )
 
-    def _fastest_work(self, planned: bool) -> type[EachRecord]:
+    def _fastest_work(self) -> type[EachRecord]:
         given = self._given
         if self._size is None:
             return EachRecord
-        plain = planned and given.collate_fn is None and given.transform is None
+        plain = not self._sampled and given.collate_fn is None and given.transform is None
         if plain and can_gather(given.dataset):
             return Gather
         return WholeBatch if _torch.has_getitems(given.dataset) else EachRecord
@@ -182,7 +179,7 @@ class Builder:
         has_draws = given.transform is not None or self.staff.processes
         return plans.sampled(given.dataset, sampler, size, self.batcher.drop_last, has_draws)
 
-    def _streamed(self) -> Stage[Batch]:
+    def _streamed(self, loading: Loading) -> Stage[Batch]:
         """An iterable dataset that is read once, in this process."""
         dataset = self._given.dataset
         if isinstance(dataset, Chain):
@@ -190,7 +187,6 @@ class Builder:
         else:
             wrap = streaming.tolerant if self._max_errors else None
             records = sources.source(dataset, sources.SourceOptions(wrap=wrap))
-        loading = self._loading(EachRecord)
         staff = self.staff
         start = None
         if staff.processes:
@@ -202,4 +198,4 @@ class Builder:
             others = partial(loading.on_start, first=1)
             loading = dataclasses.replace(loading, on_start=others, staff=staff)
         rows = plans.streamed(records, self._size or 1, self.batcher.drop_last, start)
-        return load(rows, loading, self._execution(staff))
+        return load(rows, loading, EachRecord, self._execution(staff))

@@ -10,8 +10,8 @@ from prefetch._core.fingerprint import fingerprint
 from prefetch._loader import iterables
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.rows import Rows
-from prefetch._loader.work import EachRecord
-from prefetch._runtime.workers.tasks import Failure, Seeder, Task
+from prefetch._loader.work import LoaderWork
+from prefetch._runtime.workers.tasks import Failure
 
 _RECORDS_COMPARED = 8
 
@@ -47,8 +47,11 @@ class Played(NamedTuple):
     cut_short: bool = False
 
 
-class OwnCopy(EachRecord):
-    """A task's data is a `Turn`."""
+class OwnCopy(LoaderWork):
+    """A task's data is a `Turn`.
+
+    Records are not seeded one by one, since the iterator's draws run on from each to the next.
+    """
 
     replaceable = False
     _records: Iterator[Any] | None = None
@@ -60,13 +63,7 @@ class OwnCopy(EachRecord):
         """`worker_init_fn` runs once, and may have given the copies one seed to split by."""
         return self.on_start is None
 
-    def use_seeder(self, seeder: Seeder) -> None:
-        """The iterator's draws run on from one record to the next, so nothing may reseed them."""
-
-    def task(self, turn: Turn) -> Task:  # type: ignore[override]
-        return Task(turn, worker=turn.worker)
-
-    def run(self, data: Turn, part: int) -> object:  # type: ignore[override]
+    def run(self, data: Turn, part: int) -> object:
         if self._records is None:
             self._records = self._open()
         records = []
@@ -75,7 +72,7 @@ class OwnCopy(EachRecord):
             records.append(record if self._has_just_failed else copy_arrays(record))
         return records
 
-    def join(self, data: Turn, results: list[Any], memory: Memory) -> Played:  # type: ignore[override]
+    def join(self, data: Turn, results: list[Any], memory: Memory) -> Played:
         (records,) = results
         if isinstance(records, Failure):
             raise records.error
@@ -89,7 +86,7 @@ class OwnCopy(EachRecord):
         loaded = self.assembler.assemble(rows, self.fetcher.read_all(rows), memory)
         return Played(data, Loaded([], []) if data.repeated else loaded, first_records)
 
-    def describe(self, data: Turn, part: int | None) -> str:  # type: ignore[override]
+    def describe(self, data: Turn, part: int | None) -> str:
         return "a record of its copy of the iterable dataset, which no other worker can go on with"
 
     def end(self) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -16,7 +16,7 @@ from prefetch._loader.fetching import Fetcher, Transform
 from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.plans import Planner
 from prefetch._loader.rows import Rows
-from prefetch._loader.work import EachRecord
+from prefetch._loader.work import EachRecord, LoaderWork
 from prefetch._runtime import sharing
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
@@ -25,6 +25,8 @@ from prefetch._runtime.workers.staff import Staff
 from prefetch._runtime.workers.tasks import Failure, Task, Terms, attempt
 from prefetch._stages.batching import collated
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+
+W = TypeVar("W", bound=LoaderWork)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,6 @@ class Loading:
 
     name: str
     dataset: Any
-    kind: type[EachRecord]
     batcher: Batcher
     transform: Transform | None
     seed: int
@@ -49,12 +50,12 @@ class Loading:
     host_planner: Planner | None
     staff: Staff
 
-    def work(self, scope: Scope) -> EachRecord:
+    def work(self, scope: Scope, kind: type[W]) -> W:
         """For one pass."""
         decodes = bool(self.max_errors) and self.batcher.fresh
         branch = (scope.place.branch, scope.place.nesting)
         fetcher = Fetcher(self.dataset, self.transform, self.seed, decodes, branch)
-        work = self.kind(fetcher, self.batcher, self.max_errors)
+        work = kind(fetcher, self.batcher, self.max_errors)
         work.on_start = self.on_start
         work.worker_recv_fn = self.worker_recv_fn
         if self.host_planner is not None:
@@ -97,13 +98,15 @@ class Loading:
         return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
-def load(upstream: Stage[Rows], loading: Loading, execution: Execution) -> Stage[Batch]:
+def load(
+    upstream: Stage[Rows], loading: Loading, kind: type[EachRecord], execution: Execution
+) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
         keep_only_if_skipping(log, loading.max_errors)
         if loading.host_planner is not None:  # A skip only masks a row, and is one host's own.
             log.kept = False
-        work = loading.work(scope)
+        work = loading.work(scope, kind)
         tasks = _tasks(work, scope.open(cursor), log)
         if execution.workers:
             terms = loading.terms(scope, cursor)

@@ -8,12 +8,12 @@ from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
 from prefetch._core.history import PassLog
 from prefetch._core.traits import Execution, Output, resumable
 from prefetch._loader import streaming
-from prefetch._loader.copies import Played, Turn
+from prefetch._loader.copies import OwnCopy, Played, Turn
 from prefetch._loader.loading import Loading
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.workers.pool import run_on_workers
-from prefetch._runtime.workers.tasks import Failure
+from prefetch._runtime.workers.tasks import Failure, Task
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.grouping import group_count
 from prefetch._stages.origin import Origin
@@ -45,10 +45,14 @@ def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
         keep_only_if_skipping(log, loading.max_errors)
-        work = loading.work(scope)
+        work = loading.work(scope, OwnCopy)
         reading = set(range(execution.workers))
         unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
-        tasks = ((work.task(turn), after) for turn, after in unfinished if turn.worker in reading)
+        tasks = (
+            (Task(turn, worker=turn.worker), after)
+            for turn, after in unfinished
+            if turn.worker in reading
+        )
         outcomes = run_on_workers(scope, loading.staff, work, tasks, loading.terms(scope, cursor))
         return _deliver(scope, outcomes, reading, log, loading.max_errors)
 

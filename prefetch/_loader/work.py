@@ -18,8 +18,8 @@ from prefetch._runtime.workers.tasks import Seeder, Task, Work
 from prefetch._torch import innermost_dataset
 
 
-class EachRecord(Work):
-    """Reads a batch one record at a time, so that several workers can share it.
+class LoaderWork(Work):
+    """What all the ways of reading a dataset share.
 
     Attributes:
         on_start: What each worker calls first, with its id.
@@ -42,12 +42,27 @@ class EachRecord(Work):
     def subject(self) -> object:
         return innermost_dataset(self.fetcher.dataset)
 
-    def task(self, rows: Rows) -> Task:
-        return Task(with_python_indices(rows), len(rows.indices))
-
     def start(self, worker: int) -> None:
         if self.on_start is not None:
             self.on_start(worker)
+
+    def news(self) -> int | None:
+        return _epoch_of(self.dataset)
+
+    def catch_up(self, news: object) -> None:
+        if news is not None and news != _epoch_of(self.dataset):
+            self.dataset.set_epoch(news)
+
+    def receive(self, message: object) -> None:
+        assert self.worker_recv_fn is not None
+        self.worker_recv_fn(message)
+
+
+class EachRecord(LoaderWork):
+    """Reads a batch one record at a time, so that several workers can share it."""
+
+    def task(self, rows: Rows) -> Task:
+        return Task(with_python_indices(rows), len(rows.indices))
 
     def run(self, data: Rows, part: int) -> object:
         return self.fetcher.read(data, part)
@@ -67,17 +82,6 @@ class EachRecord(Work):
         if part is None:
             return f"collating the records at indices {some_of(data.indices)}"
         return f"the record at index {data.indices[part]!r}"
-
-    def news(self) -> int | None:
-        return _epoch_of(self.dataset)
-
-    def catch_up(self, news: object) -> None:
-        if news is not None and news != _epoch_of(self.dataset):
-            self.dataset.set_epoch(news)
-
-    def receive(self, message: object) -> None:
-        assert self.worker_recv_fn is not None
-        self.worker_recv_fn(message)
 
 
 class Gather(EachRecord):

@@ -2,6 +2,7 @@
 
 import random
 
+import datasets
 import h5py
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.utils import data
 
 from prefetch import DataLoader, Pipeline
+from tests import light
 from tests.light import Computed
 from tests.support import read, via_json
 
@@ -187,3 +189,37 @@ def test_persistent_copies_of_an_iterable_dataset_are_told_the_epoch_and_draw_an
     assert [x for x, *_ in items] == [*range(7), *range(100, 107)]
     assert len({draw for _, *draws in items for draw in draws}) == 28
     assert read(loader.iterate(epoch=1)) == items[7:]
+
+
+def test_hugging_faces_datasets():
+    table = datasets.Dataset.from_dict({"x": range(12), "text": list("abcdefghijkl")})
+    assert read(DataLoader(table, 5, True, processes=True)) == read(DataLoader(table, 5, True))
+    shuffled = table.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=3)
+    loader = DataLoader(shuffled, 6, num_workers=2, processes=True, persistent_workers=True)
+    first, second = (
+        np.concatenate([batch["x"] for batch in loader.repeat(2)]).reshape(2, 12).tolist()
+    )
+    assert sorted(first) == sorted(second) == [*range(12)] and first != second
+
+
+def test_a_copy_of_an_iterable_dataset_may_skip_records_but_not_crash():
+    class Flaky(data.IterableDataset):
+        crashes = False
+
+        def __iter__(self):
+            self.numbers = iter(range(6))
+            return self
+
+        def __next__(self):
+            number = next(self.numbers)
+            if number == 3 and self.crashes:
+                light.get_killed()
+            return 12 // (number - 1)
+
+    loader = DataLoader(Flaky(), 2, processes=True, max_errors=1)
+    stream = iter(loader)
+    assert read(stream, 2) == [[-12], [12, 6]]
+    assert read(loader.iterate(stream.state())) == read(stream) == [[4, 3]]
+    Flaky.crashes = True
+    with pytest.raises(RuntimeError, match="SIGKILL on a record of its copy"):
+        list(loader)

@@ -14,7 +14,8 @@ from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.processes import launch
 from prefetch._runtime.workers.processes.group import Group, Home, Member
-from prefetch._runtime.workers.processes.schedule import Schedule, Ticket
+from prefetch._runtime.workers.processes.schedule import Schedule
+from prefetch._runtime.workers.processes.tickets import Ticket
 from prefetch._runtime.workers.tasks import Terms, Work
 from prefetch._runtime.workers.wire import packing, protocol
 from prefetch._runtime.workers.wire.protocol import Reply
@@ -120,13 +121,13 @@ class Dispatcher:
         self._selector.register(member.process.connection.socket, selectors.EVENT_READ, member)
         member.process.status.numbers[Status.CANCELLED] = False
         begin = self._begin._replace(worker=member.worker)
+        assert group.shipment is not None
+        member.tokens = set(group.shipment.tokens)
         if member.has_copy and self._home.persistent:
             member.post(begin, begin)
             return
-        assert group.shipment is not None
         member.has_copy = False
         member.messages = 0
-        member.tokens = set(group.shipment.tokens)
         begin = begin._replace(shipment=group.shipment)
         member.post(begin, begin, descriptor=group.arena.descriptor)
 

@@ -1,13 +1,12 @@
 """Turns tasks into requests, and replies and crashes into outcomes. It does no waiting."""
 
 import collections
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.processes.batch_memory import Loan
 from prefetch._runtime.workers.processes.group import Group, Member, Pending
+from prefetch._runtime.workers.processes.tickets import Share, Sharing, Ticket, ticket_at
 from prefetch._runtime.workers.tasks import Failure, Task, Terms, Work
 from prefetch._runtime.workers.wire import packing, protocol
 from prefetch._runtime.workers.wire.packing import Packet
@@ -23,44 +22,6 @@ _MOST_TASKS = 32
 _SPARE_BUFFERS = 12
 
 
-@dataclasses.dataclass(eq=False)
-class Ticket:
-    """A task on its way. `deliver` takes its outcome, its time, and its time on a core."""
-
-    task: Task
-    deliver: Callable[[object, float, float], None]
-    first: bool = False
-    may_share: bool = True
-    done: bool = False
-    crashes: dict[int, BaseException] = dataclasses.field(default_factory=dict)
-    seconds: float = 0.0
-    cpu: float = 0.0
-
-    def finish(self, outcome: object) -> None:
-        if not self.done:
-            self.done = True
-            self.deliver(outcome, self.seconds, self.cpu)
-
-
-@dataclasses.dataclass(eq=False)
-class _Sharing:
-    """A task that several workers share. After any trouble it is abandoned, and done by one."""
-
-    ticket: Ticket
-    rows: protocol.Rows
-    loan: Loan | None
-    results: dict[int, Packet] = dataclasses.field(default_factory=dict)
-    abandoned: bool = False
-
-
-@dataclasses.dataclass(eq=False)
-class _Share:
-    """Some parts of a shared task, or with none its join."""
-
-    sharing: _Sharing
-    parts: range | None
-
-
 class Schedule:
     """Only `add` may be called from another thread than the dispatcher's."""
 
@@ -73,7 +34,7 @@ class Schedule:
         self._max_errors = terms.max_errors
         self._waiting: collections.deque[Ticket] = collections.deque()
         self._addressed = [collections.deque[Ticket]() for _ in range(workers)]
-        self._shares: collections.deque[_Share] = collections.deque()
+        self._shares: collections.deque[Share] = collections.deque()
 
     def add(self, ticket: Ticket) -> None:
         self._queue_of(ticket).append(ticket)
@@ -95,7 +56,7 @@ class Schedule:
 
     def settle(self, group: Group, pending: Pending, reply: Reply) -> None:
         purpose = pending.purpose
-        if isinstance(purpose, _Share):
+        if isinstance(purpose, Share):
             self._settle_share(group, purpose, reply)
         elif reply.error is not None:
             raise packing.unpack(reply.error)
@@ -105,7 +66,7 @@ class Schedule:
 
     def whereabouts(self, member: Member, request: int, position: int, part: int) -> str:
         """What a dead worker's status says that it was doing, or "" if nothing."""
-        ticket = _ticket_at(member, request, position)
+        ticket = ticket_at(member, request, position)
         if ticket is None or part == IDLE:
             return ""
         return self._work.describe(ticket.task.data, None if part == JOINING else part)
@@ -114,13 +75,13 @@ class Schedule:
         self, member: Member, request: int, position: int, part: int, news: tuple[str, str]
     ) -> None:
         """Puts a dead worker's tasks back, less the part that it died on."""
-        ticket = _ticket_at(member, request, position)
+        ticket = ticket_at(member, request, position)
         if ticket is not None and part != IDLE:
             what, advice = news
             where = self.whereabouts(member, request, position, part)
             self._note_crash(ticket, part, RuntimeError(f"{what} on {where}.{advice}"))
         for pending in reversed(member.pending):
-            if isinstance(pending.purpose, _Share):
+            if isinstance(pending.purpose, Share):
                 self._abandon(pending.purpose.sharing)
             elif isinstance(pending.purpose, list):
                 self._waiting.extendleft(reversed(pending.purpose))
@@ -149,7 +110,7 @@ class Schedule:
         if len(member.pending) > 1:
             return False
         purpose = member.pending[0].purpose
-        if isinstance(purpose, _Share):
+        if isinstance(purpose, Share):
             # The last worker to finish its share of the first task must be free to join it.
             parts = len(purpose.parts or ())
             return not purpose.sharing.ticket.first and group.costs.is_brief(parts)
@@ -166,13 +127,12 @@ class Schedule:
         queue.popleft()
         rows = protocol.Rows(group.costs.row_sizes, parts)
         size = max(group.costs.buffer_bytes, rows.end())
-        sharing = _Sharing(ticket, rows, group.memory.lend(size, member.mapped))
+        sharing = Sharing(ticket, rows, group.memory.lend(size, member.mapped))
         for i in range(count):
-            self._shares.append(
-                _Share(sharing, range(i * parts // count, (i + 1) * parts // count))
-            )
+            some = range(i * parts // count, (i + 1) * parts // count)
+            self._shares.append(Share(sharing, some))
 
-    def _post_share(self, member: Member, share: _Share) -> None:
+    def _post_share(self, member: Member, share: Share) -> None:
         sharing = share.sharing
         task = sharing.ticket.task
         data = member.pack(task.data, "item")
@@ -211,7 +171,7 @@ class Schedule:
         self._look_ahead.want(4 * self._workers * wanted)
         return max(1, min(wanted, self._look_ahead.size // (4 * self._workers)))
 
-    def _settle_share(self, group: Group, share: _Share, reply: Reply) -> None:
+    def _settle_share(self, group: Group, share: Share, reply: Reply) -> None:
         sharing = share.sharing
         if sharing.abandoned:
             return
@@ -226,9 +186,9 @@ class Schedule:
             sharing.ticket.cpu += reply.cpu
             sharing.results.update(zip(share.parts, reply.packets))
             if len(sharing.results) == sharing.ticket.task.parts:
-                self._shares.appendleft(_Share(sharing, None))
+                self._shares.appendleft(Share(sharing, None))
 
-    def _abandon(self, sharing: _Sharing) -> None:
+    def _abandon(self, sharing: Sharing) -> None:
         if not sharing.abandoned:
             sharing.abandoned = True
             sharing.ticket.may_share = False
@@ -248,16 +208,6 @@ class Schedule:
             ticket.seconds += reply.seconds / len(tickets)
             ticket.cpu += reply.cpu / len(tickets)
             ticket.finish(_outcome(packet, shared))
-
-
-def _ticket_at(member: Member, request: int, position: int) -> Ticket | None:
-    for pending in member.pending:
-        if pending.number == request and isinstance(pending.purpose, _Share):
-            return pending.purpose.sharing.ticket
-        if pending.number == request and isinstance(pending.purpose, list):
-            tickets: list[Ticket] = pending.purpose
-            return tickets[position]
-    return None
 
 
 def _outcome(packet: Packet, shared: Any) -> object:

@@ -8,7 +8,7 @@ from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.processes.dispatcher import Dispatcher, Setup
 from prefetch._runtime.workers.processes.group import Home
-from prefetch._runtime.workers.processes.schedule import Ticket
+from prefetch._runtime.workers.processes.tickets import Ticket
 from prefetch._runtime.workers.tasks import Job, Task, Terms, Work
 
 
