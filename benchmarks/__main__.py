@@ -65,6 +65,7 @@ def main(_: Sequence[str]) -> int:
     # In the environment, so that subprocesses have them too. Two processes may share a GPU.
     os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax.config.update("jax_disable_most_optimizations", SMOKE.value)
     settings = harness.Settings(SCALE.value, SMOKE.value, tuple(PEERS.value), FASHION_MNIST.value)
     chosen = _chosen_suites()
     devices = jax.local_devices()

@@ -40,6 +40,10 @@ class Trainer:
         return loss
 
 
+def key() -> jax.Array:
+    return jax.random.key(0, impl="rbg")  # The default kind takes seconds to compile.
+
+
 def light_model(features: Callable[[Any], tuple[jax.Array, jax.Array]], width: int) -> Trainer:
     """Two layers with momentum. `features(batch)` gives rows of `width` numbers, and labels."""
 
@@ -52,7 +56,7 @@ def light_model(features: Callable[[Any], tuple[jax.Array, jax.Array]], width: i
         value, grads = jax.value_and_grad(loss)(state["params"])
         return model.update(state, grads, 0.01), value
 
-    first = jax.jit(lambda: model.start(model.init(jax.random.key(0), width, CLASSES, hidden=32)))
+    first = jax.jit(lambda: model.start(model.init(key(), width, CLASSES, hidden=32)))
     return Trainer(update, first())
 
 

@@ -69,7 +69,7 @@ def _trainer(network: ResNet, side: int) -> training.Trainer:
 
     @jax.jit
     def start() -> Any:
-        variables = network.init(jax.random.key(0), jnp.zeros((1, side, side, 3)))
+        variables = network.init(training.key(), jnp.zeros((1, side, side, 3)))
         return variables["params"], variables["batch_stats"], optimizer.init(variables["params"])
 
     return training.Trainer(update, start())

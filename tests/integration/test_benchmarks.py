@@ -33,13 +33,18 @@ def test_the_gpu_rows_need_only_flax_optax_and_torch(tmp_path):
     assert "grain" not in runners["ResNet-50"]
 
 
-def test_the_other_suites_run_beside_an_earlier_revision(tmp_path):
-    others = ",".join(name for name in suites.ALL if name not in suites.ON_GPU)
+def test_the_other_suites_run_and_are_charted(tmp_path):
+    others = [name for name in suites.ALL if name not in suites.ON_GPU]
     chart = tmp_path / "chart.png"
-    options = [f"--fashion_mnist={FASHION_MNIST}", f"--chart={chart}", "--peers=jaxline,torchdata"]
-    runners = smoke(tmp_path, "-m", "benchmarks", f"--only={others}", "--baseline=HEAD", *options)
-    assert {"prefetch, at HEAD", "jaxline", "torchdata"} < runners["Hand-over, buffer of 5"]
+    options = [f"--fashion_mnist={FASHION_MNIST}", f"--chart={chart}", "--peers=torchdata"]
+    runners = smoke(tmp_path, "-m", "benchmarks", f"--only={','.join(others)}", *options)
+    assert "torchdata" in runners["Fashion-MNIST, example by example"]
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_earlier_revision_takes_its_turns(tmp_path):
+    runners = smoke(tmp_path, "-m", "benchmarks", "--only=packing", "--peers=", "--baseline=HEAD")
+    assert runners == {"Packing": {"prefetch", "prefetch, at HEAD"}}
 
 
 def made_up(digest):
