@@ -70,6 +70,14 @@ def test_it_follows_a_change(before, after):
     assert simulation.run(after, 20) > 0.85
 
 
+def test_a_pause_of_the_callers_does_not_shrink_the_pool():
+    simulation = Simulation()
+    simulation.run(WORK["slow reads"], 10)
+    for _ in range(20):
+        simulation.seconds += 5
+        assert simulation.run(WORK["slow reads"], 1.3) > 0.8
+
+
 def test_a_caller_that_takes_little_gets_few_threads_and_all_that_it_asks_for():
     simulation = Simulation()
     simulation.run(WORK["slow reads"], 10)

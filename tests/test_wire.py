@@ -74,6 +74,12 @@ def test_overlapping_views_cost_no_more_than_twice_their_array_and_a_small_view_
     assert shipped(tokens[:1000])[1] < 10_000
 
 
+def test_a_system_without_memfd_uses_a_file_with_no_name(monkeypatch, tmp_path):
+    monkeypatch.setattr(shared.ctypes, "CDLL", lambda _: None)
+    monkeypatch.setattr(shared.tempfile, "tempdir", str(tmp_path))
+    assert shipped(np.arange(1000))[0].sum() == 499_500 and os.listdir(tmp_path) == []
+
+
 def test_a_change_to_a_shipped_array_is_private():
     arena = shipping.Arena()
     shipment = arena.store(np.ones(10_000))

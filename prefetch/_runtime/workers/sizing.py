@@ -53,6 +53,7 @@ class Sizer:
         self._rest = 0  # Windows between two trials,
         self._resting = 0  # and how many of them are left.
         self._failures = 0
+        self._in_doubt = False
         self._opened: Totals | None = None
         self._changed_at: Totals | None = None
         self._begun_before = size
@@ -93,11 +94,17 @@ class Sizer:
             self._opened = now
 
     def _judge_best(self, rate: float, at_work: float) -> None:
-        if self._best_rate and not 1 / _CHANGE < rate / self._best_rate < _CHANGE:
-            self._start_afresh()
-        collapsed = rate * _COLLAPSE < self._best_rate
+        earlier = self._best_rate
+        saturated = at_work > _SATURATED * self.size
+        has_changed = earlier > 0 and not 1 / _CHANGE < rate / earlier < _CHANGE
+        # Once, a fall with idle threads is put down to a caller who has paused.
+        self._in_doubt = has_changed and not saturated and not self._in_doubt
+        if self._in_doubt:
+            return
         self._best_rate = rate
-        if collapsed and self.best > 2 * FIRST:
+        if has_changed:
+            self._start_afresh()
+        if saturated and rate * _COLLAPSE < earlier and self.best > 2 * FIRST:
             self._step = 1 / 2
             self.size = FIRST
             return
@@ -105,9 +112,8 @@ class Sizer:
             self._resting -= 1
             return
         for step in itertools.islice(self._steps, len(_STEPS)):
-            if step < 1 or at_work > _SATURATED * self.size:
-                if self._try(step):
-                    return
+            if (step < 1 or saturated) and self._try(step):
+                return
 
     def _judge_trial(self, rate: float) -> None:
         needed = _GAIN if self.size > self.best else _LOSS

@@ -4,11 +4,13 @@ It has no name, so the system frees it when the last of them ends, however that 
 does not count against the size of /dev/shm.
 """
 
+import ctypes
 import mmap
 import os
 import tempfile
 
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
 _TEXT_OFFSET = 64
 _MOST_TEXT = 2**14
 
@@ -19,9 +21,10 @@ JOINING = -2
 
 def new_file(size: int) -> int:
     """The descriptor of `size` bytes of zeros."""
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("prefetch")
-    else:
+    # conda's Python has no `os.memfd_create`, and a file on a disk could not be pinned.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor: int = create(b"prefetch", _CLOSE_ON_EXEC) if create else -1
+    if descriptor < 0:
         descriptor, path = tempfile.mkstemp(prefix="prefetch")
         os.unlink(path)
     os.ftruncate(descriptor, size)
