@@ -190,7 +190,7 @@ class Pipeline(Chain, Generic[T_co]):
         cycle: int = 4,
         *,
         block: int = 1,
-        workers: int = 0,
+        workers: WorkerCount = 0,
     ) -> "Pipeline[U]":
         """Keeps `cycle` inputs open, and takes `block` items from each in turn.
 
@@ -206,10 +206,12 @@ class Pipeline(Chain, Generic[T_co]):
             cycle: How many inputs take turns.
             block: How many items each gives in its turn.
             workers: Threads that read the open inputs, and as many more that are opened ahead.
-                The order does not depend on them.
+                The order does not depend on them. `"auto"` is one for each open input.
         """
         _checks.function("open_fn", open_fn)
         cycle = _checks.integer("cycle", cycle, 1)
+        if workers == "auto":
+            workers = min(cycle, _checks.MAX_WORKERS)
         stage = interleaving.interleave(
             self._stage,
             open_fn,

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from prefetch._core.cursor import epoch_of, is_start, start_of
+from prefetch._core.cursor import epoch_of, is_start
 from prefetch._core.traits import ENDLESS, unknown_length
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
@@ -40,11 +40,9 @@ class Stream(ReaderHandle, Generic[T_co]):
         run = Run()
         layout = Layout(last, run, Place())
         self._recipe = Recipe(layout, run)
-        cursor = None if epoch is None else start_of(epoch)
-        if state is not None:
-            cursor = self._recipe.load(state, layout)
-        start = epochs.begin(last, cursor)
-        run.epoch_named = start.named
+        saved = None if state is None else self._recipe.load(state, layout)
+        start = epochs.begin(last, saved, epoch)
+        run.epoch_named = start.position.named
         self._recipe.begin(epoch_of(start.position.cursor))
         for stage, node in layout.nodes:
             if stage in start.shifts:

@@ -1,5 +1,6 @@
 """Epochs where they meet other people's sources and samplers, other chains, and empty passes."""
 
+import itertools
 import random
 
 import numpy as np
@@ -98,6 +99,37 @@ def test_a_program_that_calls_set_epoch_itself_keeps_its_orders(kind, use):
         assert list(pipeline) == order(epoch)
 
 
+@users
+def test_an_epoch_that_the_program_has_set_wins_over_repeat_and_a_named_one(kind, use):
+    thing = kind()
+    pipeline = use(thing)
+    if kind is Secretive or "lambda" in repr(pipeline):
+        list(pipeline)  # Only then is there something to compare it with.
+    for epoch in (7, 7, 1, 2):
+        thing.set_epoch(epoch)
+        assert list(pipeline.repeat(2).iterate(epoch=3)) == orders(epoch, epoch)
+
+
+@users
+def test_a_loader_that_is_built_anew_for_each_epoch_still_reaches_it(kind, use):
+    thing = kind()
+    assert [x for epoch in range(4) for x in use(thing).iterate(epoch=epoch)] == orders(0, 1, 2, 3)
+
+
+@users
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_resume_at_the_end_of_a_run_gives_the_run_that_would_have_come(kind, use, passes):
+    pipeline = use(kind()).repeat(passes)
+    stream = iter(pipeline)
+    list(stream)
+    resumed = use(kind()).repeat(passes)
+    assert [*resumed.iterate(stream.state()), *resumed] == [*pipeline, *pipeline]
+
+
+def test_a_pipeline_that_is_opened_as_an_input_gets_its_epoch():
+    assert list(Pipeline([0]).flat_map(lambda _: Pipeline(Shuffled())).repeat(3)) == orders(0, 1, 2)
+
+
 def test_a_source_of_format_1_goes_on_as_it_would_have():
     state = {"version": 1, "recipe": ["source", "repeat"], "epoch": 1, "position": [2, 1]}
     stream = Pipeline(Shuffled()).repeat(3).iterate({**state, "checksum": "698eaac5"})
@@ -108,7 +140,7 @@ def test_a_source_of_format_1_goes_on_as_it_would_have():
 @pytest.mark.parametrize("rebuilt", [False, True])
 def test_one_chain_never_makes_another_deliver_an_epoch_twice(rebuilt):
     root = Pipeline.per_epoch(lambda epoch: [epoch])
-    train, valid, seen = root.map(abs), root.map(int), []
+    train, valid, seen = root.map(abs), root.map(abs).prefetch(), []
     for _ in range(4):
         seen += (root.map(abs) if rebuilt else train).prefetch()
         assert list(valid.iterate(epoch=0)) == [0]
@@ -152,6 +184,9 @@ def test_repeat_goes_on_after_a_pass_that_a_filter_has_emptied():
     late = Pipeline.per_epoch(lambda epoch: [epoch]).filter(lambda epoch: epoch % 100 == 99)
     assert list(late.repeat(300).iterate(epoch=0)) == [99, 199, 299]
     assert list(late.repeat().take(2).iterate(epoch=0)) == [99, 199]
+    passes = itertools.count()
+    rare = Pipeline([1]).cache().filter(lambda _: next(passes) % 5 == 0)
+    assert len(list(rare.repeat().take(9))) == 9
     assert list(Pipeline.per_epoch(range).repeat(3)) == [0, 0, 1]
 
 
@@ -164,7 +199,7 @@ def test_repeat_gives_up_on_data_that_never_comes():
 @pytest.mark.parametrize("stop", ["first", "all"])
 @pytest.mark.parametrize("count", [None, 5])
 def test_an_input_that_is_empty_under_repeat_does_not_end_a_mix_in_silence(stop, count):
-    inputs = [Pipeline([1]).repeat(), Pipeline(Tracked(0)).repeat(count).map(abs)]
+    inputs = [Pipeline([1]).repeat(), Pipeline(Tracked(0)).repeat(count).map(abs).take(9)]
     with pytest.warns(RuntimeWarning, match="Input 1 of the mix is empty") as caught:
         list(Pipeline.mix(inputs, stop=stop).take(50))
     assert len(caught) == 1

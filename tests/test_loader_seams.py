@@ -89,6 +89,33 @@ def test_a_buffer_that_all_workers_refill_at_the_same_moment_is_noticed():
     ]
 
 
+def test_a_batch_of_one_is_not_delivered_before_a_refill_can_be_seen():
+    barrier, arrivals = threading.Barrier(4, timeout=support.LIMIT), iter(range(4))
+    dataset = Refilling("array", lambda: next(arrivals, None) is not None and barrier.wait())
+    for loader in (DataLoader(dataset, 1, num_workers=4), DataLoader(dataset, None)):
+        assert [batch["x"].max() for batch in list(loader)] == list(range(60))
+
+
+def test_a_buffer_that_is_refilled_with_the_same_at_first_is_still_noticed():
+    class ByClass(Refilling):
+        def __getitem__(self, i):
+            return super().__getitem__(i // 25)
+
+    batches = DataLoader(ByClass("array"), 10)
+    assert [x for batch in batches for x in batch["x"][:, 0]] == [i // 25 for i in range(60)]
+
+
+def test_a_refill_of_a_single_element_is_noticed():
+    class OneHot(Refilling):
+        def __getitem__(self, i):
+            self.row[:] = np.arange(5000) == 10 * i + 1
+            return self.row
+
+        row = np.zeros(5000)
+
+    assert next(iter(DataLoader(OneHot("array"), 4))).argmax(axis=1).tolist() == [1, 11, 21, 31]
+
+
 def test_a_constant_that_every_record_shares_costs_no_extra_read():
     class Sharing(Records):
         constant = np.ones(3)
@@ -107,8 +134,9 @@ def test_a_constant_that_every_record_shares_costs_no_extra_read():
         lambda dataset: DataLoader(dataset, num_workers=1),
         lambda dataset: DataLoader(dataset).prefetch(),
         lambda dataset: Pipeline(range(3)).map(dataset.__getitem__, workers=1),
+        lambda dataset: Pipeline(range(3)).flat_map(lambda i: [dataset[i]], workers=1),
     ],
-    ids=["worker", "buffer", "map"],
+    ids=["worker", "buffer", "map", "flat_map"],
 )
 def test_a_new_pass_waits_for_a_dropped_one_to_leave_the_dataset(build, gate):
     class Seeking:

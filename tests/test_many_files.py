@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import threading
+from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
@@ -151,6 +152,44 @@ def test_max_errors_skips_the_rest_of_an_input(workers):
         list(Pipeline([1]).flat_map(abs, workers=workers))
 
 
+def test_the_inputs_of_two_hosts_and_two_files_have_draws_of_their_own():
+    def noise(_):
+        loader = DataLoader(range(2), None, transform=lambda _, rng: [rng.random()])
+        return loader.random_map(lambda drawn, rng: [*drawn, rng.random()])
+
+    hosts = [Pipeline("abcd").for_host(Hosts(i, 2)).flat_map(noise) for i in range(2)]
+    assert len({x for host in hosts for drawn in host for x in drawn}) == 16
+
+
+def test_an_input_that_refills_an_array_ahead_of_its_reader_warns():
+    def refilling(_):
+        buffer = np.zeros(2)
+        for buffer[:] in range(5):
+            yield buffer
+
+    with pytest.warns(RuntimeWarning, match="An input overwrote.*copy=True"):
+        list(Pipeline([0]).flat_map(refilling, workers=1))
+    copied = Pipeline([0]).interleave(lambda x: Pipeline(refilling(x), copy=True), workers="auto")
+    assert [array[0] for array in list(copied)] == [0, 1, 2, 3, 4]
+
+
+def test_an_input_that_cannot_be_resumed_says_so():
+    stream = iter(Pipeline([0]).flat_map(lambda _: Pipeline({"a", "b"})))
+    next(stream)
+    with pytest.raises(ValueError, match="a set"):
+        stream.state()
+
+
+def test_hosts_that_may_have_come_apart_are_warned():
+    files = Pipeline(range(8)).shuffle(8).for_host(Hosts(0, 2))
+    list(files), list(files), next(iter(files))
+    with pytest.warns(RuntimeWarning, match=r"cut short.*iterate\(epoch=n\)"):
+        list(files)
+    records = Pipeline(lambda: iter(range(8))).map(lambda x: 1 / x, max_errors=1)
+    with pytest.warns(RuntimeWarning, match="before for_host has skipped"):
+        list(records.for_host(Hosts(0, 2)))
+
+
 def test_a_deep_state_is_small():
     shards = Pipeline(range(10**4)).shuffle(10**4).repeat().interleave(lambda _: range(30), 8)
     rows = (
@@ -253,6 +292,17 @@ def test_cache_is_not_changed_by_a_later_stage_or_by_a_source_that_refills():
     assert list(passes) == [([i + 1] * 2, 2) for i in range(3)] * 3
 
 
+def test_cache_copies_and_counts_objects_of_any_class():
+    def in_place(item):
+        item.count += 1
+        return item.count
+
+    objects = Pipeline(lambda: [SimpleNamespace(count=0, x=np.zeros(999))])
+    assert list(objects.cache().map(in_place).repeat(3)) == [1, 1, 1]
+    with pytest.raises(ValueError, match="max_bytes"):
+        list(objects.cache(max_bytes=5000))
+
+
 def test_cache_has_a_limit_and_warns_of_frozen_draws():
     arrays = Pipeline([np.zeros(100, np.uint8)] * 5)
     assert len(list(arrays.cache(max_bytes=500))) == 5
@@ -320,6 +370,13 @@ def test_own_state_is_the_callers_position_and_is_taken_seldom():
     source = Counter()
     assert next(Pipeline(source, own_state=True).iterate(state)) == 5001
     assert source.reads <= 256
+
+
+def test_a_source_with_a_state_that_does_not_start_again_from_its_beginning_warns():
+    source = Counter()
+    pipeline = Pipeline(lambda: source, own_state=True).shuffle(3)
+    with pytest.warns(RuntimeWarning, match="replay of source.*differs"):
+        next(pipeline.iterate(run_for(pipeline, 1)[1]))
 
 
 @pytest.mark.parametrize(

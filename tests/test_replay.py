@@ -6,13 +6,14 @@ import json
 import logging
 import random
 import tracemalloc
+from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from prefetch import DataLoader, Pipeline
+from prefetch import ArrayDataset, DataLoader, Pipeline
 from tests.support import Boom, read, via_json
 
 
@@ -241,6 +242,10 @@ def test_a_new_batch_size_is_logged(caplog):
 UNREPEATABLE = {
     "list": lambda: Pipeline(lambda: random.sample(range(100), 100)),
     "generator": lambda: Pipeline(lambda: ({"x": np.random.rand(9)} for _ in range(100))),
+    "objects": lambda: Pipeline(lambda: [SimpleNamespace(x=random.random()) for _ in range(100)]),
+    "paths": lambda: Pipeline(lambda: [f"/{i}/data.json" for i in random.sample(range(100), 100)]),
+    "indexed": lambda: Pipeline(lambda: ArrayDataset(np.random.permutation(100))),
+    "input": lambda: Pipeline([10**6]).flat_map(lambda n: random.sample(range(n), 100)),
     "built anew": lambda: Pipeline(random.sample([f"f{i}" for i in range(100)], 100)),
 }
 
@@ -253,7 +258,7 @@ def test_a_source_that_does_not_replay_the_same_warns_once(name, buffer_size):
         return source.shuffle(buffer_size) if buffer_size else source
 
     _, state = run_for(build(), 20)
-    with pytest.warns(RuntimeWarning, match="replay of source.*differs") as caught:
+    with pytest.warns(RuntimeWarning, match="replay of (source|flat_map).*differs") as caught:
         list(build().iterate(state))
     assert len(caught) == 1
 

@@ -85,7 +85,7 @@ def test_the_advice_fits_the_stage():
 @pytest.mark.parametrize(
     ("cores", "gil", "cpu", "advice"),
     [
-        (8, True, 0.25, "contending for the GIL. Pass processes=True"),
+        (8, True, 0.25, "contending for the GIL. Do that work with processes=True"),
         (8, False, 0.25, "workers=8"),
         (8, True, 0.01, "workers=8"),
         (8, True, 1.0, "workers=8"),

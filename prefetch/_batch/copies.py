@@ -29,19 +29,31 @@ def copy_writable(example: T) -> T:
     """Like `copy_arrays`, but only against a function that works in place.
 
     What cannot be written, or has yet to be read, may be far larger than the part that the function
-    wants. So it is left as it is, and so is what lies deep within an object.
+    wants. So it is left as it is, and so is an object of any other class.
     """
     return leaves.map_leaves(_copy_if_writable, example)  # type: ignore[no-any-return]
 
 
+def copy_containers(example: T) -> T:
+    """Like `copy_writable`, but an image stays the same object. It never fails."""
+    try:
+        return leaves.map_leaves(_copy_if_array, example)  # type: ignore[no-any-return]
+    except ValueError:  # It contains itself.
+        return example
+
+
 def _copy_if_writable(value: Any) -> Any:
+    if hasattr(type(value), "putpixel"):  # A PIL image, which has no file once it is in memory.
+        return value.copy() if getattr(value, "fp", None) is None else value
+    return _copy_if_array(value)
+
+
+def _copy_if_array(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy() if value.flags.writeable else value
     if isinstance(value, list) or _torch.is_tensor(value):
         return _copy_leaf(value)
-    if hasattr(type(value), "__array__"):
-        return value
-    return _copy_within(value, {}, levels=2)
+    return value
 
 
 def _copy_leaf(value: Any) -> Any:

@@ -42,9 +42,7 @@ def _sample(value: object) -> bytes:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str):
-        # Not the folder: the data may lie elsewhere on the machine that resumes.
-        name = os.path.basename(value) if os.path.isabs(value) else value
-        return name[:_MOST_SAMPLES].encode(errors="replace")
+        return _without_folder(value[:_MOST_SAMPLES]).encode(errors="replace")
     if isinstance(value, bytes | bytearray):
         return bytes(value[:: len(value) // _MOST_SAMPLES + 1])
     if isinstance(value, numbers.Number):
@@ -53,6 +51,12 @@ def _sample(value: object) -> bytes:
     if isinstance(array, np.ndarray) and not array.dtype.hasobject:
         return np.asarray(array).flat[:: array.size // _MOST_SAMPLES + 1].tobytes()
     return b""
+
+
+def _without_folder(text: str) -> str:
+    """Data may lie elsewhere on the machine that resumes, so a numbered file goes by its name."""
+    name = os.path.basename(text) if os.path.isabs(text) else text
+    return name if name is text or any(map(str.isdigit, name)) else text
 
 
 def _as_numpy(value: object) -> object:
@@ -73,6 +77,6 @@ def _children(value: object) -> Iterator[object]:
         if value.dtype.hasobject:
             yield from value.flat
     elif not isinstance(value, Mapping):  # Any other may load its values when asked for them.
-        node = tree.split(value)
+        node = tree.split(value) or tree.split_object(value)
         if node is not None:
             yield from node.children

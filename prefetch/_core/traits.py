@@ -55,6 +55,7 @@ class Order:
         shared_draws: Names for the draws that it would share with another input of a mix.
         count: For `take` and `repeat`, how many items or passes. It may change on resume.
         single_pass: Whether it can be read only once.
+        needs_one_epoch_on_all_hosts: Whether it splits among the hosts an order that is random.
     """
 
     description: Callable[[], str] | str = ""
@@ -66,6 +67,7 @@ class Order:
     shared_draws: tuple[str, ...] = ()
     count: float | None = None
     single_pass: bool = False
+    needs_one_epoch_on_all_hosts: bool = False
 
     def describe(self) -> str:
         return self.description() if callable(self.description) else self.description
@@ -124,7 +126,7 @@ class Output:
         batch_axis: The axis along which a batch's examples lie.
         share: Set if the items are only this host's share of the data.
         split_by_host: Whether `for_host` has given each host items of its own.
-        repeats: Set by `repeat`, to its count, until a `take` limits it.
+        repeats: The count of the last `repeat`, or 1 after a `take` has limited that, or 0.
     """
 
     length: Length = unknown_length
@@ -135,6 +137,11 @@ class Output:
     share: Share | None = None
     split_by_host: bool = False
     repeats: float = 0
+
+    @property
+    def host_key(self) -> tuple[int, ...]:
+        """What to add to the key of a draw, where the item at one position differs by host."""
+        return (self.share.hosts.index,) if self.share and self.split_by_host else ()
 
     def remade(self) -> "Output":
         """What still holds after a stage about which nothing is known."""

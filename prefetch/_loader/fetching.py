@@ -14,6 +14,7 @@ from prefetch._loader.refills import RefillGuard
 from prefetch._loader.rows import Rows
 from prefetch._runtime.workers.tasks import Failure, Seeder
 
+Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]
 
 
@@ -30,20 +31,22 @@ class Fetcher:
 
     Args:
         decodes: Whether to decode lazy images as they are read, so that a fault is their own.
-        branch: Where the loader is in its pipeline, for the global generators' draws.
+        branch: Where the loader is in its pipeline, for the keys of its draws.
 
     Attributes:
         seeder: Set in a worker process.
     """
 
     def __init__(
-        self, dataset: Any, transform: Transform | None, seed: int, decodes: bool, branch: object
+        self, dataset: Any, transform: Transform | None, seed: int, decodes: bool, branch: Branch
     ) -> None:
         self.dataset = dataset
         self.transform = transform
         self.seeder: Seeder | None = None
         self._seed = seed
         self._branch = branch
+        _, nesting = branch
+        self._nesting = (nesting,) if nesting else ()
         self._decodes = decodes
         self._rows_are_copies = can_gather(dataset)
         is_plain = self._rows_are_copies or type(dataset) in (list, tuple, range, dict, np.ndarray)
@@ -91,6 +94,7 @@ class Fetcher:
 
     def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
         """Reads again the records that were read before the dataset was seen to refill a buffer."""
+        self.guard.look_again()
         if not self.guard.refills or rows.examples is not None:
             return results
         return [
@@ -102,7 +106,7 @@ class Fetcher:
         if self.transform is not None:
             if not self._rows_are_copies:  # A transform may work in place.
                 example = copy_writable(example)
-            rng = draws.generator("transform", self._seed, *rows.key(row))
+            rng = draws.generator("transform", self._seed, *rows.key(row), *self._nesting)
             example = self.transform(example, rng)
         if self._decodes:
             map_leaves(_decode, example)

@@ -64,7 +64,7 @@ class Planner:
 
 def planned(planner: Planner) -> Stage[Rows]:
     """Its entry counts examples, so that it can go on with another batch size."""
-    relay = EpochRelay()
+    relay = EpochRelay(planner.dataset)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         cursor, marks = relay.tell(scope, cursor, planner.dataset)
@@ -116,7 +116,7 @@ def sampled(
     indices so far, and a resume that draws others fails rather than repeat or lose examples.
     """
     origin = Origin(sampler)
-    relay = EpochRelay()
+    relay = EpochRelay(sampler, dataset)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         epoch = epoch_of(cursor)

@@ -1,18 +1,21 @@
 """Notices a dataset whose `__getitem__` refills one buffer, and then reads it safely."""
 
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefetch import _torch
-from prefetch._batch.copies import copy_arrays
+from prefetch._batch.copies import copy_arrays, copy_containers
 from prefetch._batch.leaves import map_leaves
 from prefetch._core.fingerprint import fingerprint
 from prefetch._locks import Lock
 
 _RECORDS_WATCHED = 16
+_LONGEST_WAIT = 0.25
+_LARGEST_IN_FULL = 2**18  # Bytes.
 
 
 class _Sighting(NamedTuple):
@@ -24,6 +27,8 @@ class _Sighting(NamedTuple):
 class RefillGuard:
     """Watches the first records of a pass for one that changes what an earlier one returned.
 
+    An array that several of them share may be a constant. It is looked at again for every batch.
+
     Attributes:
         trusted: Whether the dataset can be read directly from now on.
         refills: Whether it cannot. Its records are then read one at a time, and copied.
@@ -33,10 +38,12 @@ class RefillGuard:
         self.trusted = trusted
         self.refills = False
         self._dataset = dataset
+        self._watched = 0
         self._sightings: dict[tuple[str, int], _Sighting] = {}
-        self._unguarded: list[object] = []  # The indices read before there was a verdict.
+        self._shared: dict[tuple[str, int], _Sighting] = {}
+        self._read_safely: set[str] = set()  # Indices, until their batch is made.
         self._readers: set[object] = set()
-        self._probed = False
+        self._latest_reader: object = None
         self._alone = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,52 +52,89 @@ class RefillGuard:
     def read(self, index: object) -> Any:
         reader = object()
         self._readers.add(reader)
+        self._latest_reader = reader
         try:
-            if not self.refills:
-                overlapped = len(self._readers) > 1
-                example = self._dataset[index]
-                self._watch(index, example, overlapped or len(self._readers) > 1)
+            if self.refills:
+                self._readers.discard(reader)
+                return self._read_alone(index)
+            overlapped = len(self._readers) > 1
+            example = self._dataset[index]
+            if self._watched >= _RECORDS_WATCHED:
                 return example
+            kept = copy_containers(example)
+            self._watch(index, example, overlapped or self._latest_reader is not reader)
         finally:
             self._readers.discard(reader)
-        with self._alone:
-            while self._readers:  # Only those that began before the verdict stay long.
-                time.sleep(0.0001)
-            return copy_arrays(self._dataset[index])
+        self._wait_for_a_second_record()
+        return kept
 
     def watch_all(self, indices: Sequence[object], examples: Sequence[object]) -> None:
         """For records that were read in one call."""
         for index, example in zip(indices, examples):
-            if not self.trusted and not self.refills:
+            if self._watched < _RECORDS_WATCHED and not (self.trusted or self.refills):
                 self._watch(index, example, overlapped=True)
+        self.look_again()
+
+    def look_again(self) -> None:
+        for sighting in self._shared.copy().values():
+            if not self.refills and _contents(sighting.holder) != sighting.contents:
+                self._condemn()
 
     def may_be_spoilt(self, index: object) -> bool:
-        return self.refills and any(index is each or index == each for each in self._unguarded)
+        """To be asked once for each record of a dataset that refills."""
+        was_safe = repr(index) in self._read_safely
+        self._read_safely.discard(repr(index))
+        return not was_safe
+
+    def _read_alone(self, index: object) -> Any:
+        with self._alone:
+            while self._readers:  # Only those that began before the verdict stay long.
+                time.sleep(0.0001)
+            self._read_safely.add(repr(index))
+            return copy_arrays(self._dataset[index])
 
     def _watch(self, index: object, example: object, overlapped: bool) -> None:
-        self._unguarded.append(index)
         for address, holder in _refillable(example):
-            now = _Sighting(index, holder, fingerprint(holder))
+            now = _Sighting(index, holder, _contents(holder))
             earlier = self._sightings.setdefault(address, now)
-            # Slices of two lengths may start at one address, so the earlier one is looked at again.
-            if earlier is not now and fingerprint(earlier.holder) != earlier.contents:
-                self.refills = True
-            elif overlapped and earlier is not now and not self._probed:
+            if earlier is now or earlier.record is index:
+                continue
+            if overlapped and not self._shared:
                 self._probe(earlier.record, index)
-        if len(self._unguarded) >= _RECORDS_WATCHED and not self.refills:
-            self.trusted = True
+            self._shared[address] = earlier
+        self.look_again()
+        self._watched += 1
+        if self._watched >= _RECORDS_WATCHED:
             self._sightings = {}
-        if self.refills:
-            self.trusted = False
+            self.trusted = not (self._shared or self.refills)
 
     def _probe(self, first: object, second: object) -> None:
         """Two reads at once may both have seen only what the later one wrote."""
-        self._probed = True
         example = self._dataset[first]
-        before = fingerprint(example)
+        before = [_contents(holder) for _, holder in _refillable(example)]
         self._dataset[second]
-        if fingerprint(example) != before:
-            self.refills = True
+        if [_contents(holder) for _, holder in _refillable(example)] != before:
+            self._condemn()
+
+    def _wait_for_a_second_record(self) -> None:
+        """Or a batch of one could be delivered before there is anything to compare it with."""
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while self._sightings and self._watched < 2 and self._readers:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.0005)
+
+    def _condemn(self) -> None:
+        self.refills = True
+        self.trusted = False
+
+
+def _contents(holder: object) -> int:
+    """A fingerprint would miss a small change, as in a one-hot row."""
+    array = _torch.tensor_to_numpy(holder) if _torch.is_tensor(holder) else holder
+    if isinstance(array, np.ndarray) and array.flags.writeable and array.nbytes <= _LARGEST_IN_FULL:
+        return zlib.crc32(array.tobytes())
+    return fingerprint(holder)
 
 
 def _refillable(example: object) -> Iterator[tuple[tuple[str, int], object]]:

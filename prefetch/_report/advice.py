@@ -71,7 +71,7 @@ def _for_workers(meter: Meter, counts: Counts) -> str:
         if share_the_gil and cores > 1 and 0.6 < cores_used < 1.25:
             return (
                 f"Its {meter.workers} workers share one core's time, so they are contending for "
-                "the GIL. Pass processes=True, or use free-threaded Python."
+                "the GIL. Do that work with processes=True, or use free-threaded Python."
             )
         if cores_used > 0.8 * cores:
             return f"Its workers fill every core. Make its work cheaper. {_CACHE}"

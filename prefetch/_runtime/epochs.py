@@ -1,6 +1,7 @@
 """Numbers the runs of a pipeline."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,16 @@ _MOST_KINDS_OF_CHAIN = 1024
 class Position:
     """How far the caller has got in one run. It outlives the stream, and holds nothing else."""
 
-    def __init__(self, cursor: Cursor) -> None:
+    def __init__(self, cursor: Cursor, named: bool = False) -> None:
         self.cursor = cursor
         self.ended = False
+        self._first_epoch = epoch_of(cursor)
+        self._named = named
+
+    @property
+    def named(self) -> bool:
+        """Whether the program has picked an epoch or gone through several, here or before."""
+        return self._named or epoch_of(self.cursor) > self._first_epoch
 
     @property
     def next_epoch(self) -> int:
@@ -27,12 +35,10 @@ class Start(NamedTuple):
     """Where a run begins.
 
     Attributes:
-        named: Whether its epoch was chosen, rather than counted.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
     """
 
     position: Position
-    named: bool
     shifts: dict[Stage[Any], int]
 
 
@@ -64,23 +70,26 @@ class Epochs:
     def name_next(self, epoch: int) -> None:
         self._named = epoch
 
-    def begin(self, chain: Stage[Any], cursor: Cursor | None) -> Start:
-        """Starts a run of `chain`: from `cursor`, or else at the next epoch."""
+    def begin(self, chain: Stage[Any], saved: Position | None, epoch: int | None) -> Start:
+        """Starts a run of `chain`: from `saved`, at `epoch`, or else at the next epoch."""
         kind = tuple(stage.name for stage in chain.walk() if not stage.execution.buffer)
         with self._lock:
             shifts: dict[Stage[Any], int] = {}
-            named = True
-            if cursor is None:
-                epoch, named, shifts = self._choose(chain, kind)
-                cursor = start_of(epoch)
-            position = Position(cursor)
+            if saved is not None:
+                position = saved
+            elif epoch is not None:
+                position = Position(start_of(epoch), named=True)
+            else:
+                position, shifts = self._choose(chain, kind)
             self.forget_names()
             self._last = self._last_of_chain[chain] = position
-            self._last_of_kind.pop(kind, None)
-            self._last_of_kind[kind] = position
+            # Two chains may look alike, so going back in one must not take the other with it.
+            furthest = self._last_of_kind.pop(kind, position)
+            goes_back = epoch is not None and epoch < furthest.next_epoch
+            self._last_of_kind[kind] = furthest if goes_back else position
             if len(self._last_of_kind) > _MOST_KINDS_OF_CHAIN:
                 del self._last_of_kind[next(iter(self._last_of_kind))]
-            return Start(position, named, shifts)
+            return Start(position, shifts)
 
     def roots(self, stage: Stage[Any]) -> list[tuple[Stage[Any], int | None, bool]]:
         """Each chain within `stage` that has a count of its own, its named epoch and strictness."""
@@ -95,7 +104,7 @@ class Epochs:
 
     def _choose(
         self, chain: Stage[Any], kind: tuple[str, ...]
-    ) -> tuple[int, bool, dict[Stage[Any], int]]:
+    ) -> tuple[Position, dict[Stage[Any], int]]:
         roots = self.roots(chain)
         if self._last and any(strict and named is None for _, named, strict in roots):
             raise ValueError(
@@ -103,13 +112,16 @@ class Epochs:
                 "one extra run on one host would silently give it another order. Call "
                 "set_epoch(n) or iterate(epoch=n), or use repeat()."
             )
-        earlier = (self._last, self._last_of_chain.get(chain), self._last_of_kind.get(kind))
-        epoch = max((position.next_epoch for position in earlier if position), default=0)
+        own = self._last_of_chain.get(chain) or self._last_of_kind.get(kind)
+        epoch = max((position.next_epoch for position in (self._last, own) if position), default=0)
         named = {stage: epoch for stage, epoch, _ in roots if epoch is not None}
         if len(set(named.values())) == 1 and all(each is not None for _, each, _ in roots):
             (epoch,) = set(named.values())
-        shifts = {stage: own - epoch for stage, own in named.items() if own != epoch}
-        return epoch, bool(named), shifts
+        if not named and self._last and not self._last.ended:
+            _warn_if_hosts_could_differ(chain)
+        shifts = {stage: each - epoch for stage, each in named.items() if each != epoch}
+        follows_a_named_one = self._last is not None and self._last.named
+        return Position(start_of(epoch), bool(named) or follows_a_named_one), shifts
 
     def __getstate__(self) -> tuple[bool, int | None, int | None]:
         """A copy goes on from the same epoch, and counts for itself."""
@@ -122,6 +134,17 @@ class Epochs:
         self._named = named
         if last is not None:
             self._last = Position(start_of(last))
+
+
+def _warn_if_hosts_could_differ(chain: Stage[Any]) -> None:
+    if any(stage.order.needs_one_epoch_on_all_hosts for stage in chain.walk()):
+        warnings.warn(
+            "The run before this one was cut short, and still counts as an epoch. Unless every "
+            "host made it too, for_host now splits another order on each, and they overlap. Name "
+            "the epoch with iterate(epoch=n), or look at a first batch with stream.peek().",
+            RuntimeWarning,
+            stacklevel=7,
+        )
 
 
 class Chain:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Generator
 from typing import Generic, Self, TypeVar
 
+from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
@@ -125,8 +126,9 @@ class BufferedInput(Generic[T]):
 class InputReaders(Generic[T]):
     """The workers of one scope. As they end, they close every input that is still open."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, subject: object) -> None:
         self._scope = scope
+        self._subject = subject
         self._turns: queue.SimpleQueue[BufferedInput[T] | None] = queue.SimpleQueue()
         self._item_available = Wakeup()
         self._open: set[BufferedInput[T]] = set()
@@ -137,6 +139,8 @@ class InputReaders(Generic[T]):
     def add(self, generator: Generator[T, None, None]) -> BufferedInput[T]:
         """Begins to read `generator`."""
         meter = self._scope.meter
+        if not self._workers:
+            sharing.wait_for_cancelled_passes(self._scope, self._subject)
         if self._workers < meter.workers:
             name = f"prefetch: {meter.name} worker {self._workers}"
             self._scope.run.threads.spawn(name, self._work)
@@ -148,6 +152,10 @@ class InputReaders(Generic[T]):
         return buffered
 
     def _work(self) -> None:
+        with sharing.visiting(self._scope, self._subject):
+            self._take_turns()
+
+    def _take_turns(self) -> None:
         while (buffered := next_work(self._turns)) is not None:
             buffered.take_turn()
             del buffered

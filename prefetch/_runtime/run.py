@@ -11,7 +11,7 @@ class Run:
 
     Attributes:
         threads: Every thread that it has started.
-        epoch_named: Whether its epoch was chosen, by the user or by a state, rather than counted.
+        epoch_named: Whether the program has picked an epoch or gone through several, up to now.
         from_format_1: Whether it goes on from a state of format 1. Then it keeps that release's
             ways where today's would give other items.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.

@@ -1,5 +1,6 @@
 """Keeps one whole pass in memory, and serves later passes from it."""
 
+import copy
 import dataclasses
 import sys
 import warnings
@@ -41,12 +42,14 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
         _, entry = pop(cursor, None)
         # A resumed run must have the pass that the saved run had, whichever epoch that was.
         wanted = scope.history().setting
+        if scope.place.nesting:  # No state says which epoch each opened pipeline's cache is of.
+            wanted = 0
         done = 0
         if entry is not None:
             wanted, done = saved_counts(entry)
         whole = store.whole
         if whole is not None and wanted in (None, whole.epoch):
-            return ((copy_arrays(item), (epoch, entry)) for item, entry in whole.items[done:])
+            return ((_copy(item), (epoch, entry)) for item, entry in whole.items[done:])
         if entry is None and wanted is not None:
             cursor = start_of(wanted)
         return fill(ReplayWindow(scope, cursor), epoch)
@@ -63,7 +66,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
                     size += _size_of(item)
                     _check_size(size, max_bytes, len(items))
                 entry = window.cursor(first, None)[1]
-                items.append((copy_arrays(item), entry))
+                items.append((_copy(item), entry))
                 if window.read > window.read_at_save:
                     yield item, (epoch, entry)
         store.whole = _Pass(window.epoch, items)
@@ -88,20 +91,35 @@ def _check(upstream: Stage[Any]) -> None:
         )
 
 
+def _copy(item: T) -> T:
+    return map_leaves(_copy_leaf, item)  # type: ignore[no-any-return]
+
+
+def _copy_leaf(leaf: object) -> object:
+    copied = copy_arrays(leaf)
+    if isinstance(leaf, list | np.ndarray) or not (copied is leaf or hasattr(leaf, "__dict__")):
+        return copied
+    try:
+        return copy.deepcopy(leaf)
+    except (TypeError, copy.Error):  # It holds a lock or a file.
+        return copied
+
+
 def _size_of(item: object) -> int:
     sizes: list[int] = []
     map_leaves(lambda leaf: sizes.append(_size_of_leaf(leaf)), item)
     return sum(sizes)
 
 
-def _size_of_leaf(leaf: object) -> int:
+def _size_of_leaf(leaf: object, levels: int = 2) -> int:
     if isinstance(leaf, list | tuple):
-        return sys.getsizeof(leaf) + sum(map(_size_of_leaf, leaf))
+        return sys.getsizeof(leaf) + sum(_size_of_leaf(each, levels) for each in leaf)
     if hasattr(leaf, "nbytes"):
         return int(leaf.nbytes)
     if hasattr(leaf, "__array_interface__"):  # A PIL image, whose pixels Python does not count.
         return np.asarray(leaf).nbytes
-    return sys.getsizeof(leaf)
+    attributes = getattr(leaf, "__dict__", {}).values() if levels else ()
+    return sys.getsizeof(leaf) + sum(_size_of_leaf(each, levels - 1) for each in attributes)
 
 
 def _check_size(size: int, max_bytes: int, index: int) -> None:

@@ -1,13 +1,16 @@
 """Passes a pipeline's epoch on to a source's, sampler's or dataset's own `set_epoch`.
 
-A program may call that method itself, and must then keep its orders. So a plain run, whose epoch
-was only counted, leaves the object as it finds it. Where the object shows its epoch, a value that
-we did not put there wins, and later passes of a `repeat` count on from it.
+A program may call that method itself, and must then keep its orders. So an object is left alone for
+good once its epoch is seen to change by another hand. A call that changes nothing cannot be seen,
+so it is also left alone until an epoch is named or `repeat` begins a second pass.
 """
 
 import dataclasses
 import weakref
+from functools import partial
 from typing import Any, NamedTuple
+
+from absl import logging
 
 from prefetch import _torch
 from prefetch._core.cursor import Cursor, epoch_of, pop_mark
@@ -21,112 +24,144 @@ _TOPIC = "e"
 
 
 class _Rule(NamedTuple):
-    """From pipeline epoch `first` on, the object is to be in that epoch plus `offset`."""
+    """Which epoch an object is in, during one run.
 
-    offset: int
-    first: int
+    Attributes:
+        own: Its epoch while it is left alone, if it shows that.
+        follows_from: The epoch from which it follows the pipeline, or None if it never does.
+    """
+
+    own: int | None
+    follows_from: int | None
 
 
 @dataclasses.dataclass
-class _Target:
-    """What is known of one object."""
+class _Record:
+    """What is known of one object.
 
-    identity: object
-    seen: int = 0  # Its epoch when we last looked, or set it.
-    driven_offset: int | None = None  # Set once we have moved it, until the user does.
+    Attributes:
+        seen: Its epoch when we last looked. For one that shows none, all its integers.
+    """
+
+    seen: object
+    is_the_programs: bool = False
+    has_followed: bool = False
+    told: int | None = None
+
+
+# By each object's id, for as long as it lives. Several pipelines may be made over one object.
+_records: dict[int, _Record] = {}
+_kept_alive: list[object] = []
 
 
 class EpochRelay:
-    """One for each source. It lasts over all its runs.
+    """One for each source stage."""
 
-    Args:
-        always: Whether to tell plain runs their epoch too.
-    """
-
-    def __init__(self, *, always: bool = False) -> None:
-        self._always = always
-        self._targets: dict[int, _Target] = {}
+    def __init__(self, *sources: object) -> None:
         self._rules: weakref.WeakKeyDictionary[History, list[_Rule]] = weakref.WeakKeyDictionary()
+        for thing in _with_set_epoch(sources):
+            _record_of(thing)
 
     def tell(
         self, scope: Scope, cursor: Cursor, *sources: object
     ) -> tuple[Cursor, tuple[Mark, ...]]:
         """Sets the epoch of a pass. Gives `cursor` less our mark, and the marks for its items."""
-        objects = _with_set_epoch(sources)
-        if not objects or scope.run.from_format_1:
+        things = _with_set_epoch(sources)
+        if not things or scope.run.from_format_1:
             return cursor, ()
         history = scope.history(_TOPIC)
         cursor, mark = pop_mark(cursor, history)
         epoch = epoch_of(cursor)
+        earlier = self._rules.get(history, [])
         reached = history.reached
-        if mark is None and reached is not None and epoch <= reached.epoch:
+        if mark is None and reached is not None and (epoch == reached.epoch or not earlier):
             mark = reached
-        if mark is not None and len(mark.check) == len(objects):
-            rules = [_Rule(*rule) for rule in mark.check]
-        else:
-            earlier = self._rules.get(history, [])
-            rules = [
-                self._rule(scope, i, each, epoch, earlier[i] if i < len(earlier) else None)
-                for i, each in enumerate(objects)
-            ]
+        rules = []
+        for i, thing in enumerate(things):
+            if mark is not None and i < len(mark.check):
+                rules.append(_restore(thing, _Rule(*mark.check[i]), epoch))
+            else:
+                rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
+            _look_at(thing)
+            if shown_epoch(thing) is None:  # Its other integers may change as it is read.
+                scope.on_close(partial(_look_at, thing))
         self._rules[history] = rules
-        for i, (each, rule) in enumerate(zip(objects, rules)):
-            self._apply(self._target(i, each), each, rule, epoch)
         return cursor, (Mark(history, epoch, 0, tuple(rules)),)
 
-    def _target(self, i: int, thing: object) -> _Target:
-        """A factory makes a new object for each pass, of which nothing is known."""
-        if i not in self._targets or not _is(self._targets[i].identity, thing):
-            self._targets[i] = _Target(_identity(thing))
-        return self._targets[i]
 
-    def _rule(
-        self, scope: Scope, i: int, thing: object, epoch: int, in_this_run: _Rule | None
-    ) -> _Rule:
-        target = self._target(i, thing)
-        own = shown_epoch(thing)
-        if own is not None and own != target.seen:
-            target.seen = own
-            target.driven_offset = None
-            return _Rule(own - epoch, epoch + 1)
-        if in_this_run is not None:
-            return in_this_run
-        if scope.run.epoch_named or self._always:
-            return _Rule(0, 0)
-        if target.driven_offset is not None:
-            return _Rule(target.driven_offset, 0)
-        if own is None:
-            return _Rule(0, epoch + 1)
-        return _Rule(own - epoch, 0)
+def told_epoch(thing: object) -> int | None:
+    """The last epoch that a pipeline had `thing` follow, unless the program has taken it over."""
+    record = _records.get(id(thing))
+    return None if record is None or record.is_the_programs else record.told
 
-    def _apply(self, target: _Target, thing: Any, rule: _Rule, epoch: int) -> None:
-        own = shown_epoch(thing)
-        wanted = epoch + rule.offset
-        if epoch < rule.first and own in (None, wanted):
-            return
-        thing.set_epoch(wanted)
-        if own != wanted:
-            target.driven_offset = rule.offset
-        target.seen = wanted
+
+def _restore(thing: Any, saved: _Rule, epoch: int) -> _Rule:
+    record = _record_of(thing)
+    record.is_the_programs = saved.follows_from is None
+    if saved.follows_from is not None and epoch >= saved.follows_from:
+        record.has_followed = True
+        record.told = epoch
+        thing.set_epoch(epoch)
+    elif saved.own not in (None, shown_epoch(thing)):
+        thing.set_epoch(saved.own)
+    return saved
+
+
+def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) -> _Rule:
+    record = _record_of(thing)
+    own = shown_epoch(thing)
+    if record.seen != _appearance(thing):
+        record.is_the_programs = True
+    if record.is_the_programs:
+        if in_this_run is not None and own is not None and own == in_this_run.own:
+            logging.log_first_n(
+                logging.WARNING,
+                f"prefetch: {scope.meter.name} repeats its epoch {own}, since the program has "
+                "called its set_epoch. For a new order in each pass, use iterate(epoch=n) instead.",
+                1,
+            )
+        return _Rule(own, None)
+    is_asked_for = scope.run.epoch_named or bool(scope.place.nesting) or record.has_followed
+    rule = in_this_run or _Rule(own, 0 if is_asked_for else epoch + 1)
+    if rule.follows_from is None or epoch >= rule.follows_from:
+        record.has_followed = True
+        record.told = epoch
+        thing.set_epoch(epoch)
+    elif own == epoch:  # Some objects need the call before they can be read at all.
+        thing.set_epoch(epoch)
+    return rule
+
+
+def _record_of(thing: object) -> _Record:
+    record = _records.get(id(thing))
+    if record is None:
+        record = _Record(_appearance(thing) if shown_epoch(thing) is None else 0)
+        try:
+            weakref.finalize(thing, _records.pop, id(thing), None)
+        except TypeError:  # Nothing could say when its id passes to another, so it is kept alive.
+            _kept_alive.append(thing)
+        _records[id(thing)] = record
+    return record
+
+
+def _look_at(thing: object) -> None:
+    _record_of(thing).seen = _appearance(thing)
+
+
+def _appearance(thing: object) -> object:
+    own = shown_epoch(thing)
+    if own is not None:
+        return own
+    attributes = getattr(thing, "__dict__", {})
+    return {name: value for name, value in attributes.copy().items() if type(value) is int}
 
 
 def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
     found: dict[int, object] = {}
     for source in sources:
         # One of ours counts its own epochs.
-        if type(source) not in IN_MEMORY and not isinstance(source, Chain):
+        if type(source) not in IN_MEMORY and not isinstance(source, Chain | type):
             for part in (source, *_torch.parts_of(source)):
                 if callable(getattr(part, "set_epoch", None)):
                     found[id(part)] = part
     return list(found.values())
-
-
-def _identity(thing: object) -> object:
-    try:
-        return weakref.ref(thing)
-    except TypeError:
-        return id(thing)
-
-
-def _is(identity: object, thing: object) -> bool:
-    return identity() is thing if isinstance(identity, weakref.ref) else identity == id(thing)

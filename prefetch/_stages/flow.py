@@ -39,7 +39,8 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
         numbered = zip(range(taken + 1, n + 1), scope.open(cursor))
         return ((item, (*after, count)) for count, (item, after) in numbered)
 
-    output = dataclasses.replace(upstream.output, indexed=False, repeats=0)
+    repeats = min(1, n, upstream.output.repeats)
+    output = dataclasses.replace(upstream.output, indexed=False, repeats=repeats)
     output = output.counted(upstream.output, lambda length: min(length, n))
     order = resumable("take", count=n)
     return upstream.then(f"take({n})", run, order=order, execution=HARMLESS, output=output)
@@ -56,7 +57,7 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
         return passes(scope, scope.open(cursor), cursor, done)
 
     def passes(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int) -> Pairs[T]:
-        sources = [meter for meter in scope.meter.walk() if not meter.inputs]
+        earlier_stages = list(scope.meter.inputs[0].walk())
         empty_passes = 0
         read_before = 0
         for done in itertools.count(first):
@@ -64,7 +65,7 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
                 yield item, (*cursor, done)
             if done + 1 >= count:
                 return
-            read = sum(meter.items for meter in sources)
+            read = sum(meter.items for meter in earlier_stages)
             empty_passes = empty_passes + 1 if is_start(cursor) else 0
             if empty_passes and scope.run.from_format_1 and (count == ENDLESS or done == 0):
                 return

@@ -15,10 +15,10 @@ _ITEMS_WATCHED = 4
 
 def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
     """For a stage that asks for the next item before it is done with the last."""
-    return itertools.chain(_first_few(scope, pairs), pairs)
+    return itertools.chain(first_few(scope, pairs, scope.meter.inputs[0].name), pairs)
 
 
-def _first_few(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
+def first_few(scope: Scope, pairs: Pairs[T], giver: str) -> Pairs[T]:
     previous = None
     before: dict[Path, bytes] = {}
     for pair in itertools.islice(pairs, _ITEMS_WATCHED):
@@ -26,7 +26,7 @@ def _first_few(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
         if name:
             scope.run.warn_once(
                 "reuse",
-                f"{scope.meter.inputs[0].name} overwrote {name} while {scope.meter.name} could "
+                f"{giver} overwrote {name} while {scope.meter.name} could "
                 "still be holding it, so earlier items will change. Pass copy=True to py_prefetch "
                 "or Pipeline, or make a new array for each item.",
             )

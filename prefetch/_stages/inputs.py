@@ -9,17 +9,20 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from prefetch._core.cursor import Cursor, start_of
+from prefetch._core.fingerprint import fingerprint
 from prefetch._errors import add_note
 from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Layout, Stage
 from prefetch._stages import origin
+from prefetch._stages.first_items import warn_of_other_items
 
-# An input's index and how many items it has given. A pipeline adds a checksum of its recipe, and
-# its own cursor.
+# An input's index and how many items it has given. An iterable adds a fingerprint of its first
+# item. A pipeline adds a checksum of its recipe, and its own cursor.
 Place = tuple[Any, ...]
 Items = Generator[tuple[Any, Place], None, None]
 
+_END = object()
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 200
 
@@ -58,15 +61,32 @@ def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[
             f"The function of {scope.meter.name} returned {type(made).__name__}. Return an "
             "iterable or a Pipeline, or use map for one result."
         )
-    index, done, *_ = opening.place
+    index, done, *saved = opening.place
     items: Any = None
     try:
-        if done and origin.is_indexed(made) and done <= len(made):
+        jumps = origin.is_indexed(made) and 0 < done <= len(made)
+        if jumps and type(made) not in origin.IN_MEMORY:  # It reads nothing that it has given.
             items = origin.by_index(made, range(done, len(made)))
+            first = saved[0]
         else:
             items = origin.iterate(made)
-            origin.skip(scope, items, 0, done)
-        yield from zip(items, zip(itertools.repeat(index), itertools.count(done + 1)))
+            item = next(items, _END)
+            if item is _END:
+                origin.skip(scope, items, 0, done)
+                return
+            first = fingerprint(item)
+            if not done:
+                done = 1
+                yield item, (index, done, first)
+            elif jumps:
+                items = origin.by_index(made, range(done, len(made)))
+            else:
+                origin.skip(scope, items, 1, done)
+            del item
+        if len(saved) == 1 and saved[0] != first:
+            warn_of_other_items(scope)
+        counts = itertools.count(done + 1)
+        yield from zip(items, zip(itertools.repeat(index), counts, itertools.repeat(first)))
     finally:
         if hasattr(items, "close"):
             items.close()
@@ -77,19 +97,20 @@ def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[
 def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
     index, done, *saved = opening.place
     layout = _lay_out(scope, stage, opening)
-    recipe = zlib.crc32(" ".join(filter(None, (s.order.describe() for s in stage.walk()))).encode())
+    recipe = _checksum_of(layout)
     cursor: Cursor = start_of(opening.epoch)
-    if saved:
+    has_cursor = len(saved) == 2
+    if has_cursor:
         saved_recipe, cursor = saved
         if saved_recipe != recipe:
             raise ValueError(
                 f"The state is from another recipe: {scope.meter.name} now opens another pipeline, "
-                "or one of another length. Resume on the data that the state was saved with."
+                "or one of another length or size. Resume on the data that the state was saved with."
             )
     with contextlib.closing(scope.add_guest(layout.root)) as guest:
         try:
             pairs = guest.open(cursor)
-            if not saved:
+            if not has_cursor:
                 origin.skip(scope, pairs, 0, done)
             for count, (item, after) in enumerate(pairs, done + 1):
                 yield item, (index, count, recipe, after)
@@ -98,10 +119,23 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
                 scope.meter.nested_skips.append(skips)
 
 
+def _checksum_of(layout: Layout) -> int:
+    """Its earlier settings are not saved, so those that a replay needs must not change."""
+    parts = []
+    for stage, node in layout.nodes:
+        parts.append(stage.order.describe())
+        setting = stage.order.setting
+        if setting is not None and node.place.replayed and not setting.is_epoch:
+            parts.append(repr(setting.value()))
+    return zlib.crc32("".join(parts).encode())
+
+
 def _lay_out(scope: Scope, last: Stage[Any], opening: Opening) -> Layout:
     for stage in last.walk():
         if stage.execution.collective:
             raise ValueError(f"An input of {scope.meter.name} has sync_hosts. Make that the last.")
+        if stage.order.unresumable and not stage.order.single_pass:  # That one is made anew.
+            scope.run.obstacle = stage.order.unresumable
         if stage.check is not None:
             stage.check()
     index = opening.place[0]

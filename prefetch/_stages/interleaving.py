@@ -12,11 +12,13 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.read_ahead import BufferedInput, InputReaders
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._stages.holding import first_few
 from prefetch._stages.inputs import Items, Opening, Place, read_input
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 from prefetch._stages.window import Held, ReplayWindow
 
 _SKIPS = "s"
+_INPUTS_WATCHED = 4
 
 Input = Items | BufferedInput[tuple[Any, Place]]
 
@@ -38,6 +40,9 @@ def interleave(
     max_errors: int = 0,
 ) -> Stage[Any]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
+        # After `for_host`, the input at one index is another on each host.
+        nesting = (*scope.place.nesting, *upstream.output.host_key)
+        scope.place = dataclasses.replace(scope.place, nesting=nesting)
         return _Cycle(scope, cursor, open_fn, turns, max_errors).items()
 
     description = f"interleave(cycle={turns.cycle}, block={turns.block})"
@@ -147,6 +152,12 @@ class _Cycle:
         self._oldest = min(filter(None, self._slots), key=lambda held: held[0], default=None)
 
 
+def _watched(scope: Scope, items: Items) -> Items:
+    with contextlib.closing(items):
+        yield from first_few(scope, items, "An input")
+        yield from items
+
+
 def _opened(
     scope: Scope,
     open_fn: Callable[[Any], Any],
@@ -157,7 +168,7 @@ def _opened(
     places = {place[0]: place for place in open_at_save if place}
     readers: InputReaders[tuple[Any, Place]] | None = None
     if scope.meter.workers:
-        readers = InputReaders(scope)
+        readers = InputReaders(scope, open_fn)
 
     def inputs(
         numbered: Iterator[tuple[int, tuple[Any, Cursor]]], first_new: int, first_epoch: int
@@ -168,7 +179,11 @@ def _opened(
                 continue
             opening = Opening(item, places.get(index, (index, 0)), first_epoch, epoch_of(after))
             items = read_input(scope, open_fn, opening)
-            yield items if readers is None else readers.add(items), after
+            if readers is None:
+                yield items, after
+            else:
+                is_watched = index < first_new + _INPUTS_WATCHED
+                yield readers.add(_watched(scope, items) if is_watched else items), after
 
     pairs = inputs(enumerate(window.pairs, window.read), window.read_at_save, window.epoch)
     if readers is None:

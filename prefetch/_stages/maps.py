@@ -88,9 +88,7 @@ def random_map(
 ) -> Stage[U]:
     given_name = name
     number = upstream.random_stages()
-    share = upstream.output.share
-    # After `for_host`, the item at one position is another on each host.
-    host = (share.hosts.index,) if share and upstream.output.split_by_host else ()
+    host = upstream.output.host_key
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
         cursor, log = scope.log(cursor)

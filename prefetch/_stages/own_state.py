@@ -12,6 +12,7 @@ from prefetch._core.history import Mark
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._stages import origin
+from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
 
 # Taking a state can cost more than many items do. So it is taken after this many items, or for a
 # slow source after fewer, and a resume reads again those since.
@@ -30,7 +31,9 @@ class _Access(NamedTuple):
 def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) -> Pairs[Any]:
     """A cursor has the count of items, and the latest snapshot from no later than its own item."""
     epoch = epoch_of(cursor)
-    cursor, snapshot = pop(cursor, None)
+    first = FirstItems(scope, cursor)
+    first.go_on_from_saved()
+    cursor, snapshot = pop(first.cursor, None)
     _, done = pop(cursor, 0)
     items, access = _open(source, snapshot)
     taken_at = snapshot.items if snapshot else 0
@@ -40,12 +43,14 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
         origin.skip(scope, items, taken_at, done)
         taken_when = clock()
         for count, item in zip(itertools.count(done + 1), items):
+            if count <= ITEMS_FINGERPRINTED:
+                first.add(item)
             # Before the first item, some sources still give the state of their last pass.
             if count == 1 or _is_due(count - taken_at, taken_when):
                 snapshot = _snapshot(scope, access, count)
                 taken_at = count
                 taken_when = clock()
-            yield item, (epoch, count, snapshot, *marks)
+            yield item, (epoch, count, snapshot, *first.marks, *marks)
     finally:
         if must_unload:
             access.restore({})

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop, pop_mark
-from prefetch._core.fingerprint import fingerprint
+from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
 from prefetch._core.history import Mark
 from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._errors import NamingErrors
@@ -17,10 +16,9 @@ from prefetch._runtime.stage import Stage, name_of
 from prefetch._stages import origin as origins
 from prefetch._stages import own_state
 from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._stages.origin import Origin
 from prefetch._stages.splitting import own_positions
-
-_ITEMS_FINGERPRINTED = 8
 
 
 class SourceOptions(NamedTuple):
@@ -40,7 +38,7 @@ class SourceOptions(NamedTuple):
 
 def source(given: object, options: SourceOptions) -> Stage[Any]:
     origin = Origin(given, takes_epoch=options.takes_epoch)
-    relay = EpochRelay(always=options.own_state)
+    relay = EpochRelay(given)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         with origin.one_pass(scope), NamingErrors(options.name):
@@ -110,36 +108,38 @@ def _known_of(given: object) -> Output:
 
 
 class _Pass:
-    """One pass by position. The first items go into a fingerprint, which a resume compares."""
+    """One pass of a source that resumes by its position."""
 
     def __init__(
         self, scope: Scope, cursor: Cursor, origin: Origin, marks: tuple[Mark, ...]
     ) -> None:
-        self._history = scope.history()
-        cursor, saved = pop_mark(cursor, self._history)
+        self._first = FirstItems(scope, cursor)
         self._epoch = epoch_of(cursor)
-        _, self._done = pop(cursor, 0)
-        reached = self._history.reached
-        self._expected = reached if reached and reached.epoch == self._epoch else saved
+        _, self._done = pop(self._first.cursor, 0)
         self._scope = scope
         self._origin = origin
         self._marks = marks
-        self._own: tuple[Mark, ...] = ()
 
     def pairs(self, box: list[Any]) -> Pairs[Any]:
+        indexed = origins.is_indexed(box[0])
         in_memory = type(box[0]) in origins.IN_MEMORY
-        if in_memory and type(box[0]) is not range:
-            for item in itertools.islice(box[0], _ITEMS_FINGERPRINTED):
-                self._add_to_fingerprint(item)
+        fingerprinted = not self._origin.unresumable and type(box[0]) is not range
+        if indexed and not in_memory:
+            # A dataset that was given as it is has one order. A factory may shuffle it each time.
+            fingerprinted = self._origin.is_factory and not self._scope.place.nesting
         hosts = self._scope.only_for
-        if (self._done or hosts) and origins.is_indexed(box[0]):
+        read_in_any_case = ITEMS_FINGERPRINTED if fingerprinted and not in_memory else 0
+        jumps = indexed and (hosts is not None or self._done > read_in_any_case)
+        if fingerprinted and (jumps or in_memory):
+            first = range(min(ITEMS_FINGERPRINTED, len(box[0])))
+            for item in origins.by_index(box[0], first):
+                self._first.add(item)
+        if jumps:
             total = len(box[0])
             if self._done > total:
                 raise origins.ends_early(self._done, total)
             indices, counts = own_positions(self._done, total, hosts)
             return zip(origins.by_index(box[0], indices), self._cursors(counts))
-        # A dataset that is read by index has one order, and may well augment its records.
-        fingerprinted = not (origins.is_indexed(box[0]) or self._origin.unresumable)
         items = self._origin.iterate(self._scope, box, resuming=self._done > 0)
         if in_memory:
             return zip(items, self._cursors(itertools.count(1)))
@@ -149,12 +149,12 @@ class _Pass:
         """A pair at a time at first, and then all the rest with none of our code in between."""
         count = 0
         if fingerprinted:
-            for count, item in zip(range(1, _ITEMS_FINGERPRINTED + 1), items):
-                self._add_to_fingerprint(item)
+            for count, item in zip(range(1, ITEMS_FINGERPRINTED + 1), items):
+                self._first.add(item)
                 if count > self._done:
                     yield zip([item], self._cursors(iter([count])))
                 self._scope.check()
-            if count < _ITEMS_FINGERPRINTED:
+            if count < ITEMS_FINGERPRINTED:
                 if count < self._done:
                     raise origins.ends_early(self._done, count)
                 return
@@ -163,21 +163,8 @@ class _Pass:
         yield zip(items, self._cursors(itertools.count(max(count, self._done) + 1)))
 
     def _cursors(self, counts: Iterator[int]) -> Iterator[Cursor]:
-        marks = map(itertools.repeat, self._own + self._marks)
+        marks = map(itertools.repeat, self._first.marks + self._marks)
         return zip(itertools.repeat(self._epoch), counts, *marks)
-
-    def _add_to_fingerprint(self, item: object) -> None:
-        count, checksum = (self._own[0].steps, self._own[0].check) if self._own else (0, 0)
-        mark = Mark(self._history, self._epoch, count + 1, fingerprint(item, checksum))
-        self._own = (mark,)
-        expected = self._expected
-        if expected and expected.steps == mark.steps and expected.check != mark.check:
-            self._scope.run.warn_once(
-                "replay",
-                f"The replay of {self._scope.meter.name} differs: its first items are not those "
-                "that it gave before the state was saved, so items may be lost or repeated. Make "
-                "the source deterministic, or let it depend on the epoch with Pipeline.per_epoch.",
-            )
 
 
 def _of_length(pairs: Pairs[Any], cursor: Cursor, length: int, name: str) -> Pairs[Any]:

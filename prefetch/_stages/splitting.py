@@ -23,10 +23,19 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
             return scope.open(cursor)
         if upstream.output.indexed:
             return scope.open(cursor, only_for=hosts)
-        return from_each_round(watched(scope, scope.open(cursor)))
+        return from_each_round(scope, watched(scope, scope.open(cursor)))
 
-    def from_each_round(pairs: Pairs[T]) -> Pairs[T]:
+    def from_each_round(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
+        skipping = [meter for meter in scope.meter.walk() if meter.execution.workers_option]
         while len(one_round := list(itertools.islice(pairs, hosts.count))) > hosts.index:
+            if skipping and any(meter.skips or meter.nested_skips for meter in skipping):
+                skipping = []
+                scope.run.warn_once(
+                    "skip before for_host",
+                    "A stage before for_host has skipped an error. Unless every host skips the "
+                    "same one, their items overlap from here on. Put for_host before the stage "
+                    "with max_errors.",
+                )
             item, _ = one_round[hosts.index]
             _, after = one_round[-1]
             yield item, after
@@ -40,7 +49,12 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
         return f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}"
 
     part = (hosts.index, hosts.count)
-    order = resumable("for_host", setting=Setting(lambda: part, change_from, replayable=False))
+    is_shuffled = any(stage.order.shared_draws for stage in upstream.walk())
+    order = resumable(
+        "for_host",
+        setting=Setting(lambda: part, change_from, replayable=False),
+        needs_one_epoch_on_all_hosts=is_shuffled and hosts.count > 1,
+    )
     output = dataclasses.replace(upstream.output, indexed=False)
     if hosts.count > 1:
         output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)

@@ -9,10 +9,16 @@ VERSION = 2
 
 _FIELDS = {
     1: ("recipe", "epoch", "position"),
-    2: ("recipe", "settings", "epoch", "position", "history", "shifts", "rules"),
+    2: ("recipe", "settings", "epoch", "position", "history", "shifts", "named", "rules"),
 }
 # A field that has its usual value is left out.
-_USUAL: dict[str, object] = {"settings": [], "history": [], "shifts": [], "rules": 2}
+_USUAL: dict[str, object] = {
+    "settings": [],
+    "history": [],
+    "shifts": [],
+    "named": False,
+    "rules": 2,
+}
 
 
 def seal(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def migrate(fields: dict[str, Any]) -> dict[str, Any]:
         "position": tuple(position),
         "history": (),
         "shifts": (),
+        "named": False,
         "rules": 1,
     }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._core.cursor import Cursor, epoch_of, is_start, start_of
+from prefetch._core.cursor import epoch_of, is_start, start_of
 from prefetch._core.history import Span
 from prefetch._runtime.epochs import Position
 from prefetch._runtime.run import Run
@@ -45,12 +45,13 @@ class Recipe:
             "position": cursors.encode(cursor[1:]),
             "history": cursors.encode_histories(cursor),
             "shifts": [] if ended else sorted(self._run.shifts.items()),
+            "named": position.named,
             "rules": 1 if keeps_old_rules else document.VERSION,
         }
         return document.seal(fields)
 
-    def load(self, state: object, layout: Layout) -> Cursor:
-        """The cursor in `state`. The rest of what it holds goes into the run."""
+    def load(self, state: object, layout: Layout) -> Position:
+        """The position in `state`. The rest of what it holds goes into the run."""
         _refuse(self._obstacle)
         version, fields = document.unseal(state)
         if version == 1:
@@ -69,7 +70,7 @@ class Recipe:
         settings = dict(fields["settings"])
         for change in self._change_settings(layout, settings, begun=not is_start(cursor)):
             logging.warning("prefetch: on resume, %s.", change)
-        return cursor
+        return Position(cursor, fields["named"])
 
     def _change_settings(self, layout: Layout, settings: dict[str, Any], begun: bool) -> list[str]:
         """Lets each saved setting hold for as far as the saved run had got."""

@@ -161,6 +161,15 @@ class Jpegs:
         return {"i": i, "image": Image.open(io.BytesIO(file.getvalue()[: 900 if i == 2 else None]))}
 
 
+def test_a_transform_that_draws_on_an_image_leaves_the_datasets_own():
+    def brighten(image, _):
+        image.putpixel((0, 0), image.getpixel((0, 0)) + 1)
+        return image
+
+    loader = DataLoader([Image.new("L", (1, 1))], transform=brighten)
+    assert [batch.item() for batch in loader.repeat(3)] == [1, 1, 1]
+
+
 def by_hand(examples):
     return {key: np.stack([np.asarray(each[key]) for each in examples]) for key in examples[0]}
 
