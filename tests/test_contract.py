@@ -194,6 +194,9 @@ UNSIZED = {
     "own_state",
     "flat_map",
     "flat_map skipping",
+    "flat_map, auto",
+    "flat_map, processes",
+    "map, processes",  # It skips.
     "interleave",
     "interleave pipelines",
     "sync_hosts",

@@ -105,7 +105,7 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
         if saved_recipe != recipe:
             raise ValueError(
                 f"The state is from another recipe: {scope.meter.name} now opens another pipeline, "
-                "or one of another length or size. Resume on the data that the state was saved with."
+                "or one of another size. Resume on the data that the state was saved with."
             )
     with contextlib.closing(scope.add_guest(layout.root)) as guest:
         try:
