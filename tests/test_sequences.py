@@ -234,6 +234,11 @@ def test_a_document_of_any_length_takes_bounded_memory_and_resumes_in_its_middle
         assert read(pipeline.iterate(via_json(state)), 1) == expected
 
 
+def test_chunk_never_turns_integers_into_floats():
+    with pytest.raises(ValueError, match="uint64 in some"):
+        list(Pipeline([{"t": np.ones(1, np.uint64)}, {"t": [-1]}]).chunk(2))
+
+
 def test_a_run_that_met_a_long_example_can_resume_with_split():
     examples = Pipeline([{"t": [1] * n} for n in [2] * 300 + [5]])
     stream, rows = iter(examples.pack(2)), []

@@ -54,16 +54,25 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
                 room = length
 
     def full_row(pieces: list[Example], sizes: list[int]) -> Example:
-        """What `make_rows` would give, at a third of its cost for one row."""
-        segment_ids = (counting[: len(sizes)] + 1).repeat(sizes)
-        positions = np.concatenate([counting[:size] for size in sizes])
-        row = {}
+        """What `make_rows` would give, at a fraction of its cost for one row."""
+        segment_ids = np.empty(length, np.int32)
+        positions = np.empty(length, np.int32)
+        start = 0
+        for segment, size in enumerate(sizes, 1):
+            segment_ids[start : start + size] = segment
+            positions[start : start + size] = counting[:size]
+            start += size
+        row: Example = {}
         for key in pieces[0]:
             arrays = [piece[key] for piece in pieces]
-            dtype = common_dtype(f"Field {key!r}", arrays)
-            row[key] = np.concatenate(arrays, dtype=dtype, casting="unsafe")
-            row[f"{key}_segment_ids"] = segment_ids.copy()
-            row[f"{key}_positions"] = positions.copy()
+            if row:  # A later stage may change one field in place.
+                segment_ids = segment_ids.copy()
+                positions = positions.copy()
+            row[key] = np.concatenate(arrays)
+            if row[key].dtype.kind == "f":  # NumPy's answer to integers that no one type holds.
+                common_dtype(f"Field {key!r}", arrays)
+            row[f"{key}_segment_ids"] = segment_ids
+            row[f"{key}_positions"] = positions
         return row
 
     return upstream.then(

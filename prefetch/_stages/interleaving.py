@@ -109,34 +109,35 @@ class _Cycle:
     def _in_turns(self, segment: Iterator[Held[Any]]) -> Pairs[Any]:
         places = self._places
         while self._oldest is not None:
-            self._scope.check()
-            if self._taken == self._turns.block or self._slots[self._turn] is None:
+            if self._taken == self._turns.block:
                 self._move_on()
-                continue
-            pair = self._next_in_turn()
+            held = self._slots[self._turn]
+            pair = None if held is None else self._next_from(held[2])
             if pair is None:
-                self._replace(next(segment, None))
+                if held is not None:
+                    self._scope.check()
+                    self._replace(next(segment, None))
                 self._move_on()
                 continue
             item, places[self._turn] = pair
             self._taken += 1
             cursor = self._window.cursor(self._oldest, (self._turn, self._taken, tuple(places)))
-            yield item, self._skips.marked(cursor, self._steps)
+            if self._skips.kept:
+                cursor = self._skips.marked(cursor, self._steps)
+            yield item, cursor
 
-    def _next_in_turn(self) -> tuple[Any, Place] | None:
+    def _next_from(self, items: Input) -> tuple[Any, Place] | None:
         """None once the input is over, and closed. After an error, the rest of it is skipped."""
-        held = self._slots[self._turn]
-        assert held is not None
         step = self._steps
         self._steps += 1
         if step not in self._skips.recalled:
             try:
-                return next(held[2])  # type: ignore[no-any-return]
+                return next(items)
             except StopIteration:
                 pass
             except Exception as error:
                 self._allowance.spend(error, step)
-        held[2].close()
+        items.close()
         return None
 
     def _replace(self, held: Held[Any] | None) -> None:

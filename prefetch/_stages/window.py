@@ -35,6 +35,7 @@ class ReplayWindow(Generic[T]):
         self.stage_state: Any = stage_state if oldest < read_at_save else None
         self._scope = scope
         self._latest: Cursor = anchor
+        self._frontier = Frontier(anchor)
         self._ended = False
         self._ended_at_save: bool = ended
         self._exhausted = False
@@ -55,8 +56,12 @@ class ReplayWindow(Generic[T]):
     def cursor(self, oldest: Held[Any] | None, stage_state: object) -> Cursor:
         """The position of an output, after which the stage holds no item older than `oldest`."""
         latest = self._latest
-        index, anchor = (self.read, latest) if oldest is None else oldest[:2]
-        entry = (self.epoch, anchor, index, self.read, stage_state, self._ended, Frontier(latest))
+        if self._frontier.cursor is not latest:
+            self._frontier = Frontier(latest)
+        index, anchor, _ = oldest or (self.read, latest, None)
+        entry = (self.epoch, anchor, index, self.read, stage_state, self._ended, self._frontier)
+        if not self._log.kept:
+            return latest[0], entry
         # The end counts as a step, so that a state has it only once an output has followed it.
         return self._log.marked((latest[0], entry), self.read + self._ended)
 
