@@ -141,6 +141,11 @@ def test_global_generators_are_seeded_for_each_record():
     assert len({x for epoch in (first, second, other) for xs in epoch.values() for x in xs}) == 72
 
 
+def test_a_record_that_a_sampler_repeats_gets_new_draws():
+    dataset = Computed(3, lambda i: random.random())
+    assert len(set(flat(loader(dataset, 2, 1, sampler=[1, 1, np.int64(1), "a", "a"])))) == 5
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_each_epoch_starts_from_the_parents_dataset_unless_workers_persist(persistent):
     class Halved:

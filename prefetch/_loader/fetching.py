@@ -1,5 +1,6 @@
 """Reads the records of a batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -11,11 +12,13 @@ from prefetch._batch.leaves import map_leaves
 from prefetch._core import draws
 from prefetch._errors import add_note
 from prefetch._loader.refills import RefillGuard
-from prefetch._loader.rows import Rows
+from prefetch._loader.rows import Rows, built_in
 from prefetch._runtime.workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]
+
+_epoch_key = functools.lru_cache(maxsize=16)(draws.make_key)
 
 
 class EarlierSkip(Exception):
@@ -89,8 +92,16 @@ class Fetcher:
         return results
 
     def seed_globals(self, purpose: str, rows: Rows, row: int = 0) -> None:
-        if self.seeder is not None:
-            self.seeder((purpose, self._seed, self._branch, rows.key(row)))
+        if self.seeder is None:
+            return
+        index = built_in(rows.indices[row])
+        if type(index) is int and not (rows.repeats and rows.repeats[row]):
+            # Hashing for each record would cost as much as seeding does.
+            self.seeder(
+                draws.draw(_epoch_key(purpose, self._seed, self._branch, rows.epoch), index)
+            )
+        else:
+            self.seeder(draws.make_key(purpose, self._seed, self._branch, rows.key(row)))
 
     def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
         """Reads again the records that were read before the dataset was seen to refill a buffer."""

@@ -48,7 +48,7 @@ class SeededCall(Call):
 
     def run(self, data: Keyed, part: int) -> object:
         if self._seeder is not None:
-            self._seeder(("globals", *data[1]))
+            self._seeder(draws.make_key("globals", *data[1]))
         return self._call(data)
 
     def describe(self, data: Keyed, part: int | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from prefetch._batch.memory import Memory
 
-Seeder = Callable[[tuple[object, ...]], None]
+Seeder = Callable[[int], None]
 
 
 class Failure(NamedTuple):
@@ -84,7 +84,7 @@ class Work(abc.ABC):
         return results[0]
 
     def use_seeder(self, seeder: Seeder) -> None:
-        """Gives a new copy what seeds its process's global generators from a key."""
+        """Gives a new copy what seeds its process's global generators from a 64-bit key."""
         return
 
     @abc.abstractmethod

@@ -1,15 +1,10 @@
 """Seeds a worker's global generators: those of `random`, NumPy and torch."""
 
-import hashlib
 import random
-import struct
 import sys
 from typing import Any
 
 from prefetch._runtime.workers.child.imports import after_import
-
-# All three are Mersenne Twisters, so from one seed they could draw the same numbers.
-_SEEDS = struct.Struct("<QII")
 
 
 class Generators:
@@ -23,12 +18,12 @@ class Generators:
         after_import("numpy.random", self._adopt_numpy)
         after_import("torch", self._adopt_torch)
 
-    def seed(self, key: object, torch_seed: int | None = None) -> None:
-        digest = hashlib.blake2b(repr(key).encode(), digest_size=_SEEDS.size).digest()
-        python_seed, self._numpy_seed, self._torch_seed = _SEEDS.unpack(digest)
-        if torch_seed is not None:
-            self._torch_seed = torch_seed
-        random.seed(python_seed)
+    def seed(self, key: int) -> None:
+        """`key` has 64 random bits. torch is given its upper half."""
+        # All three are Mersenne Twisters, so from one seed they could draw the same numbers.
+        self._numpy_seed = key & 0xFFFFFFFF
+        self._torch_seed = key >> 32
+        random.seed(key)
         if self._numpy:
             self._numpy.seed(self._numpy_seed)
         if self._torch:

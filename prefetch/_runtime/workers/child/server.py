@@ -10,11 +10,11 @@ import socket
 import sys
 import time
 import weakref
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 from prefetch._batch.buffers import Buffer, offer_rows
+from prefetch._core import draws
 from prefetch._runtime.workers.child import lifeline
 from prefetch._runtime.workers.child.output import Output
 from prefetch._runtime.workers.child.seeds import Generators
@@ -119,8 +119,8 @@ class _Server:
 
     def _seed_and_identify(self, request: protocol.Begin) -> None:
         # As in torch, the workers' seeds are consecutive. These also suit `np.random.seed`.
-        seed = zlib.crc32(repr(request.key).encode()) // 2 + request.worker
-        self._generators.seed((request.key, request.worker), seed)
+        seed = draws.make_key(request.key) % 2**31 + request.worker
+        self._generators.seed(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
         if self._work.dataset is not None:
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._surroundings.identify({**identity, "dataset": self._work.dataset})
