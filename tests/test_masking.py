@@ -1,5 +1,9 @@
 """`pad_last` with the user's own collator: the mask describes the rows that come out."""
 
+import functools
+import random
+import threading
+
 import hypothesis
 import numpy as np
 import pytest
@@ -156,8 +160,172 @@ def test_what_cannot_be_masked_is_refused_or_warned_of():
         run(lambda examples: joined(by_length(examples)))
     rng = np.random.default_rng(0)
     with pytest.warns(RuntimeWarning, match="keeps them in order"):
-        run(lambda examples: {key: x + rng.random() for key, x in joined(examples).items()})
+        run(lambda examples: {k: x + rng.random(len(x)) for k, x in joined(examples).items()})
     with pytest.warns(RuntimeWarning, match="keeps them in order"):
         run(lambda examples: ids_of(by_length(examples)).reshape(4))
     with pytest.raises(ZeroDivisionError):
         run(lambda examples: 1 / 0)
+
+
+def fields_of(ids, steps, constant):
+    """Each field, and its axis of examples."""
+    grid = np.tile(ids, (steps, 1))
+    return {
+        "id": (ids, 0),
+        "row-major": (grid.T, 0),
+        "time-major": (grid, 1),
+        "constant": (np.arange(constant) / 7, None),
+    }
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_sizes_that_coincide_do_not_mislead(seed):
+    rng = random.Random(seed)
+    size, steps, constant = (rng.randint(2, 5) for _ in range(3))
+    names = rng.sample(["id", "row-major", "time-major"], rng.randint(1, 3))
+    # Not when every field starts with `size` by chance: a whole batch like that is taken on trust.
+    if rng.random() < 0.6 and (names, steps, constant) != (["time-major"], size, size):
+        names.append("constant")
+    order = rng.choice([list, sorted, reversed])
+    ids = rng.sample(range(1, 30), rng.randint(1, 3 * size))
+    dropped = rng.sample(ids, rng.choice([0, len(ids) // 2]))
+
+    def kept(examples):
+        return [each for each in order(examples) if each not in dropped]
+
+    def collate(examples):
+        fields = fields_of(np.array(kept(examples), int), steps, constant)
+        return {name: fields[name][0] for name in names}
+
+    groups = [ids[start : start + size] for start in range(0, len(ids), size)]
+    rng.shuffle(groups)
+    for group in groups:
+        batch = pad_last(collate, group, size)
+        assert mask_of(batch).sum() == len(kept(group))
+        for name in names:
+            expected, axis = fields_of(np.array(kept(group), int), steps, constant)[name]
+            found = batch[name]
+            if axis is not None:
+                assert found.shape[axis] == size
+                found = found.compress(mask_of(batch), axis)
+            np.testing.assert_array_equal(found, expected)
+
+
+RNG = np.random.default_rng(0)
+
+
+def noisy(examples, draw):
+    return {"t": np.stack(examples, 1) + draw(len(examples))}
+
+
+class Noisy:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+        self.lock = threading.Lock()
+        self.calls = 0
+
+    def __call__(self, examples):
+        with self.lock:
+            self.calls += 1
+            return noisy(examples, lambda n: self.rng.random(n) + self.calls)
+
+
+def from_closure():
+    rng = random.Random(0)
+    return lambda examples: noisy(examples, lambda n: [rng.random() for _ in range(n)])
+
+
+def from_globals():
+    RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+    np.random.seed(0)
+    random.seed(0)
+    return lambda x: noisy(x, lambda n: RNG.random(n) + np.random.rand(n) + random.random())
+
+
+def from_partial():
+    return functools.partial(lambda x, rng: noisy(x, rng.rand), rng=np.random.RandomState(0))
+
+
+@pytest.mark.parametrize(
+    "make", [Noisy, lambda: Noisy().__call__, from_closure, from_globals, from_partial]
+)
+def test_a_seeded_collator_draws_as_if_it_were_called_once_on_each_filled_list(make):
+    data = list(np.arange(21.0).reshape(7, 3))
+    collate = make()
+    expected = [collate(group)["t"] for group in [data[:4], [*data[4:], data[6]]] * 2]
+    loader = DataLoader(data, 4, collate_fn=make(), pad_last=True)
+    np.testing.assert_array_equal([batch["t"] for _ in range(2) for batch in loader], expected)
+
+
+@pytest.mark.parametrize(
+    ("collate", "is_plain"),
+    [
+        (rows, True),
+        (time_major, False),
+        (with_pairs, False),
+        (joined, False),
+        (list, False),
+        (lambda examples: ids_of(examples).reshape(2, 3), False),
+    ],
+)
+def test_whole_batches_are_collated_once_after_the_first(collate, is_plain):
+    class Counted:
+        sizes = []  # noqa: RUF012  A stand-in shares its class.
+
+        def __call__(self, examples):
+            self.sizes.append(len(examples))
+            return collate(examples)
+
+    counted = Counted()
+    pad_last(counted, examples_of([2] * 6), 6)
+    assert counted.sizes.count(6) == 1 and (counted.sizes == [6] or not is_plain)
+    counted.sizes.clear()
+    pad_last(counted, examples_of([3] * 6), 6)
+    assert counted.sizes == [6]
+
+
+def test_a_collator_that_drops_examples_and_pops_their_keys():
+    def collate(examples):
+        return popping([example for example in examples if example["id"] != 2])
+
+    batch = pad_last(collate, examples_of([1] * 4), 4)
+    assert batch["id"][mask_of(batch)].tolist() == [1, 3, 4] and batch["scale"].shape == (3,)
+
+
+def test_a_batch_with_only_a_dummy_row_does_not_hide_later_drops():
+    def collate(ids):
+        return {"id": np.array([each for each in ids if each > 4] or [0])}
+
+    pad_last(collate, [1, 2, 3, 4], 4)
+    batch = pad_last(collate, [2, 3, 4, 5], 4)
+    assert batch["id"][mask_of(batch)].tolist() == [5]
+
+
+def test_a_field_of_some_examples_is_not_a_drop():
+    def collate(examples):
+        ids = ids_of(examples)
+        return {"id": ids, "first": ids[ids < 6], "none": ids[ids < 0]}
+
+    batch = pad_last(collate, examples_of([1] * 8), 8)
+    assert mask_of(batch).all() and (len(batch["first"]), len(batch["none"])) == (5, 0)
+
+
+class Handle:
+    shape = (2,)
+
+    def __array__(self, *args, **kwargs):
+        raise AssertionError("It was read whole.")
+
+    def __deepcopy__(self, memo):
+        raise AssertionError("It was copied.")
+
+    def __init__(self, value):
+        self.value = value
+
+
+def test_a_handle_to_stored_data_is_not_copied():
+    def collate(examples):
+        return {"x": np.array(sorted(-handle.value for handle in examples))}
+
+    batch = pad_last(collate, [Handle(1), Handle(2)], 4)
+    assert batch["x"][mask_of(batch)].tolist() == [-2, -1]

@@ -1,7 +1,7 @@
 """Finds the examples in what a user's collator has returned."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,38 +9,55 @@ from prefetch import _torch
 from prefetch._batch import lazy_jax, leaves, tree
 from prefetch._batch.types import Array, Batch, Shape
 
-_SCALARS = (type(None), *leaves.NUMBERS, *leaves.TEXT)
 _OBJECT_LEVELS = 2  # How far to look into objects of the user's own classes.
 
 
-def common_rows(batch: Batch) -> int | None:
-    """The length of the first axis, if all the fields that have one agree on it."""
-    shapes = [_shape(field) for field in _fields(batch, _is_field)]
-    lengths = {shape[0] for shape in shapes if shape}
-    return lengths.pop() if len(lengths) == 1 else None
+class Axis(NamedTuple):
+    """One axis of an array in a batch. A list or a tuple counts as an array of rank one."""
+
+    path: tree.Path
+    rank: int
+    number: int
 
 
-def is_row_per_example(batch: Batch, count: int) -> bool:
-    """Whether `count` examples lie along the first axis of every field, and along no other."""
-
-    def could_be_rows(value: object) -> bool:
-        return _is_field(value) or (isinstance(value, list | tuple) and len(value) == count)
-
-    def has_plain_rows(field: Any) -> bool:
-        shape = _shape(field)
-        if isinstance(field, list | tuple):
-            is_flat = _is_field(field) and all(isinstance(each, _SCALARS) for each in field)
-            return is_flat and shape == (count,)
-        return shape[:1] == (count,) and count not in shape[1:] and not leaves.is_joined(field)
-
-    fields = [field for field in _fields(batch, could_be_rows) if not _is_scalar(field)]
-    return bool(fields) and all(map(has_plain_rows, fields))
+def has_plain_rows(batch: Batch, count: int) -> bool:
+    """Whether every field has `count` rows, and they share no shorter axis that may be examples."""
+    fields = _fields(batch, lambda value: _is_field(value) or isinstance(value, list))
+    if any(isinstance(field, list) and not _is_field(field) for field in fields):
+        return False
+    shapes = [shape for shape in map(_shape, fields) if shape]
+    if not shapes or any(shape[0] != count for shape in shapes):
+        return False
+    return min(set.intersection(*map(set, shapes))) == count
 
 
-def take_rows(batch: Batch, sources: Array) -> Batch:
-    found: list[tuple[tree.Path, Any]] = []
-    build = tree.flatten(batch, _is_field, found)
-    return build(iter([_take(field, 0, sources) if _shape(field) else field for _, field in found]))
+def axis_lengths(batch: Batch) -> dict[Axis, int]:
+    lengths: dict[Axis, int] = {}
+
+    def note(value: Any, path: tree.Path) -> Any:
+        shape = () if leaves.is_joined(value) else _shape(value)
+        for number, length in enumerate(shape):
+            lengths[Axis(path, len(shape), number)] = length
+        return value
+
+    _map_nodes(note, batch)
+    return lengths
+
+
+def take_along(batch: Batch, axes: set[Axis], sources: Array) -> Batch:
+    """The batch with `sources` taken along each of `axes`. An empty array is filled with zeros."""
+
+    def take(value: Any, path: tree.Path) -> Any:
+        for number in [axis.number for axis in axes if axis.path == path]:
+            shape = list(_shape(value))
+            if shape[number]:
+                value = _take(value, number, sources)
+            elif _is_array(value):
+                shape[number] = len(sources)
+                value = np.zeros(shape, _as_numpy(value).dtype)
+        return value
+
+    return _map_nodes(take, batch)
 
 
 def same(one: Batch, other: Batch) -> bool:
@@ -58,27 +75,28 @@ def same_in_slots(one: Batch, other: Batch, real: Array) -> bool:
 
 
 class Growth:
-    """How a batch of `count` examples differs from the same with fillers after them, to `size`."""
+    """How a batch differs from one that has its examples in the `real` slots, among fillers."""
 
-    def __init__(self, short: Batch, padded: Batch, count: int, size: int) -> None:
+    def __init__(self, short: Batch, padded: Batch, real: Array) -> None:
         self._short = short
         self._padded = padded
-        self._row_sizes = (count, size)
+        self._slots = np.flatnonzero(real)
+        self._row_sizes = (len(self._slots), len(real))
         self._grown = [(a, b) for a, b in _pairs(short, padded) if _differ_in_shape(a, b)]
 
     def is_nothing(self) -> bool:
         return not self._grown
 
-    def only_appends(self) -> bool:
+    def only_adds_fillers(self) -> bool:
         # The padding of a `Concat` gives way to the fillers, and its lengths vouch for it.
         known = [(a, b) for a, b in self._grown if not (leaves.is_joined(a) or _torch.is_opaque(a))]
-        return all(_is_prefix(a, b) for a, b in known)
+        return all(self._is_in_place(a, b) for a, b in known)
 
     def is_only_in_rows(self) -> bool:
         return all(self._row_axes(a, b) for a, b in self._grown)
 
     def changes_rows(self) -> bool:
-        return any(self._row_axes(a, b) and not _is_prefix(a, b) for a, b in self._grown)
+        return any(self._row_axes(a, b) and not self._is_in_place(a, b) for a, b in self._grown)
 
     def extend(self, sources: Array) -> Batch:
         """The short batch, with `sources` taken along each axis of examples."""
@@ -89,6 +107,11 @@ class Growth:
             return short
 
         return _zip_map(extended, self._short, self._padded)
+
+    def _is_in_place(self, short: Any, padded: Any) -> bool:
+        for axis in self._row_axes(short, padded):
+            padded = _take(padded, axis, self._slots)
+        return _is_prefix(short, padded)
 
     def _row_axes(self, short: Any, padded: Any) -> list[int]:
         """The axes that have grown, if each has one entry for each example."""
@@ -109,6 +132,28 @@ def _fields(batch: Batch, is_leaf: Callable[[Any], bool]) -> list[Any]:
     found: list[tuple[tree.Path, Any]] = []
     tree.flatten(batch, is_leaf, found)
     return [field for _, field in found]
+
+
+def _map_nodes(
+    fn: Callable[[Any, tree.Path], Any],
+    value: Any,
+    path: tree.Path = (),
+    levels: int = _OBJECT_LEVELS,
+) -> Any:
+    """Applies `fn` to every leaf and then to its container, with the path of each."""
+    if _is_array(value) or leaves.is_leaf(value):
+        return fn(value, path)
+    node = tree.split(value)
+    if node is None and levels:
+        node = tree.split_object(value)
+        levels -= 1
+    if node is not None:
+        tree.check_depth(path)
+        pairs = zip(node.keys, node.children)
+        children = [_map_nodes(fn, child, (*path, key), levels) for key, child in pairs]
+        if any(new is not old for new, old in zip(children, node.children)):
+            value = node.make(children)
+    return fn(value, path)
 
 
 def _pairs(one: Batch, other: Batch) -> list[tuple[Any, Any]]:
@@ -146,10 +191,6 @@ def _zip_map(
 
 def _is_array(value: object) -> bool:
     return hasattr(type(value), "__array__") and hasattr(value, "shape")
-
-
-def _is_scalar(value: object) -> bool:
-    return isinstance(value, _SCALARS) or (_is_array(value) and not _shape(value))
 
 
 def _shape(value: Any) -> Shape:

@@ -1,26 +1,24 @@
 """Fills a short list of examples to a whole batch, and marks the rows that are real.
 
-A user's collator may sort, drop or transpose its rows. So it is given the real examples alone, and
-what comes out is padded. Where the rows of that are not plain to see, a second call shows them.
+A user's collator may sort, drop or transpose its rows. It is itself called once for each batch, on
+the filled list. What a stand-in makes of the real examples alone shows whether that kept its rows.
 """
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from prefetch._batch import collated
 from prefetch._batch.collate import collate_into, is_library_collator
-from prefetch._batch.copies import copy_arrays
-from prefetch._batch.leaves import Arrays
+from prefetch._batch.copies import copy_writable
+from prefetch._batch.dropping import Kept, find_kept
 from prefetch._batch.memory import Memory
-from prefetch._batch.padding import add_mask, pad_rows
+from prefetch._batch.padding import add_mask
+from prefetch._batch.rehearsal import Collator, rehearse, stand_in
 from prefetch._batch.types import Array, Batch
 
-Collator = Callable[[list[Any]], Batch]
-
-_MOST_PROBES = 16
 _REMEDY = (
     "Keep the order of the examples in collate_fn, give every array an axis with one entry per "
     "example, or use drop_last=True."
@@ -51,82 +49,73 @@ def collate_padded(
 
 def _collate_whole(collate_fn: Collator, examples: list[Any]) -> tuple[Batch, Array]:
     size = len(examples)
+    # Collators often pop a key, which a stand-in would then miss.
+    intact = [dict(example) if type(example) is dict else example for example in examples]
     batch = collate_fn(list(examples))
-    refilled = _refill_dropped(_on_copies(collate_fn), examples, batch, size)
-    return refilled or (batch, np.ones(size, bool))
+    kept = None if collated.has_plain_rows(batch, size) else find_kept(collate_fn, intact, batch)
+    if kept is not None:
+        return _refill(batch, kept, size)
+    return batch, np.ones(size, bool)
 
 
 def _collate_short(collate_fn: Collator, examples: list[Any], real: Array) -> tuple[Batch, Array]:
-    collate = _on_copies(collate_fn)
-    count = len(examples)
-    size = len(real)
     try:
-        short = collate(examples)
-    except Exception:  # It may need a whole batch. If not, it will fail again.
-        return _collate_fixed_size(collate, examples, real), real
-    if collated.is_row_per_example(short, count):
-        return collated.take_rows(short, _sources(real)), real
-    refilled = _refill_dropped(collate, examples, short, size)
-    if refilled is not None:
-        return refilled
-    mask = _first(count, size)
-    padded = collate(_filled(examples, mask))
-    grown = collated.Growth(short, padded, count, size)
+        short = rehearse(collate_fn, examples)
+    except Exception:  # It may need a whole batch, or the very examples. If not, it fails again.
+        is_sure = _ignores_filler(collate_fn, examples, real)
+        return _as_filled(collate_fn(_filled(examples, real)), real, is_sure)
+    kept = find_kept(collate_fn, examples, short)
+    real = _checkable_slots(collate_fn, examples, real, short)
+    # Even where this result is of no use, the call leaves the collator as a whole batch would.
+    padded = collate_fn([copy_writable(example) for example in _filled(examples, real)])
+    if kept is not None:
+        return _refill(short, kept, len(real))
+    grown = collated.Growth(short, padded, real)
     if grown.is_nothing():
-        return _collate_fixed_size(collate, examples, real), real
-    if grown.only_appends():
-        return padded, mask
+        padded = copy_writable(padded)  # A stand-in may share the buffer that it lies in.
+        return _as_filled(padded, real, _ignores_filler(collate_fn, examples, real))
+    if grown.only_adds_fillers():
+        return padded, real
     if grown.is_only_in_rows():
-        return grown.extend(_sources(mask)), mask
-    if grown.changes_rows() and collated.same(short, collate(examples)):
+        return grown.extend(_sources(real)), real
+    padded = copy_writable(padded)
+    if grown.changes_rows() and _is_repeatable(collate_fn, examples):
         raise ValueError(
             "collate_fn puts its rows in another order, and also gives an array that has no axis "
             f"of examples, so pad_last can neither pad its result nor mask it. {_REMEDY}"
         )
-    _warn_of_unknown_rows()
-    return padded, mask
+    return _as_filled(padded, real, is_sure=False)
 
 
-def _collate_fixed_size(collate: Collator, examples: list[Any], real: Array) -> Batch:
-    """For a collator with one size of output. Its real rows must not depend on the filler."""
-    batch = collate(_filled(examples, real))
-    if len(examples) > 1:
-        other = collate(_filled(examples, real, filler=0))
-        if not collated.same_in_slots(batch, other, real):
-            _warn_of_unknown_rows()
-    return batch
+def _checkable_slots(collate_fn: Collator, examples: list[Any], real: Array, short: Batch) -> Array:
+    """Fillers within a joined field cannot be told from a new order, so there they go last."""
+    first = _first(len(examples), len(real))
+    if np.array_equal(real, first):
+        return real
+    grown = collated.Growth(short, rehearse(collate_fn, _filled(examples, real)), real)
+    return real if grown.is_only_in_rows() else first
 
 
-def _refill_dropped(
-    collate: Collator, examples: list[Any], batch: Batch, size: int
-) -> tuple[Batch, Array] | None:
-    """The padded batch and its mask, if the collator has left out some of the examples."""
-    rows = collated.common_rows(batch)
-    if rows is None or rows >= len(examples):
-        return None
-    mask = _first(rows, size)
-    if rows == 0:
-        return Arrays(batch).map(lambda leaf: pad_rows(leaf, size)), mask
-    if not _gives_row_per_example(collate, examples):
-        return None
-    return collated.take_rows(batch, _sources(mask)), mask
+def _ignores_filler(collate_fn: Collator, examples: list[Any], real: Array) -> bool:
+    """For a collator with one size of output: whether its real rows are where they were put."""
+    if len(examples) == 1:
+        return True
+    try:
+        one = rehearse(collate_fn, _filled(examples, real))
+        other = rehearse(collate_fn, _filled(examples, real, filler=0))
+    except Exception:
+        return False
+    return collated.same_in_slots(one, other, real)
 
 
-def _gives_row_per_example(collate: Collator, examples: list[Any]) -> bool:
-    """Tells a collator that drops examples from one whose first axis is time, say."""
-    for example in examples[:: len(examples) // _MOST_PROBES + 1]:
-        try:
-            rows = collated.common_rows(collate([example]))
-            if rows:
-                return rows == 1 and collated.common_rows(collate([example] * 2)) == 2
-        except Exception:  # Perhaps it dropped this one, and had nothing left to stack.
-            continue
-    return False
+def _is_repeatable(collate_fn: Collator, examples: list[Any]) -> bool:
+    with stand_in(collate_fn) as collate:
+        return collated.same(copy_writable(collate(examples)), collate(examples))
 
 
-def _on_copies(collate_fn: Collator) -> Collator:
-    """A collator may change its examples, and here it can be shown one more than once."""
-    return lambda examples: collate_fn([copy_arrays(example) for example in examples])
+def _refill(batch: Batch, kept: Kept, size: int) -> tuple[Batch, Array]:
+    mask = _first(kept.rows, size)
+    return collated.take_along(batch, kept.axes, _sources(mask)), mask
 
 
 def _filled(examples: list[Any], real: Array, filler: int = -1) -> list[Any]:
@@ -144,10 +133,12 @@ def _first(count: int, size: int) -> Array:
     return np.arange(size) < count
 
 
-def _warn_of_unknown_rows() -> None:
-    warnings.warn(
-        "What collate_fn makes of the real examples of a short batch changes when fillers are "
-        f"added. The mask is right only if it keeps them in order. {_REMEDY}",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def _as_filled(batch: Batch, real: Array, is_sure: bool) -> tuple[Batch, Array]:
+    if not is_sure:
+        warnings.warn(
+            "pad_last cannot tell where collate_fn puts the real examples of a short batch. "
+            f"The mask is right only if it keeps them in order. {_REMEDY}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return batch, real
