@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from operator import countOf
 from typing import Any, TypeGuard
 
+import numpy as np
+
 from prefetch._batch import leaves, ragged, tree
 from prefetch._batch.fields import dotted, field_name, numpy_arrays, stack_values
 from prefetch._batch.memory import ORDINARY, Memory
@@ -14,6 +16,7 @@ from prefetch._batch.types import Batch
 
 Mode = str | Pad | Concat
 
+_NUMPY_VALUES = (np.ndarray, np.generic)
 _MODES: dict[str, Mode] = {
     "stack": "stack",
     "skip": "skip",
@@ -94,6 +97,8 @@ class _Collation:
                 f"{field_name(path)} is not an entry of a dict, so there is nowhere to put its "
                 "lengths. Make each example a dict."
             )
+        if isinstance(values[0], _NUMPY_VALUES):  # The usual leaf, at a fraction of the cost.
+            return stack_values(values, path, self._memory)
         first: Any = next((value for value in values if type(value) is not list or value), [])
         node = None if leaves.is_leaf(first) else tree.split(first)
         if node is None:
@@ -133,12 +138,13 @@ def varying_fields(collate_fn: object) -> list[str]:
 
 def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]:
     """Each child of `first`, across all the examples."""
-    kinds = set(map(type, values))
+    kind = type(values[0])
+    is_one_kind = countOf(map(type, values), kind) == len(values)
     # Where these fail, the slow way names the key.
-    if kinds == {tuple}:
+    if is_one_kind and kind is tuple:
         with contextlib.suppress(ValueError):
             return list(map(list, zip(*values, strict=True)))
-    if kinds == {dict} and countOf(map(len, values), len(first.keys)) == len(values):
+    if is_one_kind and kind is dict and countOf(map(len, values), len(first.keys)) == len(values):
         with contextlib.suppress(KeyError):
             return [[value[key] for value in values] for key in first.keys]
     nodes = []
