@@ -3,6 +3,7 @@
 import array
 import collections
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from prefetch._batch import lazy_jax, leaves, tree
 
 T = TypeVar("T")
 
+_UNCHANGING = frozenset([int, float, bool, str, bytes, type(None)])
 _MOST_LEVELS = 16  # Inside an object, which may refer to half of the program.
 
 
@@ -31,15 +33,35 @@ def copy_writable(example: T) -> T:
     What cannot be written, or has yet to be read, may be far larger than the part that the function
     wants. So it is left as it is, and so is an object of any other class.
     """
-    return leaves.map_leaves(_copy_if_writable, example)  # type: ignore[no-any-return]
+    return _copy_containers(example, _copy_if_writable)
 
 
 def copy_containers(example: T) -> T:
-    """Like `copy_writable`, but an image stays the same object. It never fails."""
+    """Like `copy_writable`, but an image stays the same object."""
+    return _copy_containers(example, _copy_if_array)
+
+
+def _copy_containers(example: T, copy_leaf: Callable[[Any], Any]) -> T:
     try:
-        return leaves.map_leaves(_copy_if_array, example)  # type: ignore[no-any-return]
+        return _copied(example, copy_leaf, ())  # type: ignore[no-any-return]
     except ValueError:  # It contains itself.
         return example
+
+
+def _copied(value: Any, copy_leaf: Callable[[Any], Any], path: tree.Path) -> Any:
+    """What `map_leaves` gives. It is far faster on the built-in containers."""
+    kind = type(value)
+    if kind in _UNCHANGING:
+        return value
+    if kind not in (dict, list, tuple):
+        return leaves.map_leaves(copy_leaf, value)
+    if _UNCHANGING.issuperset(map(type, value.values() if kind is dict else value)):
+        return kind(value)
+    tree.check_depth(path)
+    path = (*path, 0)
+    if kind is dict:
+        return {key: _copied(child, copy_leaf, path) for key, child in value.items()}
+    return kind([_copied(child, copy_leaf, path) for child in value])
 
 
 def _copy_if_writable(value: Any) -> Any:

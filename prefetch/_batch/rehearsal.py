@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import dis
 import functools
 import random
 import sys
@@ -87,10 +86,10 @@ class _Copier:
         return node.make([self.copy(child, levels) for child in node.children])
 
     def _copy_function(self, function: types.FunctionType, levels: int) -> types.FunctionType:
-        scope = dict(function.__globals__)
-        for name in _globals_read_by(function.__code__):
-            if name in scope:
-                scope[name] = self.copy(scope[name], levels)
+        scope = function.__globals__.copy()
+        for name, value in scope.items():
+            if _is_generator(value):  # The rest of a module is not the collator's own.
+                scope[name] = self.copy(value, levels)
         cells = tuple(self._copy_cell(cell, levels) for cell in function.__closure__ or ())
         defaults = self.copy(function.__defaults__, levels)
         copied = types.FunctionType(function.__code__, scope, None, defaults, cells)
@@ -108,11 +107,3 @@ class _Copier:
 def _is_generator(value: object) -> bool:
     torchs = getattr(sys.modules.get("torch"), "Generator", ())
     return isinstance(value, (np.random.Generator, np.random.RandomState, random.Random, torchs))
-
-
-@functools.lru_cache(maxsize=256)
-def _globals_read_by(code: types.CodeType) -> list[str]:
-    """`inspect.getclosurevars` misses those of comprehensions and inner functions."""
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return own + [name for each in inner for name in _globals_read_by(each)]
