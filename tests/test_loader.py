@@ -334,6 +334,18 @@ def test_a_subclass_may_set_attributes_before_and_after_init():
         assert (list(loader), loader.timeout, loader.transform) == ([1], 7, "mine")
 
 
+def test_a_subclass_may_pass_up_a_wrapper_and_keep_the_collator_that_is_inside():
+    class Wrapping(DataLoader):
+        def __init__(self, collate_fn):
+            super().__init__([1, 2], 2, collate_fn=lambda examples: self.collate_fn(examples) + 100)
+            self.collate_fn = collate_fn
+
+    loader = Wrapping(sum)
+    assert list(loader) == [103]
+    loader.collate_fn = max
+    assert list(loader) == [2]
+
+
 def test_threads_warn_that_they_may_read_only_one_workers_part():
     class Split:
         local = threading.local()

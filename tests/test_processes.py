@@ -98,14 +98,34 @@ def test_batches_lie_in_shared_memory_and_those_that_are_kept_never_change():
     assert all(np.array_equal(batch["x"][:, 7, 7], batch["i"]) for batch in placed)
 
 
-def test_a_collator_may_keep_examples():
-    def collate(examples, earlier=[]):  # noqa: B006
-        earlier += examples
-        return np.stack([x["x"] for x in examples]), all(x["x"].max() == x["i"] for x in earlier)
+def test_a_collator_runs_where_its_examples_were_read():
+    read_here = {}
 
-    slow = Computed(12, lambda i: light.time.sleep(0.002) or light.image(i))
-    batches = loader(slow, 6, collate_fn=collate, shuffle=True, persistent_workers=True)
-    assert all(intact for _, intact in batches.repeat(8))
+    def record(i):
+        light.time.sleep(0.003)  # Slow enough to be shared, were the collator the library's.
+        return read_here.setdefault(i, object())
+
+    def collate(examples):
+        return sum(x in read_here.values() for x in examples)
+
+    assert list(loader(Computed(80, record), 40, collate_fn=collate)) == [40, 40]
+
+
+def test_persistent_copies_are_told_the_epoch():
+    class Seeded:
+        seed = 100
+
+        def set_epoch(self, epoch):
+            self.seed = 100 + epoch
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, i):
+            return self.seed
+
+    batches = loader(Seeded(), workers=1, persistent_workers=True)
+    assert [flat(batches.iterate(epoch=n)) for n in (0, 5, 2)] == [[100], [105], [102]]
 
 
 def test_the_workers_share_the_first_batch(tmp_path):
@@ -114,10 +134,14 @@ def test_the_workers_share_the_first_batch(tmp_path):
 
 
 def test_an_example_need_not_be_picklable_if_its_batch_is():
-    batches = loader(
-        Computed(4, lambda i: (j for j in [i])), 2, collate_fn=lambda g: [*map(next, g)]
-    )
-    assert list(batches) == [[0, 1], [2, 3]]
+    class Lazy:
+        def __init__(self, i):
+            self.numbers = (j for j in [i])
+
+        def __array__(self, *_, **__):
+            return np.array(self.numbers.gi_frame is not None)
+
+    assert flat(loader(Computed(4, Lazy), 2)) == [True] * 4
 
 
 def test_global_generators_are_seeded_for_each_record():
@@ -186,14 +210,14 @@ def test_workers_share_one_copy_of_an_array_and_map_files_by_name(tmp_path):
 def test_workers_are_light_and_keep_off_the_accelerator(monkeypatch):
     def look(_):
         heavy = [name for name in ("jax", "torch", "absl") if name in sys.modules]
-        return heavy, [os.environ[name] for name in names], hash("word")
+        return heavy, [os.environ.get(name) for name in names], hash("word")
 
     names = ["JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "SET_LATER"]
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     batches = loader(Computed(40, look), 4, collate_fn=list)
-    for value in "ab":
-        monkeypatch.setenv("SET_LATER", value)
+    for value in ("a", "b", None):
+        monkeypatch.setenv("SET_LATER", value) if value else monkeypatch.delenv("SET_LATER")
         first, *rest = [record for batch in batches for record in batch]
         assert first[:2] == ([], ["cpu", "", "1", value]) and rest == [first] * 39
 
@@ -223,7 +247,6 @@ def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
     batches = loader(
         Computed(40, record),
         2,
-        collate_fn=list,
         worker_init_fn=init,
         worker_init_args=[("a",), ("b",)],
         worker_init_kwargs=[{"scale": 1}, {"scale": 2}],
@@ -231,10 +254,10 @@ def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
     )
     batches.send_to_worker(1)
     stream = iter(batches)
-    assert sorted(next(stream)) == [(0, "a", 1, 1), (1, "b", 2, 1)]
+    assert sorted(zip(*next(stream))) == [(0, "a", 1, 1), (1, "b", 2, 1)]
     batches.send_to_worker(10)
-    assert {record[3] for batch in list(stream)[4:] for record in batch} == {11}
-    assert {record[3] for batch in batches for record in batch} == {11}
+    assert {total for batch in list(stream)[4:] for total in batch[3]} == {11}
+    assert {total for batch in batches for total in batch[3]} == {11}
     assert state == {"messages": []}
     with pytest.raises(TypeError, match="data.*lock"):
         batches.send_to_worker(threading.Lock())

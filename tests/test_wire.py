@@ -80,6 +80,28 @@ def test_a_system_without_memfd_uses_a_file_with_no_name(monkeypatch, tmp_path):
     assert shipped(np.arange(1000))[0].sum() == 499_500 and os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("size", [16, 4096])
+def test_views_that_overlap_still_do(size):
+    for views_of in (lambda x: (x, x.reshape(4, -1).T), lambda x: (x[:4], x[:2, None])):
+        first, second = shipped(views_of(np.zeros(size)))[0]
+        first[0] = 7
+        assert second[0, 0] == 7
+
+
+def test_cached_functions_and_properties_of_a_script_are_sent():
+    @functools.cache
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    class Local:
+        @functools.cached_property
+        def value(self):
+            return [fibonacci(80)]
+
+    copy = shipped(Local())[0]
+    assert copy.value is copy.value and copy.value == [23416728348467685]
+
+
 def test_a_change_to_a_shipped_array_is_private():
     arena = shipping.Arena()
     shipment = arena.store(np.ones(10_000))

@@ -1,6 +1,7 @@
 """The attributes of a `DataLoader`. Assigning one builds the loader anew."""
 
 import dataclasses
+import functools
 import gc
 import types
 import weakref
@@ -15,6 +16,7 @@ from prefetch._runtime.workers.staff import WorkerCount
 T = TypeVar("T")
 
 _NAMES = frozenset(field.name for field in dataclasses.fields(Arguments))
+_FUNCTIONS = ("collate_fn", "worker_init_fn")
 
 
 class _Given(Generic[T]):
@@ -54,6 +56,25 @@ class Attributes(Chain):
     _builder: Builder
     _stage: Stage[Any]
     _epochs: Epochs
+    _in_subclass_init = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Marks a loader for as long as a subclass's `__init__` runs."""
+        super().__init_subclass__(**options)
+        init = vars(cls).get("__init__")
+        if init is None or Attributes in cls.__bases__:
+            return
+
+        @functools.wraps(init)
+        def marked_init(self: Attributes, *args: Any, **kwargs: Any) -> None:
+            outer = self._in_subclass_init
+            self._in_subclass_init = True
+            try:
+                init(self, *args, **kwargs)
+            finally:
+                self._in_subclass_init = outer
+
+        cls.__init__ = marked_init  # type: ignore[assignment, method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in _NAMES or "_builder" not in vars(self) or self._is_a_subclasses(name):
@@ -81,6 +102,8 @@ class Attributes(Chain):
         """A subclass may have a use of its own for a name such as `transform` or `seed`."""
         if Attributes in type(self).__bases__:
             return False
+        if self._in_subclass_init and name in _FUNCTIONS and getattr(self._arguments, name):
+            return True  # It has passed up a wrapper, and keeps the function that is inside.
         return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
 
     def _rebuild(self, name: str, value: Any) -> None:

@@ -10,6 +10,7 @@ from prefetch._batch.types import Batch
 from prefetch._core.batcher import Batcher
 from prefetch._core.cursor import Cursor, Pairs, epoch_of
 from prefetch._core.history import Mark, PassLog
+from prefetch._core.own_epoch import shown_epoch
 from prefetch._core.traits import Execution, resumable
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
@@ -24,6 +25,7 @@ from prefetch._runtime.workers.pool import run_on_workers
 from prefetch._runtime.workers.staff import Staff
 from prefetch._runtime.workers.tasks import Failure, Task, Terms, attempt
 from prefetch._stages.batching import collated
+from prefetch._stages.epoch_relay import told_epoch
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 
 W = TypeVar("W", bound=LoaderWork)
@@ -73,7 +75,13 @@ class Loading:
         # An iterable dataset that only draws at random must not give every host the same records.
         host = jax.process_index() if jax.distributed.is_initialized() else 0
         key = (self.seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
-        return Terms(key, self.max_errors, single_items=False)
+        return Terms(key, self.max_errors, single_items=False, news=self._dataset_epoch)
+
+    def _dataset_epoch(self) -> int | None:
+        if not callable(getattr(self.dataset, "set_epoch", None)):
+            return None
+        shown = shown_epoch(self.dataset)
+        return told_epoch(self.dataset) if shown is None else shown
 
     def stage(
         self,

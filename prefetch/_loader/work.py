@@ -32,7 +32,7 @@ class LoaderWork(Work):
         self.dataset = fetcher.dataset
         self.batcher = batcher
         self.max_errors = max_errors
-        self.may_keep_results = not batcher.fresh
+        self.shareable = batcher.fresh
         self.assembler = Assembler(fetcher, batcher, max_errors)
         self.on_start: Callable[[int], object] | None = None
         self.worker_recv_fn: Callable[[Any], object] | None = None
@@ -46,11 +46,9 @@ class LoaderWork(Work):
         if self.on_start is not None:
             self.on_start(worker)
 
-    def news(self) -> int | None:
-        return _epoch_of(self.dataset)
-
     def catch_up(self, news: object) -> None:
-        if news is not None and news != _epoch_of(self.dataset):
+        """The news is the epoch of the parent's dataset."""
+        if news != shown_epoch(self.dataset):
             self.dataset.set_epoch(news)
 
     def receive(self, message: object) -> None:
@@ -116,10 +114,6 @@ class Unbatched:
     def __call__(self, examples: list[Any]) -> object:
         (example,) = examples
         return example if self._collate_fn is None else self._collate_fn(example)
-
-
-def _epoch_of(dataset: object) -> int | None:
-    return shown_epoch(dataset) if callable(getattr(dataset, "set_epoch", None)) else None
 
 
 def with_python_indices(rows: Rows) -> Rows:

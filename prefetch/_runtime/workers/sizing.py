@@ -24,6 +24,7 @@ _LOSS = 0.97
 _CHANGE = 1.35
 # After a fall by this factor it tries the first size again: climbing is quicker than descending.
 _COLLAPSE = 4
+_BENEFIT_OF_DOUBT = 0.7
 _MOST_REST = 16
 _STEPS = (2, 1 / 2, 3 / 2, 2 / 3)
 
@@ -48,6 +49,7 @@ class Sizer:
         self.size = size
         self.best = size
         self._best_rate = 0.0
+        self._peak_rate = 0.0
         self._steps = itertools.cycle(_STEPS)
         self._step = 1.0
         self._rest = 0  # Windows between two trials,
@@ -104,8 +106,11 @@ class Sizer:
         self._best_rate = rate
         if has_changed:
             self._start_afresh()
-        if saturated and rate * _COLLAPSE < earlier and self.best > 2 * FIRST:
+        self._peak_rate = max(self._peak_rate, earlier, rate)
+        if rate * _COLLAPSE < self._peak_rate and self.best > 2 * FIRST:
+            self._peak_rate = rate
             self._step = 1 / 2
+            self._best_rate = rate * _BENEFIT_OF_DOUBT
             self.size = FIRST
             return
         if self._resting:

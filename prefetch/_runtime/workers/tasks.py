@@ -33,11 +33,13 @@ class Terms(NamedTuple):
         key: What the draws of a process that is starting depend on.
         max_errors: How many dead processes to replace.
         single_items: Whether tasks are items, which are best moved in bursts, and not batches.
+        news: Gives what a persistent copy must know of this pass, as plain data, or None.
     """
 
     key: tuple[object, ...]
     max_errors: int
     single_items: bool
+    news: Callable[[], object] | None = None
 
 
 class Job:
@@ -56,13 +58,14 @@ class Work(abc.ABC):
 
     Attributes:
         dataset: What torch's `get_worker_info` shows, if it is to show anything.
-        may_keep_results: Whether `join` hands the pieces to the user's code.
+        shareable: Whether pieces may be joined in another process than made them. Not if the
+            user's code does it, which may keep them, or rely on what making them has left behind.
         replaceable: Whether a new copy could go on where a dead worker's has stopped.
         reseeds: Whether a copy that is kept for another pass is to be seeded for it.
     """
 
     dataset: Any = None
-    may_keep_results = True
+    shareable = False
     replaceable = True
     reseeds = True
 
@@ -95,12 +98,8 @@ class Work(abc.ABC):
         """The same task in smaller pieces, to find out which of them ends its worker."""
         return None
 
-    def news(self) -> object:
-        """What a copy from an earlier pass must know of this one, as plain data."""
-        return None
-
     def catch_up(self, news: object) -> None:
-        """Runs on each copy as a pass starts."""
+        """Runs on each persistent copy as a pass starts."""
         return
 
     def receive(self, message: object) -> None:

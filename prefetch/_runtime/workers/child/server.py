@@ -111,7 +111,8 @@ class _Server:
             self._end(keeps_copy=False)
             self._work = self._load(request.shipment, descriptors[0])
             self._work.use_seeder(self._generators.seed)
-        self._work.catch_up(request.news)
+        if request.news is not None:
+            self._work.catch_up(request.news)
         if request.shipment is not None or self._work.reseeds:
             self._seed_and_identify(request)
         if request.shipment is not None:
@@ -185,14 +186,10 @@ class _Server:
         self._status[Status.PART] = JOINING
         data = packing.unpack(request.data)
         start = 0 if buffer is None else request.rows.end()
-        examples = buffer
-        if buffer is not None and self._work.may_keep_results:
-            examples = buffer[:start].copy()  # The buffer will be used again.
-            start = 0
-        elif buffer is not None:
+        if buffer is not None:
             offer_rows(buffer)
         output = Output(buffer, start)
-        results = [packing.unpack(packet, examples) for packet in request.results]
+        results = [packing.unpack(packet, buffer) for packet in request.results]
         return Reply([self._finish(data, results, output)], needed=output.needed)
 
     def _run_part(self, data: Any, part: int) -> object:

@@ -21,6 +21,9 @@ class Surroundings:
         after_import("torch", self._adopt_torch)
 
     def enter(self, context: Context) -> None:
+        if self._context is not None:
+            for name in self._context.environment.keys() - context.environment.keys():
+                os.environ.pop(name, None)
         self._context = context
         with contextlib.suppress(OSError):
             os.chdir(context.directory)

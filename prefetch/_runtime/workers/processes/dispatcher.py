@@ -105,10 +105,9 @@ class Dispatcher:
         group = self._group
         # They start up while the work is pickled.
         members = [group.member(worker) for worker in range(self._setup.workers)]
-        key = self._setup.terms.key
-        self._begin = protocol.Begin(
-            None, launch.context(), 0, len(members), key, self._work.news()
-        )
+        terms = self._setup.terms
+        news = terms.news() if terms.news and self._home.persistent else None
+        self._begin = protocol.Begin(None, launch.context(), 0, len(members), terms.key, news)
         if group.shipment is None or not self._home.persistent:
             group.ship(self._work)
         for member in members:

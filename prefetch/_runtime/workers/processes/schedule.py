@@ -44,7 +44,7 @@ class Schedule:
         if member.pending and not self._may_queue(group, member):
             return
         queue = self._addressed[member.worker] or self._waiting
-        if queue and not self._shares:
+        if queue and self._work.shareable and not self._shares:
             self._share_out(group, member, queue)
         while self._shares:
             share = self._shares.popleft()

@@ -20,6 +20,8 @@ from prefetch._runtime.workers.wire import errors
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
+_CACHED_FUNCTION: Any = type(functools.cache(abs))
+
 # A class from a script or a notebook travels by value. If it came back so, cloudpickle would
 # overwrite the original's attributes with the copy's. So from its first trip on, it has a token.
 _tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
@@ -83,6 +85,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return errors.reduce(value, self._survives, in_worker=self._known is None)
         if isinstance(value, types.CodeType):
             return _reduce_code(value)
+        if type(value) is functools.cached_property:  # On Python 3.11 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is _CACHED_FUNCTION and _is_unimportable(value):
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
         if _torch.is_plain_tensor(value):
             return _torch.reduce_tensor(value)
         if type(value).__name__ in ("Random", "RandomState", "Generator"):
@@ -193,6 +199,14 @@ def _code(marshalled: bytes, source: Any) -> types.CodeType:
     if source is not None:
         linecache.cache.setdefault(code.co_filename, source)
     return code
+
+
+def _is_unimportable(function: Any) -> bool:
+    return function.__module__ == "__main__" or "<locals>" in getattr(function, "__qualname__", "")
+
+
+def _cached_function(function: Any, parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _class_for(token: int) -> type:

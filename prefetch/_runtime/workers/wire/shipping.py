@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import itertools
 import mmap
 import os
 import weakref
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,8 @@ from prefetch._runtime.workers.wire import packing, shared
 from prefetch._runtime.workers.wire.packing import Bytes, Packer, Packet, Span
 
 Array = np.ndarray[Any, Any]
+# The address and size of the array under some views.
+Owner = tuple[int, int]
 
 _LEAST_SHARED = 1024
 _SAMPLES = 16
@@ -39,6 +43,9 @@ class Arena:
         """Overwrites the last value, so that later epochs pay for no new pages."""
         shipper = Shipper()
         packet = shipper.pack(value)
+        if torn := shipper.torn():  # Rare enough to be worth a second pass.
+            shipper = Shipper(torn)
+            packet = shipper.pack(value)
         spans = []
         end = 0
         for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
@@ -69,13 +76,26 @@ def load(shipment: Shipment, arena: Bytes) -> Any:
 
 
 class Shipper(Packer):
-    """Sends views of a mapped file by its name, and overlapping views as the array under them."""
+    """Sends views of a mapped file by its name, and overlapping views as the array under them.
 
-    def __init__(self) -> None:
+    Args:
+        as_wholes: Owners that are known to have views which overlap.
+    """
+
+    def __init__(self, as_wholes: Container[Owner] = ()) -> None:
         super().__init__(_LEAST_SHARED, set())
-        # By the address and size of the array under the views:
-        self._copied: collections.Counter[tuple[int, int]] = collections.Counter()
-        self._wholes: dict[tuple[int, int], object] = {}
+        self._as_wholes = as_wholes
+        self._apart: dict[Owner, list[Array]] = {}  # The views that have gone on their own.
+        self._bytes: collections.Counter[Owner] = collections.Counter()
+        self._wholes: dict[Owner, object] = {}
+
+    def torn(self) -> set[Owner]:
+        """The owners whose views share memory here, but would not in the packet."""
+        return {
+            key
+            for key, views in self._apart.items()
+            if key in self._wholes or (len(views) > 1 and _overlap(views))
+        }
 
     def reduce_array(self, array: Array) -> Any:
         owner = _owner(array)
@@ -84,11 +104,12 @@ class Shipper(Packer):
             return super().reduce_array(array)
         start = owner.ctypes.data
         key = (start, owner.nbytes)
-        if key not in self._copied and (file := _mapped_file(owner)):
+        if key not in self._bytes and (file := _mapped_file(owner)):
             self._wholes[key] = file
-        self._copied[key] += array.nbytes
+        self._bytes[key] += array.nbytes
         if key not in self._wholes:
-            if self._copied[key] <= owner.nbytes:
+            if self._bytes[key] <= owner.nbytes and key not in self._as_wholes:
+                self._apart.setdefault(key, []).append(array)
                 return super().reduce_array(array)
             self._wholes[key] = _Whole(owner)
         whole = self._wholes[key]
@@ -99,7 +120,7 @@ class Shipper(Packer):
         if _torch.is_plain_tensor(value):
             return _torch.reduce_tensor(value, over_storage=True)
         if isinstance(value, _Whole):
-            return super().reduce_array(value.flat) if value.large else value.flat.__reduce__()
+            return super().reduce_array(value.flat)
         return super().reducer_override(value)
 
 
@@ -108,7 +129,11 @@ class _Whole:
 
     def __init__(self, owner: Array) -> None:
         self.flat = np.asarray(owner).ravel("K").view(np.uint8)
-        self.large = owner.nbytes >= _LEAST_SHARED
+
+
+def _overlap(views: list[Array]) -> bool:
+    bounds = sorted(map(np.lib.array_utils.byte_bounds, views))
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(bounds))
 
 
 class _File(NamedTuple):
