@@ -172,7 +172,6 @@ def test_each_worker_reads_its_own_copy_of_an_iterable_dataset_in_torchs_order()
     assert len(caught) == 1
 
     dataset.split = True
-    dataset.set_epoch(0)
     loader.drop_last = True
     assert read(loader.iterate(epoch=3)) == [batch for batch in later if len(batch) == 2]
 
