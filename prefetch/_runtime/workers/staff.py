@@ -67,6 +67,6 @@ def _check_processes_can_run() -> None:
         raise NotImplementedError("processes=True needs Linux or macOS. Use threads, or WSL.")
     if importlib.util.find_spec("cloudpickle") is None:
         raise ModuleNotFoundError(
-            "processes=True needs cloudpickle. Run: pip install 'jax-prefetch[processes]'",
+            "processes=True needs the extra `processes`. Run: pip install cloudpickle",
             name="cloudpickle",
         )
