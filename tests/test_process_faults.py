@@ -264,5 +264,5 @@ def test_a_bad_argument_fails_at_the_call(message, call):
 
 def test_without_cloudpickle_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cloudpickle", None)
-    with pytest.raises(ModuleNotFoundError, match=r"jax-prefetch\[processes\]"):
+    with pytest.raises(ModuleNotFoundError, match="pip install cloudpickle"):
         DataLoader([1], processes=True)
