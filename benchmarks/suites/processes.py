@@ -1,15 +1,18 @@
 """Examples a second to the devices, from a worker for each core, once the workers have started."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import psutil
 
 from benchmarks import data, harness, loaders, peers, pictures
 from benchmarks.harness import OURS, Column, Figures, Settings, Workload
 
 _RATE = Column("Examples a second", more_is_better=True)
+_IDLE_PERCENT = 15
 _LENGTH = 2**17  # So long that no runner is timed across the end of an epoch.
 
 
@@ -50,6 +53,7 @@ def _workload(
             for _ in range(together):
                 jax.block_until_ready(next(running[runner]))
 
+        _wait_until_others_rest(settings)
         for _ in range(_most_ahead(runner)):
             next(running[runner])
         mean = harness.seconds_per_call(one_from_each_worker, 2, settings.seconds(0.7))
@@ -71,6 +75,13 @@ def _workload(
         with_baseline=(),
         notes={"Workers": str(workers)},
     )
+
+
+def _wait_until_others_rest(settings: Settings) -> None:
+    """The runner before this one goes on until its buffers are full, which can take seconds."""
+    deadline = time.monotonic() + settings.seconds(5)
+    while time.monotonic() < deadline and psutil.cpu_percent(0.1) > _IDLE_PERCENT:
+        pass
 
 
 def _most_ahead(runner: Runner) -> int:

@@ -32,7 +32,7 @@ class SelfSizingWorkers(ThreadWorkers):
         self._look_ahead = look_ahead
         self._sizer = Sizer(count)
         self._size = count
-        self._open: collections.deque[SharedJob] = collections.deque()
+        self._open: tuple[SharedJob, ...] = ()  # Only `submit` replaces it.
         self._parts_per_task = 1
         self._recalls = [Wakeup() for _ in range(count)]
         self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
@@ -41,13 +41,12 @@ class SelfSizingWorkers(ThreadWorkers):
         self._busy_seconds = 0.0
         self._next_look = 0.0
         self._looking = threading.Lock()
-        self._choosing = threading.Lock()
         super().__init__(scope, work, count)
         scope.meter.workers = count
 
     def submit(self, task: Task) -> SharedJob:
         job = SharedJob(task)
-        self._open.append(job)
+        self._open = (*(each for each in self._open if each.todo), job)
         if task.parts > self._parts_per_task or self._next_look == 0:
             self._parts_per_task = task.parts
             self._ask_for_tasks()
@@ -74,10 +73,10 @@ class SelfSizingWorkers(ThreadWorkers):
                 return
 
     def _oldest_open_job(self) -> SharedJob | None:
-        with self._choosing:
-            while self._open and not self._open[0].todo:
-                self._open.popleft()
-            return self._open[0] if self._open else None
+        for job in self._open:  # With no lock, for which many threads would queue.
+            if job.todo:
+                return job
+        return None
 
     def _goes_on(self, worker: int) -> bool:
         now = clock()
