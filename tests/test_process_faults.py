@@ -151,6 +151,22 @@ def test_a_crash_among_cheap_items_loses_no_other():
     assert got == [*range(500), *range(501, 900)]
 
 
+def test_a_worker_that_is_killed_as_it_collates_is_replaced_once(tmp_path):
+    def collate(examples):
+        mark = tmp_path / str(examples[0])
+        mark.mkdir(exist_ok=True)
+        mark.joinpath(str(os.getpid())).touch()
+        if examples == [2] or (examples == [1] and len(os.listdir(mark)) == 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return examples
+
+    stream = iter(loader(range(3), workers=1, collate_fn=collate, max_errors=9))
+    assert read(stream, 2) == [[0], [1]]
+    with pytest.raises(RuntimeError, match=r"SIGKILL on collating the records at indices \[2\]"):
+        next(stream)
+    assert len(os.listdir(tmp_path / "2")) == 2
+
+
 @pytest.mark.parametrize("max_errors", [0, 1])
 def test_a_worker_that_is_killed_from_outside(max_errors):
     stream = iter(loader(Computed(50, light.pid), workers=1, max_errors=max_errors))

@@ -19,7 +19,7 @@ from prefetch._runtime.workers.processes.tickets import Ticket
 from prefetch._runtime.workers.tasks import Terms, Work
 from prefetch._runtime.workers.wire import packing, protocol
 from prefetch._runtime.workers.wire.protocol import Reply
-from prefetch._runtime.workers.wire.shared import IDLE, Status
+from prefetch._runtime.workers.wire.shared import IDLE, JOINING, Status
 
 # A cancelled worker has this long to finish its record. Then it is killed.
 _GRACE_SECONDS = 1.0
@@ -52,6 +52,7 @@ class Dispatcher:
         self._members: dict[int, Member] = {}
         self._starting: set[int] = set()
         self._idle_deaths = 0
+        self._joins_tried_again: set[str] = set()
         self._cancelled = False
         self._asleep = False
         self._alarm: socket.socket | None = None
@@ -206,11 +207,17 @@ class Dispatcher:
         if not self._work.replaceable:
             where = self._schedule.whereabouts(member, request, position, part)
             raise RuntimeError(f"{what} on {where or 'no record'}.{advice}")
+        if part == JOINING and self._idle_deaths < self._setup.terms.max_errors:
+            # No record is to blame, and it may have been killed from outside. So it is tried again.
+            where = self._schedule.whereabouts(member, request, position, part)
+            if where not in self._joins_tried_again:
+                self._joins_tried_again.add(where)
+                part = IDLE
         if part == IDLE:
             self._idle_deaths += 1
             if self._idle_deaths > self._setup.terms.max_errors:
                 raise RuntimeError(f"{what} between two records.{advice}")
-            logging.warning("prefetch: %s between two records, and has been replaced.", what)
+            logging.warning("prefetch: %s outside any record, and has been replaced.", what)
         self._schedule.recover(member, request, position, part, (what, advice))
         self._enlist(self._group.member(member.worker))
 
