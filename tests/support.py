@@ -158,5 +158,17 @@ def python(*arguments, devices=DEVICES, check=True, cwd=ROOT):
     return result
 
 
+@contextlib.contextmanager
+def started(*arguments, **options):
+    """A Python process, which is killed if the test leaves it running."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, env=environment(), **pipes, **options) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
 def script(code, **options):
     return python("-c", textwrap.dedent(code), **options)

@@ -1,8 +1,6 @@
 """Exit, signals and fork, each in a process of its own."""
 
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -49,10 +47,7 @@ def test_a_process_exits_cleanly_with_streams_alive(code, ending, status):
 
 def test_ctrl_c_ends_a_process_that_is_waiting():
     code = f"{PRELUDE}\ns = prefetch.py_prefetch(stalled)\nfor _ in s: print(flush=True)"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-c", code], env=support.environment(), **pipes
-    ) as child:
+    with support.started("-c", code) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
         _, errors = child.communicate(timeout=support.LIMIT)

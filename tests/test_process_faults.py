@@ -231,18 +231,10 @@ PROGRAM = """
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 def test_no_process_outlives_its_parent(tmp_path, number):
-    parent = subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(PROGRAM), tmp_path],
-        env=support.environment(),
-        stderr=subprocess.PIPE,
-        text=True,
-        process_group=0,
-    )
-    try:
+    with support.started("-c", textwrap.dedent(PROGRAM), tmp_path, process_group=0) as parent:
         pids = pids_in(tmp_path, 4)
-    finally:
         os.killpg(parent.pid, number)  # As a terminal does.
-    _, errors = parent.communicate(timeout=support.LIMIT)
+        _, errors = parent.communicate(timeout=support.LIMIT)
     assert errors.count("Traceback") == (number == signal.SIGINT)
     support.wait_until(lambda: not any(map(is_running, pids)))
 

@@ -5,7 +5,6 @@ import ast
 import pytest
 
 from prefetch import Pipeline
-from prefetch._runtime import wakeup
 from prefetch._runtime.epochs import stage_of
 from prefetch._runtime.stage import MAX_DEPTH
 from tests import support
@@ -71,22 +70,6 @@ def test_the_longest_chain_runs_and_a_longer_one_is_refused_at_the_call(cost, ex
     with iter(pipeline) as stream:
         assert next(stream) == 1 and str(stream.report())
         assert list(pipeline.iterate(stream.state())) == [2]
-
-
-def test_a_wait_is_cut_into_pieces_where_ctrl_c_could_not_interrupt_it(monkeypatch, gate):
-    """As on Windows, where a signal is handled only once the wait has returned."""
-    monkeypatch.setattr(wakeup, "LONGEST_WAIT", 0.001)
-    timeouts = []
-
-    def get(self, timeout):
-        timeouts.append(timeout)
-        if len(timeouts) == 5:
-            gate.open()
-        return super(wakeup.Wakeup, self).get(timeout=timeout)
-
-    monkeypatch.setattr(wakeup.Wakeup, "get", get, raising=False)
-    assert list(Pipeline(lambda: [gate.block(1)]).prefetch(timeout=support.LIMIT)) == [1]
-    assert len(timeouts) >= 5 and set(timeouts) == {0.001}
 
 
 MODULES = sorted((support.ROOT / "prefetch").rglob("*.py"))

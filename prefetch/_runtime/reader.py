@@ -18,6 +18,7 @@ from prefetch._runtime.epochs import Position
 from prefetch._runtime.meter import Stopwatch, clock
 from prefetch._runtime.on_demand import OnDemand
 from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.wakeup import wait_for_turn
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -70,7 +71,8 @@ class Reader(Generic[T]):
         pair = None
         position = self.position
         try:
-            self._lock.acquire()
+            if not self._lock.acquire(blocking=False):
+                wait_for_turn(self._lock)
             items = self._items
             before = position.cursor
             if not items or self.closed:
@@ -138,7 +140,8 @@ class Reader(Generic[T]):
         if self._process is not threads.process:
             self._claim()
         try:
-            self._lock.acquire()
+            if not self._lock.acquire(blocking=False):
+                wait_for_turn(self._lock)
             return action()
         finally:
             self._unlock()

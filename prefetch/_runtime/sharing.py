@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from absl import logging
 
-from prefetch._interpreter import is_shared
+from prefetch._interpreter import is_held_here, is_shared
 from prefetch._runtime import threads
 from prefetch._runtime.reader import Reader, reader_of
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Waiting
+from prefetch._runtime.wakeup import Awaited, Waiting, wait_for_turn
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class _Visit(NamedTuple):
 
 
 # Keyed by process too, since a lock may be held at the moment of a fork.
-_turns: weakref.WeakValueDictionary[tuple[object, int], threading.Lock]
+_turns: "weakref.WeakValueDictionary[tuple[object, int], threading.RLock]"
 _turns = weakref.WeakValueDictionary()
 _guards: dict[object, threading.Lock] = {}
 _visits: dict[threading.Event, _Visit] = {}  # Each event is set as its visit ends.
@@ -101,19 +101,21 @@ def _identity(subject: object) -> tuple[object, int]:
     return threads.process, id(subject)
 
 
-def _turn_for(iterator: Iterator[object]) -> threading.Lock:
+def _turn_for(iterator: Iterator[object]) -> "threading.RLock":
     with _guards.setdefault(threads.process, threading.Lock()):
-        return _turns.setdefault(_identity(iterator), threading.Lock())
+        return _turns.setdefault(_identity(iterator), threading.RLock())
 
 
-def _in_turn(scope: Scope, iterator: Iterator[T], turn: threading.Lock) -> T:
+def _in_turn(scope: Scope, iterator: Iterator[T], turn: "threading.RLock") -> T:
     """The thread of a dropped stream may still be inside the generator that a new one reads."""
-    if turn.locked():
-        with Waiting(Awaited.TURN), turn:
-            pass
-    with turn:
+    try:
+        if not turn.acquire(blocking=False):
+            wait_for_turn(turn)
         scope.check()
         return next(iterator, _END)
+    finally:
+        if is_held_here(turn):
+            turn.release()
 
 
 def _relay(scope: Scope, reader: Reader[T]) -> Any:

@@ -2,14 +2,14 @@
 
 import enum
 import queue
-import sys
 import threading
 from typing import TypeVar
 
 T = TypeVar("T")
 
-# On Windows, Ctrl-C cannot interrupt a wait on a lock. It is noticed between two waits.
-LONGEST_WAIT = 0.1 if sys.platform == "win32" else None
+# A signal does not end a wait if it lands just before it, on another thread, or on Windows. Its
+# handler runs only when the main thread wakes, so that thread never sleeps for longer than this.
+SIGNAL_SECONDS = 0.1
 
 
 class Awaited(enum.Enum):
@@ -54,9 +54,9 @@ class Wakeup(queue.SimpleQueue[None]):
             self.put(None)
 
     def wait(self, awaited: Awaited, seconds: float | None = None) -> None:
-        if LONGEST_WAIT is not None and (seconds is None or seconds > LONGEST_WAIT):
-            seconds = LONGEST_WAIT
         ident = threading.get_ident()
+        if ident == threading.main_thread().ident and (seconds is None or seconds > SIGNAL_SECONDS):
+            seconds = SIGNAL_SECONDS
         try:  # `Waiting`, written out: a small buffer comes here for every few items.
             _sleepers[ident] = awaited
             self.get(timeout=seconds)
@@ -64,6 +64,13 @@ class Wakeup(queue.SimpleQueue[None]):
             pass
         finally:
             _sleepers.pop(ident, None)
+
+
+def wait_for_turn(lock: "threading.RLock") -> None:
+    """Takes a lock whose holder may be stuck for good."""
+    with Waiting(Awaited.TURN):
+        while not lock.acquire(timeout=SIGNAL_SECONDS):
+            pass
 
 
 def next_work(work: queue.SimpleQueue[T]) -> T:
