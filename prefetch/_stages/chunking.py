@@ -14,7 +14,8 @@ from prefetch._stages.window import ReplayWindow
 
 
 def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Stage[Example]:
-    counting = np.arange(length, dtype=np.int32)
+    counting = np.arange(length + 1, dtype=np.int32)
+    positions_from_0 = counting.data
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
         return rows(scope, ReplayWindow(scope, cursor))
@@ -33,18 +34,20 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
                     _check_equal_lengths(example, held[0])
                 if not size:
                     scope.meter.skips += 1
-                while start < size:
-                    stop = min(size, start + room)
-                    pieces.append(example if stop - start == size else cut(example, start, stop))
-                    sizes.append(stop - start)
-                    room -= stop - start
+                while size - start >= room:
+                    stop = start + room
+                    pieces.append(cut(example, start, stop))
+                    sizes.append(room)
+                    after = window.cursor(held if stop < size else None, stop)
+                    yield full_row(pieces, sizes), after
+                    pieces = []
+                    sizes = []
+                    room = length
                     start = stop
-                    if not room:
-                        after = window.cursor(held if stop < size else None, stop)
-                        yield full_row(pieces, sizes), after
-                        pieces = []
-                        sizes = []
-                        room = length
+                if start < size:
+                    pieces.append(cut(example, start, size) if start else example)
+                    sizes.append(size - start)
+                    room -= size - start
                 start = 0
             if pieces and not drop_last:
                 (row,) = make_rows([pieces], length, fill)
@@ -55,13 +58,9 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
 
     def full_row(pieces: list[Example], sizes: list[int]) -> Example:
         """What `make_rows` would give, at a fraction of its cost for one row."""
-        segment_ids = np.empty(length, np.int32)
-        positions = np.empty(length, np.int32)
-        start = 0
-        for segment, size in enumerate(sizes, 1):
-            segment_ids[start : start + size] = segment
-            positions[start : start + size] = counting[:size]
-            start += size
+        segment_ids = counting[1 : len(sizes) + 1].repeat(sizes)
+        runs = [positions_from_0[:size] for size in sizes]
+        positions = np.frombuffer(bytearray().join(runs), np.int32)
         row: Example = {}
         for key in pieces[0]:
             arrays = [piece[key] for piece in pieces]
