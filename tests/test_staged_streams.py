@@ -45,6 +45,10 @@ CHAINS = {
     "batch": lambda: Pipeline(list(ROWS)).batch(2),
     "pad": lambda: Pipeline(list(ROWS[:, None])).pad_and_mask(2),
     "stack": lambda: Pipeline(list(ROWS)).stack(2),
+    "batch and stack": lambda: Pipeline(list(ROWS)).batch(2).stack(3),
+    "gather and stack": lambda: shuffled(0).repeat(2).stack(8).shard(1, axis=1),
+    "gather on workers and stack": lambda: shuffled(2).shard(1).prefetch(2).stack(3),
+    "collate on workers and stack": lambda: DataLoader(list(ROWS), 2, num_workers="auto").stack(2),
     "generator": lambda: Pipeline(lambda: iter(ROWS.reshape(12, 2, MB))),
 }
 
@@ -84,6 +88,35 @@ def test_control_a_function_before_the_device_stage_costs_a_second_copy(monkeypa
     RecordingClient(monkeypatch)
     _, held = send(shuffled(0).map(lambda batch: batch), monkeypatch)
     assert held >= 2 * MB
+
+
+def pairs(**options):
+    return DataLoader([{"x": row, "y": 99 - row} for row in ROWS], 2, **options)
+
+
+def fails_on_2_and_3(example, _):
+    if example["x"][0] in (2, 3):
+        raise support.Boom
+    return example
+
+
+STACKS = {
+    "fields of one shape": lambda: pairs(num_workers=3).stack(3),
+    "a short last group": lambda: pairs(pad_last=True).stack(5),
+    "a skipped batch": lambda: pairs(transform=fails_on_2_and_3, max_errors=2).take(9).stack(3),
+    "batches read and dropped": lambda: pairs(num_workers=2).take(3).repeat(2).stack(2),
+    "padded in between": lambda: pairs().pad_and_mask(3).stack(2),
+    "stacks of stacks": lambda: pairs().stack(2).stack(3),
+    "stacks of one": lambda: pairs().stack(1),
+}
+
+
+@pytest.mark.parametrize("chain", STACKS.values(), ids=STACKS)
+def test_batches_made_in_their_place_in_a_stack_arrive_as_they_would_otherwise(chain):
+    placed = list(chain().prefetch_to_device(sharding=DEVICE))
+    expected = list(chain())
+    assert jax.tree.structure(placed) == jax.tree.structure(expected)
+    assert all(map(np.array_equal, jax.tree.leaves(placed), jax.tree.leaves(expected)))
 
 
 def test_what_worker_processes_write_is_pinned_and_sent_in_place(monkeypatch):

@@ -152,7 +152,7 @@ def watched(array: Array) -> tuple[Array, weakref.ref[Any]]:
 
 
 def offer_rows(array: Array) -> None:
-    """Promises that the rows in this loan of a buffer go to one collation, and nowhere else."""
+    """Promises that each row in this loan of a buffer goes to one collation or stack alone."""
     lease = _lease_of(array)
     if lease is not None:
         lease.offers_rows = True

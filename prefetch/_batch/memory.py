@@ -32,6 +32,10 @@ class Memory:
         """Runs `work`, which writes `nbytes` in all, on slices that cover `range(rows)`."""
         work(slice(0, rows))
 
+    def for_next_batch(self) -> "Memory":
+        """Where to write one batch. Whoever makes the batches asks for each, in their order."""
+        return self
+
 
 ORDINARY = Memory()
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from prefetch._batch import lazy_jax, leaves, padding, ragged, tree
+from prefetch._batch import buffers, lazy_jax, leaves, padding, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, Ragged
 from prefetch._batch.memory import Memory, copy_into
 from prefetch._batch.types import AnyArray, Batch
@@ -77,11 +77,12 @@ def _stack(column: list[object], memory: Memory) -> object:
     arrays = [leaf.array for leaf in found]
     if any(map(lazy_jax.is_array, arrays)):
         return lazy_jax.module().numpy.stack(arrays)
-    stacked = memory.empty(
-        (len(arrays), *first.array.shape), ragged.common_dtype(first.name, arrays)
-    )
-    for row, array in zip(stacked, arrays):
-        copy_into(row, np.asarray(array), memory)
+    stacked = buffers.join_rows(arrays)
+    if stacked is None:
+        dtype = ragged.common_dtype(first.name, arrays)
+        stacked = memory.empty((len(arrays), *first.array.shape), dtype)
+        for row, array in zip(stacked, arrays):
+            copy_into(row, np.asarray(array), memory)
     if isinstance(first.array, Ragged):
         return Ragged.of(stacked, first.array.groups, first.array.axis + 1)
     return stacked

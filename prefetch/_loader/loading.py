@@ -160,4 +160,4 @@ def _run_here(scope: Scope, work: EachRecord, tasks: Pairs[Task]) -> Pairs[Loade
         for task, after in tasks:
             results = work.run_all(task.data, scope)
             scope.check()
-            yield attempt(work.join, task.data, results, scope.memory), after
+            yield attempt(work.join, task.data, results, scope.memory.for_next_batch()), after

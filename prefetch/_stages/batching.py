@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from prefetch._batch.stack_memory import StackMemory
 from prefetch._batch.stacking import stack_batches
 from prefetch._batch.types import Batch
 from prefetch._core.batcher import Batcher
@@ -24,7 +25,7 @@ _LOOK_BACK = 10_000
 def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         groups: Pairs[Group[Any]] = open_groups(scope, cursor, batcher.drop_last)
-        return ((batcher(*group, scope.memory), after) for group, after in groups)
+        return ((batcher(*group, scope.memory.for_next_batch()), after) for group, after in groups)
 
     output = collated(upstream.output, batcher)
     return upstream.then(
@@ -42,7 +43,8 @@ def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
     masks = upstream.output.masks
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        groups: Pairs[Group[Batch]] = open_groups(scope, cursor, drop_last)
+        side_by_side = StackMemory(scope.memory, n) if scope.memory.feeds_device else None
+        groups: Pairs[Group[Batch]] = open_groups(scope, cursor, drop_last, side_by_side)
         return ((stack_batches(*group, masks, scope.memory), after) for group, after in groups)
 
     axis = upstream.output.batch_axis + 1
@@ -77,7 +79,7 @@ def bucket(
             _, examples = buckets.pop(which)
             oldest = next((first for first, _ in buckets.values()), None)
             firsts = tuple((each, first[0]) for each, (first, _) in buckets.items())
-            made = batcher(examples, batch_sizes[which], scope.memory)
+            made = batcher(examples, batch_sizes[which], scope.memory.for_next_batch())
             return made, window.cursor(oldest, firsts)
 
         for segment in window.segments():

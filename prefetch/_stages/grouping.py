@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
+from prefetch._batch.memory import Memory
 from prefetch._core.cursor import Cursor, Pairs
 from prefetch._core.history import PassLog
 from prefetch._core.traits import ENDLESS
@@ -21,10 +22,12 @@ class Group(NamedTuple, Generic[T]):
     size: int
 
 
-def open_groups(scope: Scope, cursor: Cursor, drop_last: bool) -> Pairs[Group[T]]:
+def open_groups(
+    scope: Scope, cursor: Cursor, drop_last: bool, memory: Memory | None = None
+) -> Pairs[Group[T]]:
     """The stage's input, in groups as large as its setting."""
     cursor, log = scope.log(cursor)
-    pairs = watched(scope, scope.open(cursor))
+    pairs = watched(scope, scope.open(cursor, memory=memory))
     return (
         (Group([item for item, _ in group.items], group.size), log.marked(group.items[-1][1], read))
         for group, read in groups(pairs, log, log.first, drop_last)

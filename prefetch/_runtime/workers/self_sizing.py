@@ -6,6 +6,7 @@ import threading
 
 from jax.profiler import TraceAnnotation
 
+from prefetch._batch.memory import ORDINARY
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
@@ -20,7 +21,7 @@ _PARTS_AHEAD = 6
 _LOOK_SECONDS = 0.002
 
 # Here the queue only wakes a thread, which then looks for the oldest job with parts left.
-_NO_JOB = SharedJob(Task(None, 0))
+_NO_JOB = SharedJob(Task(None, 0), ORDINARY)
 
 
 class SelfSizingWorkers(ThreadWorkers):
@@ -45,7 +46,7 @@ class SelfSizingWorkers(ThreadWorkers):
         scope.meter.workers = count
 
     def submit(self, task: Task) -> SharedJob:
-        job = SharedJob(task)
+        job = SharedJob(task, self._memory.for_next_batch())
         self._open = (*(each for each in self._open if each.todo), job)
         if task.parts > self._parts_per_task or self._next_look == 0:
             self._parts_per_task = task.parts

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax.profiler import TraceAnnotation
 
+from prefetch._batch.memory import ORDINARY, Memory
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
@@ -21,8 +22,9 @@ _PARTS_PER_WORKER = 16
 class SharedJob(Job):
     """A task in progress. Workers meet only in `pop`, which is atomic."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, memory: Memory) -> None:
         super().__init__()
+        self.memory = memory
         self.data = task.data
         self.todo = collections.deque(range(task.parts))
         self.results: list[Any] = [None] * task.parts
@@ -61,7 +63,7 @@ class ThreadWorkers:
                 raise outcome.error
 
     def submit(self, task: Task) -> SharedJob:
-        job = SharedJob(task)
+        job = SharedJob(task, self._memory.for_next_batch())
         for _ in range(min(self._count, -(-task.parts // self._parts_each))):
             self._jobs.put(job)
         self._parts_each = _PARTS_PER_WORKER
@@ -100,8 +102,9 @@ class ThreadWorkers:
             job.results[part] = attempt(self._work.run, job.data, part, catch=BaseException)
             if job.parts_remaining.pop() == 0:
                 join = self._work.join
-                outcome = [attempt(join, job.data, job.results, self._memory, catch=BaseException)]
+                outcome = [attempt(join, job.data, job.results, job.memory, catch=BaseException)]
                 job.results = []
+                job.memory = ORDINARY
             if not self._goes_on(worker) or outcome:
                 break
         job.times.append((clock() - began, time.thread_time() - cpu))
