@@ -26,6 +26,7 @@ from prefetch._stages import (
     mixing,
     packing,
     placing,
+    repeating,
     shuffling,
     sources,
     splitting,
@@ -249,7 +250,8 @@ class Pipeline(Chain, Generic[T_co]):
 
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
         """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends it."""
-        return self._with(flow.repeat(self._stage, _checks.optional_integer("epochs", epochs)))
+        epochs = _checks.optional_integer("epochs", epochs)
+        return self._with(repeating.repeat(self._stage, epochs))
 
     def cache(self, *, max_bytes: int | None = None) -> "Pipeline[T_co]":
         """Keeps in memory the first pass that runs to its end, and serves later ones from it.

@@ -51,6 +51,12 @@ def epoch_of(cursor: Cursor) -> int:
     return epoch
 
 
+def items_from_source(cursor: Cursor) -> int:
+    """How many items the source has given in this pass, which is the first entry."""
+    count: int = 0 if is_start(cursor) else cursor[1]
+    return count
+
+
 def pop(cursor: Cursor, initial: Any) -> tuple[Cursor, Any]:
     """Splits a stage's own entry from its input's cursor. At the start, that is `initial`."""
     while isinstance(cursor[-1], Mark):

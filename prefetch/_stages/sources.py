@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._core.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
 from prefetch._core.history import Mark
 from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._errors import NamingErrors
@@ -168,7 +168,7 @@ class _Pass:
 
 
 def _of_length(pairs: Pairs[Any], cursor: Cursor, length: int, name: str) -> Pairs[Any]:
-    count = cursor[1] if cursor[1:] else 0  # A source's first entry counts its items.
+    count = items_from_source(cursor)
     for count, pair in enumerate(pairs, count + 1):  # noqa: B020
         if count > length:
             raise ValueError(f"{name} has more items than length={length}. Correct the length.")
