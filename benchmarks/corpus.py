@@ -1,13 +1,14 @@
-"""JSONL shards of real text, and the reader and tokeniser that every runner uses."""
+"""JSONL shards of real text, and the readers and tokeniser that every runner uses."""
 
 import json
 import pathlib
 import pydoc_data.topics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 Row = dict[str, np.ndarray]
+Reader = Callable[[str], Iterable[str]]
 
 
 def documents() -> list[str]:
@@ -24,6 +25,13 @@ def read_shard(path: str) -> Iterator[str]:
     with open(path) as lines:
         for line in lines:
             yield json.loads(line)["text"]
+
+
+def read_shard_with_arrow(path: str) -> list[str]:
+    """The parser of Hugging Face's own JSON loader."""
+    import pyarrow.json  # It comes with that peer.
+
+    return pyarrow.json.read_json(path)["text"].to_pylist()
 
 
 def tokenize(text: str) -> Row:

@@ -7,7 +7,7 @@ The jobs, of which a peer has those that it offers:
 - `gather(arrays, size, threads)`: shuffled batches for ever, each read with one index.
 - `one_by_one(dataset, size)`: the same, with a read for each example.
 - `Processes(dataset, size, workers)`: the same on processes, with `epoch()` and `for_ever()`.
-- `rows(paths, length)`: rows of tokens from JSONL shards.
+- `rows(paths, read, length)`: rows of tokens from JSONL shards.
 - `Records(paths, size)`: batches of texts from JSONL shards, with a state.
 """
 

@@ -93,9 +93,9 @@ def packed(examples: Sequence[corpus.Row], length: int, kind: str, bins: int) ->
     return packer(source, length_struct={"tokens": length}, num_packing_bins=bins)
 
 
-def rows(paths: Sequence[str], length: int) -> Iterable[Any]:
+def rows(paths: Sequence[str], read: corpus.Reader, length: int) -> Iterable[Any]:
     """It has no JSONL source, so it is given the reader that the others use."""
-    texts = _Generator(lambda: itertools.chain.from_iterable(map(corpus.read_shard, paths)))
+    texts = _Generator(lambda: itertools.chain.from_iterable(map(read, paths)))
     return grain.experimental.ConcatThenSplitIterDataset(
         texts.map(corpus.tokenize), length_struct={"tokens": length}
     )

@@ -36,28 +36,32 @@ def workloads(settings: Settings) -> Iterator[Workload]:
                 crc = zlib.crc32(np.array([row[field] for field in _FIELDS], np.int32), crc)
             return crc
 
-        yield Workload(
-            "From JSONL shards to rows",
-            [_RATE],
-            ours={OURS: lambda: _ours(paths)},
-            peers=peers.runners(settings, PEERS, "rows", paths, _LENGTH),
-            references={"NumPy by hand, with no resume": lambda: _by_hand(paths)},
-            measure=harness.whole_pass(_RATE, count),
-            digest=digest,
-            rounds=3,
-            with_baseline=(),
-            notes={"Tokens": f"{count:,}"},
-        )
+        def workload(parser: str, read: corpus.Reader) -> Workload:
+            return Workload(
+                f"From JSONL shards to rows, parsed by {parser}",
+                [_RATE],
+                ours={OURS: lambda: _ours(paths, read)},
+                peers=peers.runners(settings, PEERS, "rows", paths, read, _LENGTH),
+                references={"NumPy by hand, with no resume": lambda: _by_hand(paths, read)},
+                measure=harness.whole_pass(_RATE, count),
+                digest=digest,
+                with_baseline=(),
+                notes={"Tokens": f"{count:,}"},
+            )
+
+        yield workload("Python", corpus.read_shard)
+        if peers.installed(settings, ["datasets"]):
+            yield workload("Arrow", corpus.read_shard_with_arrow)
 
 
-def _ours(paths: Sequence[str]) -> prefetch.Pipeline[corpus.Row]:
-    texts = prefetch.Pipeline(paths).flat_map(corpus.read_shard)
+def _ours(paths: Sequence[str], read: corpus.Reader) -> prefetch.Pipeline[corpus.Row]:
+    texts = prefetch.Pipeline(paths).flat_map(read)
     return texts.map(corpus.tokenize).chunk(_LENGTH)
 
 
-def _by_hand(paths: Sequence[str]) -> Iterator[corpus.Row]:
+def _by_hand(paths: Sequence[str], read: corpus.Reader) -> Iterator[corpus.Row]:
     cut = corpus.RowCutter(_LENGTH)
-    texts = itertools.chain.from_iterable(map(corpus.read_shard, paths))
+    texts = itertools.chain.from_iterable(map(read, paths))
     for group in iter(lambda: list(itertools.islice(texts, 1000)), []):
         fields = cut(group)
         for row in zip(*fields.values()):

@@ -71,7 +71,7 @@ class Reader(Generic[T]):
         pair = None
         position = self.position
         try:
-            if not self._lock.acquire(blocking=False):
+            if not self._lock.acquire(False):
                 wait_for_turn(self._lock)
             items = self._items
             before = position.cursor
@@ -140,7 +140,7 @@ class Reader(Generic[T]):
         if self._process is not threads.process:
             self._claim()
         try:
-            if not self._lock.acquire(blocking=False):
+            if not self._lock.acquire(False):
                 wait_for_turn(self._lock)
             return action()
         finally:

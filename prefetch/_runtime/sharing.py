@@ -109,7 +109,7 @@ def _turn_for(iterator: Iterator[object]) -> "threading.RLock":
 def _in_turn(scope: Scope, iterator: Iterator[T], turn: "threading.RLock") -> T:
     """The thread of a dropped stream may still be inside the generator that a new one reads."""
     try:
-        if not turn.acquire(blocking=False):
+        if not turn.acquire(False):
             wait_for_turn(turn)
         scope.check()
         return next(iterator, _END)
