@@ -16,6 +16,7 @@ _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _SORT_UP_TO = 4096
 _ROUNDS = 6
+_MOST_TABLE_BITS = 12
 
 
 def make_key(*parts: object) -> int:
@@ -46,15 +47,14 @@ def permutation(key: int, n: int) -> Permutation:
         # A Feistel network is visibly uneven on a few elements.
         order = np.argsort(_draws(key, np.arange(n, dtype=np.uint64)), kind="stable")
         return lambda positions: order[positions]
-    keys = [draw(key, i) for i in range(_ROUNDS)]
-    bits = (n - 1).bit_length()
+    network = _feistel(key, (n - 1).bit_length())
 
     def shuffled(positions: Array) -> Array:
-        values = _feistel(keys, bits, positions.astype(np.uint64))
+        values = network(positions.astype(np.uint64))
         # The network shuffles a power of two: follow each cycle until it is back in range.
         outside = np.flatnonzero(values >= n)
         while outside.size:
-            values[outside] = _feistel(keys, bits, values[outside])
+            values[outside] = network(values[outside])
             outside = outside[values[outside] >= n]
         return values.astype(np.int64)
 
@@ -74,12 +74,30 @@ def _draws(key: int, positions: Array) -> Array:
     return x ^ (x >> u(31))  # type: ignore[no-any-return]
 
 
-def _feistel(keys: list[int], bits: int, values: Array) -> Array:
+def _feistel(key: int, bits: int) -> Permutation:
+    """A shuffle of `range(2**bits)`, on arrays of uint64."""
     u = np.uint64
     low_bits = bits // 2
-    high = values >> u(low_bits)
-    low = values & u(2**low_bits - 1)
-    for first, second in zip(keys[::2], keys[1::2]):
-        high ^= _draws(first, low) >> u(64 - (bits - low_bits))
-        low ^= _draws(second, high) >> u(64 - low_bits)
-    return (high << u(low_bits)) | low  # type: ignore[no-any-return]
+    high_bits = bits - low_bits
+    to_high = [_round(draw(key, i), low_bits, high_bits) for i in range(0, _ROUNDS, 2)]
+    to_low = [_round(draw(key, i), high_bits, low_bits) for i in range(1, _ROUNDS, 2)]
+
+    def network(values: Array) -> Array:
+        high = values >> u(low_bits)
+        low = values & u(2**low_bits - 1)
+        for first, second in zip(to_high, to_low):
+            high ^= first(low)
+            low ^= second(high)
+        return (high << u(low_bits)) | low  # type: ignore[no-any-return]
+
+    return network
+
+
+def _round(key: int, bits_in: int, bits_out: int) -> Callable[[Array], Array]:
+    def scramble(half: Array) -> Array:
+        return _draws(key, half) >> np.uint64(64 - bits_out)
+
+    if bits_in > _MOST_TABLE_BITS:
+        return scramble
+    table = scramble(np.arange(2**bits_in, dtype=np.uint64))
+    return lambda half: table.take(half.view(np.int64))
