@@ -88,13 +88,20 @@ class Arrays:
         scalars: Collection[Path] = (),
         is_host_field: Callable[[object], bool] | None = None,
     ) -> None:
+        self._build: tree.Builder
+        self._fields: list[tuple[Path, Any]] = []
+        self.leaves: list[Leaf] = []
+        flat = None if is_host_field else _split_if_flat(batch)
+        if flat is not None:
+            self._build = lambda new: flat.make(list(new))
+            self.leaves = [Leaf((key,), x, root) for key, x in zip(flat.keys, flat.children)]
+            self._fields = [(leaf.path, leaf) for leaf in self.leaves]
+            return
         found: list[tuple[Path, Any]] = []
         is_field = (
             is_column if is_host_field is None else lambda x: is_column(x) or is_host_field(x)
         )
         self._build = tree.flatten(batch, is_field, found, for_jax=for_jax)
-        self._fields: list[tuple[Path, Any]] = []
-        self.leaves: list[Leaf] = []
         for path, value in found:
             array = array_with_rows(value, path, by_dlpack)
             if array is None and path in scalars:
@@ -134,6 +141,17 @@ class Arrays:
                     "others in a later step."
                 )
         return len(first.array)
+
+
+def _split_if_flat(batch: Batch) -> tree.Node | None:
+    """The usual batch is a dict or a tuple of NumPy arrays, and has nothing to be decided."""
+    node = tree.split(batch) if type(batch) in (dict, tuple) else None
+    if node is None or not node.children:
+        return None
+    for child in node.children:
+        if type(child) is not np.ndarray or not child.ndim or child.dtype.kind not in "biufc":
+            return None
+    return node
 
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:

@@ -30,11 +30,10 @@ def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:
     return shard_on(batch, device_count(devices), _checks.integer("axis", axis), ORDINARY)
 
 
-def shard_on(batch: Batch, count: int | None, axis: int, memory: Memory) -> Batch:
+def shard_on(batch: Batch, count: int, axis: int, memory: Memory) -> Batch:
     """`shard` with checked arguments. `memory` tells whether the result is bound for a device."""
-    devices = device_count(None) if count is None else count
     arrays = Arrays(batch, by_dlpack=memory.feeds_device)
-    return arrays.map(lambda leaf: split_rows(leaf, devices, axis))
+    return arrays.map(lambda leaf: split_rows(leaf, count, axis))
 
 
 def unshard(batch: Batch) -> Batch:

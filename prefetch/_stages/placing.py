@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 
 from prefetch._batch import padding, sharding
 from prefetch._batch.memory import Memory
@@ -27,8 +27,10 @@ def pad_and_mask(
 
 
 def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
+    devices = cache(partial(sharding.device_count, count))  # Not yet, since it starts a backend.
+
     def split(batch: Batch, memory: Memory) -> Batch:
-        return sharding.shard_on(batch, count, axis, memory)
+        return sharding.shard_on(batch, devices(), axis, memory)
 
     # The devices' axis comes first. If that is not cut from the rows, they move along by one.
     before = upstream.output.batch_axis
