@@ -37,8 +37,9 @@ benchmark: .venv-benchmark/ready
 benchmark-gpu:
 	$(PYTHON) -m benchmarks --gpu $(ARGS)
 
+# With an arena for each thread, glibc keeps freed memory, which would pass for a leak.
 soak: .venv-benchmark/ready
-	.venv-benchmark/bin/python -m benchmarks.soak $(ARGS)
+	MALLOC_ARENA_MAX=1 .venv-benchmark/bin/python -m benchmarks.soak $(ARGS)
 
 # torch goes first and through pip, so that a CPU build in pip's own settings is found.
 .venv-%/ready: pyproject.toml
