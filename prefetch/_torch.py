@@ -82,6 +82,14 @@ def random_sampler_in(thing: object) -> object | None:
     return None
 
 
+def has_unsaved_draws(loader: object) -> bool:
+    """Whether it has a random sampler that torchdata's state would leave out."""
+    sampler = random_sampler_in(loader)
+    if sampler is None or hasattr(sampler, "state_dict"):
+        return False
+    return not type(sampler).__module__.startswith("torchdata.")
+
+
 def innermost_dataset(dataset: Any) -> object:
     """The dataset that a `Subset` reads."""
     subset: Any = getattr(sys.modules.get("torch.utils.data"), "Subset", ())

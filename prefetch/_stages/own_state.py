@@ -1,12 +1,15 @@
 """Resumes a source through a state of its own, rather than by reading it again."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 
+from prefetch import _torch
 from prefetch._core.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
 from prefetch._core.history import Mark
 from prefetch._runtime.meter import clock
@@ -28,6 +31,10 @@ class _Access(NamedTuple):
     restore: Callable[[Any], object]
 
 
+# A source's state follows its newest iterator. This has the pass that made it, by the source's id.
+_newest: dict[int, object] = {}
+
+
 def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) -> Pairs[Any]:
     """A cursor has the count of items, and the latest snapshot from no later than its own item."""
     epoch = epoch_of(cursor)
@@ -35,47 +42,94 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
     first.go_on_from_saved()
     cursor, snapshot = pop(first.cursor, None)
     _, done = pop(cursor, 0)
-    items, access = _open(source, snapshot)
-    taken_at = snapshot.items if snapshot else 0
-    # A Hugging Face dataset would start every later run of this epoch from the state that it loads.
-    must_unload = snapshot is not None and type(source).__module__.startswith("datasets.")
-    try:
-        origin.skip(scope, items, taken_at, done)
-        taken_when = clock()
+    if _torch.has_unsaved_draws(source):
+        scope.run.obstacle = origin.why_unresumable(source)
+    with contextlib.closing(_Snapshots(scope, snapshot)) as snapshots:
+        items = snapshots.open(source)
+        origin.skip(scope, items, snapshot.items if snapshot else 0, done)
         for count, item in zip(itertools.count(done + 1), items):
             if count <= ITEMS_FINGERPRINTED:
                 first.add(item)
-            # Before the first item, some sources still give the state of their last pass.
-            if count == 1 or _is_due(count - taken_at, taken_when):
-                snapshot = _snapshot(scope, access, count)
-                taken_at = count
-                taken_when = clock()
-            yield item, (epoch, count, snapshot, *first.marks, *marks)
-    finally:
-        if must_unload:
-            access.restore({})
+            yield item, (epoch, count, snapshots.latest_after(count), *first.marks, *marks)
 
 
-def _is_due(items: int, since: float) -> bool:
-    if items >= _MOST_ITEMS_BETWEEN:
-        return True
-    return items >= _FEWEST_ITEMS_BETWEEN and clock() - since > _MOST_SECONDS_BETWEEN
+class _Snapshots:
+    """Those of one pass. A state that may be another reader's is passed over for an older one."""
 
+    _access: _Access
+    _is_shared: bool  # Whether the state is the source's, and not this pass's iterator's.
 
-def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Access]:
-    access = _access_to(source)
-    items = None
-    if access is None:
-        items = iter(source)
-        access = _access_to(items)
-    if access is None:
-        raise TypeError(
-            f"own_state=True needs state_dict and load_state_dict, or get_state and set_state, on "
-            f"the source or its iterator. {type(source).__name__} has neither."
-        )
-    if snapshot:
-        access.restore(json.loads(snapshot.text))
-    return iter(source) if items is None else items, access
+    def __init__(self, scope: Scope, latest: Snapshot | None) -> None:
+        self._scope = scope
+        self._latest = latest
+        self._tried_at = latest.items if latest else 0
+        self._tried_when = clock()
+        self._one_item_ago: str | None = None
+        self._source_id = 0
+        self._must_unload = False
+
+    def open(self, source: Any) -> Iterator[Any]:
+        self._source_id = id(source)
+        _newest[self._source_id] = self
+        items: Iterator[Any] | None = None
+        access = _access_to(source)
+        if access is None:
+            items = iter(source)
+            access = _access_to(items)
+        if access is None:
+            raise TypeError(
+                "own_state=True needs state_dict and load_state_dict, or get_state and set_state, "
+                f"on the source or its iterator. {type(source).__name__} has neither."
+            )
+        self._access = access
+        self._is_shared = items is None
+        if self._latest:
+            # A Hugging Face dataset would start every later run of this epoch from that state.
+            self._must_unload = type(source).__module__.startswith("datasets.")
+            access.restore(json.loads(self._latest.text))
+        return iter(source) if items is None else items
+
+    def latest_after(self, count: int) -> Snapshot | None:
+        """To be called after each item."""
+        self._unload()
+        # Before the first item, some sources still give the state of their last pass.
+        if count == 1 or self._one_item_ago is not None:
+            self._try(count)
+        elif self._is_due(count + 1 - self._tried_at):
+            self._one_item_ago = _state_text(self._scope, self._access)
+        return self._latest
+
+    def close(self) -> None:
+        self._unload()
+        if _newest.get(self._source_id) is self:
+            _newest.pop(self._source_id, None)
+
+    def _is_due(self, items: int) -> bool:
+        if items >= _MOST_ITEMS_BETWEEN:
+            return True
+        return items >= _FEWEST_ITEMS_BETWEEN and clock() - self._tried_when > _MOST_SECONDS_BETWEEN
+
+    def _try(self, count: int) -> None:
+        text = _state_text(self._scope, self._access)
+        has_moved = text != self._one_item_ago
+        is_superseded = self._is_shared and _newest.get(self._source_id) is not self
+        if has_moved and not is_superseded:
+            self._latest = Snapshot(count, text) if text else None
+        elif text:
+            logging.log_first_n(
+                logging.WARNING,
+                f"prefetch: the state of {self._scope.meter.name} has stopped following this "
+                "pass, so a resume will read more of it again. Give each reader its own source.",
+                1,
+            )
+        self._one_item_ago = None
+        self._tried_at = count
+        self._tried_when = clock()
+
+    def _unload(self) -> None:
+        if self._must_unload:
+            self._must_unload = False
+            self._access.restore({})
 
 
 def _access_to(thing: object) -> _Access | None:
@@ -85,7 +139,7 @@ def _access_to(thing: object) -> _Access | None:
     return None
 
 
-def _snapshot(scope: Scope, access: _Access, count: int) -> Snapshot | None:
+def _state_text(scope: Scope, access: _Access) -> str:
     """A state that cannot be saved stops `state()`, but not a run that never asks for one."""
     state = access.take()
     fault = _not_json(state, "state")
@@ -94,8 +148,8 @@ def _snapshot(scope: Scope, access: _Access, count: int) -> Snapshot | None:
             f"JSON cannot hold the state of {scope.meter.name}, since {fault}. Leave own_state "
             "out, or wrap the source so that its state is plain data"
         )
-        return None
-    return Snapshot(count, json.dumps(state, default=lambda x: x.item(), separators=(",", ":")))
+        return ""
+    return json.dumps(state, default=lambda x: x.item(), separators=(",", ":"))
 
 
 def _not_json(value: object, path: str) -> str:

@@ -72,6 +72,41 @@ def test_own_state_resumes_at_the_callers_position(make, stream_of):
         assert read(resumed.iterate(epoch=0)) == expected  # The loaded state has not stuck.
 
 
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+@pytest.mark.parametrize("reader", ["the program", "a short run", "a run in step"])
+def test_another_reader_of_the_source_does_not_move_the_saved_position(make, stream_of, reader):
+    source = make(stream_of)
+    pipeline = Pipeline(source, own_state=True)
+    stream = iter(pipeline)
+    read(stream, 100)
+    other = iter(source) if reader == "the program" else pipeline.iterate(epoch=0)
+    next(other)
+    for _ in range(500):
+        next(stream)
+        if reader == "a run in step":
+            next(other)
+    resumed = Pipeline(make(stream_of), own_state=True).iterate(stream.state())
+    assert read(resumed) == read(stream)
+
+
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+def test_a_run_beside_a_resumed_one_starts_from_the_beginning(make, stream_of):
+    pipeline = Pipeline(make(stream_of), own_state=True)
+    head, state = run_for(pipeline, 300)
+    resumed = pipeline.iterate(state)
+    following = read(resumed, 1)
+    assert read(pipeline.iterate(epoch=0)) == head + following + read(resumed)
+
+
+@pytest.mark.parametrize("in_factory", [False, True])
+def test_own_state_does_not_excuse_a_random_sampler_of_torchs(in_factory):
+    loader = StatefulDataLoader(Counted(), sampler=data.RandomSampler(range(N)))
+    stream = iter(Pipeline((lambda: loader) if in_factory else loader, own_state=True))
+    next(stream)
+    with pytest.raises(ValueError, match="RandomSampler draws from a generator"):
+        stream.state()
+
+
 def test_the_shuffle_buffer_of_a_streaming_dataset_is_not_in_its_state(stream_of):
     """The manual says so. If this fails, the library has become exact, and that can go."""
 
