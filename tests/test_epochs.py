@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from prefetch import DataLoader, Hosts, Pipeline
+from tests import support
 from tests.support import Tracked, read, via_json
 from tests.test_replay import run_for
 
@@ -124,6 +125,81 @@ def test_a_resume_at_the_end_of_a_run_gives_the_run_that_would_have_come(kind, u
     list(stream)
     resumed = use(kind()).repeat(passes)
     assert [*resumed.iterate(stream.state()), *resumed] == [*pipeline, *pipeline]
+
+
+class Reseeded:
+    def __init__(self):
+        self.rng = random.Random()
+
+    def set_epoch(self, epoch):
+        self.rng.seed(epoch)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(6), 6))
+
+
+class Wrapper:
+    def __init__(self):
+        self.inner = Secretive()
+
+    def set_epoch(self, epoch):
+        self.inner.set_epoch(epoch)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+class Reordered:
+    def set_epoch(self, epoch):
+        self.order = order(epoch)
+
+    def __iter__(self):
+        return iter(self.order)
+
+
+@pytest.mark.parametrize("kind", [Reseeded, Wrapper, Reordered])
+def test_a_programs_own_epoch_is_seen_however_it_is_kept(kind):
+    sampler = kind()
+    loader = DataLoader(range(6), None, sampler=sampler)
+    for epoch in range(3):
+        sampler.set_epoch(100 + epoch)
+        assert list(loader.iterate(epoch=epoch)) == order(100 + epoch)
+    left_to_us = DataLoader(range(6), None, sampler=kind())
+    assert list(left_to_us.repeat(3).iterate(epoch=4)) == orders(4, 5, 6)
+
+
+def test_what_workers_change_in_a_dataset_is_not_taken_for_the_programs_call():
+    class Remembering:
+        def set_epoch(self, epoch):
+            self.seed = epoch
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, i):
+            support.wait_until(lambda: not any("indices" in t.name for t in support.our_threads()))
+            self.reads = getattr(self, "reads", 0) + 1
+            return order(self.seed)[i]
+
+    loader = DataLoader(Remembering(), 6, num_workers=2)
+    assert read(loader.repeat(3).iterate(epoch=1)) == [order(1), order(2), order(3)]
+
+
+def test_a_set_epoch_that_needs_more_than_the_epoch_is_left_alone():
+    class Scheduled(Indexed):
+        def set_epoch(self, epoch, total):
+            self.epoch = epoch
+
+    assert list(DataLoader(Scheduled(), None).repeat(2)) == orders(0, 0)
+
+
+def test_a_run_in_another_epoch_warns_and_hands_the_dataset_back():
+    root = DataLoader(Indexed(), None)
+    train = root.repeat(2).iterate(epoch=1)
+    seen = read(train, 2)
+    with pytest.warns(RuntimeWarning, match="set_epoch.0. on a dataset that another pass"):
+        assert list(root.iterate(epoch=0)) == order(0)
+    assert seen + list(train) == orders(1, 2)
 
 
 def test_a_pipeline_that_is_opened_as_an_input_gets_its_epoch():

@@ -10,7 +10,7 @@ from prefetch._batch.types import Batch
 from prefetch._core.batcher import Batcher
 from prefetch._core.cursor import Cursor, Pairs, epoch_of
 from prefetch._core.history import Mark, PassLog
-from prefetch._core.own_epoch import shown_epoch
+from prefetch._core.own_epoch import shown_epoch, takes_epoch
 from prefetch._core.traits import Execution, resumable
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
@@ -25,7 +25,7 @@ from prefetch._runtime.workers.pool import run_on_workers
 from prefetch._runtime.workers.staff import Staff
 from prefetch._runtime.workers.tasks import Failure, Task, Terms, attempt
 from prefetch._stages.batching import collated
-from prefetch._stages.epoch_relay import told_epoch
+from prefetch._stages.epoch_relay import look_when_read, told_epoch
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 
 W = TypeVar("W", bound=LoaderWork)
@@ -78,7 +78,7 @@ class Loading:
         return Terms(key, self.max_errors, single_items=False, news=self._dataset_epoch)
 
     def _dataset_epoch(self) -> int | None:
-        if not callable(getattr(self.dataset, "set_epoch", None)):
+        if not takes_epoch(self.dataset):
             return None
         shown = shown_epoch(self.dataset)
         return told_epoch(self.dataset) if shown is None else shown
@@ -114,6 +114,7 @@ def load(
         keep_only_if_skipping(log, loading.max_errors)
         if loading.host_planner is not None:  # A skip only masks a row, and is one host's own.
             log.kept = False
+        look_when_read(scope, loading.dataset)
         work = loading.work(scope, kind)
         tasks = _tasks(work, scope.open(cursor), log)
         if execution.workers:

@@ -15,7 +15,7 @@ from absl import logging
 from prefetch import _torch
 from prefetch._core.cursor import Cursor, epoch_of, pop_mark
 from prefetch._core.history import History, Mark
-from prefetch._core.own_epoch import shown_epoch
+from prefetch._core.own_epoch import appearance, shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
 from prefetch._stages.origin import IN_MEMORY
@@ -40,13 +40,15 @@ class _Record:
     """What is known of one object.
 
     Attributes:
-        seen: Its epoch when we last looked. For one that shows none, all its integers.
+        seen: Its epoch when we last looked. For one that shows none, all its attributes.
+        readers: For a dataset, the epoch of each pass that is reading it.
     """
 
     seen: object
     is_the_programs: bool = False
     has_followed: bool = False
     told: int | None = None
+    readers: dict[Scope, int] = dataclasses.field(default_factory=dict)
 
 
 # By each object's id, for as long as it lives. Several pipelines may be made over one object.
@@ -83,10 +85,17 @@ class EpochRelay:
             else:
                 rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
             _look_at(thing)
-            if shown_epoch(thing) is None:  # Its other integers may change as it is read.
-                scope.on_close(partial(_look_at, thing))
+            if hasattr(thing, "__getitem__") and hasattr(thing, "__len__"):
+                _share_dataset(scope, thing)
+            look_when_read(scope, thing)
         self._rules[history] = rules
         return cursor, (Mark(history, epoch, 0, tuple(rules)),)
+
+
+def look_when_read(scope: Scope, thing: object) -> None:
+    """For a stage that reads `thing`, whose attributes may change meanwhile by no one's call."""
+    if id(thing) in _records and shown_epoch(thing) is None:
+        scope.on_close(partial(_look_at, thing))
 
 
 def told_epoch(thing: object) -> int | None:
@@ -110,14 +119,14 @@ def _restore(thing: Any, saved: _Rule, epoch: int) -> _Rule:
 def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) -> _Rule:
     record = _record_of(thing)
     own = shown_epoch(thing)
-    if record.seen != _appearance(thing):
+    if record.seen != appearance(thing):
         record.is_the_programs = True
     if record.is_the_programs:
-        if in_this_run is not None and own is not None and own == in_this_run.own:
+        if in_this_run is not None and own == in_this_run.own:
             logging.log_first_n(
                 logging.WARNING,
-                f"prefetch: {scope.meter.name} repeats its epoch {own}, since the program has "
-                "called its set_epoch. For a new order in each pass, use iterate(epoch=n) instead.",
+                f"prefetch: {scope.meter.name} stays in one epoch, since the program seems to "
+                "call its set_epoch. For a new order in each pass, use iterate(epoch=n) instead.",
                 1,
             )
         return _Rule(own, None)
@@ -132,10 +141,39 @@ def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) ->
     return rule
 
 
+def _share_dataset(scope: Scope, dataset: Any) -> None:
+    """Unlike a sampler, a dataset may look at its epoch for every record."""
+    record = _record_of(dataset)
+    epoch = told_epoch(dataset)
+    if epoch is None:
+        return
+
+    def epochs_of_others() -> list[int]:
+        return [at for other, at in record.readers.copy().items() if not other.cancelled]
+
+    def hand_back() -> None:
+        del record.readers[scope]
+        others = epochs_of_others()
+        if others and told_epoch(dataset) not in (None, *others):
+            record.told = others[-1]
+            dataset.set_epoch(record.told)
+            _look_at(dataset)
+
+    if any(other != epoch for other in epochs_of_others()):
+        scope.run.warn_once(
+            "two epochs",
+            f"{scope.meter.name} calls set_epoch({epoch}) on a dataset that another pass is "
+            "reading in another epoch. What that pass reads meanwhile is of the wrong epoch. "
+            "Give each its own dataset object.",
+        )
+    record.readers[scope] = epoch
+    scope.on_close(hand_back)
+
+
 def _record_of(thing: object) -> _Record:
     record = _records.get(id(thing))
     if record is None:
-        record = _Record(_appearance(thing) if shown_epoch(thing) is None else 0)
+        record = _Record(appearance(thing) if shown_epoch(thing) is None else 0)
         try:
             weakref.finalize(thing, _records.pop, id(thing), None)
         except TypeError:  # Nothing could say when its id passes to another, so it is kept alive.
@@ -145,15 +183,7 @@ def _record_of(thing: object) -> _Record:
 
 
 def _look_at(thing: object) -> None:
-    _record_of(thing).seen = _appearance(thing)
-
-
-def _appearance(thing: object) -> object:
-    own = shown_epoch(thing)
-    if own is not None:
-        return own
-    attributes = getattr(thing, "__dict__", {})
-    return {name: value for name, value in attributes.copy().items() if type(value) is int}
+    _record_of(thing).seen = appearance(thing)
 
 
 def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
@@ -162,6 +192,6 @@ def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
         # One of ours counts its own epochs.
         if type(source) not in IN_MEMORY and not isinstance(source, Chain | type):
             for part in (source, *_torch.parts_of(source)):
-                if callable(getattr(part, "set_epoch", None)):
+                if takes_epoch(part):
                     found[id(part)] = part
     return list(found.values())
