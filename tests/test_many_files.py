@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from prefetch import ArrayDataset, DataLoader, Hosts, Pipeline
+from prefetch import ArrayDataset, Collate, DataLoader, Hosts, Pipeline
 from tests import support
 from tests.support import Boom, Tracked, read
 from tests.test_loader import Records
@@ -301,6 +301,30 @@ def test_cache_copies_and_counts_objects_of_any_class():
     assert list(objects.cache().map(in_place).repeat(3)) == [1, 1, 1]
     with pytest.raises(ValueError, match="max_bytes"):
         list(objects.cache(max_bytes=5000))
+
+
+def test_cache_copies_what_an_array_of_objects_or_a_skipped_field_holds():
+    def grow(field):
+        field[0].append(1)
+        return len(field[0])
+
+    lists = np.empty(1, object)
+    lists[0] = []
+    skipped = Pipeline([{"x": []}]).batch(1, collate_fn=Collate({"x": "skip"}))
+    assert list(Pipeline([lists]).cache().map(grow).repeat(3)) == [1, 1, 1]
+    assert list(skipped.cache().map(lambda batch: grow(batch["x"])).repeat(3)) == [1, 1, 1]
+
+
+def test_a_cache_that_is_filled_again_in_a_later_epoch_has_the_weights_of_its_own():
+    def build(weights):
+        inputs = [Pipeline(range(8)), Pipeline(range(100, 110))]
+        with pytest.warns(RuntimeWarning, match="freezes"):
+            return Pipeline.mix(inputs, weights, seed=37, stop="all").cache().shuffle(6).repeat(2)
+
+    first, state = run_for(build([1, 9]), 3)
+    second, state = run_for(build([1, 1]), 17, state)
+    rest = list(build([9, 1]).iterate(state))
+    assert sorted(first + second + rest) == sorted([*range(8), *range(100, 110)] * 2)
 
 
 def test_cache_has_a_limit_and_warns_of_frozen_draws():

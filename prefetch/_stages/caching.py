@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._batch.leaves import map_leaves
+from prefetch._batch.leaves import Skipped, map_leaves
 from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop, start_of
 from prefetch._core.traits import ENDLESS, Execution, Setting, resumable
 from prefetch._runtime.scope import Scope
@@ -97,12 +97,20 @@ def _copy(item: T) -> T:
 
 def _copy_leaf(leaf: object) -> object:
     copied = copy_arrays(leaf)
-    if isinstance(leaf, list | np.ndarray) or not (copied is leaf or hasattr(leaf, "__dict__")):
+    if not _may_share_parts(leaf, copied):
         return copied
     try:
         return copy.deepcopy(leaf)
     except (TypeError, copy.Error):  # It holds a lock or a file.
         return copied
+
+
+def _may_share_parts(leaf: object, copied: object) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return bool(leaf.dtype.hasobject)
+    if isinstance(leaf, list):
+        return isinstance(leaf, Skipped)
+    return copied is leaf or hasattr(leaf, "__dict__")
 
 
 def _size_of(item: object) -> int:

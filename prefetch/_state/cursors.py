@@ -46,7 +46,8 @@ def encode_histories(cursor: Cursor) -> list[Any]:
     beginning = (min(_opening_epochs(cursor), default=0), 0)
     saved = []
     for name, furthest in sorted(cursors.furthest_marks(cursor).items()):
-        first = earliest.get(name, beginning)
+        # A cache is filled again from the start of its own epoch, which may be an earlier one.
+        first = earliest.get(name, min(beginning, (furthest.epoch, 0)))
         events = furthest.history.events_between(_one_before(first), furthest.step)
         spans = furthest.history.spans_after(first)
         if events or spans:
