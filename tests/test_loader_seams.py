@@ -266,3 +266,16 @@ def test_a_chain_can_be_copied_but_a_stream_cannot():
         with pytest.raises(TypeError, match=r"pipeline.iterate\(state\)"):
             clone(stream)
     assert list(stream) == [1, 2]
+
+
+def test_a_transform_that_refills_one_array_warns_and_a_constant_does_not():
+    buffer = np.zeros(1)
+
+    def refill(index, _):
+        buffer[:] = index
+        return {"x": buffer}
+
+    with pytest.warns(RuntimeWarning, match=r"transform overwrote item\['x'\]") as caught:
+        list(DataLoader(range(8), 4, transform=refill))
+    assert len(caught) == 1
+    assert read(DataLoader(range(2), 2, transform=lambda *_: buffer)) == [[[7], [7]]]

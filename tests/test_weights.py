@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 from scipy import stats
 
-from prefetch import ArrayDataset, DataLoader, Hosts
+from prefetch import ArrayDataset, DataLoader, Hosts, Pipeline
 from prefetch._loader.weighting import Weights
 from tests.support import read
 from tests.test_order import joined
@@ -76,3 +76,9 @@ def test_a_state_notices_other_weights_but_not_their_scale():
 def test_bad_weights_fail_at_the_call(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         DataLoader([1, 2], **options)
+
+
+@pytest.mark.parametrize("weights", [{0: 1.0, 1: 0.0}, {1, 2}])
+def test_a_mix_refuses_weights_that_are_in_no_order(weights):
+    with pytest.raises(TypeError, match="list in the order of the pipelines"):
+        Pipeline.mix([Pipeline("a"), Pipeline("b")], weights)

@@ -1,14 +1,17 @@
 """Reads the records of a batch."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
+from prefetch._batch import reuse
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
+from prefetch._batch.tree import Path
 from prefetch._core import draws
 from prefetch._errors import add_note
 from prefetch._loader.refills import RefillGuard
@@ -17,6 +20,8 @@ from prefetch._runtime.workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]
+
+_RESULTS_WATCHED = 4
 
 _epoch_key = functools.lru_cache(maxsize=16)(draws.make_key)
 
@@ -51,6 +56,8 @@ class Fetcher:
         _, nesting = branch
         self._nesting = (nesting,) if nesting else ()
         self._decodes = decodes
+        self._transformed = 0
+        self._last_result: tuple[Any, dict[Path, bytes]] = (None, {})
         self._rows_are_copies = can_gather(dataset)
         is_plain = self._rows_are_copies or type(dataset) in (list, tuple, range, dict, np.ndarray)
         self.guard = RefillGuard(dataset, trusted=is_plain)
@@ -113,12 +120,29 @@ class Fetcher:
             for row, (index, result) in enumerate(zip(rows.indices, results))
         ]
 
+    def _watch_transform(self, example: Any) -> None:
+        self._transformed += 1
+        if self._transformed > _RESULTS_WATCHED:
+            self._last_result = (None, {})
+            return
+        name = reuse.overwritten(*self._last_result, example)
+        self._last_result = (example, reuse.samples(example))
+        if name:
+            self._transformed = _RESULTS_WATCHED
+            warnings.warn(
+                f"The loader's transform overwrote {name}, which it had returned for an earlier "
+                "example, so the rows of a batch will be equal. Return a new array each time.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
     def _prepare(self, example: Any, rows: Rows, row: int) -> Any:
         if self.transform is not None:
             if not self._rows_are_copies:  # A transform may work in place.
                 example = copy_writable(example)
             rng = draws.generator("transform", self._seed, *rows.key(row), *self._nesting)
             example = self.transform(example, rng)
+            self._watch_transform(example)
         if self._decodes:
             map_leaves(_decode, example)
         return example

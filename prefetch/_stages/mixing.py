@@ -6,7 +6,7 @@ import math
 import numbers
 import warnings
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from prefetch._core.cursor import Cursor, Pair, Pairs, epoch_of, is_start, pop, start_of
@@ -23,6 +23,8 @@ Stop = Literal["first", "all"]
 
 
 def shares_of(weights: Iterable[Any], count: int) -> Shares:
+    if isinstance(weights, Mapping | set | frozenset):
+        raise TypeError(f"weights must be a list in the order of the pipelines, not {weights!r}.")
     given = list(weights)
     if len(given) != count:
         raise ValueError(f"mix has {len(given)} weights for {count} pipelines.")
