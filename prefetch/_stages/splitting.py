@@ -46,7 +46,10 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     def change_from(saved: tuple[int, int]) -> str:
         if saved == part:
             return ""
-        return f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}"
+        return (
+            f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}, which is "
+            "exact only if no filter, repeat or skip after it has put the hosts out of step"
+        )
 
     part = (hosts.index, hosts.count)
     is_shuffled = any(stage.order.shared_draws for stage in upstream.walk())
