@@ -563,9 +563,7 @@ def placed(
     last = stage_of(upstream)
     if batch_axis is None:
         batch_axis = last.output.batch_axis
-    placement = Placement(
-        devices, sharding, axis_name, batch_axis=batch_axis, share=last.output.share
-    )
+    placement = Placement(devices, sharding, axis_name, batch_axis=batch_axis)
     on_demand = _pipeline(placing.place(last, placement, size, copy), epochs_of(upstream))
     if size:
         return buffered(on_demand, "prefetch_to_device", size, timeout)

@@ -168,6 +168,29 @@ def batch_axis_says_where_the_hosts_rows_lie():
 
 
 @check
+def a_share_is_known_through_a_function_that_makes_it():
+    def build():
+        return shares()[0].stack(3)
+
+    def wrappers():
+        yield Pipeline(build)
+        yield prefetch.py_prefetch(build)
+        yield prefetch.py_prefetch(lambda: prefetch.py_prefetch(build))
+        yield Pipeline([0]).flat_map(lambda _: build())
+        yield Pipeline([0]).interleave(lambda _: iter(build()), workers=1)
+
+    for stacks in wrappers():
+        with pytest.raises(ValueError, match="shares.*batch_axis="):
+            next(prefetch.prefetch_to_device(stacks, sharding=STACKED))
+    step = jax.jit(accumulate)
+    for stacks in wrappers():
+        placed = prefetch.prefetch_to_device(stacks, sharding=STACKED, batch_axis=1)
+        assert sum(np.asarray(step(stack)) for stack in placed).tolist() == once(N)
+    tables = Pipeline([np.arange(3)]).prefetch_to_device(sharding=EVERYWHERE)
+    assert next(iter(Pipeline.zip([Pipeline(build), tables])))[1].shape == (3,)
+
+
+@check
 def a_share_is_never_placed_as_the_whole():
     def first(pipeline, sharding):
         return next(iter(pipeline.prefetch_to_device(sharding=sharding)))
@@ -221,6 +244,17 @@ def sync_hosts_pads_pairs_on_the_host_and_for_pmap():
     for pipeline in (pairs, pairs.shard().prefetch_to_device()):
         masks = [float(np.sum(mask)) for _, mask in pipeline.sync_hosts()]
         assert masks == [2] * (1 + INDEX) + [0] * (COUNT - 1 - INDEX)
+
+
+@check
+def sync_hosts_masks_every_part_of_a_zip():
+    def batches():
+        examples = Pipeline([{"i": i} for i in range(2 * COUNT + 1)])
+        return examples.for_host(Hosts.current()).batch(2, pad_last=True)
+
+    placed = Pipeline.zip([batches(), batches()]).prefetch_to_device(sharding=ROWS)
+    for part in zip(*placed.sync_hosts()):
+        assert total(part) == (2, once(2 * COUNT + 1))
 
 
 @check

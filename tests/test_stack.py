@@ -15,6 +15,7 @@ from tests import support
 from tests.support import DEVICES, plain, read
 
 SIZE = 2 * DEVICES
+X = np.ones(2)
 
 
 @hypothesis.given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 4), st.booleans())
@@ -76,6 +77,43 @@ def test_every_mask_of_a_filler_is_zero():
     assert read(pairs) == [(([[1], [1]], [[1], [0]]), [[1], [0]])]
 
 
+def padded(as_dict):
+    return DataLoader([{"x": 7} if as_dict else 7] * 3, 1, pad_last=True)
+
+
+# Each pipeline, and a function that gives the masks of its batch.
+MOVED_MASKS = {
+    "zip": (Pipeline.zip([padded(True)] * 2), lambda b: [b[0]["mask"], b[1]["mask"]]),
+    "zip of pairs": (Pipeline.zip([padded(False)] * 3), lambda b: [each[1] for each in b]),
+    "zip with no mask in one": (Pipeline.zip([padded(False), [X] * 3]), lambda b: [b[0][1]]),
+    "zip merged": (Pipeline.zip([padded(True)] * 2).map(lambda b: b[0]), lambda b: [b["mask"]]),
+    "features and labels": (padded(True).map(lambda b: (b, b["x"])), lambda b: [b[0]["mask"]]),
+    "last of three": (padded(True).map(lambda b: (X, X, b)), lambda b: [b[2]["mask"]]),
+    "mix": (Pipeline.mix([padded(False), padded(False).take(0)], stop="all"), lambda b: [b[1]]),
+}
+
+
+@pytest.mark.parametrize(("pipeline", "masks_of"), MOVED_MASKS.values(), ids=MOVED_MASKS)
+def test_a_filler_has_no_live_mask_wherever_that_has_moved(pipeline, masks_of):
+    (stack,) = pipeline.stack(4)
+    for mask in masks_of(stack):
+        assert mask.tolist() == [[1], [1], [1], [0]]
+
+
+def test_a_mix_of_padded_pairs_keeps_the_labels_of_its_fillers():
+    pairs = DataLoader([(5, 6)], 1, pad_last=True)
+    stacks = Pipeline.mix([pairs, pairs], stop="all").stack(3)
+    assert read(stacks) == [(([[5]] * 3, [[6]] * 3), [[1], [1], [0]])]
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+def test_a_pair_whose_second_is_no_longer_a_mask_warns(kind):
+    swapped = padded(False).map(lambda pair: (pair[1], kind(pair[0])))
+    for pipeline in (swapped.stack(4), swapped.sync_hosts()):
+        with pytest.warns(RuntimeWarning, match=r"batch\[1\] is taken for the mask"):
+            list(pipeline)
+
+
 def test_concat_groups_survive():
     collate = Collate({"t": Concat(4, groups=2)})
     stacks = Pipeline([{"t": [1]}, {"t": [2, 3]}] * 2).batch(2, collate_fn=collate).stack(2)
@@ -94,7 +132,6 @@ class Tagged:
     tag: str = dataclasses.field(metadata={"static": True})
 
 
-X = np.ones(2)
 ERRORS = {
     "1 of 2 batches.*drop_last=True": [(X, X)],
     "no mask": [{"x": X, "mask": np.ones((2, 5))}],

@@ -1,6 +1,6 @@
 """Pads a batch to a fixed number of rows, marks the real ones, and takes them back out."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -75,7 +75,10 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
     """
     keep = np.asarray(mask) != 0
     if keep.ndim not in (1, 2):
-        raise ValueError(f"mask has shape {keep.shape}. Pass a row mask, (B,) or (D, B/D).")
+        raise ValueError(
+            f"mask has shape {keep.shape}. Pass a row mask, (B,) or (D, B/D). For a stack that "
+            "has been sharded on axis 1, pass one batch at a time: x[:, i] of each array."
+        )
 
     def real_rows(leaf: Leaf) -> AnyArray:
         if leaf.array.shape[: keep.ndim] != keep.shape:
@@ -141,17 +144,6 @@ def pad_rows(leaf: Leaf, size: int, fill: Fill = 0, memory: Memory = ORDINARY) -
     copy_into(padded[:rows], np.asarray(array), memory)
     padded[rows:] = filler
     return padded
-
-
-def mask_paths(batch: Batch, masks: Sequence[Hashable]) -> list[tree.Path]:
-    """Where the masks of `batch` would be, given the mask keys that earlier stages add."""
-    if isinstance(batch, Mapping):
-        return [(DEFAULT_MASK_KEY if key is None else key,) for key in masks or [None]]
-    # Without a stage that pads, the second of a pair is as likely to be the labels.
-    if not masks or type(batch) is not tuple or len(batch) != 2:
-        return []
-    inner = mask_paths(batch[0], masks[:-1]) if len(masks) > 1 else []
-    return [(1,), *[(0, *path) for path in inner]]
 
 
 def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:

@@ -1,24 +1,21 @@
 """Puts whole batches on a new leading axis."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
-from prefetch._batch import buffers, lazy_jax, leaves, padding, ragged, tree
+from prefetch._batch import buffers, lazy_jax, leaves, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, Ragged
+from prefetch._batch.masks import Masks, find_masks
 from prefetch._batch.memory import Memory, copy_into
 from prefetch._batch.types import AnyArray, Batch
 
 
-def stack_batches(
-    batches: list[Batch], n: int, masks: tuple[Hashable, ...], memory: Memory
-) -> Batch:
+def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Batch:
     """`n` batches as one. If there are fewer, the rest are the last again, with a mask of zeros.
 
     Args:
         batches: Up to `n` batches of one structure and shape.
         n: The size of the new axis.
-        masks: The mask keys that earlier stages add.
+        masks: Those that earlier stages add.
         memory: Where the result is written.
     """
     group = [Arrays(batch, by_dlpack=memory.feeds_device) for batch in batches]
@@ -30,14 +27,12 @@ def stack_batches(
     return group[0].rebuild(_stack(column, memory) for column in columns)
 
 
-def _fully_masked(
-    batches: list[Batch], n: int, masks: tuple[Hashable, ...], memory: Memory
-) -> Arrays:
+def _fully_masked(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Arrays:
     arrays = Arrays(batches[-1], by_dlpack=memory.feeds_device)
-    paths = padding.mask_paths(batches[-1], masks)
-    found = [leaf.array for leaf in arrays.leaves if leaf.path in paths]
+    found = find_masks(batches[-1], arrays, masks)
+    paths = {leaf.path for leaf in found}
     # A "mask" that no stage added may be one of attention, say, which no loss is weighted by.
-    if not any(masks or mask.ndim == 1 for mask in found):
+    if not any(masks or leaf.array.ndim == 1 for leaf in found):
         raise ValueError(
             f"The last group has {len(batches)} of {n} batches, and they have no mask to mark "
             "fillers with. Put pad_last=True or pad_and_mask before stack, or pass drop_last=True."

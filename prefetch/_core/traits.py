@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
+from prefetch._batch.masks import Masks
 from prefetch._devices.hosts import Share
 
 ENDLESS = math.inf
@@ -122,7 +123,7 @@ class Output:
         length: Gives the number of items in a run, `ENDLESS`, or None if that is not known.
         fresh: Whether its arrays are new ones that no code of the user's has seen.
         indexed: Whether it can leave out other hosts' items without making them.
-        masks: The keys under which this stage, or one before it, adds a mask.
+        masks: Those that this stage, or one before it, adds.
         batch_axis: The axis along which a batch's examples lie.
         share: Set if the items are only this host's share of the data.
         split_by_host: Whether `for_host` has given each host items of its own.
@@ -132,7 +133,7 @@ class Output:
     length: Length = unknown_length
     fresh: bool = False
     indexed: bool = False
-    masks: tuple[Hashable, ...] = ()
+    masks: Masks = ()
     batch_axis: int = 0
     share: Share | None = None
     split_by_host: bool = False
@@ -166,12 +167,13 @@ def joined(outputs: list[Output], length: Length) -> Output:
     """What holds for items that come from several inputs."""
     shares = [output.share for output in outputs if output.share]
     axes = {output.batch_axis for output in outputs}
+    kinds_of_masks = dict.fromkeys(output.masks for output in outputs)
     share = shares[0] if shares else None
     if share and shares != [share] * len(outputs):
         share = Share(share.hosts, exact=False)
     return Output(
         length,
-        masks=tuple(key for output in outputs for key in output.masks),
+        masks=tuple(entry for masks in kinds_of_masks for entry in masks),
         batch_axis=axes.pop() if len(axes) == 1 else 0,
         share=share,
         split_by_host=any(output.split_by_host for output in outputs),

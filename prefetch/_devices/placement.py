@@ -59,7 +59,6 @@ class Placement:
         axis_name: str = mesh.PMAP_AXIS,
         *,
         batch_axis: int = 0,
-        share: Share | None = None,
     ) -> None:
         if devices is not None and sharding is not None:
             raise ValueError("Pass devices (for pmap) or sharding (for jit), not both.")
@@ -68,7 +67,6 @@ class Placement:
         self._devices = devices
         self._axis_name = axis_name
         self._batch_axis = _checks.integer("batch_axis", batch_axis)
-        self._share = share
         self._mesh = jax.sharding.get_mesh()
         self._given = None if sharding is None else _flatten_targets(sharding)
 
@@ -77,7 +75,12 @@ class Placement:
         self._targets()
 
     def bind(
-        self, memory: StagingMemory | None = None, *, ahead: int = 0, private: bool = False
+        self,
+        memory: StagingMemory | None = None,
+        *,
+        ahead: int = 0,
+        private: bool = False,
+        find_share: Callable[[], Share | None] = lambda: None,
     ) -> Callable[[Batch], Batch]:
         """The function that places each batch of one run.
 
@@ -85,6 +88,7 @@ class Placement:
             memory: Where large arrays are staged; ordinary memory by default.
             ahead: How many batches the caller is behind.
             private: Whether nobody will write to the batches again, so that they need no copy.
+            find_share: Says whether the batches hold only this host's share of the data.
         """
         targets = self._targets()
         if self._given is None:
@@ -92,7 +96,7 @@ class Placement:
         else:
             find_target = partial(_by_prefix, targets)
         scalars = {path for path, target in targets.items() if routes.takes_scalars(target)}
-        planner = _Planner(find_target, self._batch_axis, self._share, memory)
+        planner = _Planner(find_target, self._batch_axis, ShareCheck(find_share), memory)
         return _Placer(planner, scalars, memory, ahead, private)
 
     def _targets(self) -> dict[Path, Target]:
@@ -114,12 +118,12 @@ class _Planner:
         self,
         find_target: Callable[[Leaf], Target],
         batch_axis: int,
-        share: Share | None,
+        check_share: ShareCheck,
         memory: StagingMemory | None,
     ) -> None:
         self._find_target = find_target
         self._batch_axis = batch_axis
-        self._check_share = None if share is None else ShareCheck(share)
+        self._check_share = check_share
         self._memory = memory
         self._known: dict[Hashable, list[Route]] = {}
 
@@ -137,8 +141,7 @@ class _Planner:
 
     def _plan(self, leaves: list[Leaf]) -> list[Route]:
         planned = [routes.plan(x, self._find_target(x), self._batch_axis) for x in leaves]
-        if self._check_share is not None:
-            self._check_share(leaves, planned)  # First, as it may be the cause of a bad shape.
+        self._check_share(leaves, planned)  # First, as it may be the cause of a bad shape.
         for leaf, route in zip(leaves, planned):
             routes.check_shape(leaf, route)
         if self._memory is not None:

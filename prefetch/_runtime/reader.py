@@ -64,6 +64,10 @@ class Reader(Generic[T]):
             return "failed"
         return "running" if self._process else "not started"
 
+    def feed(self, scope: Scope) -> None:
+        """Tells the run of `scope`, which is to read this one, how the items lie among hosts."""
+        scope.run.note_opened(scope.place.branch, self.output.share, self._scope.run)
+
     def take(self) -> T:
         """The next item. This is `_locked`, written out for speed."""
         if self._process is not threads.process:

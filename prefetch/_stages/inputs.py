@@ -12,6 +12,7 @@ from prefetch._core.cursor import Cursor, start_of
 from prefetch._core.fingerprint import fingerprint
 from prefetch._errors import add_note
 from prefetch._runtime.epochs import Chain, stage_of
+from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Layout, Stage
 from prefetch._stages import origin
@@ -46,8 +47,11 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
     try:
         made = open_fn(opening.item)
         if isinstance(made, Chain):
+            scope.run.note_opened(scope.place.branch, stage_of(made).output.share)
             yield from _read_pipeline(scope, stage_of(made), opening)
         else:
+            if reader := reader_of(made):
+                reader.feed(scope)
             yield from _read_iterable(scope, made, opening)
     except Exception as error:
         origin_text = _SHORT.repr(opening.item)

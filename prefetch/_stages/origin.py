@@ -39,7 +39,7 @@ class Origin:
                 f"{type(given).__name__}."
             )
         self.is_factory = callable(given)
-        self.unresumable = "" if self.is_factory else _why_unresumable(given)
+        self.unresumable = "" if self.is_factory else why_unresumable(given)
         self.single_pass = isinstance(given, Iterator) and not _can_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
         self._takes_epoch = takes_epoch
@@ -76,6 +76,8 @@ class Origin:
         if shared and not self.single_pass and not rewinds:
             self._remember(box[0])
         reader = reader_of(box[0])
+        if reader is not None:
+            reader.feed(scope)
         if reader is not None and reader.position.cursor != start_of(0):
             if not self._takes_epoch:
                 scope.run.obstacle = _OWN_EPOCHS
@@ -140,7 +142,7 @@ def _can_rewind(iterator: object) -> bool:
     return callable(iterator) or _torch.is_from_torch(iterator)
 
 
-def _why_unresumable(given: object) -> str:
+def why_unresumable(given: object) -> str:
     if isinstance(given, Iterator):
         return (
             "its source is a one-shot iterator, which cannot be read again from its start. "

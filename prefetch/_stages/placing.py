@@ -9,9 +9,11 @@ from prefetch._batch.memory import Memory
 from prefetch._batch.types import Batch
 from prefetch._core.cursor import Cursor, Pairs
 from prefetch._core.traits import HARMLESS, PASSES_CURSORS_ON, Execution, Output
+from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
 from prefetch._runtime.helpers import Helpers
+from prefetch._runtime.run import Branch, Run
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 
@@ -40,11 +42,16 @@ def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
 
 def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) -> Stage[Batch]:
     private = upstream.output.fresh or not copy
+    known_share = upstream.output.share
+
+    def share_of(run: Run, branch: Branch) -> Share | None:
+        return known_share or run.opened_share(branch)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         memory = StagingMemory(Helpers(scope).run_parts, lambda: scope.cancelled)
         scope.on_close(memory.close)
-        put = placement.bind(memory, ahead=ahead, private=private)
+        find_share = partial(share_of, scope.run, scope.place.branch)
+        put = placement.bind(memory, ahead=ahead, private=private, find_share=find_share)
         if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
             put = partial(scope.run.threads.settings.call, put)
         return ((put(batch), after) for batch, after in scope.open(cursor, memory=memory))

@@ -1,12 +1,12 @@
 """Keeps hosts in step when their streams differ in length."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 
 from prefetch._batch.leaves import Arrays
-from prefetch._batch.padding import mask_paths
+from prefetch._batch.masks import Masks, find_masks
+from prefetch._batch.tree import Path
 from prefetch._batch.types import Batch
 from prefetch._core.cursor import Cursor, Pairs, pop
 from prefetch._core.traits import Execution, resumable
@@ -30,7 +30,7 @@ class _Report(NamedTuple):
 
 
 def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
-    masks = list(upstream.output.masks)
+    masks = upstream.output.masks
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         # With the cursor goes the one before it, from which a finished host can read a model.
@@ -76,12 +76,13 @@ class _Host:
     """This host's input. With `masks`, it keeps a copy of a real batch to model masked ones on."""
 
     def __init__(
-        self, scope: Scope, cursor: Cursor, before: Cursor | None, masks: list[Hashable] | None
+        self, scope: Scope, cursor: Cursor, before: Cursor | None, masks: Masks | None
     ) -> None:
         self._scope = scope
         self._masks = masks
         self._pairs = scope.open(cursor)
         self._model: Batch | None = None
+        self._mask_paths: set[Path] = set()
         self.cursor = cursor
         self.before = before
         self.layout = ""  # Of the last batch. Empty until there has been one.
@@ -100,19 +101,18 @@ class _Host:
 
     def share_model(self, donor: int) -> None:
         """A collective, after which a host that has never had a batch has one of the donor's."""
-        self._model = agreement.borrow_model(self._model, donor)
-        self.layout = agreement.layout(Arrays(self._model))
+        self._note(agreement.borrow_model(self._model, donor))
 
     def masked_batch(self) -> Batch:
-        paths = mask_paths(self._model, self._masks or ())
+        paths = self._mask_paths
         return Arrays(self._model).map(lambda leaf: agreement.clone(leaf, zeros=leaf.path in paths))
 
     def _note(self, batch: Batch) -> None:
         arrays = Arrays(batch)
         layout = agreement.layout(arrays)
         if self._masks is not None and layout != self.layout:
-            paths = mask_paths(batch, self._masks)
-            if not any(leaf.path in paths for leaf in arrays.leaves):
+            self._mask_paths = {leaf.path for leaf in find_masks(batch, arrays, self._masks)}
+            if not self._mask_paths:
                 raise ValueError(
                     "sync_hosts('pad') needs batches with a mask, to mark the ones that it adds. "
                     "Put pad_and_mask or pad_last=True before it, or use on_end='stop'."

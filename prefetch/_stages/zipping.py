@@ -1,8 +1,10 @@
 """Reads several pipelines in step."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from prefetch._batch.masks import Zipped
 from prefetch._core.cursor import Cursor, Pair, Pairs, epoch_of, pop, start_of
 from prefetch._core.traits import Execution, joined, resumable
 from prefetch._runtime.scope import Scope
@@ -39,6 +41,9 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
 
     order = resumable(f"zip({len(inputs)} inputs)")
     output = joined([stage.output for stage in inputs], length)
+    if output.masks:
+        masks = Zipped(tuple(stage.output.masks for stage in inputs))
+        output = dataclasses.replace(output, masks=(masks,))
     return Stage("zip", run, tuple(inputs), order, Execution(runs_user_code=False), output)
 
 
