@@ -220,6 +220,19 @@ def test_a_generator_that_the_caller_holds_can_be_read_on():
     assert list(py_prefetch(generator)) == list(range(5, 20))
 
 
+def test_a_full_buffer_reads_no_more_while_a_cancel_is_on_its_way_to_the_source():
+    def hold_up_the_cancel():
+        if threading.current_thread() is not producer:
+            producer.join(support.LIMIT)
+
+    generator = Tracked(20)()
+    with py_prefetch(generator, 3).start() as stream:
+        support.wait_until_full(stream)
+        (producer,) = support.our_threads()
+        support.buffer_of(stream)._scope.on_cancel(hold_up_the_cancel)
+    assert list(generator) == list(range(3, 20))
+
+
 def test_a_held_stream_survives_the_one_that_wrapped_it():
     inner = py_prefetch(range(50))
     with py_prefetch(inner, 2) as outer:

@@ -108,7 +108,10 @@ class Channel(Generic[T]):
                 items.append(pair)
                 if item_available.empty():  # `ring`, less a call.
                     item_available.put(None)
-                while len(items) >= self.size and not self._scope.cancelled:
+                while len(items) >= self.size:
+                    if self._scope.cancelled:
+                        self._scope.cancel()  # It may not have reached the input yet.
+                        break
                     self._space_available.wait(Awaited.SPACE)
         except BaseException as error:
             if self._scope.cancelled:
