@@ -14,6 +14,8 @@ import pytest
 import prefetch
 from prefetch import Collate, Concat, DataLoader, Pad, Pipeline
 from prefetch._batch.buffers import buffer_of
+from prefetch._runtime.workers.processes.dispatcher import Dispatcher
+from prefetch._runtime.workers.processes.schedule import Schedule
 from tests import light, support
 from tests.light import Computed
 from tests.recording_client import RecordingClient
@@ -261,6 +263,29 @@ def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
     assert state == {"messages": []}
     with pytest.raises(TypeError, match="data.*lock"):
         batches.send_to_worker(threading.Lock())
+
+
+def test_a_batch_that_is_planned_after_a_message_never_overtakes_it(gate, monkeypatch):
+    settle, assign, submit = Schedule.settle, Schedule.assign, Dispatcher.submit
+    settled, submitted, messages = [], [], []
+
+    def assign_late(*args):
+        if len(settled) == 2:  # All that was read ahead.
+            gate.block()
+        assign(*args)
+
+    monkeypatch.setattr(Schedule, "assign", assign_late)
+    monkeypatch.setattr(Schedule, "settle", lambda *args: settled.append(settle(*args)))
+    monkeypatch.setattr(Dispatcher, "submit", lambda *args: submitted.append(submit(*args)))
+    dataset = Computed(3, lambda _: len(messages))
+    batches = loader(dataset, workers=1, worker_recv_fn=lambda data: messages.append(data))
+    stream = iter(batches).start()
+    gate.wait_until_reached()
+    batches.send_to_worker("news")
+    next(stream)
+    support.wait_until(lambda: len(submitted) == 3)
+    gate.open()
+    assert flat(stream) == [0, 1]
 
 
 def test_a_class_from_a_script_comes_back_as_itself_and_unchanged():

@@ -1,5 +1,6 @@
 """One thread that drives all the worker processes of one pass."""
 
+import collections
 import contextlib
 import selectors
 import socket
@@ -49,6 +50,7 @@ class Dispatcher:
         self._setup = setup
         self._on_ready = on_ready
         self._schedule = Schedule(work, setup.workers, setup.terms, setup.look_ahead)
+        self._submitted: collections.deque[Ticket] = collections.deque()
         self._members: dict[int, Member] = {}
         self._starting: set[int] = set()
         self._idle_deaths = 0
@@ -58,7 +60,7 @@ class Dispatcher:
         self._alarm: socket.socket | None = None
 
     def submit(self, ticket: Ticket) -> None:
-        self._schedule.add(ticket)
+        self._submitted.append(ticket)
         if self._asleep:
             self._wake()
 
@@ -132,6 +134,9 @@ class Dispatcher:
         member.post(begin, begin, descriptor=group.arena.descriptor)
 
     def _send(self) -> None:
+        # Before the messages are looked at, or a task could overtake one that was sent before it.
+        while self._submitted:
+            self._schedule.add(self._submitted.popleft())
         members = list(self._members.values())
         for member in members:
             if member.worker not in self._starting:
@@ -246,5 +251,6 @@ class Dispatcher:
         for member in busy:
             self._dismiss(member)
         self._members.clear()
+        self._submitted.clear()
         self._schedule.clear()
         self._group.memory.trim(self._setup.look_ahead.size + self._setup.workers)

@@ -23,7 +23,7 @@ _SPARE_BUFFERS = 12
 
 
 class Schedule:
-    """Only `add` may be called from another thread than the dispatcher's."""
+    """Only the dispatcher's thread uses it."""
 
     def __init__(self, work: Work, workers: int, terms: Terms, look_ahead: LookAhead) -> None:
         self._work = work
