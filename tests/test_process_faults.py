@@ -11,6 +11,7 @@ import threading
 import pytest
 
 from prefetch import DataLoader, Pipeline
+from prefetch._runtime.workers.wire.shared import Status
 from tests import light, support
 from tests.light import Computed
 from tests.support import read
@@ -177,6 +178,23 @@ def test_a_worker_that_is_killed_from_outside(max_errors):
     else:
         with pytest.raises(RuntimeError, match=f"pid {pid}.*SIGKILL"):
             read(stream)
+
+
+def test_a_worker_that_is_killed_as_it_takes_up_a_request_is_replaced(tmp_path):
+    def arm(_):
+        def run(server, request, output):
+            if not os.listdir(tmp_path):
+                (tmp_path / "killed").touch()
+                server._status[Status.TASK] = 5  # As a longer request leaves it.
+                light.get_killed()
+            return usual(server, request, output)
+
+        server_class = sys.modules["prefetch._runtime.workers.child.server"]._Server
+        usual = server_class._run
+        server_class._run = run
+
+    assert flat(loader(range(3), workers=1, worker_init_fn=arm, max_errors=1)) == [0, 1, 2]
+    assert os.listdir(tmp_path) == ["killed"]
 
 
 def test_processes_outlive_a_dropped_pass_and_end_with_the_pipeline():

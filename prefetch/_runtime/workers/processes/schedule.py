@@ -11,7 +11,7 @@ from prefetch._runtime.workers.tasks import Failure, Task, Terms, Work
 from prefetch._runtime.workers.wire import packing, protocol
 from prefetch._runtime.workers.wire.packing import Packet
 from prefetch._runtime.workers.wire.protocol import Reply
-from prefetch._runtime.workers.wire.shared import IDLE, JOINING
+from prefetch._runtime.workers.wire.shared import JOINING
 
 # A task that carries more than this, as examples do, costs too much to send to several workers.
 _MOST_SHARED_DATA = 2**16
@@ -66,8 +66,8 @@ class Schedule:
 
     def whereabouts(self, member: Member, request: int, position: int, part: int) -> str:
         """What a dead worker's status says that it was doing, or "" if nothing."""
-        ticket = ticket_at(member, request, position)
-        if ticket is None or part == IDLE:
+        ticket = ticket_at(member, request, position, part)
+        if ticket is None:
             return ""
         return self._work.describe(ticket.task.data, None if part == JOINING else part)
 
@@ -75,8 +75,8 @@ class Schedule:
         self, member: Member, request: int, position: int, part: int, news: tuple[str, str]
     ) -> None:
         """Puts a dead worker's tasks back, less the part that it died on."""
-        ticket = ticket_at(member, request, position)
-        if ticket is not None and part != IDLE:
+        ticket = ticket_at(member, request, position, part)
+        if ticket is not None:
             what, advice = news
             where = self.whereabouts(member, request, position, part)
             self._note_crash(ticket, part, RuntimeError(f"{what} on {where}.{advice}"))

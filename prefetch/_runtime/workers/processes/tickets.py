@@ -8,6 +8,7 @@ from prefetch._runtime.workers.processes.group import Member
 from prefetch._runtime.workers.tasks import Task
 from prefetch._runtime.workers.wire import protocol
 from prefetch._runtime.workers.wire.packing import Packet
+from prefetch._runtime.workers.wire.shared import IDLE
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,7 +49,9 @@ class Share:
     parts: range | None
 
 
-def ticket_at(member: Member, request: int, position: int) -> Ticket | None:
+def ticket_at(member: Member, request: int, position: int, part: int) -> Ticket | None:
+    if part == IDLE:  # Then `position` may be left from an earlier request.
+        return None
     for pending in member.pending:
         if pending.number == request and isinstance(pending.purpose, Share):
             return pending.purpose.sharing.ticket
