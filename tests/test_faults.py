@@ -386,13 +386,14 @@ def test_ctrl_c_at_any_moment_loses_nothing():
     source, got, interruptions = itertools.count(), [], 0
     stream = py_prefetch(lambda: source, 3).start()
     before = signal.signal(signal.SIGVTALRM, handler)
-    signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4, 1e-4)
     try:
-        while interruptions < 100:
-            try:
-                got.extend(itertools.islice(stream, 100))
-            except KeyboardInterrupt:
-                interruptions += 1
+        with support.no_gc():  # Python swallows what is raised in JAX's hook on a collection.
+            signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4, 1e-4)
+            while interruptions < 100:
+                try:
+                    got.extend(itertools.islice(stream, 100))
+                except KeyboardInterrupt:
+                    interruptions += 1
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
