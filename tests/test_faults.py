@@ -330,6 +330,7 @@ def test_a_timeout_shows_the_stuck_thread_and_loses_nothing(build, gate):
 def test_a_timeout_names_a_stuck_worker(gate):
     stream = iter(Pipeline([1]).map(gate.block, workers=2).prefetch(timeout=0.05)).start()
     gate.wait_until_reached()
+    support.wait_until(lambda: any(map(support.is_waiting_for_an_item, support.our_threads())))
     with pytest.raises(TimeoutError, match=r"(?s)from map\(block\).*map\(block\) worker.*in block"):
         next(stream)
     gate.open()
