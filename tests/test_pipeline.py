@@ -12,6 +12,7 @@ import tqdm
 
 import prefetch
 from prefetch import DataLoader, Pipeline, prefetch_to_device, py_prefetch
+from prefetch._runtime.wakeup import Wakeup
 from tests import support
 from tests.support import DEVICES, Tracked, read
 
@@ -69,7 +70,13 @@ def test_workers_run_at_once_and_keep_the_order():
     assert list(Pipeline(range(3)).map(backwards, workers=3)) == [0, 1, 2]
 
 
-def test_workers_read_a_bounded_way_ahead_and_refill_when_half_is_gone():
+def test_workers_read_a_bounded_way_ahead_and_refill_when_half_is_gone(monkeypatch):
+    def wait(wakeup, *args):
+        # With a ring left from earlier, a thread would seem to rest but be about to look again.
+        return sleep(wakeup, *args) if wakeup.empty() else wakeup.get()
+
+    sleep = Wakeup.wait
+    monkeypatch.setattr(Wakeup, "wait", wait)
     source = Tracked(10**9)
     with iter(Pipeline(source).map(abs, workers=3)).start() as stream:
         for made in (24, 36, 48):
