@@ -11,6 +11,7 @@ import threading
 import pytest
 
 from prefetch import DataLoader, Pipeline
+from prefetch._runtime.workers.processes import launch
 from prefetch._runtime.workers.wire.shared import Status
 from tests import light, support
 from tests.light import Computed
@@ -223,7 +224,20 @@ def test_no_descriptor_or_shared_memory_is_left():
     assert held() == before
 
 
-def test_a_timeout_shows_the_stuck_worker_and_close_kills_it(tmp_path):
+@pytest.mark.parametrize("late", [False, True], ids=["at once", "worker answers late"])
+def test_a_timeout_shows_the_stuck_worker_and_close_kills_it(late, tmp_path, monkeypatch):
+    unsent, text = [], Status.text
+
+    def send_after_a_look(status):
+        seen = text(status)
+        while unsent:
+            os.kill(pid, unsent.pop())
+        return seen
+
+    monkeypatch.setattr(launch, "_LONGEST_STACK_SECONDS", support.LIMIT)
+    if late:
+        monkeypatch.setattr(subprocess.Popen, "send_signal", lambda _, sent: unsent.append(sent))
+        monkeypatch.setattr(Status, "text", send_after_a_look)
     batches = loader(Computed(1, lambda i: light.hang(tmp_path, True)), workers=1, timeout=0.05)
     stream = iter(batches).start()
     (pid,) = pids_in(tmp_path, 1)

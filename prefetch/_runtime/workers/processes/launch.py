@@ -25,7 +25,8 @@ from prefetch._runtime.workers.wire.protocol import Context
 from prefetch._runtime.workers.wire.shared import Status
 
 _SERVER = "prefetch._runtime.workers.child.server"
-_STACK_SECONDS = 0.05
+_STACK_SECONDS = 0.025
+_LONGEST_STACK_SECONDS = 0.5
 _EXIT_SECONDS = 0.5
 
 _ONE_THREAD = (
@@ -106,11 +107,21 @@ class Process:
         with contextlib.suppress(OSError):
             self.status.clear_text()
             self._child.send_signal(signal.SIGUSR1)
-            time.sleep(_STACK_SECONDS)
-            text = self.status.text()
+            text = self._await_text()
             self.status.clear_text()
             return text
         return ""
+
+    def _await_text(self) -> str:
+        """What it writes, once that stops growing. On a busy machine it may be slow to begin."""
+        deadline = time.monotonic() + _LONGEST_STACK_SECONDS
+        earlier = ""
+        while True:
+            time.sleep(_STACK_SECONDS)
+            text = self.status.text()
+            if (text and text == earlier) or time.monotonic() > deadline:
+                return text
+            earlier = text
 
     def cause_of_death(self) -> str:
         """For a worker whose socket has closed."""
