@@ -7,11 +7,13 @@ import subprocess
 import sys
 import textwrap
 import threading
+from unittest import mock
 
 import pytest
 
 from prefetch import DataLoader, Pipeline
 from prefetch._runtime.workers.processes import launch
+from prefetch._runtime.workers.processes.group import Home
 from prefetch._runtime.workers.wire.shared import Status
 from tests import light, support
 from tests.light import Computed
@@ -207,6 +209,19 @@ def test_processes_outlive_a_dropped_pass_and_end_with_the_pipeline():
         assert len(pids) == 2 and all(map(is_running, pids))
         del batches
         assert not any(map(is_running, pids))
+
+
+def test_a_pass_waits_for_processes_that_are_in_the_middle_of_being_given_back():
+    home = Home()
+    group = home.lease(lambda: True)
+    lock, group.in_use = group.in_use, mock.Mock()
+    home.give_back(group)  # All but the release, which comes only once somebody waits for it.
+    group.in_use.acquire = lambda timeout: timeout > 0
+    try:
+        assert home.lease(lambda: False) is group
+    finally:
+        group.in_use = lock
+        lock.release()
 
 
 @linux

@@ -167,7 +167,7 @@ class Home:
         return group
 
     def give_back(self, group: Group) -> None:
-        group.user_is_leaving = bool
+        group.user_is_leaving = lambda: True  # The user's own would keep its pass alive.
         group.in_use.release()
 
     def _shipped_tokens(self) -> set[int]:
