@@ -16,6 +16,7 @@ import pytest
 
 import prefetch
 from prefetch import DataLoader, Pipeline, prefetch_to_device, py_prefetch
+from prefetch._runtime import threads
 from prefetch._runtime.epochs import stage_of
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Place, Scope
@@ -233,6 +234,22 @@ def test_a_full_buffer_reads_no_more_while_a_cancel_is_on_its_way_to_the_source(
     assert list(generator) == list(range(3, 20))
 
 
+def test_a_thread_that_starts_another_as_it_ends_leaves_none_unseen(gate, monkeypatch):
+    group, last_moment = threads.ThreadGroup(), threading.Event()
+    group.spawn("first", lambda: (last_moment.wait(), group.spawn("second", gate.block)))
+    (first,) = group.alive()
+
+    def is_alive():
+        if threading.current_thread() is not first:
+            last_moment.set()
+            first.join()
+        return threading.Thread.is_alive(first)
+
+    monkeypatch.setattr(first, "is_alive", is_alive)
+    assert [thread.name for thread in group.alive()] == ["second"]
+    gate.open()
+
+
 def test_a_held_stream_survives_the_one_that_wrapped_it():
     inner = py_prefetch(range(50))
     with py_prefetch(inner, 2) as outer:
@@ -386,7 +403,7 @@ def test_ctrl_c_at_any_moment_loses_nothing():
 
     source, got, interruptions = itertools.count(), [], 0
     stream = py_prefetch(lambda: source, 3).start()
-    before = signal.signal(signal.SIGVTALRM, handler)
+    signal.signal(signal.SIGVTALRM, handler)
     try:
         with support.no_gc():  # Python swallows what is raised in JAX's hook on a collection.
             signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4, 1e-4)
@@ -397,7 +414,7 @@ def test_ctrl_c_at_any_moment_loses_nothing():
                     interruptions += 1
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
+        signal.signal(signal.SIGVTALRM, lambda *_: None)  # One still on its way would kill us.
     assert got == list(range(len(got)))
     assert stream.state()["position"][0] == len(got)
     other = threading.Thread(target=stream.peek, daemon=True)  # No lock was left held.

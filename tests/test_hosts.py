@@ -10,11 +10,17 @@ import pytest
 from tests import support
 
 
+@pytest.fixture
+def address():
+    """A port that the coordinator may bind, and that is given to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
+
+
 @pytest.mark.parametrize("count", [2, 4])
-def test_several_processes(count, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+def test_several_processes(count, address, tmp_path):
     logs = [tmp_path / f"{index}.log" for index in range(count)]
     command = [sys.executable, "-m", "tests.host_program", address, str(count)]
     hosts = []

@@ -69,7 +69,11 @@ class ThreadGroup:
         self._adopted.add(other)
 
     def alive(self) -> list[Thread]:
-        own = [thread for thread in self._threads.copy() if thread.is_alive()]
+        seen: set[Thread] = set()
+        own = []
+        while new := self._threads.copy() - seen:  # One may start another just before it ends.
+            seen |= new
+            own += [thread for thread in new if thread.is_alive()]
         return own + [thread for group in self._adopted.copy() for thread in group.alive()]
 
     def join(self, seconds: float) -> list[Thread]:
@@ -128,7 +132,7 @@ def _join(alive: Callable[[], list[Thread]], seconds: float) -> list[Thread]:
     deadline = time.monotonic() + seconds
     current = threading.current_thread()
     while True:
-        left = [thread for thread in alive() if thread is not current and thread.is_alive()]
+        left = [thread for thread in alive() if thread is not current]
         remaining = deadline - time.monotonic()
         if not left or remaining <= 0:
             return left
@@ -145,7 +149,7 @@ def stop_all() -> None:
             stop = thread.stop()
             if stop is not None:
                 stop()
-        return threads
+        return [thread for thread in threads if thread.is_alive()]
 
     _join(stopped, _EXIT_SECONDS)
 
