@@ -1,6 +1,7 @@
 """Threads whose number follows the work."""
 
 import collections
+import contextlib
 import math
 import threading
 
@@ -17,10 +18,12 @@ from prefetch._runtime.workers.tasks import Failure, Task, Work
 from prefetch._runtime.workers.threads import SharedJob, ThreadWorkers
 
 # Parts to have at hand for each thread, so that one slow part does not leave the others idle.
-_PARTS_AHEAD = 6
+_PARTS_AHEAD = 16
+# Joining a job has a cost, so a thread is called in only for up to this many of its parts.
+_PARTS_PER_PLACE = 8
 _LOOK_SECONDS = 0.002
 
-# Here the queue only wakes a thread, which then looks for the oldest job with parts left.
+# Here the queue only wakes a thread, which then looks for a job with parts left.
 _NO_JOB = SharedJob(Task(None, 0), ORDINARY)
 
 
@@ -33,7 +36,7 @@ class SelfSizingWorkers(ThreadWorkers):
         self._look_ahead = look_ahead
         self._sizer = Sizer(count)
         self._size = count
-        self._open: tuple[SharedJob, ...] = ()  # Only `submit` replaces it.
+        self._places: collections.deque[SharedJob] = collections.deque()
         self._parts_per_task = 1
         self._recalls = [Wakeup() for _ in range(count)]
         self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
@@ -47,12 +50,16 @@ class SelfSizingWorkers(ThreadWorkers):
 
     def submit(self, task: Task) -> SharedJob:
         job = SharedJob(task, self._memory.for_next_batch())
-        self._open = (*(each for each in self._open if each.todo), job)
         if task.parts > self._parts_per_task or self._next_look == 0:
             self._parts_per_task = task.parts
             self._ask_for_tasks()
-        for _ in range(min(task.parts, self._size - self._jobs.qsize())):
+        places = min(MOST, math.ceil(task.parts / self._parts_each))
+        self._places.extend([job] * places)
+        for _ in range(min(places, self._size - self._jobs.qsize())):
             self._jobs.put(_NO_JOB)
+        # Half of what is ahead may be done already, and the rest must keep every thread at work.
+        parts_at_hand = self._look_ahead.size * self._parts_per_task // 2
+        self._parts_each = min(_PARTS_PER_PLACE, max(1, parts_at_hand // self._size))
         return job
 
     def _take_jobs(self, worker: int) -> None:
@@ -65,18 +72,23 @@ class SelfSizingWorkers(ThreadWorkers):
                 self._jobs.put(_NO_JOB)  # It may have been woken in another's place.
                 while worker >= self._size and not self._scope.cancelled:
                     self._recalls[worker].wait(Awaited.WORK)
-            elif job := self._oldest_open_job():
+            elif job := self._find_job():
                 self._began[worker] = clock()
                 with TraceAnnotation(self._name):
                     self._run_parts(job, worker)
+                if job.todo:  # It has been sent to sleep, or cancelled.
+                    self._places.appendleft(job)
                 del job
             elif next_work(self._jobs) is None:
                 return
 
-    def _oldest_open_job(self) -> SharedJob | None:
-        for job in self._open:  # With no lock, for which many threads would queue.
-            if job.todo:
-                return job
+    def _find_job(self) -> SharedJob | None:
+        """The oldest with a free place. It takes no lock, for which many threads would queue."""
+        with contextlib.suppress(IndexError):
+            while True:
+                job = self._places.popleft()
+                if job.todo:
+                    return job
         return None
 
     def _goes_on(self, worker: int) -> bool:
