@@ -45,7 +45,7 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
     if _torch.has_unsaved_draws(source):
         scope.run.obstacle = origin.why_unresumable(source)
     with contextlib.closing(_Snapshots(scope, snapshot)) as snapshots:
-        items = snapshots.open(source)
+        items = snapshots.open(_apart_from_other_readers(source))
         origin.skip(scope, items, snapshot.items if snapshot else 0, done)
         for count, item in zip(itertools.count(done + 1), items):
             if count <= ITEMS_FINGERPRINTED:
@@ -65,12 +65,11 @@ class _Snapshots:
         self._tried_at = latest.items if latest else 0
         self._tried_when = clock()
         self._one_item_ago: str | None = None
-        self._source_id = 0
-        self._must_unload = False
+        self._source: object = None
 
     def open(self, source: Any) -> Iterator[Any]:
-        self._source_id = id(source)
-        _newest[self._source_id] = self
+        self._source = source  # Kept, so that its id is not given to another.
+        _newest[id(self._source)] = self
         items: Iterator[Any] | None = None
         access = _access_to(source)
         if access is None:
@@ -84,14 +83,11 @@ class _Snapshots:
         self._access = access
         self._is_shared = items is None
         if self._latest:
-            # A Hugging Face dataset would start every later run of this epoch from that state.
-            self._must_unload = type(source).__module__.startswith("datasets.")
             access.restore(json.loads(self._latest.text))
         return iter(source) if items is None else items
 
     def latest_after(self, count: int) -> Snapshot | None:
         """To be called after each item."""
-        self._unload()
         # Before the first item, some sources still give the state of their last pass.
         if count == 1 or self._one_item_ago is not None:
             self._try(count)
@@ -100,9 +96,8 @@ class _Snapshots:
         return self._latest
 
     def close(self) -> None:
-        self._unload()
-        if _newest.get(self._source_id) is self:
-            _newest.pop(self._source_id, None)
+        if _newest.get(id(self._source)) is self:
+            _newest.pop(id(self._source), None)
 
     def _is_due(self, items: int) -> bool:
         if items >= _MOST_ITEMS_BETWEEN:
@@ -112,7 +107,7 @@ class _Snapshots:
     def _try(self, count: int) -> None:
         text = _state_text(self._scope, self._access)
         has_moved = text != self._one_item_ago
-        is_superseded = self._is_shared and _newest.get(self._source_id) is not self
+        is_superseded = self._is_shared and _newest.get(id(self._source)) is not self
         if has_moved and not is_superseded:
             self._latest = Snapshot(count, text) if text else None
         elif text:
@@ -126,10 +121,18 @@ class _Snapshots:
         self._tried_at = count
         self._tried_when = clock()
 
-    def _unload(self) -> None:
-        if self._must_unload:
-            self._must_unload = False
-            self._access.restore({})
+
+def _apart_from_other_readers(source: Any) -> Any:
+    """All the iterators of a Hugging Face dataset write to one state, and start from the last that
+    was loaded. So a pass has its own copy of that library's objects, and shares the user's."""
+    if type(source) is list:
+        return [_apart_from_other_readers(each) for each in source]
+    if all(kind.__module__ != "datasets.iterable_dataset" for kind in type(source).__mro__):
+        return source
+    copied = object.__new__(type(source))  # `copy.copy` would share its very attributes.
+    for name, value in vars(source).copy().items():
+        vars(copied)[name] = _apart_from_other_readers(value)
+    return copied
 
 
 def _access_to(thing: object) -> _Access | None:

@@ -47,8 +47,16 @@ def count(example):
     return example
 
 
+def counted():
+    return ({"i": i} for i in range(N))
+
+
 SOURCES = {
     "datasets": lambda stream_of: stream_of().map(count),
+    "datasets from a generator": lambda _: datasets.IterableDataset.from_generator(counted),
+    "datasets joined": lambda stream_of: datasets.concatenate_datasets(
+        [stream_of().take(N // 2), stream_of().take(N).skip(N // 2)]
+    ),
     "grain": lambda _: (
         grain.MapDataset.source(Counted()).shuffle(1).to_iter_dataset(grain.ReadOptions(0, 0))
     ),
@@ -85,8 +93,9 @@ def test_another_reader_of_the_source_does_not_move_the_saved_position(make, str
         next(stream)
         if reader == "a run in step":
             next(other)
-    resumed = Pipeline(make(stream_of), own_state=True).iterate(stream.state())
-    assert read(resumed) == read(stream)
+    for each in (stream, other) if reader == "a run in step" else (stream,):
+        resumed = Pipeline(make(stream_of), own_state=True).iterate(each.state())
+        assert read(resumed) == read(each)
 
 
 @pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
