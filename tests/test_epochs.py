@@ -193,13 +193,37 @@ def test_a_set_epoch_that_needs_more_than_the_epoch_is_left_alone():
     assert list(DataLoader(Scheduled(), None).repeat(2)) == orders(0, 0)
 
 
-def test_a_run_in_another_epoch_warns_and_hands_the_dataset_back():
+def test_a_run_in_another_epoch_warns():
     root = DataLoader(Indexed(), None)
     train = root.repeat(2).iterate(epoch=1)
-    seen = read(train, 2)
+    next(train)
     with pytest.warns(RuntimeWarning, match="set_epoch.0. on a dataset that another pass"):
         assert list(root.iterate(epoch=0)) == order(0)
-    assert seen + list(train) == orders(1, 2)
+    train.close()
+    assert list(root.iterate(epoch=3)) == order(3)
+
+
+def test_what_else_changes_in_a_dataset_or_sampler_leaves_its_epoch_to_us():
+    class Augmented(Secretive):
+        __iter__ = None
+        file = None
+
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, i):
+            self.file = object()
+            return order(self.seed)[i]
+
+    dataset = Augmented()
+    loader = DataLoader(dataset, None)
+    sampled = DataLoader(range(6), None, sampler=Reseeded())
+    held = []
+    for epoch in range(3):
+        dataset.strength = 0.1 * dataset[epoch]
+        assert list(loader.iterate(epoch=epoch)) == order(epoch)
+        held.append(sampled.iterate(epoch=epoch))
+        assert next(held[-1]) == order(epoch)[0]
 
 
 def test_a_pipeline_that_is_opened_as_an_input_gets_its_epoch():
@@ -312,3 +336,22 @@ def test_inputs_of_a_mix_that_share_a_seed_warn(make):
         Pipeline.mix([make(0), make(1), make(0)])
     assert len(caught) == 1 and caught[0].filename == __file__
     Pipeline.mix([make(0), make(1)])
+
+
+def test_a_new_epoch_waits_for_a_dropped_pass_to_leave_its_sampler(gate, monkeypatch):
+    monkeypatch.setattr("prefetch._runtime.sharing.OVERLAP_SECONDS", support.LIMIT)
+
+    class Lazy(Reseeded):
+        def __iter__(self):
+            yield self.rng.randrange(99)
+            gate.block()
+            yield self.rng.randrange(99)
+
+    loader = DataLoader(range(99), None, sampler=Lazy(), num_workers=1)
+    next(loader.iterate(epoch=0))
+    gate.wait_until_reached()
+    stream = loader.iterate(epoch=1).start()
+    support.wait_until(lambda: any(map(support.is_waiting_for_its_turn, support.our_threads())))
+    gate.open()
+    expected = random.Random(1)
+    assert list(stream) == [expected.randrange(99), expected.randrange(99)]

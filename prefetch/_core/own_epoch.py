@@ -24,13 +24,18 @@ def takes_epoch(thing: object) -> bool:
     return True
 
 
-def appearance(thing: object, levels: int = 3) -> object:
-    """What would change if its `set_epoch` were called with another epoch."""
+def appearance(thing: object, closely: bool, levels: int = 3) -> object:
+    """What may change when its `set_epoch` is called: its integers, or `closely` everything."""
     own = shown_epoch(thing)
     if own is not None:
         return own
-    attributes = getattr(thing, "__dict__", {}).copy()
-    return {name: _glance(value, levels) for name, value in attributes.items()}
+    seen = {}
+    for name, value in getattr(thing, "__dict__", {}).copy().items():
+        if levels and hasattr(type(value), "set_epoch"):  # A wrapper passes the call on.
+            seen[name] = appearance(value, closely, levels - 1)
+        elif closely or type(value) is int:
+            seen[name] = _glance(value)
+    return seen
 
 
 def shown_epoch(thing: object) -> int | None:
@@ -41,13 +46,11 @@ def shown_epoch(thing: object) -> int | None:
     return None
 
 
-def _glance(value: object, levels: int) -> object:
+def _glance(value: object) -> object:
     if type(value) in (int, float, str):
         return value
     if type(value) is random.Random:
         return hash(value.getstate())
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
-    if levels and hasattr(type(value), "set_epoch"):  # A wrapper passes the call on.
-        return appearance(value, levels - 1)
     return id(value)

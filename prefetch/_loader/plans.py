@@ -119,6 +119,10 @@ def sampled(
     relay = EpochRelay(sampler, dataset)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+        with origin.one_pass(scope):
+            yield from one_pass(scope, cursor)
+
+    def one_pass(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         epoch = epoch_of(cursor)
         box = origin.make(epoch)
         cursor, marks = relay.tell(scope, cursor, box[0], dataset)

@@ -6,6 +6,7 @@ so it is also left alone until an epoch is named or `repeat` begins a second pas
 """
 
 import dataclasses
+import operator
 import weakref
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class _Record:
     """What is known of one object.
 
     Attributes:
-        seen: Its epoch when we last looked. For one that shows none, all its attributes.
+        seen: Its epoch when we last looked. For one that shows none, its attributes.
         readers: For a dataset, the epoch of each pass that is reading it.
     """
 
@@ -85,8 +86,8 @@ class EpochRelay:
             else:
                 rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
             _look_at(thing)
-            if hasattr(thing, "__getitem__") and hasattr(thing, "__len__"):
-                _share_dataset(scope, thing)
+            if _is_dataset(thing):
+                _warn_of_other_readers(scope, thing)
             look_when_read(scope, thing)
         self._rules[history] = rules
         return cursor, (Mark(history, epoch, 0, tuple(rules)),)
@@ -119,7 +120,7 @@ def _restore(thing: Any, saved: _Rule, epoch: int) -> _Rule:
 def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) -> _Rule:
     record = _record_of(thing)
     own = shown_epoch(thing)
-    if record.seen != appearance(thing):
+    if record.seen != _appearance(thing, record.has_followed):
         record.is_the_programs = True
     if record.is_the_programs:
         if in_this_run is not None and own == in_this_run.own:
@@ -141,39 +142,27 @@ def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) ->
     return rule
 
 
-def _share_dataset(scope: Scope, dataset: Any) -> None:
+def _warn_of_other_readers(scope: Scope, dataset: object) -> None:
     """Unlike a sampler, a dataset may look at its epoch for every record."""
-    record = _record_of(dataset)
+    readers = _record_of(dataset).readers
     epoch = told_epoch(dataset)
     if epoch is None:
         return
-
-    def epochs_of_others() -> list[int]:
-        return [at for other, at in record.readers.copy().items() if not other.cancelled]
-
-    def hand_back() -> None:
-        del record.readers[scope]
-        others = epochs_of_others()
-        if others and told_epoch(dataset) not in (None, *others):
-            record.told = others[-1]
-            dataset.set_epoch(record.told)
-            _look_at(dataset)
-
-    if any(other != epoch for other in epochs_of_others()):
+    if any(at != epoch and not other.cancelled for other, at in readers.copy().items()):
         scope.run.warn_once(
             "two epochs",
-            f"{scope.meter.name} calls set_epoch({epoch}) on a dataset that another pass is "
-            "reading in another epoch. What that pass reads meanwhile is of the wrong epoch. "
-            "Give each its own dataset object.",
+            f"{scope.meter.name} calls set_epoch({epoch}) on a dataset that another pass has "
+            "begun to read in another epoch. The rest of that pass is then of this epoch too. "
+            "Close that stream first, or give each its own dataset object.",
         )
-    record.readers[scope] = epoch
-    scope.on_close(hand_back)
+    readers[scope] = epoch
+    scope.on_close(partial(operator.delitem, readers, scope))
 
 
 def _record_of(thing: object) -> _Record:
     record = _records.get(id(thing))
     if record is None:
-        record = _Record(appearance(thing) if shown_epoch(thing) is None else 0)
+        record = _Record(_appearance(thing, False) if shown_epoch(thing) is None else 0)
         try:
             weakref.finalize(thing, _records.pop, id(thing), None)
         except TypeError:  # Nothing could say when its id passes to another, so it is kept alive.
@@ -183,7 +172,17 @@ def _record_of(thing: object) -> _Record:
 
 
 def _look_at(thing: object) -> None:
-    _record_of(thing).seen = appearance(thing)
+    record = _record_of(thing)
+    record.seen = _appearance(thing, record.has_followed)
+
+
+def _appearance(thing: object, has_followed: bool) -> object:
+    """Much else changes as an object is read, so a close look is only for before our first call."""
+    return appearance(thing, closely=not has_followed and not _is_dataset(thing))
+
+
+def _is_dataset(thing: object) -> bool:
+    return hasattr(thing, "__getitem__") and hasattr(thing, "__len__")
 
 
 def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
