@@ -177,6 +177,7 @@ def a_share_is_known_through_a_function_that_makes_it():
         yield prefetch.py_prefetch(build)
         yield prefetch.py_prefetch(lambda: prefetch.py_prefetch(build))
         yield Pipeline([0]).flat_map(lambda _: build())
+        yield Pipeline([0]).flat_map(lambda _: Pipeline(build))
         yield Pipeline([0]).interleave(lambda _: iter(build()), workers=1)
 
     for stacks in wrappers():
@@ -186,8 +187,9 @@ def a_share_is_known_through_a_function_that_makes_it():
     for stacks in wrappers():
         placed = prefetch.prefetch_to_device(stacks, sharding=STACKED, batch_axis=1)
         assert sum(np.asarray(step(stack)) for stack in placed).tolist() == once(N)
-    tables = Pipeline([np.arange(3)]).prefetch_to_device(sharding=EVERYWHERE)
+    tables = Pipeline([np.arange(3)]).prefetch_to_device(0, sharding=EVERYWHERE)
     assert next(iter(Pipeline.zip([Pipeline(build), tables])))[1].shape == (3,)
+    assert len(list(tables.flat_map(lambda _: build()).repeat(2))) == 4
 
 
 @check

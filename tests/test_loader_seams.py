@@ -278,4 +278,5 @@ def test_a_transform_that_refills_one_array_warns_and_a_constant_does_not():
     with pytest.warns(RuntimeWarning, match=r"transform overwrote item\['x'\]") as caught:
         list(DataLoader(range(8), 4, transform=refill))
     assert len(caught) == 1
+    assert read(DataLoader([6, 7], 1, transform=refill)) == [{"x": [[6]]}, {"x": [[7]]}]
     assert read(DataLoader(range(2), 2, transform=lambda *_: buffer)) == [[[7], [7]]]

@@ -87,6 +87,10 @@ MOVED_MASKS = {
     "zip of pairs": (Pipeline.zip([padded(False)] * 3), lambda b: [each[1] for each in b]),
     "zip with no mask in one": (Pipeline.zip([padded(False), [X] * 3]), lambda b: [b[0][1]]),
     "zip merged": (Pipeline.zip([padded(True)] * 2).map(lambda b: b[0]), lambda b: [b["mask"]]),
+    "zip made a pair": (
+        Pipeline.zip([padded(False)] * 2).map(lambda b: ((b[0][0], b[1][1]), b[0][1])),
+        lambda b: [b[1]],
+    ),
     "features and labels": (padded(True).map(lambda b: (b, b["x"])), lambda b: [b[0]["mask"]]),
     "last of three": (padded(True).map(lambda b: (X, X, b)), lambda b: [b[2]["mask"]]),
     "mix": (Pipeline.mix([padded(False), padded(False).take(0)], stop="all"), lambda b: [b[1]]),

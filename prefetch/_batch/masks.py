@@ -21,6 +21,12 @@ class Zipped(NamedTuple):
 
     parts: tuple[Masks, ...]
 
+    def could_be(self, batch: tuple[Batch, ...]) -> bool:
+        """False if the user's code has made another tuple of it."""
+        masked = (part for part, own in zip(batch, self.parts) if own)
+        has_room_for_masks = all(isinstance(part, Mapping | tuple) for part in masked)
+        return len(batch) == len(self.parts) and has_room_for_masks
+
 
 def find_masks(batch: Batch, arrays: Arrays, masks: Masks) -> list[Leaf]:
     """The user's code may have moved them since, so one that is known only by place is checked."""
@@ -47,7 +53,7 @@ def _paths(batch: Batch, masks: Masks) -> Iterator[tuple[Path, bool]]:
     # Without a stage that pads, the second of a pair is as likely to be the labels.
     elif masks and type(batch) is tuple:
         last = masks[-1]
-        if isinstance(last, Zipped) and len(last.parts) == len(batch):
+        if isinstance(last, Zipped) and last.could_be(batch):
             for place, own in enumerate(last.parts):
                 yield from _within(batch, place, own)
         elif len(batch) == 2:

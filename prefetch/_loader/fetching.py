@@ -142,7 +142,8 @@ class Fetcher:
                 example = copy_writable(example)
             rng = draws.generator("transform", self._seed, *rows.key(row), *self._nesting)
             example = self.transform(example, rng)
-            self._watch_transform(example)
+            if len(rows.indices) > 1:
+                self._watch_transform(example)
         if self._decodes:
             map_leaves(_decode, example)
         return example

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from prefetch._core.traits import Execution
+from prefetch._devices.hosts import Share
 
 clock = time.perf_counter
 
@@ -24,6 +25,13 @@ class Counts(NamedTuple):
         return Counts._make(now - then for now, then in zip(self, earlier))
 
 
+class Opened(NamedTuple):
+    """A pipeline or a stream that a function of the user's has given, which no recipe shows."""
+
+    share: Share | None
+    meter: "Meter"
+
+
 class Meter:
     """The counters of one stage in one stream. It does not keep the stage alive."""
 
@@ -33,6 +41,7 @@ class Meter:
         self.inputs = inputs
         self.workers = execution.workers  # How many it has now,
         self.buffer = execution.buffer  # and how far it reads ahead now.
+        self.opened: Opened | None = None  # The latest.
         self.items = 0
         self.skips = 0
         self.nested_skips: list[int] = []  # Of pipelines that it has opened, on any thread.
@@ -63,6 +72,14 @@ class Meter:
         for meter in self.inputs:
             yield from meter.walk()
         yield self
+
+    def opened_share(self) -> Share | None:
+        """The share of the data in what this stage, or one before it, has opened."""
+        for opened in filter(None, (meter.opened for meter in self.walk())):
+            share = opened.share or opened.meter.opened_share()
+            if share is not None:
+                return Share(share.hosts, exact=False)
+        return None
 
     def deepest_busy(self) -> "Meter":
         """The stage that this one is waiting for, in the end."""

@@ -15,7 +15,7 @@ from prefetch._core.traits import Output
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.epochs import Position
-from prefetch._runtime.meter import Stopwatch, clock
+from prefetch._runtime.meter import Opened, Stopwatch, clock
 from prefetch._runtime.on_demand import OnDemand
 from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.wakeup import wait_for_turn
@@ -64,9 +64,8 @@ class Reader(Generic[T]):
             return "failed"
         return "running" if self._process else "not started"
 
-    def feed(self, scope: Scope) -> None:
-        """Tells the run of `scope`, which is to read this one, how the items lie among hosts."""
-        scope.run.note_opened(scope.place.branch, self.output.share, self._scope.run)
+    def as_opened(self) -> Opened:
+        return Opened(self.output.share, self.stopwatch.meter)
 
     def take(self) -> T:
         """The next item. This is `_locked`, written out for speed."""

@@ -3,10 +3,7 @@
 import warnings
 
 from prefetch._core.history import History
-from prefetch._devices.hosts import Share
 from prefetch._runtime.threads import ThreadGroup
-
-Branch = tuple[int, ...]
 
 
 class Run:
@@ -29,26 +26,10 @@ class Run:
         self.shifts: dict[str, int] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""
-        self._shares: dict[Branch, Share] = {}
-        self._inner_runs: dict[Branch, Run] = {}
         self._warnings: dict[str, object] = {}
 
     def history(self, name: str) -> History:
         return self.histories.setdefault(name, History(name))
-
-    def note_opened(self, branch: Branch, share: Share | None, run: "Run | None" = None) -> None:
-        """For a pipeline or a stream that the user's function has given, which no recipe shows."""
-        if share is not None:
-            self._shares[branch] = Share(share.hosts, exact=False)
-        if run is not None:
-            self._inner_runs[branch] = run
-
-    def opened_share(self, branch: Branch = ()) -> Share | None:
-        """The share of the data that one of those holds, if it feeds this branch."""
-        found = {at: run.opened_share() for at, run in self._inner_runs.copy().items()}
-        found |= self._shares.copy()
-        feeding = (share for at, share in found.items() if at[: len(branch)] == branch)
-        return next(filter(None, feeding), None)
 
     def warn_once(self, topic: str, message: str) -> None:
         claim = object()

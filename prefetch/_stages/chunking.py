@@ -15,7 +15,6 @@ from prefetch._stages.window import ReplayWindow
 
 def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Stage[Example]:
     counting = np.arange(length + 1, dtype=np.int32)
-    positions_from_0 = counting.data
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
         return rows(scope, ReplayWindow(scope, cursor))
@@ -59,6 +58,7 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
     def full_row(pieces: list[Example], sizes: list[int]) -> Example:
         """What `make_rows` would give, at a fraction of its cost for one row."""
         segment_ids = counting[1 : len(sizes) + 1].repeat(sizes)
+        positions_from_0 = counting.data  # A memoryview is far quicker to slice and join.
         runs = [positions_from_0[:size] for size in sizes]
         positions = np.frombuffer(bytearray().join(runs), np.int32)
         row: Example = {}

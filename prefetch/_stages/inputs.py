@@ -12,6 +12,7 @@ from prefetch._core.cursor import Cursor, start_of
 from prefetch._core.fingerprint import fingerprint
 from prefetch._errors import add_note
 from prefetch._runtime.epochs import Chain, stage_of
+from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Layout, Stage
@@ -47,11 +48,10 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
     try:
         made = open_fn(opening.item)
         if isinstance(made, Chain):
-            scope.run.note_opened(scope.place.branch, stage_of(made).output.share)
             yield from _read_pipeline(scope, stage_of(made), opening)
         else:
             if reader := reader_of(made):
-                reader.feed(scope)
+                scope.meter.opened = reader.as_opened()
             yield from _read_iterable(scope, made, opening)
     except Exception as error:
         origin_text = _SHORT.repr(opening.item)
@@ -101,6 +101,7 @@ def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[
 def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
     index, done, *saved = opening.place
     layout = _lay_out(scope, stage, opening)
+    scope.meter.opened = Opened(stage.output.share, layout.root.meter)
     recipe = _checksum_of(layout)
     cursor: Cursor = start_of(opening.epoch)
     has_cursor = len(saved) == 2

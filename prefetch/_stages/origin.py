@@ -77,7 +77,7 @@ class Origin:
             self._remember(box[0])
         reader = reader_of(box[0])
         if reader is not None:
-            reader.feed(scope)
+            scope.meter.opened = reader.as_opened()
         if reader is not None and reader.position.cursor != start_of(0):
             if not self._takes_epoch:
                 scope.run.obstacle = _OWN_EPOCHS

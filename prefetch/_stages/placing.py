@@ -13,7 +13,7 @@ from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
 from prefetch._runtime.helpers import Helpers
-from prefetch._runtime.run import Branch, Run
+from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 
@@ -44,13 +44,13 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
     private = upstream.output.fresh or not copy
     known_share = upstream.output.share
 
-    def share_of(run: Run, branch: Branch) -> Share | None:
-        return known_share or run.opened_share(branch)
+    def share_of(meter: Meter) -> Share | None:
+        return known_share or meter.opened_share()
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         memory = StagingMemory(Helpers(scope).run_parts, lambda: scope.cancelled)
         scope.on_close(memory.close)
-        find_share = partial(share_of, scope.run, scope.place.branch)
+        find_share = partial(share_of, scope.meter)
         put = placement.bind(memory, ahead=ahead, private=private, find_share=find_share)
         if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
             put = partial(scope.run.threads.settings.call, put)
