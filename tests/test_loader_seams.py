@@ -10,6 +10,7 @@ import pytest
 
 from prefetch import ArrayDataset, DataLoader, Hosts, Pipeline, py_prefetch
 from tests import support
+from tests.light import Computed
 from tests.support import Boom, read
 from tests.test_loader import Records
 
@@ -116,16 +117,51 @@ def test_a_refill_of_a_single_element_is_noticed():
     assert next(iter(DataLoader(OneHot("array"), 4))).argmax(axis=1).tolist() == [1, 11, 21, 31]
 
 
-def test_a_constant_that_every_record_shares_costs_no_extra_read():
-    class Sharing(Records):
-        constant = np.ones(3)
+class Sharing(Records):
+    constant = np.ones(3)
 
-        def __getitem__(self, i):
-            return {**super().__getitem__(i), "constant": self.constant}
+    def __getitem__(self, i):
+        return {**super().__getitem__(i), "constant": self.constant}
 
-    dataset = Sharing(40)
+
+class SharingInBulk(Sharing):
+    def __getitems__(self, indices):
+        return [self[i] for i in indices]
+
+
+@pytest.mark.parametrize("kind", [Sharing, SharingInBulk])
+def test_a_constant_that_every_record_shares_costs_no_extra_read(kind):
+    dataset = kind(40)
     list(DataLoader(dataset, 8))
     assert dataset.reads == list(range(40))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_dataset_that_refills_a_buffer_on_one_thread_is_read_once_for_each_record(size):
+    frames, buffer = iter(range(30)), np.zeros(1)
+
+    def next_frame(_):
+        buffer[:] = next(frames)
+        return buffer
+
+    assert np.ravel(list(DataLoader(Computed(30, next_frame), size))).tolist() == list(range(30))
+
+
+def test_an_index_that_comes_twice_is_not_taken_for_a_refill():
+    rows = np.zeros((400, 1))
+    dataset = Computed(400, lambda i: np.add(rows[i], 1, out=rows[i]))
+    list(DataLoader(dataset, 3, sampler=np.array([300, 301, 300]).tolist()))
+    assert rows[300:302].tolist() == [[2], [1]]
+
+
+def test_a_refill_in_bulk_beside_a_label_is_noticed_at_the_second_batch():
+    class Labelled(RefillingInBulk):
+        def __getitem__(self, i):
+            return {**super().__getitem__(i), "y": i}
+
+    with pytest.warns(RuntimeWarning, match="__getitems__ refills.*first batch"):
+        _, *later = DataLoader(Labelled("array"), 12)
+    assert [x for batch in later for x in batch["x"][:, 0]] == list(range(12, 60))
 
 
 @pytest.mark.parametrize(

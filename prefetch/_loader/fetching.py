@@ -112,13 +112,12 @@ class Fetcher:
 
     def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
         """Reads again the records that were read before the dataset was seen to refill a buffer."""
-        self.guard.look_again()
-        if not self.guard.refills or rows.examples is not None:
+        if rows.examples is not None:
             return results
-        return [
-            self.read(rows, row) if self.guard.may_be_spoilt(index) else result
-            for row, (index, result) in enumerate(zip(rows.indices, results))
-        ]
+        mended = list(results)
+        for row in self.guard.spoilt_among(rows.indices):
+            mended[row] = self.read(rows, row)
+        return mended
 
     def _watch_transform(self, example: Any) -> None:
         self._transformed += 1

@@ -1,6 +1,8 @@
 """Notices a dataset whose `__getitem__` refills one buffer, and then reads it safely."""
 
+import contextlib
 import time
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -39,12 +41,15 @@ class RefillGuard:
         self.refills = False
         self._dataset = dataset
         self._watched = 0
+        self._has_passed_a_batch = False
+        self._has_watched_calls = False
         self._sightings: dict[tuple[str, int], _Sighting] = {}
         self._shared: dict[tuple[str, int], _Sighting] = {}
         self._read_safely: set[str] = set()  # Indices, until their batch is made.
         self._readers: set[object] = set()
         self._latest_reader: object = None
         self._alone = Lock()
+        self._one_call = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RefillGuard, (self._dataset,), {"trusted": self.trusted}
@@ -62,29 +67,65 @@ class RefillGuard:
             if self._watched >= _RECORDS_WATCHED:
                 return example
             kept = copy_containers(example)
-            self._watch(index, example, overlapped or self._latest_reader is not reader)
+            overlapped = overlapped or self._latest_reader is not reader
+            if not overlapped and _addresses(kept).isdisjoint(_addresses(example)):
+                self._read_safely.add(repr(index))
+            self._watch(index, example, suspect=overlapped)
         finally:
             self._readers.discard(reader)
         self._wait_for_a_second_record()
         return kept
 
+    @contextlib.contextmanager
+    def turn_to_call(self) -> Iterator[None]:
+        """The calls that are watched come one at a time, so that each shows what it has written."""
+        with self._one_call:
+            if not self._has_watched_calls:
+                yield
+                return
+        yield
+
+    def stop_watching_calls(self) -> None:
+        self._has_watched_calls = True
+
     def watch_all(self, indices: Sequence[object], examples: Sequence[object]) -> None:
-        """For records that were read in one call."""
+        """For records that were read in one call.
+
+        Reading one again may shift the dataset's draws, so that is only for records that are equal.
+        """
+        seen = set()
         for index, example in zip(indices, examples):
             if self._watched < _RECORDS_WATCHED and not (self.trusted or self.refills):
-                self._watch(index, example, overlapped=True)
+                whole = fingerprint(example)
+                self._watch(index, example, suspect=whole in seen)
+                seen.add(whole)
         self.look_again()
+        if not self.refills:
+            self._has_passed_a_batch = True
+            self._has_watched_calls = self.trusted or self._watched >= _RECORDS_WATCHED
+        elif self._has_passed_a_batch:
+            warnings.warn(
+                "The dataset's __getitems__ refills one array for all its examples, so the rows of "
+                "the first batch may have been equal. Return a new array for each example.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def look_again(self) -> None:
         for sighting in self._shared.copy().values():
             if not self.refills and _contents(sighting.holder) != sighting.contents:
                 self._condemn()
 
-    def may_be_spoilt(self, index: object) -> bool:
-        """To be asked once for each record of a dataset that refills."""
-        was_safe = repr(index) in self._read_safely
-        self._read_safely.discard(repr(index))
-        return not was_safe
+    def spoilt_among(self, indices: Sequence[object]) -> list[int]:
+        """The places of the records that must be read again. To be asked once for each batch."""
+        self.look_again()
+        refills = self.refills
+        spoilt = []
+        for place, index in enumerate(indices if refills or self._read_safely else ()):
+            if refills and repr(index) not in self._read_safely:
+                spoilt.append(place)
+            self._read_safely.discard(repr(index))
+        return spoilt
 
     def _read_alone(self, index: object) -> Any:
         with self._alone:
@@ -93,13 +134,13 @@ class RefillGuard:
             self._read_safely.add(repr(index))
             return copy_arrays(self._dataset[index])
 
-    def _watch(self, index: object, example: object, overlapped: bool) -> None:
+    def _watch(self, index: object, example: object, suspect: bool) -> None:
         for address, holder in _refillable(example):
             now = _Sighting(index, holder, _contents(holder))
             earlier = self._sightings.setdefault(address, now)
-            if earlier is now or earlier.record is index:
+            if earlier is now or repr(earlier.record) == repr(index):
                 continue
-            if overlapped and not self._shared:
+            if suspect and not self._shared:
                 self._probe(earlier.record, index)
             self._shared[address] = earlier
         self.look_again()
@@ -135,6 +176,10 @@ def _contents(holder: object) -> int:
     if isinstance(array, np.ndarray) and array.flags.writeable and array.nbytes <= _LARGEST_IN_FULL:
         return zlib.crc32(array.tobytes())
     return fingerprint(holder)
+
+
+def _addresses(example: object) -> set[tuple[str, int]]:
+    return {address for address, _ in _refillable(example)}
 
 
 def _refillable(example: object) -> Iterator[tuple[tuple[str, int], object]]:

@@ -33,18 +33,14 @@ class WholeBatch(EachRecord):
     def run(self, data: Rows, part: int) -> object:
         if isinstance(data, _OneByOne):
             return super().run(data, part)
-        if data.skipped or self.fetcher.guard.refills:
-            return self.fetcher.read_all(data)
-        self.fetcher.seed_globals("records", data)
-        given = attempt(self.dataset.__getitems__, list(data.indices))
+        guard = self.fetcher.guard
+        with guard.turn_to_call():
+            given = None if data.skipped or guard.refills else self._read_at_once(data)
+        if isinstance(given, _ReadyMade):
+            return given
         if isinstance(given, Failure):
             return self._find_bad_records(data, given)
-        if not self._are_examples(given, data):
-            if self._collates_it_itself():
-                return _ReadyMade(given)
-            given = _examples_in(given, len(data.indices))
-        self.fetcher.guard.watch_all(data.indices, given)
-        if self.fetcher.guard.refills:
+        if given is None or guard.refills:
             return self.fetcher.read_all(data)
         return self.fetcher.read_all(data._replace(examples=given))
 
@@ -68,6 +64,20 @@ class WholeBatch(EachRecord):
 
     def split(self, data: Rows) -> Task | None:
         return None if isinstance(data, _OneByOne) else Task(_OneByOne(*data), len(data.indices))
+
+    def _read_at_once(self, rows: Rows) -> Any:
+        """The examples, a `_ReadyMade` or a `Failure`."""
+        self.fetcher.seed_globals("records", rows)
+        given = attempt(self.dataset.__getitems__, list(rows.indices))
+        if isinstance(given, Failure):
+            return given
+        if not self._are_examples(given, rows):
+            if self._collates_it_itself():
+                self.fetcher.guard.stop_watching_calls()
+                return _ReadyMade(given)
+            given = _examples_in(given, len(rows.indices))
+        self.fetcher.guard.watch_all(rows.indices, given)
+        return given
 
     def _are_examples(self, given: object, rows: Rows) -> bool:
         count = len(rows.indices)
