@@ -152,6 +152,31 @@ def test_a_collator_that_keeps_the_order_gets_the_filled_list(collate):
     assert plain(batch) == plain({**collate([*examples, examples[-1]]), "mask": [1, 1, 1, 0]})
 
 
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_a_collator_that_changes_the_users_objects_changes_each_row_once(in_dict):
+    class Sentence:
+        def __init__(self, word):
+            self.ids = [word]
+
+    def end_each(examples):
+        sentences = [example["text"] if in_dict else example for example in examples]
+        for sentence in sentences:
+            sentence.ids.append(9)
+        return {"ids": np.array([sentence.ids for sentence in sentences])}
+
+    examples = [{"text": Sentence(i)} if in_dict else Sentence(i) for i in (4, 5, 6)]
+    assert plain(pad_last(end_each, examples, 4)["ids"]) == [[4, 9], [5, 9], [6, 9], [6, 9]]
+
+
+def test_a_statistic_of_the_batch_is_not_taken_for_another_order():
+    def centred(examples):
+        return {**joined(examples), "advantage": ids_of(examples) - ids_of(examples).mean()}
+
+    with pytest.warns(RuntimeWarning, match="keeps them in order"):
+        batch = pad_last(centred, examples_of([1, 2]), 4)
+    assert plain(batch["mask"]) == [1, 1, 0, 0]
+
+
 def test_what_cannot_be_masked_is_refused_or_warned_of():
     def run(collate):
         return pad_last(collate, examples_of([1, 2, 3]), 4)

@@ -95,8 +95,10 @@ class Growth:
     def is_only_in_rows(self) -> bool:
         return all(self._row_axes(a, b) for a, b in self._grown)
 
-    def changes_rows(self) -> bool:
-        return any(self._row_axes(a, b) and not self._is_in_place(a, b) for a, b in self._grown)
+    def moves_rows(self) -> bool:
+        """Whether an array has the same rows elsewhere. One that is centred, say, has others."""
+        changed = [(a, b) for a, b in self._grown if not self._is_in_place(a, b)]
+        return any(_has_every_row(a, b, axis) for a, b in changed for axis in self._row_axes(a, b))
 
     def extend(self, sources: Array) -> Batch:
         """The short batch, with `sources` taken along each axis of examples."""
@@ -120,6 +122,14 @@ class Growth:
         sizes = list(zip(_shape(short), _shape(padded)))
         grown = [axis for axis, (before, after) in enumerate(sizes) if before != after]
         return grown if all(sizes[axis] == self._row_sizes for axis in grown) else []
+
+
+def _has_every_row(short: Any, padded: Any, axis: int) -> bool:
+    def rows(value: Any) -> list[Any]:
+        return [_take(value, axis, np.array([row])) for row in range(_shape(value)[axis])]
+
+    found = rows(padded)
+    return all(any(_is_prefix(row, other) for other in found) for row in rows(short))
 
 
 def _is_field(value: object) -> bool:

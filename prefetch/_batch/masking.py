@@ -16,7 +16,7 @@ from prefetch._batch.copies import copy_writable
 from prefetch._batch.dropping import Kept, find_kept
 from prefetch._batch.memory import Memory
 from prefetch._batch.padding import add_mask
-from prefetch._batch.rehearsal import Collator, rehearse, stand_in
+from prefetch._batch.rehearsal import Collator, copy_example, rehearse, stand_in
 from prefetch._batch.types import Array, Batch
 
 _REMEDY = (
@@ -67,7 +67,7 @@ def _collate_short(collate_fn: Collator, examples: list[Any], real: Array) -> tu
     kept = find_kept(collate_fn, examples, short)
     real = _checkable_slots(collate_fn, examples, real, short)
     # Even where this result is of no use, the call leaves the collator as a whole batch would.
-    padded = collate_fn([copy_writable(example) for example in _filled(examples, real)])
+    padded = collate_fn([copy_example(example) for example in _filled(examples, real)])
     if kept is not None:
         return _refill(short, kept, len(real))
     grown = collated.Growth(short, padded, real)
@@ -79,7 +79,7 @@ def _collate_short(collate_fn: Collator, examples: list[Any], real: Array) -> tu
     if grown.is_only_in_rows():
         return grown.extend(_sources(real)), real
     padded = copy_writable(padded)
-    if grown.changes_rows() and _is_repeatable(collate_fn, examples):
+    if grown.moves_rows() and _is_repeatable(collate_fn, examples):
         raise ValueError(
             "collate_fn puts its rows in another order, and also gives an array that has no axis "
             f"of examples, so pad_last can neither pad its result nor mask it. {_REMEDY}"

@@ -14,6 +14,7 @@ import numpy as np
 
 from prefetch._batch import tree
 from prefetch._batch.copies import copy_writable
+from prefetch._batch.leaves import map_leaves
 from prefetch._batch.types import Batch
 
 Collator = Callable[[list[Any]], Batch]
@@ -34,7 +35,21 @@ def stand_in(collate_fn: Collator) -> Iterator[Collator]:
         torch = sys.modules.get("torch")
         if torch is not None:
             stack.callback(torch.set_rng_state, torch.get_rng_state())
-        yield lambda examples: copied([copy_writable(example) for example in examples])
+        yield lambda examples: copied([copy_example(example) for example in examples])
+
+
+def copy_example(example: Any) -> Any:
+    """`copy_writable`, which here goes one level into the user's own objects too."""
+
+    def copy_object(value: Any) -> Any:
+        is_array = hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")
+        node = None if is_array or callable(value) else tree.split_object(value)
+        return value if node is None else node.make(list(map(copy_writable, node.children)))
+
+    copied = copy_writable(example)
+    with contextlib.suppress(ValueError):  # It contains itself.
+        return map_leaves(copy_object, copied)
+    return copied
 
 
 def rehearse(collate_fn: Collator, examples: list[Any]) -> Batch:
