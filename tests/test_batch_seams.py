@@ -68,6 +68,21 @@ def test_unpad_drops_the_same_rows_from_a_host_field(names, size, devices):
     assert type(real["name"]) is type(names)
 
 
+@pytest.mark.parametrize("size", [2, 4])
+def test_unpad_looks_into_a_list_of_records(size):
+    examples = [{"y": 0, "things": [{"name": "a0"}, {"name": "b0"}]}]
+    (batch,) = DataLoader(examples, size, pad_last=True)
+    assert unpad(batch, batch["mask"])["things"] == [{"name": ["a0"]}, {"name": ["b0"]}]
+
+
+def test_unpad_warns_of_a_joined_field_that_only_happens_to_fit_the_mask():
+    collate = Collate({"x": Concat([4])})
+    (batch,) = DataLoader([{"x": [1, 2, 3]}, {"x": []}], 4, pad_last=True, collate_fn=collate)
+    with pytest.warns(RuntimeWarning, match="joined by Concat"):
+        unpad(batch["x"], batch["mask"])
+    assert unpad(batch["x"], batch["x_segment_ids"] < 2).tolist() == [1, 2, 3]
+
+
 def test_unpad_leaves_a_list_that_does_not_line_up():
     outputs = {"y": np.arange(3), "real": ["a", "c"], "classes": list("vwxyz"), "sums": (1, 2, 3)}
     assert plain(unpad(outputs, np.array([1, 0, 1]))) == {**outputs, "y": [0, 2]}

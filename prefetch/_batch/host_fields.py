@@ -71,6 +71,15 @@ def has_host_rows(value: Any) -> bool:
     return hasattr(value, "__array__") and np.ndim(value) > 0 and leaves.as_array(value) is None
 
 
+def holds_columns(value: Any, rows: int) -> bool:
+    """Whether it is what collation makes of a list of records: a list of records of columns."""
+    if type(value) is not list or leaves.is_column(value):
+        return False
+    found: list[tuple[Path, Any]] = []
+    tree.flatten(value, leaves.is_column, found)
+    return all(isinstance(column, list) and len(column) == rows for _, column in found)
+
+
 def keep_host_rows(field: Any, keep: Array) -> Any:
     """The entries of a host field for which the row mask `keep` is true.
 

@@ -1,5 +1,6 @@
 """Pads a batch to a fixed number of rows, marks the real ones, and takes them back out."""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Literal
 
@@ -80,20 +81,32 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
             "has been sharded on axis 1, pass one batch at a time: x[:, i] of each array."
         )
 
+    is_row_mask = getattr(mask, "dtype", None) == np.float32 and not is_joined(mask)
+
     def real_rows(leaf: Leaf) -> AnyArray:
         if leaf.array.shape[: keep.ndim] != keep.shape:
             raise ValueError(
                 f"{leaf.name} has shape {leaf.array.shape}, which does not start with the mask's "
                 f"{keep.shape}. Pass only per-example outputs, with the mask of the same batch."
             )
+        if is_joined(leaf.array) and is_row_mask:
+            warnings.warn(
+                f"{leaf.name} was joined by Concat, so its entries are not the rows of this mask, "
+                "and real ones may be dropped. Unpad it apart, with its own mask.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return leaf.array[keep] if is_key(leaf.array) else np.asarray(leaf.array)[keep]
 
+    def is_host_field(value: object) -> bool:
+        return host_fields.has_host_rows(value) and not host_fields.holds_columns(value, keep.size)
+
     def real_host_rows(field: object) -> object:
-        if host_fields.has_host_rows(field):
+        if is_host_field(field):
             return host_fields.keep_host_rows(field, keep)
         return field
 
-    kept = Arrays(outputs, "outputs", is_host_field=host_fields.has_host_rows)
+    kept = Arrays(outputs, "outputs", is_host_field=is_host_field)
     fields = kept.fields().values()
     return kept.rebuild(real_rows(x) if isinstance(x, Leaf) else real_host_rows(x) for x in fields)
 
