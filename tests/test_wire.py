@@ -7,6 +7,7 @@ import os
 import random
 import socket
 import subprocess
+import sys
 import threading
 
 import hypothesis
@@ -228,6 +229,31 @@ def local_class():
 )
 def test_what_cannot_be_sent_is_named(value, culprit):
     assert blame.explain(value, "x", TypeError()).startswith(culprit)
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "a", "rb"])
+def test_an_open_file_is_refused_by_name(tmp_path, mode):
+    (tmp_path / "lines").write_bytes("é\r\né\r\n".encode())
+    with open(tmp_path / "lines", mode) as file:
+        for send in (packed, shipped):
+            with pytest.raises(TypeError, match="cannot pickle") as caught:
+                send(Holder(file=file))
+        problem = blame.explain(Holder(file=file), "x", caught.value)
+    assert problem.startswith(f"x.file, a {type(file).__name__}")
+
+
+@pytest.mark.parametrize("name", ["stdout", "stderr"])
+def test_a_standard_stream_stands_for_the_receivers_own(monkeypatch, name):
+    with open(os.devnull, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, name, stream)
+        assert packed(stream) is stream
+
+
+def test_a_memoryview_is_sent_only_if_its_items_are_bytes():
+    assert list(packed(memoryview(b"abcd")[::2])) == list(b"ac")
+    for array in (np.arange(4), np.zeros((2, 2), np.uint8)):
+        with pytest.raises(TypeError, match="memoryview"):
+            packed(array.data)
 
 
 def test_messages_larger_than_the_socket_arrive_in_order_with_their_descriptors():

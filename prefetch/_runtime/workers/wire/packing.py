@@ -85,6 +85,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return errors.reduce(value, self._survives, in_worker=self._known is None)
         if isinstance(value, types.CodeType):
             return _reduce_code(value)
+        if _would_change(value):
+            raise TypeError(f"cannot pickle {type(value).__name__!r} object")
         if type(value) is functools.cached_property:  # On Python 3.11 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if type(value) is _CACHED_FUNCTION and _is_unimportable(value):
@@ -199,6 +201,15 @@ def _code(marshalled: bytes, source: Any) -> types.CodeType:
     if source is not None:
         linecache.cache.setdefault(code.co_filename, source)
     return code
+
+
+def _would_change(value: object) -> bool:
+    """Whether cloudpickle would put in its place something that gives other values."""
+    if type(value) is io.TextIOWrapper:  # A StringIO, whose `seek` counts characters, not bytes.
+        return value is not sys.stdout and value is not sys.stderr
+    if type(value) is memoryview:  # Its bytes, whatever its items were.
+        return value.format != "B" or value.ndim != 1
+    return False
 
 
 def _is_unimportable(function: Any) -> bool:
