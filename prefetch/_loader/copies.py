@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
@@ -11,7 +12,8 @@ from prefetch._loader import iterables
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import LoaderWork
-from prefetch._runtime.workers.tasks import Failure
+from prefetch._runtime.workers.child.seeds import Generators
+from prefetch._runtime.workers.tasks import Failure, Seeder
 
 _RECORDS_COMPARED = 8
 
@@ -39,12 +41,14 @@ class Played(NamedTuple):
         loaded: None if the worker has run out.
         first_records: For a worker's first turn, a fingerprint of its records.
         cut_short: Whether the copy has ended straight after an error.
+        drawn_from: The global generators that it used, of those that `worker_init_fn` has set.
     """
 
     turn: Turn
     loaded: Loaded | None
     first_records: int | None = None
     cut_short: bool = False
+    drawn_from: tuple[str, ...] = ()
 
 
 class OwnCopy(LoaderWork):
@@ -58,12 +62,17 @@ class OwnCopy(LoaderWork):
     _position = 0
     _has_just_failed = False
 
-    @property
-    def reseeds(self) -> bool:  # type: ignore[override]
-        """`worker_init_fn` runs once, and may have given the copies one seed to split by."""
-        return self.on_start is None
+    def use_seeder(self, seeder: Seeder) -> None:
+        assert isinstance(seeder, Generators)
+        self._generators = seeder
+
+    def start(self, worker: int) -> None:
+        """`worker_init_fn` may give the copies one seed to split by, which has to last."""
+        if self.on_start is not None:
+            self._generators.spare_those_changed_by(partial(self.on_start, worker))
 
     def run(self, data: Turn, part: int) -> object:
+        self._states_before = self._generators.spared_states()
         if self._records is None:
             self._records = self._open()
         records = []
@@ -84,7 +93,9 @@ class OwnCopy(LoaderWork):
         self._position += count
         rows = Rows(data.epoch, positions, count, data.size, records, [data.worker] * count)
         loaded = self.assembler.assemble(rows, self.fetcher.read_all(rows), memory)
-        return Played(data, Loaded([], []) if data.repeated else loaded, first_records)
+        if data.repeated:
+            loaded = Loaded([], [])
+        return Played(data, loaded, first_records, drawn_from=self._drawn_from())
 
     def describe(self, data: Turn, part: int | None) -> str:
         return "a record of its copy of the iterable dataset, which no other worker can go on with"
@@ -93,6 +104,10 @@ class OwnCopy(LoaderWork):
         self._records = None
         self._position = 0
         self._has_just_failed = False
+
+    def _drawn_from(self) -> tuple[str, ...]:
+        states = self._generators.spared_states()
+        return tuple(name for name in states if states[name] != self._states_before[name])
 
     def _open(self) -> Iterator[Any]:
         """A generator, since an iterator that has ended may start again if it is asked."""

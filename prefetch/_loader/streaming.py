@@ -44,3 +44,13 @@ def warn_of_duplicates(scope: Scope) -> None:
         "reads its own copy of an iterable dataset, as in torch, so every item may come that many "
         "times. Split the data in __iter__ by torch's get_worker_info(), or use threads.",
     )
+
+
+def warn_of_inexact_resume(scope: Scope, generators: tuple[str, ...]) -> None:
+    scope.run.warn_once(
+        "inexact resume",
+        f"Resuming {scope.meter.name} may lose and repeat items in this epoch. It draws from "
+        f"{' and '.join(generators)}, which worker_init_fn has set, so in persistent workers the "
+        "draws run on from earlier epochs. Pass persistent_workers=False, or leave the seeding to "
+        "the loader.",
+    )

@@ -42,9 +42,13 @@ def turns(dataset: Any, workers: int, size: int, drop_last: bool) -> Stage[Turn]
 
 
 def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -> Stage[Batch]:
+    home = loading.staff.home
+    starts_once = home is not None and home.persistent and loading.on_start is not None
+
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, loading.max_errors)
+        if not starts_once:  # Or else the log must tell when a later stage reads this one again.
+            keep_only_if_skipping(log, loading.max_errors)
         work = loading.work(scope, OwnCopy)
         reading = set(range(execution.workers))
         unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
@@ -54,9 +58,23 @@ def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -
             if turn.worker in reading
         )
         outcomes = run_on_workers(scope, loading.staff, work, tasks, loading.terms(scope, cursor))
+        if starts_once:
+            outcomes = _watch_resume(scope, outcomes, log)
         return _deliver(scope, outcomes, reading, log, loading.max_errors)
 
     return loading.stage(upstream, run, execution)
+
+
+def _watch_resume(
+    scope: Scope, outcomes: Pairs[Played | Failure], log: PassLog
+) -> Pairs[Played | Failure]:
+    """Warns if turns that are played again depend on draws that ran on from earlier passes."""
+    for played, after in outcomes:
+        if isinstance(played, Played) and played.drawn_from:
+            turn = played.turn
+            if turn.repeated or turn.number * turn.size < log.replay_until:
+                streaming.warn_of_inexact_resume(scope, played.drawn_from)
+        yield played, after
 
 
 def _deliver(

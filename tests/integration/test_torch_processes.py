@@ -1,5 +1,6 @@
 """torch's own datasets and habits, on worker processes. Each worker takes seconds to import it."""
 
+import importlib
 import random
 
 import datasets
@@ -188,6 +189,46 @@ def test_persistent_copies_of_an_iterable_dataset_are_told_the_epoch_and_draw_an
     assert [x for x, *_ in items] == [*range(7), *range(100, 107)]
     assert len({draw for _, *draws in items for draw in draws}) == 28
     assert read(loader.iterate(epoch=1)) == items[7:]
+
+
+def shuffled_by(library, init):
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            items = list(range(20))
+            importlib.import_module(library).shuffle(items)
+            return iter(items)
+
+    return DataLoader(Shuffled(), 2, processes=True, persistent_workers=True, worker_init_fn=init)
+
+
+def stopped(stream, count):
+    """Its first batches, and the state after them."""
+    with stream:
+        return read(stream, count), via_json(stream.state())
+
+
+@pytest.mark.parametrize(
+    ("library", "init"), [("numpy.random", abs), ("random", lambda worker: np.random.seed(worker))]
+)
+def test_persistent_copies_resume_exactly_if_init_leaves_their_generator_alone(library, init):
+    loader = shuffled_by(library, init)
+    first, second = read(loader), read(loader)
+    seen, state = stopped(loader.iterate(epoch=1), 4)
+    assert seen + read(loader.iterate(state)) == second != first
+
+
+def test_a_generator_that_init_has_seeded_runs_on_and_a_resume_says_so():
+    loader = shuffled_by("random", lambda _: random.seed(7))
+    expected = random.Random(7)
+    for _ in range(2):
+        items = list(range(20))
+        expected.shuffle(items)
+        assert np.concatenate(list(loader)).tolist() == items
+    for pipeline in (loader, loader.shuffle(100, seed=0)):
+        _, state = stopped(pipeline.iterate(epoch=2), 4)
+        with pytest.warns(RuntimeWarning, match="may lose and repeat.*from random,") as caught:
+            read(pipeline.iterate(state))
+        assert len(caught) == 1
 
 
 def test_hugging_faces_datasets():

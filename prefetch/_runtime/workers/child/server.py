@@ -110,18 +110,18 @@ class _Server:
         if request.shipment is not None:
             self._end(keeps_copy=False)
             self._work = self._load(request.shipment, descriptors[0])
-            self._work.use_seeder(self._generators.seed)
+            self._generators.spare_none()
+            self._work.use_seeder(self._generators)
         if request.news is not None:
             self._work.catch_up(request.news)
-        if request.shipment is not None or self._work.reseeds:
-            self._seed_and_identify(request)
+        self._seed_and_identify(request)
         if request.shipment is not None:
             self._work.start(request.worker)
 
     def _seed_and_identify(self, request: protocol.Begin) -> None:
         # As in torch, the workers' seeds are consecutive. These also suit `np.random.seed`.
         seed = draws.make_key(request.key) % 2**31 + request.worker
-        self._generators.seed(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
+        self._generators(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
         if self._work.dataset is not None:
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._surroundings.identify({**identity, "dataset": self._work.dataset})
