@@ -6,10 +6,12 @@ import pathlib
 import resource
 import signal
 import time
+import weakref
 
 import numpy as np
 
 LIMIT = 60
+READERS = weakref.WeakSet()
 
 
 class Computed:

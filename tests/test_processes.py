@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import random
 import sys
@@ -194,6 +195,24 @@ def test_each_epoch_starts_from_the_parents_dataset_unless_workers_persist(persi
     dataset.rows[1] = 16
     assert first == [4, 4] and dataset.rows[0, 0] == 8
     assert read(batches) == [([2, 2] if persistent else [104, 108], pids)]
+
+
+@pytest.mark.parametrize("cycle", [False, True])
+def test_an_earlier_epochs_copy_is_freed_and_only_a_cycle_costs_a_collection(cycle):
+    class Reader:
+        def __init__(self):
+            self.load = self.look if cycle else None
+
+        def look(self):
+            gc.set_threshold(0)  # No collection comes by itself.
+            light.READERS.add(self)
+            return len(light.READERS), gc.get_stats()[-1]["collections"]
+
+    reader = Reader()
+    batches = loader(Computed(1, lambda _: reader.look()), None, 1)
+    alive, collections = zip(*read(batches.repeat(3)))
+    assert alive == (1, 1, 1)
+    assert collections[-1] - collections[0] == (2 if cycle else 0)
 
 
 @linux

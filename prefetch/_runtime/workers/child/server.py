@@ -9,13 +9,12 @@ import signal
 import socket
 import sys
 import time
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 from prefetch._batch.buffers import Buffer, offer_rows
 from prefetch._core import draws
 from prefetch._runtime.workers.child import lifeline
+from prefetch._runtime.workers.child.leftovers import Leftovers
 from prefetch._runtime.workers.child.output import Output
 from prefetch._runtime.workers.child.seeds import Generators
 from prefetch._runtime.workers.child.surroundings import Surroundings
@@ -25,6 +24,8 @@ from prefetch._runtime.workers.wire.connection import Connection
 from prefetch._runtime.workers.wire.packing import Bytes, Packer, Packet, Span
 from prefetch._runtime.workers.wire.protocol import Reply
 from prefetch._runtime.workers.wire.shared import IDLE, JOINING, Status
+
+_LARGE_ARENA = 2**26
 
 
 class _Cancelled(BaseException):
@@ -62,7 +63,7 @@ class _Server:
         self._surroundings = Surroundings()
         self._buffers: dict[int, mmap.mmap] = {}
         self._work: Any = None
-        self._arena: Callable[[], object] = lambda: None
+        self._leftovers = Leftovers()
 
     def answer(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
         began = time.perf_counter()
@@ -128,7 +129,8 @@ class _Server:
 
     def _load(self, shipment: shipping.Shipment, descriptor: int) -> Any:
         arena = shipping.map_privately(descriptor)
-        self._arena = weakref.ref(arena)
+        if arena.nbytes > _LARGE_ARENA:  # A class or a function's globals may keep it, too.
+            self._leftovers.watch(arena)
         gc.disable()  # It would walk a large dataset many times over, and find nothing.
         try:
             return shipping.load(shipment, arena)
@@ -145,13 +147,10 @@ class _Server:
         if self._work is not None:
             self._work.end()
         if not keeps_copy:
+            self._leftovers.watch(self._work)
             self._work = None
             self._surroundings.identify(None)
-            # A cycle must not keep the pages that this copy has changed.
-            if (arena := self._arena()) is not None and _is_large(arena):
-                del arena
-                gc.collect()
-            self._arena = lambda: None
+            self._leftovers.collect()
 
     def _run(self, request: protocol.Run, output: Output) -> Reply:
         packets = []
@@ -213,8 +212,3 @@ class _Server:
             problem = blame.explain(outcome, "result", error)
             advice = "Return arrays and plain values, or use threads."
             return output.pack(Failure(TypeError(f"{problem} {advice}")))
-
-
-def _is_large(arena: Any) -> bool:
-    """Whether it is worth a collection, which takes a tenth of a second beside torch."""
-    return bool(arena.nbytes > 2**26)
