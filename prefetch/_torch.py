@@ -111,6 +111,19 @@ def expects_copies(dataset: object) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
 
 
+def shard_datapipe(dataset: object, workers: int, worker: int) -> None:
+    """Tells a DataPipe's `sharding_filter` which items are this worker's."""
+    if _is_datapipe(dataset):
+        _graph_settings().apply_sharding(dataset, workers, worker)
+
+
+def seed_datapipe(dataset: object, seed: int) -> None:
+    """Every worker needs the same `seed`, or a shuffle before the filter would lose items."""
+    if _is_datapipe(dataset):
+        generator = sys.modules["torch"].Generator().manual_seed(seed)
+        _graph_settings().apply_random_seed(dataset, generator)
+
+
 def is_plain_tensor(value: Any) -> bool:
     """Whether its bytes, shape and dtype are all there is to it."""
     if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None) or is_opaque(value):
@@ -195,3 +208,11 @@ def rebuild_tensor(array: Any, dtype: str) -> Any:
 
 def _is_any_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _is_datapipe(dataset: object) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterDataPipe", ()))
+
+
+def _graph_settings() -> Any:
+    return importlib.import_module("torch.utils.data.graph_settings")

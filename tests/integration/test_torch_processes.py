@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 from prefetch import DataLoader, Pipeline
 from tests import light
@@ -229,6 +230,22 @@ def test_a_generator_that_init_has_seeded_runs_on_and_a_resume_says_so():
         with pytest.warns(RuntimeWarning, match="may lose and repeat.*from random,") as caught:
             read(pipeline.iterate(state))
         assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_datapipe_is_split_as_in_torch():
+    pipe = IterableWrapper(range(9)).sharding_filter()
+    expected = [x.tolist() for x in data.DataLoader(pipe, 3, num_workers=2)]
+    assert read(DataLoader(pipe, 3, num_workers=2, processes=True)) == expected
+
+
+def test_the_copies_of_a_datapipe_shuffle_alike_and_anew_each_epoch():
+    pipe = IterableWrapper(range(20)).shuffle().sharding_filter().map(lambda x: x + 1)
+    loader = DataLoader(pipe, None, num_workers=2, processes=True, persistent_workers=True)
+    first, second = read(loader), read(loader)
+    assert sorted(first) == sorted(second) == [*range(1, 21)] and first != second
+    seen, state = stopped(loader.iterate(epoch=1), 5)
+    assert seen + read(loader.iterate(state)) == second
 
 
 def test_hugging_faces_datasets():

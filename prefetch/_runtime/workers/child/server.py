@@ -11,6 +11,7 @@ import sys
 import time
 from typing import Any
 
+from prefetch import _torch
 from prefetch._batch.buffers import Buffer, offer_rows
 from prefetch._core import draws
 from prefetch._runtime.workers.child import lifeline
@@ -117,6 +118,7 @@ class _Server:
             self._work.catch_up(request.news)
         self._seed_and_identify(request)
         if request.shipment is not None:
+            _torch.shard_datapipe(self._work.dataset, request.workers, request.worker)
             self._work.start(request.worker)
 
     def _seed_and_identify(self, request: protocol.Begin) -> None:
@@ -124,6 +126,7 @@ class _Server:
         seed = draws.make_key(request.key) % 2**31 + request.worker
         self._generators(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
         if self._work.dataset is not None:
+            _torch.seed_datapipe(self._work.dataset, draws.make_key("datapipe", request.key))
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._surroundings.identify({**identity, "dataset": self._work.dataset})
 
