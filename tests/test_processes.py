@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import multiprocessing.managers
 import os
 import random
 import sys
@@ -241,6 +242,23 @@ def test_workers_are_light_and_keep_off_the_accelerator(monkeypatch):
         monkeypatch.setenv("SET_LATER", value) if value else monkeypatch.delenv("SET_LATER")
         first, *rest = [record for batch in batches for record in batch]
         assert first[:2] == ([], ["cpu", "", "1", value]) and rest == [first] * 39
+
+
+def test_workers_read_and_write_through_a_managers_proxies():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        items = manager.list([5, 6, 7])
+        cache = manager.dict()
+        assert flat(loader(Computed(3, lambda i: cache.setdefault(i, items[i])))) == [5, 6, 7]
+        assert dict(cache) == {0: 5, 1: 6, 2: 7}
+
+
+def test_the_proxy_of_a_manager_with_a_key_of_its_own_is_named():
+    context = multiprocessing.get_context("spawn")
+    with (
+        multiprocessing.managers.SyncManager(authkey=b"its own", ctx=context) as manager,
+        pytest.raises(multiprocessing.AuthenticationError, match="Connect to the Manager"),
+    ):
+        list(loader(manager.list([5]), workers=1))
 
 
 def test_a_worker_may_use_jax_and_the_package_under_the_callers_settings():

@@ -143,6 +143,12 @@ class _Server:
                 "pass it to cloudpickle.register_pickle_by_value."
             )
             raise
+        except getattr(sys.modules.get("multiprocessing"), "AuthenticationError", ()) as error:
+            error.add_note(
+                "The proxy of a Manager that has an authkey of its own cannot be sent to a worker "
+                "process. Connect to the Manager in the worker, on first use or in worker_init_fn."
+            )
+            raise
         finally:
             gc.enable()
 

@@ -11,7 +11,7 @@ from prefetch._runtime.workers.wire.protocol import Context
 
 
 class Surroundings:
-    """Neither JAX nor torch is imported for this. Each is set up if and when it is."""
+    """No library is imported for this. Each is set up if and when it is."""
 
     def __init__(self) -> None:
         self._context: Context | None = None
@@ -19,6 +19,7 @@ class Surroundings:
         self._libraries: set[str] = set()
         after_import("jax", self._adopt_jax)
         after_import("torch", self._adopt_torch)
+        after_import("multiprocessing", self._adopt_multiprocessing)
 
     def enter(self, context: Context) -> None:
         if self._context is not None:
@@ -49,7 +50,13 @@ class Surroundings:
         _torch.set_worker_info(self._identity)
         self._apply()
 
+    def _adopt_multiprocessing(self) -> None:
+        self._libraries.add("multiprocessing")
+        self._apply()
+
     def _apply(self) -> None:
+        if self._context and "multiprocessing" in self._libraries:
+            sys.modules["multiprocessing"].current_process().authkey = self._context.authkey
         if self._context and "jax" in self._libraries:
             for name, value in self._context.jax_settings.items():
                 sys.modules["jax"].config.update(name, value)

@@ -7,6 +7,7 @@ process and named semaphores that a SIGKILL can leave behind.
 
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -73,7 +74,8 @@ def context() -> Context:
     except OSError:
         directory = ""
     jax_settings = {name: getattr(jax.config, name) for name in _JAX_SETTINGS}
-    return Context(directory, _path(), _environment(), jax_settings, _torch.settings())
+    authkey = bytes(multiprocessing.current_process().authkey)
+    return Context(directory, _path(), _environment(), jax_settings, _torch.settings(), authkey)
 
 
 class Process:

@@ -15,13 +15,19 @@ LEAST_SHARED = 2**15
 
 
 class Context(NamedTuple):
-    """What a forked worker would have inherited, as far as it can be carried."""
+    """What a forked worker would have inherited, as far as it can be carried.
+
+    Attributes:
+        authkey: What a `multiprocessing.Manager` asks of its proxies. It is a secret, so it goes
+            only through the socket.
+    """
 
     directory: str
     path: list[str]
     environment: dict[str, str]
     jax_settings: dict[str, Any]
     torch_settings: dict[str, Any]
+    authkey: bytes
 
 
 class Begin(NamedTuple):
