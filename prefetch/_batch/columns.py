@@ -52,9 +52,11 @@ class _StoredInHdf5(Stored):
         super().__init__(array)
         self._filename = os.path.abspath(array.file.filename)
         self._name = array.name
+        self._is_being_written = False
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_array": None}
+        is_being_written = bool(self._array) and self._array.file.mode != "r"
+        return {**vars(self), "_array": None, "_is_being_written": is_being_written}
 
     def _open(self) -> Any:
         if not self._array:
@@ -63,9 +65,18 @@ class _StoredInHdf5(Stored):
             except (OSError, KeyError) as error:
                 raise OSError(
                     f"ArrayDataset reads {self._name!r} on demand, and cannot open "
-                    f"{self._filename} again. Keep the file open, or pass array[:] to load it."
+                    f"{self._filename} again. {self._remedy(error)}, or pass array[:] to load it."
                 ) from error
         return self._array
+
+    def _remedy(self, error: Exception) -> str:
+        is_locked = isinstance(error, BlockingIOError)
+        if is_locked or (self._is_being_written and os.path.exists(self._filename)):
+            return (
+                "It is open for writing, so no other process can read it. Close it, or open it "
+                'with mode "r"'
+            )
+        return "It has gone or changed, or was only in memory. Keep it open and use threads"
 
 
 def as_column(value: Any, path: Path) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 
-from prefetch import DataLoader, Pipeline
+from prefetch import ArrayDataset, DataLoader, Pipeline
 from tests import light
 from tests.light import Computed
 from tests.support import read, via_json
@@ -47,6 +47,19 @@ def test_datasets_that_threads_get_wrong(tmp_path):
         ((read_, x, image, mask, names),) = loader
         assert read_.tolist() == [*range(40)] and names == [f"n{i}".encode() for i in range(40)]
         assert (x == 1).all() and np.array_equal(image, mask) and len(np.unique(image)) == 120
+
+
+def test_an_hdf5_file_that_a_worker_cannot_open_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("HDF5_USE_FILE_LOCKING", "TRUE")
+    with h5py.File(tmp_path / "store.h5", "w") as store:
+        store["x"] = np.arange(4)
+        loader = DataLoader(ArrayDataset(store["x"]), 4, processes=True)
+        with pytest.raises(OSError, match=r"open for writing.*Close it"):
+            list(loader)
+    assert read(loader) == [[0, 1, 2, 3]]
+    (tmp_path / "store.h5").unlink()
+    with pytest.raises(OSError, match="It has gone"):
+        list(loader)
 
 
 def test_torch_is_seeded_for_each_record_even_if_the_record_imports_it():
