@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import multiprocessing.managers
 import os
+import pickle
 import random
 import sys
 import threading
@@ -401,6 +402,12 @@ def test_a_script_needs_no_main_guard_and_its_tracebacks_have_lines(tmp_path):
     assert result.stdout.count("top level") == 1 and result.stdout.count("reading") == 2
     assert "[3]" in result.stdout and "if i == 2: raise Mine('no')" in result.stdout
     assert result.stderr == ""
+
+
+def test_plain_pickle_finds_a_scripts_class_in_a_worker():
+    kind = type("Mine", (), {"__module__": "__main__"})
+    dataset = Computed(1, lambda _: type(pickle.loads(pickle.dumps(kind()))) is kind)
+    assert flat(loader(dataset, workers=1)) == [True]
 
 
 @linux

@@ -112,6 +112,7 @@ class _Server:
         if request.shipment is not None:
             self._end(keeps_copy=False)
             self._work = self._load(request.shipment, descriptors[0])
+            packing.name_script_classes()
             self._generators.spare_none()
             self._work.use_seeder(self._generators)
         if request.news is not None:

@@ -145,6 +145,13 @@ def unpack(packet: Packet, shared: Bytes | None = None) -> Any:
     return value
 
 
+def name_script_classes() -> None:
+    """Lets plain pickle find them in a worker. torch traces a DataPipe's graph by pickling it."""
+    for kind in _adopted.values():
+        if kind.__module__ == "__main__" and kind.__qualname__ == kind.__name__:
+            setattr(sys.modules["__main__"], kind.__name__, kind)
+
+
 def resolve(blob: Bytes | Span, shared: Bytes | None) -> Bytes:
     if not isinstance(blob, Span):
         return blob
