@@ -61,13 +61,11 @@ class Work(abc.ABC):
         shareable: Whether pieces may be joined in another process than made them. Not if the
             user's code does it, which may keep them, or rely on what making them has left behind.
         replaceable: Whether a new copy could go on where a dead worker's has stopped.
-        reseeds: Whether a copy that is kept for another pass is to be seeded for it.
     """
 
     dataset: Any = None
     shareable = False
     replaceable = True
-    reseeds = True
 
     @property
     @abc.abstractmethod
