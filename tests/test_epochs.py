@@ -348,8 +348,9 @@ def test_a_new_epoch_waits_for_a_dropped_pass_to_leave_its_sampler(gate, monkeyp
             yield self.rng.randrange(99)
 
     loader = DataLoader(range(99), None, sampler=Lazy(), num_workers=1)
-    next(loader.iterate(epoch=0))
+    dropped = loader.iterate(epoch=0).start()
     gate.wait_until_reached()
+    del dropped
     stream = loader.iterate(epoch=1).start()
     support.wait_until(lambda: any(map(support.is_waiting_for_its_turn, support.our_threads())))
     gate.open()
