@@ -74,10 +74,11 @@ def our_threads():
 
 
 def assert_threads_end():
-    for _ in range(3):  # A thread may start others as it ends.
-        for thread in our_threads():
-            with contextlib.suppress(RuntimeError):
-                thread.join(10)
+    deadline = time.monotonic() + LIMIT / 2
+    while (left := our_threads()) and time.monotonic() < deadline:
+        # In short waits: free-threaded Python frees what this thread made only while it is awake.
+        with contextlib.suppress(RuntimeError):
+            left[0].join(0.05)
     assert our_threads() == []
 
 
