@@ -13,27 +13,47 @@ from prefetch._batch import leaves, tree
 from prefetch._batch.tree import Path
 from prefetch._batch.types import Array
 
+ITEMS_WATCHED = 4
+
 _MOST_NODES = 256
 _MOST_SAMPLES = 4096
 
 
-def samples(item: Any) -> dict[Path, bytes]:
+class Watcher:
+    """Compares each of the first few items with the one before it. It speaks once at most."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+        self._last: tuple[Any, dict[Path, bytes]] = (None, {})  # As one, for several threads.
+
+    def remember(self, item: Any) -> None:
+        self._seen += 1
+        if self._seen < ITEMS_WATCHED:
+            self._last = (item, _samples(item))
+        else:
+            self._last = (None, {})
+
+    def overwritten_by(self, item: Any) -> str | None:
+        """The name of an array of the last item that has changed since, and is in `item` too."""
+        last, before = self._last
+        if not before:
+            return None
+        after = _samples(last)
+        new_arrays = _arrays(item)
+        for path, array in _arrays(last).items():
+            changed = before.get(path) != after.get(path)
+            if changed and path in new_arrays and np.may_share_memory(array, new_arrays[path]):
+                self._seen = ITEMS_WATCHED
+                return tree.describe(path, "item")
+        return None
+
+
+def _samples(item: Any) -> dict[Path, bytes]:
     """Some bytes of each array in `item`, at a cost that does not grow with its size."""
     return {
         path: array.flat[:: array.size // _MOST_SAMPLES + 1].tobytes()
         for path, array in _arrays(item).items()
     }
-
-
-def overwritten(old: Any, before: dict[Path, bytes], new: Any) -> str | None:
-    """The name of an array in `old` that has changed since `before` and is in `new` too."""
-    after = samples(old)
-    new_arrays = _arrays(new)
-    for path, array in _arrays(old).items():
-        changed = before.get(path) != after.get(path)
-        if changed and path in new_arrays and np.may_share_memory(array, new_arrays[path]):
-            return tree.describe(path, "item")
-    return None
 
 
 def _arrays(item: Any) -> dict[Path, Array]:

@@ -11,7 +11,6 @@ from prefetch._batch import reuse
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
-from prefetch._batch.tree import Path
 from prefetch._core import draws
 from prefetch._errors import add_note
 from prefetch._loader.refills import RefillGuard
@@ -20,8 +19,6 @@ from prefetch._runtime.workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]
-
-_RESULTS_WATCHED = 4
 
 _epoch_key = functools.lru_cache(maxsize=16)(draws.make_key)
 
@@ -56,8 +53,7 @@ class Fetcher:
         _, nesting = branch
         self._nesting = (nesting,) if nesting else ()
         self._decodes = decodes
-        self._transformed = 0
-        self._last_result: tuple[Any, dict[Path, bytes]] = (None, {})
+        self._transformed = reuse.Watcher()
         self._rows_are_copies = can_gather(dataset)
         is_plain = self._rows_are_copies or type(dataset) in (list, tuple, range, dict, np.ndarray)
         self.guard = RefillGuard(dataset, trusted=is_plain)
@@ -120,14 +116,9 @@ class Fetcher:
         return mended
 
     def _watch_transform(self, example: Any) -> None:
-        self._transformed += 1
-        if self._transformed > _RESULTS_WATCHED:
-            self._last_result = (None, {})
-            return
-        name = reuse.overwritten(*self._last_result, example)
-        self._last_result = (example, reuse.samples(example))
+        name = self._transformed.overwritten_by(example)
+        self._transformed.remember(example)
         if name:
-            self._transformed = _RESULTS_WATCHED
             warnings.warn(
                 f"The loader's transform overwrote {name}, which it had returned for an earlier "
                 "example, so the rows of a batch will be equal. Return a new array each time.",

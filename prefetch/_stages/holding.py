@@ -4,13 +4,10 @@ import itertools
 from typing import TypeVar
 
 from prefetch._batch import reuse
-from prefetch._batch.tree import Path
 from prefetch._core.cursor import Pairs
 from prefetch._runtime.scope import Scope
 
 T = TypeVar("T")
-
-_ITEMS_WATCHED = 4
 
 
 def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
@@ -19,10 +16,9 @@ def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
 
 
 def first_few(scope: Scope, pairs: Pairs[T], giver: str) -> Pairs[T]:
-    previous = None
-    before: dict[Path, bytes] = {}
-    for pair in itertools.islice(pairs, _ITEMS_WATCHED):
-        name = reuse.overwritten(previous, before, pair[0]) if before else None
+    watcher = reuse.Watcher()
+    for pair in itertools.islice(pairs, reuse.ITEMS_WATCHED):
+        name = watcher.overwritten_by(pair[0])
         if name:
             scope.run.warn_once(
                 "reuse",
@@ -31,5 +27,4 @@ def first_few(scope: Scope, pairs: Pairs[T], giver: str) -> Pairs[T]:
                 "or Pipeline, or make a new array for each item.",
             )
         yield pair
-        previous = pair[0]
-        before = reuse.samples(previous)
+        watcher.remember(pair[0])
