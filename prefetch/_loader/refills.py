@@ -1,8 +1,6 @@
 """Notices a dataset whose `__getitem__` refills one buffer, and then reads it safely."""
 
-import contextlib
 import time
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -41,18 +39,19 @@ class RefillGuard:
         self.refills = False
         self._dataset = dataset
         self._watched = 0
-        self._has_passed_a_batch = False
-        self._has_watched_calls = False
         self._sightings: dict[tuple[str, int], _Sighting] = {}
         self._shared: dict[tuple[str, int], _Sighting] = {}
         self._read_safely: set[str] = set()  # Indices, until their batch is made.
         self._readers: set[object] = set()
         self._latest_reader: object = None
         self._alone = Lock()
-        self._one_call = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RefillGuard, (self._dataset,), {"trusted": self.trusted}
+
+    @property
+    def has_seen_enough(self) -> bool:
+        return self.trusted or self._watched >= _RECORDS_WATCHED
 
     def read(self, index: object) -> Any:
         reader = object()
@@ -76,18 +75,6 @@ class RefillGuard:
         self._wait_for_a_second_record()
         return kept
 
-    @contextlib.contextmanager
-    def turn_to_call(self) -> Iterator[None]:
-        """The calls that are watched come one at a time, so that each shows what it has written."""
-        with self._one_call:
-            if not self._has_watched_calls:
-                yield
-                return
-        yield
-
-    def stop_watching_calls(self) -> None:
-        self._has_watched_calls = True
-
     def watch_all(self, indices: Sequence[object], examples: Sequence[object]) -> None:
         """For records that were read in one call.
 
@@ -95,21 +82,11 @@ class RefillGuard:
         """
         seen = set()
         for index, example in zip(indices, examples):
-            if self._watched < _RECORDS_WATCHED and not (self.trusted or self.refills):
+            if not self.has_seen_enough and not self.refills:
                 whole = fingerprint(example)
                 self._watch(index, example, suspect=whole in seen)
                 seen.add(whole)
         self.look_again()
-        if not self.refills:
-            self._has_passed_a_batch = True
-            self._has_watched_calls = self.trusted or self._watched >= _RECORDS_WATCHED
-        elif self._has_passed_a_batch:
-            warnings.warn(
-                "The dataset's __getitems__ refills one array for all its examples, so the rows of "
-                "the first batch may have been equal. Return a new array for each example.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def look_again(self) -> None:
         for sighting in self._shared.copy().values():

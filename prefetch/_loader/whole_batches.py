@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from prefetch._batch.collate import Collate
 from prefetch._batch.memory import Memory
+from prefetch._core.batcher import Batcher
 from prefetch._errors import add_note
 from prefetch._loader import columns
 from prefetch._loader.assembling import Loaded
-from prefetch._loader.fetching import Cancellable
+from prefetch._loader.fetching import Cancellable, Fetcher
+from prefetch._loader.first_calls import FirstCalls
 from prefetch._loader.rows import Rows, some_of
 from prefetch._loader.work import EachRecord, with_python_indices
 from prefetch._runtime.workers.tasks import Failure, Task, attempt
@@ -25,7 +27,10 @@ class _ReadyMade(NamedTuple):
 
 
 class WholeBatch(EachRecord):
-    _tuples_are_columns: bool | None = None
+    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
+        super().__init__(fetcher, batcher, max_errors)
+        self._first_calls = FirstCalls(fetcher.guard)
+        self._tuples_are_columns: bool | None = None
 
     def task(self, rows: Rows) -> Task:
         return Task(with_python_indices(rows))
@@ -34,7 +39,7 @@ class WholeBatch(EachRecord):
         if isinstance(data, _OneByOne):
             return super().run(data, part)
         guard = self.fetcher.guard
-        with guard.turn_to_call():
+        with self._first_calls.turn():
             given = None if data.skipped or guard.refills else self._read_at_once(data)
         if isinstance(given, _ReadyMade):
             return given
@@ -73,10 +78,10 @@ class WholeBatch(EachRecord):
             return given
         if not self._are_examples(given, rows):
             if self._collates_it_itself():
-                self.fetcher.guard.stop_watching_calls()
+                self._first_calls.stop_watching()
                 return _ReadyMade(given)
             given = _examples_in(given, len(rows.indices))
-        self.fetcher.guard.watch_all(rows.indices, given)
+        self._first_calls.watch(rows.indices, given)
         return given
 
     def _are_examples(self, given: object, rows: Rows) -> bool:
