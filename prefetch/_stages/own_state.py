@@ -29,6 +29,7 @@ _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 class _Access(NamedTuple):
     take: Callable[[], object]
     restore: Callable[[Any], object]
+    holder: object  # The source, or one pass's iterator.
 
 
 # A source's state follows its newest iterator. This has the pass that made it, by the source's id.
@@ -44,8 +45,11 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
     _, done = pop(cursor, 0)
     if _torch.has_unsaved_draws(source):
         scope.run.obstacle = origin.why_unresumable(source)
-    with contextlib.closing(_Snapshots(scope, snapshot)) as snapshots:
-        items = snapshots.open(_apart_from_other_readers(source))
+    source = _apart_from_other_readers(source)
+    with _as_newest_reader(source) as is_newest:
+        items, access = _open(source, snapshot)
+        is_shared = access.holder is source
+        snapshots = _Snapshots(scope, snapshot, access, lambda: is_shared and not is_newest())
         origin.skip(scope, items, snapshot.items if snapshot else 0, done)
         for count, item in zip(itertools.count(done + 1), items):
             if count <= ITEMS_FINGERPRINTED:
@@ -53,38 +57,57 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
             yield item, (epoch, count, snapshots.latest_after(count), *first.marks, *marks)
 
 
+@contextlib.contextmanager
+def _as_newest_reader(source: object) -> Iterator[Callable[[], bool]]:
+    """Gives a function that says whether this pass still is that."""
+    this_pass = object()
+
+    def is_newest() -> bool:
+        return _newest.get(id(source)) is this_pass
+
+    _newest[id(source)] = this_pass
+    try:
+        yield is_newest
+    finally:
+        if is_newest():
+            _newest.pop(id(source), None)
+
+
+def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Access]:
+    items: Iterator[Any] | None = None
+    access = _access_to(source)
+    if access is None:
+        items = iter(source)
+        access = _access_to(items)
+    if access is None:
+        raise TypeError(
+            "own_state=True needs state_dict and load_state_dict, or get_state and set_state, "
+            f"on the source or its iterator. {type(source).__name__} has neither."
+        )
+    if snapshot:
+        access.restore(json.loads(snapshot.text))
+    if items is None:
+        items = iter(source)
+    return items, access
+
+
 class _Snapshots:
     """Those of one pass. A state that may be another reader's is passed over for an older one."""
 
-    _access: _Access
-    _is_shared: bool  # Whether the state is the source's, and not this pass's iterator's.
-
-    def __init__(self, scope: Scope, latest: Snapshot | None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        latest: Snapshot | None,
+        access: _Access,
+        is_superseded: Callable[[], bool],
+    ) -> None:
         self._scope = scope
         self._latest = latest
+        self._access = access
+        self._is_superseded = is_superseded
         self._tried_at = latest.items if latest else 0
         self._tried_when = clock()
         self._one_item_ago: str | None = None
-        self._source: object = None
-
-    def open(self, source: Any) -> Iterator[Any]:
-        self._source = source  # Kept, so that its id is not given to another.
-        _newest[id(self._source)] = self
-        items: Iterator[Any] | None = None
-        access = _access_to(source)
-        if access is None:
-            items = iter(source)
-            access = _access_to(items)
-        if access is None:
-            raise TypeError(
-                "own_state=True needs state_dict and load_state_dict, or get_state and set_state, "
-                f"on the source or its iterator. {type(source).__name__} has neither."
-            )
-        self._access = access
-        self._is_shared = items is None
-        if self._latest:
-            access.restore(json.loads(self._latest.text))
-        return iter(source) if items is None else items
 
     def latest_after(self, count: int) -> Snapshot | None:
         """To be called after each item."""
@@ -95,10 +118,6 @@ class _Snapshots:
             self._one_item_ago = _state_text(self._scope, self._access)
         return self._latest
 
-    def close(self) -> None:
-        if _newest.get(id(self._source)) is self:
-            _newest.pop(id(self._source), None)
-
     def _is_due(self, items: int) -> bool:
         if items >= _MOST_ITEMS_BETWEEN:
             return True
@@ -107,8 +126,7 @@ class _Snapshots:
     def _try(self, count: int) -> None:
         text = _state_text(self._scope, self._access)
         has_moved = text != self._one_item_ago
-        is_superseded = self._is_shared and _newest.get(id(self._source)) is not self
-        if has_moved and not is_superseded:
+        if has_moved and not self._is_superseded():
             self._latest = Snapshot(count, text) if text else None
         elif text:
             logging.log_first_n(
@@ -138,7 +156,7 @@ def _apart_from_other_readers(source: Any) -> Any:
 def _access_to(thing: object) -> _Access | None:
     for take, restore in _METHODS:
         if hasattr(thing, take) and hasattr(thing, restore):
-            return _Access(getattr(thing, take), getattr(thing, restore))
+            return _Access(getattr(thing, take), getattr(thing, restore), thing)
     return None
 
 
