@@ -24,6 +24,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+threads.Thread.start = support.start_and_remember
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "eight_devices: skipped with any other number of devices")

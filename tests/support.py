@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import collections
 import contextlib
 import gc
 import json
@@ -73,13 +74,29 @@ def our_threads():
     return [thread for thread in threading.enumerate() if isinstance(thread, threads.Thread)]
 
 
+_started = collections.deque()
+
+
+def start_and_remember(thread):
+    """A thread leaves `threading.enumerate` before it has freed all that it made."""
+    threading.Thread.start(thread)
+    _started.append(thread)
+
+
 def assert_threads_end():
     deadline = time.monotonic() + LIMIT / 2
-    while (left := our_threads()) and time.monotonic() < deadline:
+    while (left := _unfinished_threads()) and time.monotonic() < deadline:
         # In short waits: free-threaded Python frees what this thread made only while it is awake.
         with contextlib.suppress(RuntimeError):
             left[0].join(0.05)
     assert our_threads() == []
+
+
+def _unfinished_threads():
+    listed = our_threads()
+    while _started and not _started[0].is_alive():
+        _started.popleft()
+    return listed or list(_started.copy())
 
 
 def wait_until(condition):

@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import signal
+import sys
 import threading
 import traceback
 import weakref
@@ -491,6 +492,42 @@ def test_dropping_after_a_timeout_needs_no_cycle_collector(build, gate):
         gate.open()
         support.assert_threads_end()
     assert source.finished == 1
+
+
+HOLDERS = {
+    "factory": py_prefetch,
+    "generator": lambda f: py_prefetch(f()),
+    "sampler": lambda f: iter(DataLoader(range(9), sampler=f).prefetch()),
+}
+
+
+@pytest.mark.parametrize("build", HOLDERS.values(), ids=HOLDERS)
+def test_a_generator_is_closed_on_its_thread_while_another_looks_at_its_stack(build, gate):
+    """As the message of a timeout does, or a profiler."""
+    source = Tracked(9, make=gate.block)
+    stream = build(source).start()
+    gate.wait_until_reached()
+    (thread,) = source.threads
+    stack = list(traceback.walk_stack(sys._current_frames()[thread.ident]))
+    del stream
+    gate.open()
+    support.assert_threads_end()
+    assert source.finished == 1
+    assert source.threads == {thread}
+    del stack
+
+
+def test_an_error_in_closing_a_generator_is_logged(caplog):
+    def source():
+        try:
+            yield from itertools.count()
+        finally:
+            raise Boom("in finally")
+
+    with iter(Pipeline(source).map(abs).prefetch()) as stream:
+        next(stream)
+    support.assert_threads_end()
+    assert "in finally" in caplog.text
 
 
 def test_a_timeout_is_not_kept_for_a_later_wait(gate, monkeypatch):

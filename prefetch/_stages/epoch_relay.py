@@ -19,7 +19,7 @@ from prefetch._core.history import History, Mark
 from prefetch._core.own_epoch import appearance, shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
-from prefetch._stages.origin import IN_MEMORY
+from prefetch._stages.origin import IN_MEMORY, has_records
 
 _TOPIC = "e"
 
@@ -86,7 +86,7 @@ class EpochRelay:
             else:
                 rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
             _look_at(thing)
-            if _is_dataset(thing):
+            if has_records(thing):
                 _warn_of_other_readers(scope, thing)
             look_when_read(scope, thing)
         self._rules[history] = rules
@@ -178,11 +178,7 @@ def _look_at(thing: object) -> None:
 
 def _appearance(thing: object, has_followed: bool) -> object:
     """Much else changes as an object is read, so a close look is only for before our first call."""
-    return appearance(thing, closely=not has_followed and not _is_dataset(thing))
-
-
-def _is_dataset(thing: object) -> bool:
-    return hasattr(thing, "__getitem__") and hasattr(thing, "__len__")
+    return appearance(thing, closely=not has_followed and not has_records(thing))
 
 
 def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:

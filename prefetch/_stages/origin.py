@@ -1,11 +1,14 @@
 """Opens what the user gave as a source, once for each pass."""
 
 import contextlib
+import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from prefetch import _torch
 from prefetch._core.cursor import start_of
@@ -83,9 +86,10 @@ class Origin:
                 scope.run.obstacle = _OWN_EPOCHS
                 if resuming:
                     raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
-        if shared or self.single_pass or reader is not None:
-            return sharing.borrow(scope, box)
-        iterator: Iterator[Any] = box[0]
+        is_borrowed = shared or self.single_pass or reader is not None
+        iterator: Iterator[Any] = sharing.borrow(scope, box) if is_borrowed else box[0]
+        if isinstance(iterator, types.GeneratorType):
+            scope.on_close(partial(_close, iterator, scope.meter.name))
         return iterator
 
     def _remember(self, iterator: Iterator[Any]) -> None:
@@ -102,6 +106,11 @@ def is_indexed(iterable: object) -> bool:
     if type(iterable) in IN_MEMORY or isinstance(iterable, np.memmap):
         return True
     return _is_read_by_index(iterable) or hasattr(type(iterable), "__getitems__")
+
+
+def has_records(thing: object) -> bool:
+    """Whether it has a length and can be indexed, in whatever order it is iterated."""
+    return hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
 
 
 def iterate(iterable: Any) -> Iterator[Any]:
@@ -132,10 +141,17 @@ def ends_early(wanted: int, length: int) -> ValueError:
     )
 
 
+def _close(generator: Generator[Any, Any, Any], name: str) -> None:
+    """Dropping it is not enough, since whoever has looked at this thread's stack holds it too."""
+    try:
+        generator.close()
+    except Exception:
+        logging.exception("prefetch: %s raised an error as it was being closed.", name)
+
+
 def _is_read_by_index(iterable: object) -> bool:
-    kind = type(iterable)
-    has_own_iter = getattr(kind, "__iter__", Sequence.__iter__) is not Sequence.__iter__
-    return hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not has_own_iter
+    has_own_iter = getattr(type(iterable), "__iter__", Sequence.__iter__) is not Sequence.__iter__
+    return has_records(iterable) and not has_own_iter
 
 
 def _can_rewind(iterator: object) -> bool:
