@@ -1,21 +1,21 @@
 """Joins sequences end to end, and cuts rows of one length."""
 
+import collections
 from typing import Any
 
 import numpy as np
 
 from prefetch._batch.ragged import common_dtype
+from prefetch._batch.types import Array
 from prefetch._core.cursor import Cursor, Pairs
 from prefetch._core.traits import Execution, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._stages.tokens import Example, ExampleChecker, Fill, cut, make_rows
+from prefetch._stages.tokens import Example, ExampleChecker, Fill, make_rows
 from prefetch._stages.window import ReplayWindow
 
 
 def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Stage[Example]:
-    counting = np.arange(length + 1, dtype=np.int32)
-
     def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
         return rows(scope, ReplayWindow(scope, cursor))
 
@@ -23,56 +23,22 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
         """A row takes all the pieces that are held, so only the rest of one example is left."""
         check = ExampleChecker("chunk", fill)
         start = window.stage_state or 0
-        pieces: list[Example] = []
-        sizes: list[int] = []
-        room = length
+        row = _OpenRow(length)
         for segment in window.segments():
             for held in segment:
-                example, size = check(held[2], held[0])
+                index, _, given = held
+                example, size = check(given, index)
                 if len(example) > 1:
-                    _check_equal_lengths(example, held[0])
+                    _check_equal_lengths(example, index)
                 if not size:
                     scope.meter.skips += 1
-                while size - start >= room:
-                    stop = start + room
-                    pieces.append(cut(example, start, stop))
-                    sizes.append(room)
-                    after = window.cursor(held if stop < size else None, stop)
-                    yield full_row(pieces, sizes), after
-                    pieces = []
-                    sizes = []
-                    room = length
-                    start = stop
-                if start < size:
-                    pieces.append(cut(example, start, size) if start else example)
-                    sizes.append(size - start)
-                    room -= size - start
+                while start < size:
+                    start = row.add(example, start, size)
+                    if not row.room:
+                        yield row.take_full(), window.cursor(held if start < size else None, start)
                 start = 0
-            if pieces and not drop_last:
-                (row,) = make_rows([pieces], length, fill)
-                yield row, window.cursor(None, 0)
-                pieces = []
-                sizes = []
-                room = length
-
-    def full_row(pieces: list[Example], sizes: list[int]) -> Example:
-        """What `make_rows` would give, at a fraction of its cost for one row."""
-        segment_ids = counting[1 : len(sizes) + 1].repeat(sizes)
-        positions_from_0 = counting.data  # A memoryview is far quicker to slice and join.
-        runs = [positions_from_0[:size] for size in sizes]
-        positions = np.frombuffer(bytearray().join(runs), np.int32)
-        row: Example = {}
-        for key in pieces[0]:
-            arrays = [piece[key] for piece in pieces]
-            if row:  # A later stage may change one field in place.
-                segment_ids = segment_ids.copy()
-                positions = positions.copy()
-            row[key] = np.concatenate(arrays)
-            if row[key].dtype.kind == "f":  # NumPy's answer to integers that no one type holds.
-                common_dtype(f"Field {key!r}", arrays)
-            row[f"{key}_segment_ids"] = segment_ids
-            row[f"{key}_positions"] = positions
-        return row
+            if row.room < length and not drop_last:
+                yield row.take_padded(fill), window.cursor(None, 0)
 
     return upstream.then(
         f"chunk({length})",
@@ -81,6 +47,59 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
         execution=Execution(runs_user_code=False),
         output=upstream.output.regrouped(),
     )
+
+
+class _OpenRow:
+    """The pieces of examples that the next row will be made of."""
+
+    def __init__(self, length: int) -> None:
+        self.room = length
+        self._length = length
+        self._counting = np.arange(length + 1, dtype=np.int32)
+        self._positions = self._counting.data  # A memoryview is far quicker to slice and join.
+        self._pieces: collections.defaultdict[Any, list[Array]] = collections.defaultdict(list)
+        self._sizes: list[int] = []
+
+    def add(self, example: Example, start: int, size: int) -> int:
+        """Takes as much as fits from `start` on, and returns where that ends."""
+        stop = min(size, start + self.room)
+        is_whole = stop - start == size
+        for key, array in example.items():
+            self._pieces[key].append(array if is_whole else array[start:stop])
+        self._sizes.append(stop - start)
+        self.room -= stop - start
+        return stop
+
+    def take_full(self) -> Example:
+        """What `make_rows` would give, at a fraction of its cost for one row."""
+        sizes = self._sizes
+        segment_ids = self._counting[1 : len(sizes) + 1].repeat(sizes)
+        runs = [self._positions[:size] for size in sizes]
+        positions = np.frombuffer(bytearray().join(runs), np.int32)
+        row: Example = {}
+        for key, arrays in self._pieces.items():
+            if row:  # A later stage may change one field in place.
+                segment_ids = segment_ids.copy()
+                positions = positions.copy()
+            tokens = np.concatenate(arrays)
+            if tokens.dtype.kind == "f":  # NumPy's answer to integers that no one type holds.
+                common_dtype(f"Field {key!r}", arrays)
+            row[key] = tokens
+            row[f"{key}_segment_ids"] = segment_ids
+            row[f"{key}_positions"] = positions
+        self._clear()
+        return row
+
+    def take_padded(self, fill: Fill) -> Example:
+        examples = [dict(zip(self._pieces, arrays)) for arrays in zip(*self._pieces.values())]
+        (row,) = make_rows([examples], self._length, fill)
+        self._clear()
+        return row
+
+    def _clear(self) -> None:
+        self.room = self._length
+        self._pieces.clear()
+        self._sizes.clear()
 
 
 def _check_equal_lengths(example: Example, index: int) -> None:

@@ -108,8 +108,9 @@ class _Cycle:
 
     def _in_turns(self, segment: Iterator[Held[Any]]) -> Pairs[Any]:
         places = self._places
+        block = self._turns.block
         while self._oldest is not None:
-            if self._taken == self._turns.block:
+            if self._taken == block:
                 self._move_on()
             held = self._slots[self._turn]
             pair = None if held is None else self._next_from(held[2])

@@ -36,6 +36,8 @@ class ReplayWindow(Generic[T]):
         self._scope = scope
         self._latest: Cursor = anchor
         self._frontier = Frontier(anchor)
+        self._marked_at = -1
+        self._marks: Cursor = ()
         self._ended = False
         self._ended_at_save: bool = ended
         self._exhausted = False
@@ -60,10 +62,12 @@ class ReplayWindow(Generic[T]):
             self._frontier = Frontier(latest)
         index, anchor, _ = oldest or (self.read, latest, None)
         entry = (self.epoch, anchor, index, self.read, stage_state, self._ended, self._frontier)
-        if not self._log.kept:
-            return latest[0], entry
         # The end counts as a step, so that a state has it only once an output has followed it.
-        return self._log.marked((latest[0], entry), self.read + self._ended)
+        steps = self.read + self._ended
+        if steps != self._marked_at:
+            self._marked_at = steps
+            self._marks = self._log.marked((), steps)
+        return (latest[0], entry, *self._marks)
 
     def _segment(self) -> Iterator[Held[T]]:
         for item, cursor in self.pairs:
