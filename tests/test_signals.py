@@ -74,3 +74,22 @@ def test_ctrl_c_that_lands_on_another_thread_ends_the_wait(stuck, read, gate):
         interrupted.set()
         presser.join()
     assert noticed == [True]
+
+
+def test_a_thread_that_forks_wakes_by_itself_in_the_child_where_it_is_the_main_one():
+    result = support.script("""
+        import os, signal, threading
+        from prefetch._runtime.wakeup import Awaited, Wakeup
+
+        def fork():
+            if os.fork() == 0:
+                signal.alarm(30)
+                Wakeup(Awaited.ITEM).wait()
+                os._exit(0)
+            print(os.wait()[1])
+
+        thread = threading.Thread(target=fork)
+        thread.start()
+        thread.join()
+    """)
+    assert result.stdout == "0\n"

@@ -33,8 +33,8 @@ class Channel(Generic[T]):
         self._timeout = timeout
         self._done = False
         self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
-        self._item_available = Wakeup()
-        self._space_available = Wakeup()
+        self._item_available = Wakeup(Awaited.ITEM)
+        self._space_available = Wakeup(Awaited.SPACE)
         self.resize(size, burst)
         scope.on_cancel(self._item_available.ring)
         scope.on_cancel(self._space_available.ring)
@@ -73,9 +73,9 @@ class Channel(Generic[T]):
                     self._scope.stall(self._stalls.pop())
             self._space_available.ring()  # In case Ctrl-C came between taking an item and `taken`.
             if self._timeout is None:
-                self._item_available.wait(Awaited.ITEM)
+                self._item_available.wait()
             elif (left := began + self._timeout - clock()) > 0:
-                self._item_available.wait(Awaited.ITEM, left)
+                self._item_available.wait(left)
             else:
                 self._scope.stall(self._timed_out())
                 began = clock()
@@ -84,8 +84,9 @@ class Channel(Generic[T]):
     def taken(self) -> None:
         """To be called after each item is removed from `items`."""
         left = len(self.items)
-        self._meter.takes += 1
-        self._meter.fill += left + 1
+        meter = self._meter
+        meter.takes += 1
+        meter.fill += left + 1
         if left <= self._refill_at and self._space_available.empty():  # `ring`, less a call.
             self._space_available.put(None)
 
@@ -112,7 +113,7 @@ class Channel(Generic[T]):
                     if self._scope.cancelled:
                         self._scope.cancel()  # It may not have reached the input yet.
                         break
-                    self._space_available.wait(Awaited.SPACE)
+                    self._space_available.wait()
         except BaseException as error:
             if self._scope.cancelled:
                 return

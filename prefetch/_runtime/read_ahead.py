@@ -102,7 +102,7 @@ class BufferedInput(Generic[T]):
         self._awaited = True
         while not self._items and not self.done:
             self._scope.check()
-            self._item_available.wait(Awaited.ITEM)
+            self._item_available.wait()
         self._awaited = False
         self._count_time()
         if not self._items:
@@ -130,7 +130,7 @@ class InputReaders(Generic[T]):
         self._scope = scope
         self._subject = subject
         self._turns: queue.SimpleQueue[BufferedInput[T] | None] = queue.SimpleQueue()
-        self._item_available = Wakeup()
+        self._item_available = Wakeup(Awaited.ITEM)
         self._open: set[BufferedInput[T]] = set()
         self._workers = 0
         scope.on_cancel(self._item_available.ring)

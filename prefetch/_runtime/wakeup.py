@@ -1,6 +1,7 @@
 """How one of our threads sleeps until another has something for it."""
 
 import enum
+import os
 import queue
 import threading
 from typing import TypeVar
@@ -21,6 +22,8 @@ class Awaited(enum.Enum):
 
 # What each sleeping thread is waiting for, by its ident.
 _sleepers: dict[int, Awaited] = {}
+
+_main_ident = threading.main_thread().ident
 
 
 def awaited_by(thread: threading.Thread) -> Awaited | None:
@@ -49,17 +52,20 @@ class Wakeup(queue.SimpleQueue[None]):
     signal handlers.
     """
 
+    def __init__(self, awaited: Awaited) -> None:
+        self._awaited = awaited
+
     def ring(self) -> None:
         if self.empty():
             self.put(None)
 
-    def wait(self, awaited: Awaited, seconds: float | None = None) -> None:
+    def wait(self, seconds: float | None = None) -> None:
         ident = threading.get_ident()
-        if ident == threading.main_thread().ident and (seconds is None or seconds > SIGNAL_SECONDS):
+        if ident == _main_ident and (seconds is None or seconds > SIGNAL_SECONDS):
             seconds = SIGNAL_SECONDS
         try:  # `Waiting`, written out: a small buffer comes here for every few items.
-            _sleepers[ident] = awaited
-            self.get(timeout=seconds)
+            _sleepers[ident] = self._awaited
+            self.get(True, seconds)
         except queue.Empty:
             pass
         finally:
@@ -77,3 +83,12 @@ def next_work(work: queue.SimpleQueue[T]) -> T:
     """Waits for what a worker is to do next."""
     with Waiting(Awaited.WORK):
         return work.get()
+
+
+def _forked() -> None:
+    global _main_ident
+    _main_ident = threading.get_ident()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)

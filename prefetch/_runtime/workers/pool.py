@@ -7,7 +7,7 @@ from prefetch._core.cursor import Pairs
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._runtime.wakeup import Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.self_sizing import SelfSizingWorkers
 from prefetch._runtime.workers.staff import Staff
@@ -80,7 +80,7 @@ def _results(
             scope.check()
             if workers.failure is not None:
                 raise workers.failure
-            workers.finished.wait(Awaited.ITEM)
+            workers.finished.wait()
         for seconds, cpu in job.times:
             meter.work += seconds
             meter.cpu += cpu

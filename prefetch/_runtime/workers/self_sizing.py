@@ -38,7 +38,7 @@ class SelfSizingWorkers(ThreadWorkers):
         self._size = count
         self._places: collections.deque[SharedJob] = collections.deque()
         self._parts_per_task = 1
-        self._recalls = [Wakeup() for _ in range(count)]
+        self._recalls = [Wakeup(Awaited.WORK) for _ in range(count)]
         self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
         self._began = [0.0] * MOST  # When each worker began its present part.
         self._parts = 0
@@ -71,7 +71,7 @@ class SelfSizingWorkers(ThreadWorkers):
             if worker >= self._size:
                 self._jobs.put(_NO_JOB)  # It may have been woken in another's place.
                 while worker >= self._size and not self._scope.cancelled:
-                    self._recalls[worker].wait(Awaited.WORK)
+                    self._recalls[worker].wait()
             elif job := self._find_job():
                 self._began[worker] = clock()
                 with TraceAnnotation(self._name):
@@ -119,7 +119,7 @@ class SelfSizingWorkers(ThreadWorkers):
         for recall in self._recalls[:size]:
             recall.ring()
         while len(self._recalls) < size and not self._scope.cancelled:
-            self._recalls.append(Wakeup())
+            self._recalls.append(Wakeup(Awaited.WORK))
             try:
                 self._spawn(len(self._recalls) - 1)
             except RuntimeError:  # The system has no more threads, so more will gain nothing.

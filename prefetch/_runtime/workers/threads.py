@@ -35,7 +35,7 @@ class ThreadWorkers:
     """They share the parts of the oldest task, so it is ready sooner and fewer are half made."""
 
     def __init__(self, scope: Scope, work: Work, count: int) -> None:
-        self.finished = Wakeup()
+        self.finished = Wakeup(Awaited.ITEM)
         self.failure: BaseException | None = None
         self._scope = scope
         self._work = work
@@ -44,7 +44,7 @@ class ThreadWorkers:
         self._name = f"prefetch: {scope.meter.name}"
         self._jobs: queue.SimpleQueue[SharedJob | None] = queue.SimpleQueue()
         self._starts: dict[int, object] = {}
-        self._started = Wakeup()
+        self._started = Wakeup(Awaited.WORK)
         self._parts_each = 1  # The caller is waiting for the first task.
         scope.on_cancel(self._wake)
 
@@ -57,7 +57,7 @@ class ThreadWorkers:
         for worker in range(self._count):
             while worker not in self._starts:
                 self._scope.check()
-                self._started.wait(Awaited.WORK)
+                self._started.wait()
             outcome = self._starts.pop(worker)
             if isinstance(outcome, Failure):
                 raise outcome.error

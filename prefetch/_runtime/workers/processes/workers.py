@@ -18,10 +18,10 @@ class ProcessWorkers:
     def __init__(
         self, scope: Scope, home: Home, work: Work, terms: Terms, look_ahead: LookAhead
     ) -> None:
-        self.finished = Wakeup()
+        self.finished = Wakeup(Awaited.ITEM)
         self.failure: BaseException | None = None
         self._scope = scope
-        self._started = Wakeup()
+        self._started = Wakeup(Awaited.WORK)
         setup = Setup(scope.meter.name, scope.meter.workers, terms, look_ahead)
         self._dispatcher = Dispatcher(home, work, setup, self._started.ring)
         self._first = True
@@ -36,7 +36,7 @@ class ProcessWorkers:
             self._scope.check()
             if self.failure is not None:
                 raise self.failure
-            self._started.wait(Awaited.WORK)
+            self._started.wait()
 
     def submit(self, task: Task) -> Job:
         job = Job()
