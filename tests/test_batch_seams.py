@@ -54,6 +54,7 @@ def test_static_fields_must_agree():
         np.array(list("abc")),
         [{"n": n} for n in "abc"],
         [[n] for n in "abc"],
+        [{}, {}, {}],
     ],
 )
 @pytest.mark.parametrize("size", [3, 4])
@@ -68,11 +69,21 @@ def test_unpad_drops_the_same_rows_from_a_host_field(names, size, devices):
     assert type(real["name"]) is type(names)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [3, 4])
 def test_unpad_looks_into_a_list_of_records(size):
     examples = [{"y": 0, "things": [{"name": "a0"}, {"name": "b0"}]}]
     (batch,) = DataLoader(examples, size, pad_last=True)
     assert unpad(batch, batch["mask"])["things"] == [{"name": ["a0"]}, {"name": ["b0"]}]
+
+
+def test_unpad_warns_where_either_level_of_a_list_of_records_could_be_the_examples():
+    records = [{"tags": ["a", "b"]}, {"tags": ["c", "d"]}]
+    mask = np.array([0, 1])
+    with pytest.warns(RuntimeWarning, match="either could be the examples"):
+        real = unpad({"y": np.arange(2), "meta": records}, mask)
+    assert real["meta"] == [{"tags": ["b"]}, {"tags": ["d"]}]
+    real = unpad({"y": np.arange(2), "meta": np.array(records)}, mask)
+    assert list(real["meta"]) == [records[1]]
 
 
 def test_unpad_warns_of_a_joined_field_that_only_happens_to_fit_the_mask():

@@ -77,7 +77,8 @@ def holds_columns(value: Any, rows: int) -> bool:
         return False
     found: list[tuple[Path, Any]] = []
     tree.flatten(value, leaves.is_column, found)
-    return all(isinstance(column, list) and len(column) == rows for _, column in found)
+    are_columns = [isinstance(column, list) and len(column) == rows for _, column in found]
+    return bool(found) and all(are_columns)
 
 
 def keep_host_rows(field: Any, keep: Array) -> Any:

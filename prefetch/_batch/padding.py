@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -98,8 +98,20 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
             )
         return leaf.array[keep] if is_key(leaf.array) else np.asarray(leaf.array)[keep]
 
-    def is_host_field(value: object) -> bool:
-        return host_fields.has_host_rows(value) and not host_fields.holds_columns(value, keep.size)
+    def is_host_field(value: Any) -> bool:
+        if not host_fields.has_host_rows(value):
+            return False
+        if not host_fields.holds_columns(value, keep.size):
+            return True
+        if len(value) == keep.size and not keep.all():
+            warnings.warn(
+                f"outputs has a list of {keep.size} records whose lists have {keep.size} entries, "
+                "so either could be the examples. unpad has cut the inner lists, as collation lays "
+                "them out. If each record is an example, make the field a 1-D array of objects.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return False
 
     def real_host_rows(field: object) -> object:
         if is_host_field(field):
