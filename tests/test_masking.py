@@ -156,7 +156,7 @@ def test_a_collator_that_keeps_the_order_gets_the_filled_list(collate):
 def test_a_collator_that_changes_the_users_objects_changes_each_row_once(in_dict):
     class Sentence:
         def __init__(self, word):
-            self.ids = [word]
+            self.ids = [word] * 100
 
     def end_each(examples):
         sentences = [example["text"] if in_dict else example for example in examples]
@@ -165,7 +165,27 @@ def test_a_collator_that_changes_the_users_objects_changes_each_row_once(in_dict
         return {"ids": np.array([sentence.ids for sentence in sentences])}
 
     examples = [{"text": Sentence(i)} if in_dict else Sentence(i) for i in (4, 5, 6)]
-    assert plain(pad_last(end_each, examples, 4)["ids"]) == [[4, 9], [5, 9], [6, 9], [6, 9]]
+    assert plain(pad_last(end_each, examples, 4)["ids"]) == [[i] * 100 + [9] for i in (4, 5, 6, 6)]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_collator_that_changes_none_of_the_users_objects_gets_those_very_objects(count):
+    class Task:
+        def __init__(self):
+            self.weights = np.ones(3)
+
+    tasks = [Task(), Task()]
+    numbers = {task: number for number, task in enumerate(tasks)}
+
+    def compare(examples):
+        return {"n": np.array([example["task"] == tasks[1] for example in examples], int)}
+
+    def look_up(examples):
+        return {"n": np.array([numbers[example["task"]] for example in examples])}
+
+    examples = [{"task": tasks[i]} for i in (1, 0, 1)[:count]]
+    for collate in (compare, look_up):
+        assert plain(pad_last(collate, examples, 4)["n"])[:count] == [1, 0, 1][:count]
 
 
 def test_a_statistic_of_the_batch_is_not_taken_for_another_order():

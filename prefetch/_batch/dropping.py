@@ -47,7 +47,7 @@ def find_kept(collate_fn: Collator, examples: list[Any], batch: Batch) -> Kept |
     layout = frozenset(lengths)
     if known.get(layout, _Roles(set(), set())).rule_out_drops(lengths, count):
         return None
-    with stand_in(collate_fn) as collate:
+    with stand_in(collate_fn, examples) as collate:
         roles = _find_roles(collate, examples, lengths)
     if not roles.of_examples and 0 in lengths.values():
         return _none_kept(collate_fn, examples, lengths)

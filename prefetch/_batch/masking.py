@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import collated
+from prefetch._batch.clones import copy_example
 from prefetch._batch.collate import collate_into, is_library_collator
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.dropping import Kept, find_kept
 from prefetch._batch.memory import Memory
 from prefetch._batch.padding import add_mask
-from prefetch._batch.rehearsal import Collator, copy_example, rehearse, stand_in
+from prefetch._batch.rehearsal import Collator, kinds_to_clone, rehearse, stand_in
 from prefetch._batch.types import Array, Batch
 
 _REMEDY = (
@@ -66,8 +67,9 @@ def _collate_short(collate_fn: Collator, examples: list[Any], real: Array) -> tu
         return _as_filled(collate_fn(_filled(examples, real)), real, is_sure)
     kept = find_kept(collate_fn, examples, short)
     real = _checkable_slots(collate_fn, examples, real, short)
+    kinds = kinds_to_clone(collate_fn, examples)
     # Even where this result is of no use, the call leaves the collator as a whole batch would.
-    padded = collate_fn([copy_example(example) for example in _filled(examples, real)])
+    padded = collate_fn([copy_example(example, kinds) for example in _filled(examples, real)])
     if kept is not None:
         return _refill(short, kept, len(real))
     grown = collated.Growth(short, padded, real)
@@ -109,7 +111,7 @@ def _ignores_filler(collate_fn: Collator, examples: list[Any], real: Array) -> b
 
 
 def _is_repeatable(collate_fn: Collator, examples: list[Any]) -> bool:
-    with stand_in(collate_fn) as collate:
+    with stand_in(collate_fn, examples) as collate:
         return collated.same(copy_writable(collate(examples)), collate(examples))
 
 

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import tree
+from prefetch._batch import clones, tree
 from prefetch._batch.copies import copy_writable
-from prefetch._batch.leaves import map_leaves
 from prefetch._batch.types import Batch
 
 Collator = Callable[[list[Any]], Batch]
@@ -26,42 +25,50 @@ _MOST_BYTES = 2**16
 
 
 @contextlib.contextmanager
-def stand_in(collate_fn: Collator) -> Iterator[Collator]:
-    """A copy of the collator, as it is now, that works on copies of its examples."""
-    copied = _Copier().copy(collate_fn, _MOST_LEVELS)
+def stand_in(collate_fn: Collator, examples: list[Any]) -> Iterator[Collator]:
+    """A copy of the collator, as it is now, that works on copies of any of `examples`."""
+    kinds = kinds_to_clone(collate_fn, examples)
+    with _copy_of(collate_fn, examples) as collate:
+        yield lambda given: collate([clones.copy_example(example, kinds) for example in given])
+
+
+def rehearse(collate_fn: Collator, examples: list[Any]) -> Batch:
+    """What the collator would give if it were called now."""
+    with stand_in(collate_fn, examples) as collate:
+        return copy_writable(collate(examples))  # It may refill one buffer.
+
+
+def kinds_to_clone(collate_fn: Collator, examples: list[Any]) -> set[type]:
+    """The user's classes whose objects in `examples` the collator would change."""
+
+    def collate_once(given: list[Any]) -> None:
+        with _copy_of(collate_fn, examples) as collate:
+            collate(given)
+
+    return clones.kinds_changed_by(collate_once, examples)
+
+
+@contextlib.contextmanager
+def _copy_of(collate_fn: Collator, examples: list[Any]) -> Iterator[Collator]:
+    copied = _Copier(shared=clones.ids_within(examples)).copy(collate_fn, _MOST_LEVELS)
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         torch = sys.modules.get("torch")
         if torch is not None:
             stack.callback(torch.set_rng_state, torch.get_rng_state())
-        yield lambda examples: copied([copy_example(example) for example in examples])
-
-
-def copy_example(example: Any) -> Any:
-    """`copy_writable`, which here goes one level into the user's own objects too."""
-
-    def copy_object(value: Any) -> Any:
-        is_array = hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")
-        node = None if is_array or callable(value) else tree.split_object(value)
-        return value if node is None else node.make(list(map(copy_writable, node.children)))
-
-    copied = copy_writable(example)
-    with contextlib.suppress(ValueError):  # It contains itself.
-        return map_leaves(copy_object, copied)
-    return copied
-
-
-def rehearse(collate_fn: Collator, examples: list[Any]) -> Batch:
-    """What the collator would give if it were called now."""
-    with stand_in(collate_fn) as collate:
-        return copy_writable(collate(examples))  # It may refill one buffer.
+        yield copied
 
 
 class _Copier:
-    """Unlike `deepcopy`, looks into functions, and shares what is large or cannot be copied."""
+    """Unlike `deepcopy`, looks into functions, and shares what is large or cannot be copied.
 
-    def __init__(self) -> None:
+    Args:
+        shared: The ids of more objects to share, which the collator may know again in an example.
+    """
+
+    def __init__(self, shared: set[int]) -> None:
+        self._shared = shared
         self._seen: dict[int, tuple[object, object]] = {}
 
     def copy(self, value: Any, levels: int) -> Any:
@@ -90,7 +97,7 @@ class _Copier:
         if isinstance(value, dict | list | tuple | set | collections.deque):
             return self._copy_container(value, levels) if len(value) <= _MOST_ENTRIES else value
         node = tree.split_object(value)
-        if node is None:
+        if node is None or id(value) in self._shared:
             return value
         return node.make([self.copy(child, levels) for child in node.children])
 
