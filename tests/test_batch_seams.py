@@ -81,7 +81,7 @@ def test_unpad_warns_where_either_level_of_a_list_of_records_could_be_the_exampl
     mask = np.array([0, 1])
     with pytest.warns(RuntimeWarning, match="either could be the examples"):
         real = unpad({"y": np.arange(2), "meta": records}, mask)
-    assert real["meta"] == [{"tags": ["b"]}, {"tags": ["d"]}]
+    assert real["meta"] == [records[1]]
     real = unpad({"y": np.arange(2), "meta": np.array(records)}, mask)
     assert list(real["meta"]) == [records[1]]
 

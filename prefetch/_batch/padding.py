@@ -103,18 +103,19 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
             return False
         if not host_fields.holds_columns(value, keep.size):
             return True
-        if len(value) == keep.size and not keep.all():
+        could_be_examples: bool = len(value) == keep.size
+        if could_be_examples and not keep.all():
             warnings.warn(
                 f"outputs has a list of {keep.size} records whose lists have {keep.size} entries, "
-                "so either could be the examples. unpad has cut the inner lists, as collation lays "
-                "them out. If each record is an example, make the field a 1-D array of objects.",
+                "so either could be the examples. unpad has taken each record for one. If that is "
+                "right, make the field a 1-D array of objects. If not, collate it with 'skip'.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return False
+        return could_be_examples
 
     def real_host_rows(field: object) -> object:
-        if is_host_field(field):
+        if host_fields.has_host_rows(field):
             return host_fields.keep_host_rows(field, keep)
         return field
 
