@@ -168,6 +168,50 @@ def test_a_programs_own_epoch_is_seen_however_it_is_kept(kind):
     assert list(left_to_us.repeat(3).iterate(epoch=4)) == orders(4, 5, 6)
 
 
+class Curriculum:
+    scale = 0.0
+
+    def set_epoch(self, epoch):
+        self.scale = epoch / 8
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, i):
+        return order(int(self.scale * 8))[i]
+
+
+class Permuted(Curriculum):
+    def __init__(self):
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.order = np.array(order(epoch))
+
+    def __getitem__(self, i):
+        return self.order[i]
+
+
+@pytest.mark.parametrize("kind", [Curriculum, Permuted])
+def test_a_programs_own_epoch_is_seen_in_a_dataset_that_keeps_no_integer(kind):
+    dataset = kind()
+    loader = DataLoader(dataset, None)
+    for epoch in range(3):
+        dataset.set_epoch(100 + epoch)
+        assert list(loader.repeat(2).iterate(epoch=epoch)) == orders(100 + epoch, 100 + epoch)
+    assert list(DataLoader(kind(), None).repeat(3).iterate(epoch=4)) == orders(4, 5, 6)
+
+
+@pytest.mark.parametrize("kind", [Reseeded, Reordered, Curriculum, Permuted])
+def test_a_program_takes_over_an_object_that_has_followed_the_pipeline(kind):
+    thing = kind()
+    is_dataset = isinstance(thing, Curriculum)
+    loader = DataLoader(thing, None) if is_dataset else DataLoader(range(6), None, sampler=thing)
+    assert list(loader.iterate(epoch=1)) == order(1)
+    thing.set_epoch(100)
+    assert list(loader) == order(100)
+
+
 def test_what_workers_change_in_a_dataset_is_not_taken_for_the_programs_call():
     class Remembering:
         def set_epoch(self, epoch):
@@ -220,8 +264,9 @@ def test_what_else_changes_in_a_dataset_or_sampler_leaves_its_epoch_to_us():
     sampled = DataLoader(range(6), None, sampler=Reseeded())
     held = []
     for epoch in range(3):
-        dataset.strength = 0.1 * dataset[epoch]
+        first = dataset[epoch]
         assert list(loader.iterate(epoch=epoch)) == order(epoch)
+        dataset.strength = 0.1 * first
         held.append(sampled.iterate(epoch=epoch))
         assert next(held[-1]) == order(epoch)[0]
 

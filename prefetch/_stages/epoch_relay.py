@@ -16,9 +16,10 @@ from absl import logging
 from prefetch import _torch
 from prefetch._core.cursor import Cursor, epoch_of, pop_mark
 from prefetch._core.history import History, Mark
-from prefetch._core.own_epoch import appearance, shown_epoch, takes_epoch
+from prefetch._core.own_epoch import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
+from prefetch._stages.epoch_watch import EpochWatch
 from prefetch._stages.origin import IN_MEMORY, has_records
 
 _TOPIC = "e"
@@ -41,15 +42,17 @@ class _Record:
     """What is known of one object.
 
     Attributes:
-        seen: Its epoch when we last looked. For one that shows none, its attributes.
         readers: For a dataset, the epoch of each pass that is reading it.
     """
 
-    seen: object
+    watch: EpochWatch
     is_the_programs: bool = False
-    has_followed: bool = False
     told: int | None = None
     readers: dict[Scope, int] = dataclasses.field(default_factory=dict)
+
+    def follow(self, thing: object, epoch: int) -> None:
+        self.told = epoch
+        self.watch.follow(thing, epoch)
 
 
 # By each object's id, for as long as it lives. Several pipelines may be made over one object.
@@ -85,7 +88,7 @@ class EpochRelay:
                 rules.append(_restore(thing, _Rule(*mark.check[i]), epoch))
             else:
                 rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
-            _look_at(thing)
+            _record_of(thing).watch.look(thing)
             if has_records(thing):
                 _warn_of_other_readers(scope, thing)
             look_when_read(scope, thing)
@@ -95,8 +98,11 @@ class EpochRelay:
 
 def look_when_read(scope: Scope, thing: object) -> None:
     """For a stage that reads `thing`, whose attributes may change meanwhile by no one's call."""
-    if id(thing) in _records and shown_epoch(thing) is None:
-        scope.on_close(partial(_look_at, thing))
+    record = _records.get(id(thing))
+    if record is not None and shown_epoch(thing) is None:
+        record.watch.readers.add(scope)
+        scope.on_close(partial(record.watch.readers.discard, scope))
+        scope.on_close(partial(record.watch.look, thing))
 
 
 def told_epoch(thing: object) -> int | None:
@@ -109,9 +115,7 @@ def _restore(thing: Any, saved: _Rule, epoch: int) -> _Rule:
     record = _record_of(thing)
     record.is_the_programs = saved.follows_from is None
     if saved.follows_from is not None and epoch >= saved.follows_from:
-        record.has_followed = True
-        record.told = epoch
-        thing.set_epoch(epoch)
+        record.follow(thing, epoch)
     elif saved.own not in (None, shown_epoch(thing)):
         thing.set_epoch(saved.own)
     return saved
@@ -120,7 +124,7 @@ def _restore(thing: Any, saved: _Rule, epoch: int) -> _Rule:
 def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) -> _Rule:
     record = _record_of(thing)
     own = shown_epoch(thing)
-    if record.seen != _appearance(thing, record.has_followed):
+    if record.watch.sees_a_call(thing):
         record.is_the_programs = True
     if record.is_the_programs:
         if in_this_run is not None and own == in_this_run.own:
@@ -131,12 +135,10 @@ def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) ->
                 1,
             )
         return _Rule(own, None)
-    is_asked_for = scope.run.epoch_named or bool(scope.place.nesting) or record.has_followed
+    is_asked_for = scope.run.epoch_named or bool(scope.place.nesting) or record.watch.has_followed
     rule = in_this_run or _Rule(own, 0 if is_asked_for else epoch + 1)
     if rule.follows_from is None or epoch >= rule.follows_from:
-        record.has_followed = True
-        record.told = epoch
-        thing.set_epoch(epoch)
+        record.follow(thing, epoch)
     elif own == epoch:  # Some objects need the call before they can be read at all.
         thing.set_epoch(epoch)
     return rule
@@ -162,23 +164,13 @@ def _warn_of_other_readers(scope: Scope, dataset: object) -> None:
 def _record_of(thing: object) -> _Record:
     record = _records.get(id(thing))
     if record is None:
-        record = _Record(_appearance(thing, False) if shown_epoch(thing) is None else 0)
+        record = _Record(EpochWatch(thing))
         try:
             weakref.finalize(thing, _records.pop, id(thing), None)
         except TypeError:  # Nothing could say when its id passes to another, so it is kept alive.
             _kept_alive.append(thing)
         _records[id(thing)] = record
     return record
-
-
-def _look_at(thing: object) -> None:
-    record = _record_of(thing)
-    record.seen = _appearance(thing, record.has_followed)
-
-
-def _appearance(thing: object, has_followed: bool) -> object:
-    """Much else changes as an object is read, so a close look is only for before our first call."""
-    return appearance(thing, closely=not has_followed and not has_records(thing))
 
 
 def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
