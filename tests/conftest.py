@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before JAX is imported. The suite runs on whatever backend JAX finds: this counts only on CPU.
 os.environ.setdefault("PREFETCH_TEST_DEVICES", "8")
@@ -24,6 +25,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# A shell's background job starts with Ctrl-C ignored, and would pass that on to its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 threads.Thread.start = support.start_and_remember
 
 
