@@ -1,6 +1,7 @@
 """The loader with datasets that misbehave, with several hosts, and when it is copied."""
 
 import copy
+import itertools
 import pickle
 import threading
 import types
@@ -121,7 +122,7 @@ class Sharing(Records):
     constant = np.ones(3)
 
     def __getitem__(self, i):
-        return {**super().__getitem__(i), "constant": self.constant}
+        return {**super().__getitem__(i), "own": np.array(i), "constant": self.constant}
 
 
 class SharingInBulk(Sharing):
@@ -154,10 +155,49 @@ def test_an_index_that_comes_twice_is_not_taken_for_a_refill():
     assert rows[300:302].tolist() == [[2], [1]]
 
 
-def test_a_refill_in_bulk_beside_a_label_is_noticed_at_the_second_batch():
+def test_a_refill_in_bulk_beside_a_label_is_noticed_at_once():
     class Labelled(RefillingInBulk):
         def __getitem__(self, i):
             return {**super().__getitem__(i), "y": i}
+
+    (batch,) = DataLoader(Labelled("array"), 60)
+    assert batch["x"][:, 0].tolist() == list(range(60))
+
+
+def test_no_call_of_getitems_begins_once_the_stream_is_dropped(gate):
+    calls = []
+
+    class Slow(Records):
+        def __getitems__(self, indices):
+            calls.append(indices)
+            return gate.block(indices)
+
+    stream = iter(DataLoader(Slow(99), 1, num_workers=4)).start()
+    gate.wait_until_reached()
+    support.wait_until_resting()
+    del stream
+    gate.open()
+    support.assert_threads_end()
+    assert len(calls) == 1
+
+
+def test_calls_of_getitems_run_side_by_side_after_the_first_two():
+    calls = itertools.count()
+    barrier = threading.Barrier(4, timeout=support.LIMIT)
+
+    class Meeting(Records):
+        def __getitems__(self, indices):
+            if next(calls) >= 2:
+                barrier.wait()
+            return indices
+
+    assert read(DataLoader(Meeting(6), 1, num_workers=4)) == [[i] for i in range(6)]
+
+
+def test_a_refill_in_bulk_beside_a_new_array_is_noticed_at_the_second_batch():
+    class Labelled(RefillingInBulk):
+        def __getitem__(self, i):
+            return {**super().__getitem__(i), "y": np.array(i)}
 
     with pytest.warns(RuntimeWarning, match="__getitems__ refills.*first batch"):
         _, *later = DataLoader(Labelled("array"), 12)
@@ -314,5 +354,7 @@ def test_a_transform_that_refills_one_array_warns_and_a_constant_does_not():
     with pytest.warns(RuntimeWarning, match=r"transform overwrote item\['x'\]") as caught:
         list(DataLoader(range(8), 4, transform=refill))
     assert len(caught) == 1
+    with pytest.warns(RuntimeWarning, match="transform overwrote"):
+        list(DataLoader(range(8), 1, transform=refill, num_workers=1))
     assert read(DataLoader([6, 7], 1, transform=refill)) == [{"x": [[6]]}, {"x": [[7]]}]
     assert read(DataLoader(range(2), 2, transform=lambda *_: buffer)) == [[[7], [7]]]

@@ -40,6 +40,7 @@ class Fetcher:
 
     Attributes:
         seeder: Set in a worker process.
+        on_threads: Whether a record may be read while an earlier batch is still in use.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Fetcher:
         self.dataset = dataset
         self.transform = transform
         self.seeder: Seeder | None = None
+        self.on_threads = False
         self._seed = seed
         self._branch = branch
         _, nesting = branch
@@ -121,7 +123,7 @@ class Fetcher:
         if name:
             warnings.warn(
                 f"The loader's transform overwrote {name}, which it had returned for an earlier "
-                "example, so the rows of a batch will be equal. Return a new array each time.",
+                "example, so that one may be lost. Return a new array each time.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -132,7 +134,7 @@ class Fetcher:
                 example = copy_writable(example)
             rng = draws.generator("transform", self._seed, *rows.key(row), *self._nesting)
             example = self.transform(example, rng)
-            if len(rows.indices) > 1:
+            if self.on_threads or len(rows.indices) > 1:
                 self._watch_transform(example)
         if self._decodes:
             map_leaves(_decode, example)

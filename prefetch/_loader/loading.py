@@ -57,7 +57,9 @@ class Loading:
         decodes = bool(self.max_errors) and self.batcher.fresh
         branch = (scope.place.branch, scope.place.nesting)
         fetcher = Fetcher(self.dataset, self.transform, self.seed, decodes, branch)
+        fetcher.on_threads = self.staff.count > 0 and not self.staff.processes
         work = kind(fetcher, self.batcher, self.max_errors)
+        scope.on_cancel(work.cancel)
         work.on_start = self.on_start
         work.worker_recv_fn = self.worker_recv_fn
         if self.host_planner is not None:

@@ -78,14 +78,19 @@ class RefillGuard:
     def watch_all(self, indices: Sequence[object], examples: Sequence[object]) -> None:
         """For records that were read in one call.
 
-        Reading one again may shift the dataset's draws, so that is only for records that are equal.
+        Reading one again may shift the dataset's draws. So that is only for a record that is equal
+        to another, or has no array of its own.
         """
-        seen = set()
+        contents = set()
+        places = set()
         for index, example in zip(indices, examples):
             if not self.has_seen_enough and not self.refills:
                 whole = fingerprint(example)
-                self._watch(index, example, suspect=whole in seen)
-                seen.add(whole)
+                arrays = frozenset(place for place in _addresses(example) if place[0] == "memory")
+                self._watch(index, example, suspect=whole in contents or arrays in places)
+                contents.add(whole)
+                if arrays:
+                    places.add(arrays)
         self.look_again()
 
     def look_again(self) -> None:

@@ -1,6 +1,7 @@
 """The work of a loader whose dataset reads many records at once, with `__getitems__`."""
 
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from prefetch._batch.collate import Collate
@@ -40,6 +41,8 @@ class WholeBatch(EachRecord):
             return super().run(data, part)
         guard = self.fetcher.guard
         with self._first_calls.turn():
+            if self._first_calls.cancelled:
+                return Failure(CancelledError())
             given = None if data.skipped or guard.refills else self._read_at_once(data)
         if isinstance(given, _ReadyMade):
             return given
@@ -69,6 +72,9 @@ class WholeBatch(EachRecord):
 
     def split(self, data: Rows) -> Task | None:
         return None if isinstance(data, _OneByOne) else Task(_OneByOne(*data), len(data.indices))
+
+    def cancel(self) -> None:
+        self._first_calls.cancelled = True
 
     def _read_at_once(self, rows: Rows) -> Any:
         """The examples, a `_ReadyMade` or a `Failure`."""

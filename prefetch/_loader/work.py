@@ -46,6 +46,9 @@ class LoaderWork(Work):
         if self.on_start is not None:
             self.on_start(worker)
 
+    def cancel(self) -> None:
+        """Called in the parent, on any thread, when the pass is cancelled."""
+
     def catch_up(self, news: object) -> None:
         """The news is the epoch of the parent's dataset."""
         if news != shown_epoch(self.dataset):
