@@ -89,7 +89,9 @@ def as_column(value: Any, path: Path) -> Any:
     if array is None and isinstance(value, list):
         return value
     if array is None and not isinstance(value, type):
-        array = foreign.to_numpy(value, path)  # Of strings, say.
+        array = foreign.to_numpy(value, path)  # Of strings or lists, say.
+        if array is not None:
+            foreign.check_integers(value, array, path)
     if array is None or not array.ndim:
         return None
     return array if lazy_jax.is_key(array) else np.asarray(array)

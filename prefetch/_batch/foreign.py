@@ -1,6 +1,7 @@
 """Other libraries' arrays, as NumPy's."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def to_numpy(value: Any, path: Path) -> Array | None:
         return None
     array = np.asarray(value)
     if array.dtype.kind == "f":
-        _check_integers(value, array, path)
+        check_integers(value, array, path)
     return array
 
 
@@ -61,13 +62,14 @@ def stack_images(images: list[Any], path: Path) -> Array:
     return np.stack(arrays)
 
 
-def _check_integers(value: Any, floats: Array, path: Path) -> None:
+def check_integers(value: Any, array: Array, path: Path) -> None:
     """A table library turns integers into floats if one is null, or is beside a float column."""
     types = _column_types(value)
-    integers = [i for i, kind in enumerate(types) if str(kind).lower().startswith(("int", "uint"))]
-    if not integers or not floats.size:
+    integers = [i for i, kind in enumerate(types) if _is_of_integers(kind)]
+    if not integers:
         return
-    were_integers = floats[:, integers] if len(types) > 1 and floats.ndim == 2 else floats
+    columns = array[:, integers] if len(types) > 1 and array.ndim == 2 else array
+    were_integers = np.concatenate([np.zeros(0), *_floats_in(columns)])
     remedy = "Fill in its nulls, and give each integer column a field of its own."
     if (np.abs(were_integers) > _EXACT_IN_FLOAT32).any():
         raise ValueError(
@@ -77,6 +79,27 @@ def _check_integers(value: Any, floats: Array, path: Path) -> None:
     if np.isnan(were_integers).any():
         message = f"{tree.describe(path)} has integers with nulls, so it becomes floats with NaN."
         warnings.warn(f"{message} {remedy}", RuntimeWarning, stacklevel=2)
+
+
+def _is_of_integers(kind: Any) -> bool:
+    """Also through lists, dictionaries and categories."""
+    if hasattr(kind, "pyarrow_dtype"):
+        return _is_of_integers(kind.pyarrow_dtype)
+    if hasattr(kind, "value_type"):
+        return _is_of_integers(kind.value_type)
+    if hasattr(getattr(kind, "categories", None), "dtype"):
+        return _is_of_integers(kind.categories.dtype)
+    return str(kind).lower().startswith(("int", "uint"))
+
+
+def _floats_in(array: Array) -> Iterator[Array]:
+    """A column of lists is an array of arrays."""
+    if array.dtype.kind == "f":
+        yield array.ravel()
+    elif array.dtype == object:
+        for element in array.flat:
+            if isinstance(element, np.ndarray):
+                yield from _floats_in(element)
 
 
 def _column_types(value: Any) -> list[object]:

@@ -28,6 +28,8 @@ WITH_NULLS = {
     "pyarrow": pa.array,
     "chunked": lambda values: pa.chunked_array([values]),
     "pandas": lambda values: pd.Series(values, dtype="Int64"),
+    "dictionary": lambda values: pa.array(values).dictionary_encode(),
+    "categorical": pd.Categorical,
     "table": lambda values: pa.table({"a": [0.5, 1.5], "b": values}),
 }
 
@@ -39,6 +41,13 @@ def test_integers_with_a_null_never_change_silently(make):
             call({"id": make([2**24 + 1, None])})
         with pytest.warns(RuntimeWarning, match="nulls"):
             call({"id": make([1, None])})
+
+
+def test_lists_of_integers_with_a_null_never_change_silently():
+    with pytest.raises(ValueError, match="stay exact"):
+        ArrayDataset({"id": pa.array([[2**24 + 1, None], [1, 2]])})
+    (batch,) = DataLoader(ArrayDataset({"id": pa.array([[2**24 + 1, 0], [1, 2]])}), 2)
+    assert batch["id"].tolist() == [[2**24 + 1, 0], [1, 2]]
 
 
 def test_tables_that_lose_nothing_are_placed_in_silence():
