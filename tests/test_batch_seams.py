@@ -264,3 +264,10 @@ def test_the_batch_modules_work_without_importing_jax():
         assert not {"jax", "chex", "absl", "torch"} & set(sys.modules)
         """
     )
+
+
+def test_jax_arrays_are_padded_under_a_transfer_guard():
+    batch = {"w": jax.numpy.ones(2), "key": jax.random.split(jax.random.key(0), 2)}
+    with jax.transfer_guard("disallow"):
+        padded = prefetch.pad_and_mask(batch, 3, mask_key="w")
+    assert padded["w"].tolist() == [1, 1, 0] and padded["key"].shape == (3,)

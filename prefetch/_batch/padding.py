@@ -159,13 +159,15 @@ def pad_rows(leaf: Leaf, size: int, fill: Fill = 0, memory: Memory = ORDINARY) -
         if not rows:
             raise ValueError(f"{leaf.name} has no row to repeat. Filter out empty batches.")
         if lazy_jax.is_array(array):
-            return array[np.minimum(np.arange(size), rows - 1)]
+            with lazy_jax.module().transfer_guard("allow"):
+                return array[np.minimum(np.arange(size), rows - 1)]
         filler = array[-1]
     else:
         filler = _fill_value(leaf.name, array.dtype, fill)
     if lazy_jax.is_array(array):
         extra = np.broadcast_to(filler, (size - rows, *array.shape[1:]))
-        return lazy_jax.module().numpy.concatenate([array, extra])
+        with lazy_jax.module().transfer_guard("allow"):
+            return lazy_jax.module().numpy.concatenate([array, extra])
     padded = memory.empty((size, *array.shape[1:]), array.dtype)
     copy_into(padded[:rows], np.asarray(array), memory)
     padded[rows:] = filler
@@ -191,7 +193,14 @@ def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
             "example. Pass another mask_key."
         )
     if not real.all():
-        where = lazy_jax.module().numpy.where if lazy_jax.is_array(weights) else np.where
-        keep = real.reshape(-1, *[1] * (weights.ndim - 1))
-        weights = where(keep, weights, np.zeros((), weights.dtype))
+        weights = _zero_but_for(real, weights)
     return tree.like(batch, {**batch, key: weights})
+
+
+def _zero_but_for(real: Array, weights: AnyArray) -> AnyArray:
+    keep = real.reshape(-1, *[1] * (weights.ndim - 1))
+    zero = np.zeros((), weights.dtype)
+    if not lazy_jax.is_array(weights):
+        return np.where(keep, weights, zero)
+    with lazy_jax.module().transfer_guard("allow"):
+        return lazy_jax.module().numpy.where(keep, weights, zero)
