@@ -271,8 +271,23 @@ def test_what_else_changes_in_a_dataset_or_sampler_leaves_its_epoch_to_us():
         assert next(held[-1]) == order(epoch)[0]
 
 
-def test_a_pipeline_that_is_opened_as_an_input_gets_its_epoch():
-    assert list(Pipeline([0]).flat_map(lambda _: Pipeline(Shuffled())).repeat(3)) == orders(0, 1, 2)
+@pytest.mark.parametrize("make", [Shuffled, lambda: Pipeline(Shuffled())])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_input_gets_the_epoch_of_its_item(make, workers):
+    def build():
+        return Pipeline([0]).flat_map(lambda _: make(), workers=workers).repeat(3)
+
+    head, state = run_for(build(), 8)
+    assert head + list(build().iterate(state)) == orders(0, 1, 2)
+
+
+def test_an_input_keeps_the_epoch_that_its_function_has_set():
+    def make(_):
+        thing = Shuffled()
+        thing.set_epoch(7)
+        return thing
+
+    assert list(Pipeline([0]).flat_map(make).repeat(2)) == orders(7, 7)
 
 
 def test_a_source_of_format_1_goes_on_as_it_would_have():

@@ -421,3 +421,24 @@ def test_a_source_that_is_read_by_index_jumps_and_hides_no_index_error():
         list(Pipeline(Records(1000, {37}, IndexError)))
     dataset = ArrayDataset(np.arange(9))
     assert read(Pipeline(dataset).iterate(run_for(Pipeline(dataset), 7)[1])) == [7, 8]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"workers": "auto"}])
+def test_an_index_error_does_not_end_an_input_and_the_input_is_closed(options):
+    closed = []
+
+    class Shard:
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, i):
+            return [0, 1, 2][i]
+
+        def close(self):
+            closed.append(self)
+
+    got = []
+    with pytest.raises(IndexError):
+        got.extend(Pipeline([0]).flat_map(lambda _: Shard(), **options))
+    support.assert_threads_end()
+    assert got == [0, 1, 2] and len(closed) == 1

@@ -317,3 +317,35 @@ def test_the_memory_of_a_shuffle_follows_its_buffer(source):
     finally:
         tracemalloc.stop()
     assert peak < 2 * when_full
+
+
+def skipping_in_a_factory(has_changed):
+    def read(x):
+        if x == 20 and not has_changed:
+            raise OSError
+        return x
+
+    return Pipeline(lambda: Pipeline(range(100)).map(read, max_errors=1))
+
+
+def mixing_in_a_factory(has_changed):
+    inputs = [Pipeline([0] * 99), Pipeline([0] * 99)]  # No fingerprint could tell them apart.
+    return Pipeline(lambda: Pipeline.mix(inputs, [1, 3 if has_changed else 1]))
+
+
+@pytest.mark.parametrize("build", [skipping_in_a_factory, mixing_in_a_factory])
+@pytest.mark.parametrize("hold", [lambda p: p.prefetch(), lambda p: p.shuffle(30)])
+def test_a_pipeline_from_a_factory_warns_if_it_replays_to_another_position(build, hold):
+    head, state = run_for(hold(build(False)), 40)
+    assert head + list(hold(build(False)).iterate(state)) == list(hold(build(False)))
+    with pytest.warns(RuntimeWarning, match="Pass the pipeline itself"):
+        list(hold(build(True)).iterate(state))
+
+
+def test_texts_that_begin_alike_are_told_apart():
+    def build(order):
+        return Pipeline(lambda: (f"{'The prompt. ' * 99}{i}" for i in order))
+
+    _, state = run_for(build([0, 1, 2]), 2)
+    with pytest.warns(RuntimeWarning, match="replay"):
+        list(build([1, 0, 2]).iterate(state))

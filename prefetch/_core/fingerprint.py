@@ -17,6 +17,7 @@ from prefetch._batch import tree
 _PLAIN = (int, str, bytes, float, bool)
 _MOST_NODES = 64
 _MOST_SAMPLES = 512
+_LONGEST_TEXT = 2**16  # Records may all begin with one long prompt.
 _LARGEST_DEVICE_ARRAY = 2**20  # Elements. A larger one is not worth bringing back.
 
 
@@ -42,7 +43,7 @@ def _sample(value: object) -> bytes:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str):
-        return _without_folder(value[:_MOST_SAMPLES]).encode(errors="replace")
+        return _without_folder(value[:_LONGEST_TEXT]).encode(errors="replace")
     if isinstance(value, bytes | bytearray):
         return bytes(value[:: len(value) // _MOST_SAMPLES + 1])
     if isinstance(value, numbers.Number):

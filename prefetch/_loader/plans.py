@@ -154,6 +154,7 @@ def sampled(
 
     setting = None if size is None else size_setting("its batch size", size)
     order = Order(describe, origin.unresumable, setting, single_pass=origin.single_pass)
+    order = dataclasses.replace(order, draws=origin.draws)
     return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
 
 

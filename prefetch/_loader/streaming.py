@@ -4,15 +4,15 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from prefetch._core import iterating
 from prefetch._loader.iterables import with_failures
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.workers.tasks import Failure
-from prefetch._stages import origin
 
 
 def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
     has_just_failed = False
-    for record in with_failures(origin.iterate(dataset)):
+    for record in with_failures(iterating.iterate(dataset)):
         has_just_failed = type(record) is Failure
         yield record
     if has_just_failed:

@@ -16,11 +16,11 @@ from absl import logging
 from prefetch import _torch
 from prefetch._core.cursor import Cursor, epoch_of, pop_mark
 from prefetch._core.history import History, Mark
+from prefetch._core.iterating import IN_MEMORY, has_records
 from prefetch._core.own_epoch import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
 from prefetch._stages.epoch_watch import EpochWatch
-from prefetch._stages.origin import IN_MEMORY, has_records
 
 _TOPIC = "e"
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from prefetch._core.iterating import has_records
 from prefetch._core.own_epoch import shown_epoch
-from prefetch._stages.origin import has_records
 
 _MOST_WRAPPERS = 3
 _PLAIN = (int, float, str, type(None))

@@ -8,8 +8,10 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from prefetch._core import iterating
 from prefetch._core.cursor import Cursor, start_of
 from prefetch._core.fingerprint import fingerprint
+from prefetch._core.own_epoch import takes_epoch
 from prefetch._errors import add_note
 from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.meter import Opened
@@ -18,6 +20,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Layout, Stage
 from prefetch._stages import origin
 from prefetch._stages.first_items import warn_of_other_items
+from prefetch._stages.sources import SourceOptions, source
 
 # An input's index and how many items it has given. An iterable adds a fingerprint of its first
 # item. A pipeline adds a checksum of its recipe, and its own cursor.
@@ -49,6 +52,11 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
         made = open_fn(opening.item)
         if isinstance(made, Chain):
             yield from _read_pipeline(scope, stage_of(made), opening)
+        elif takes_epoch(made):  # A source knows how to pass the epoch on.
+            try:
+                yield from _read_pipeline(scope, source(made, SourceOptions()), opening)
+            finally:
+                iterating.close(made)
         else:
             if reader := reader_of(made):
                 scope.meter.opened = reader.as_opened()
@@ -68,12 +76,12 @@ def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[
     index, done, *saved = opening.place
     items: Any = None
     try:
-        jumps = origin.is_indexed(made) and 0 < done <= len(made)
-        if jumps and type(made) not in origin.IN_MEMORY:  # It reads nothing that it has given.
-            items = origin.by_index(made, range(done, len(made)))
+        jumps = iterating.is_indexed(made) and 0 < done <= len(made)
+        if jumps and type(made) not in iterating.IN_MEMORY:  # It reads nothing that it has given.
+            items = iterating.by_index(made, range(done, len(made)))
             first = saved[0]
         else:
-            items = origin.iterate(made)
+            items = iterating.iterate(made)
             item = next(items, _END)
             if item is _END:
                 origin.skip(scope, items, 0, done)
@@ -83,7 +91,7 @@ def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[
                 done = 1
                 yield item, (index, done, first)
             elif jumps:
-                items = origin.by_index(made, range(done, len(made)))
+                items = iterating.by_index(made, range(done, len(made)))
             else:
                 origin.skip(scope, items, 1, done)
             del item
@@ -92,10 +100,7 @@ def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[
         counts = itertools.count(done + 1)
         yield from zip(items, zip(itertools.repeat(index), counts, itertools.repeat(first)))
     finally:
-        if hasattr(items, "close"):
-            items.close()
-        if made is not items and hasattr(made, "close"):
-            made.close()
+        iterating.close(made, items)
 
 
 def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
@@ -110,7 +115,8 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
         if saved_recipe != recipe:
             raise ValueError(
                 f"The state is from another recipe: {scope.meter.name} now opens another pipeline, "
-                "or one of another size. Resume on the data that the state was saved with."
+                "or one with other sizes or weights. Resume with those, on the data that the state "
+                "was saved with."
             )
     with contextlib.closing(scope.add_guest(layout.root)) as guest:
         try:

@@ -3,21 +3,19 @@
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 from absl import logging
 
 from prefetch import _torch
 from prefetch._core.cursor import start_of
+from prefetch._core.iterating import IN_MEMORY, is_indexed, iterate
 from prefetch._interpreter import is_shared
 from prefetch._runtime import sharing
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
-
-IN_MEMORY = (list, tuple, range, np.ndarray)
 
 _END = object()
 _OWN_EPOCHS = (
@@ -31,6 +29,7 @@ class Origin:
 
     Attributes:
         unresumable: Why no position in it can be restored, or "" if any can.
+        draws: What makes its order random, where that is known, or else "".
         single_pass: Whether it is a one-shot iterator.
         indexed: Whether any item can be read alone.
     """
@@ -43,6 +42,8 @@ class Origin:
             )
         self.is_factory = callable(given)
         self.unresumable = "" if self.is_factory else why_unresumable(given)
+        sampler = _torch.random_sampler_in(given)
+        self.draws = "" if sampler is None else f"torch's {type(sampler).__name__}"
         self.single_pass = isinstance(given, Iterator) and not _can_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
         self._takes_epoch = takes_epoch
@@ -101,31 +102,6 @@ class Origin:
             self._previous = lambda: iterator
 
 
-def is_indexed(iterable: object) -> bool:
-    """Whether item `i` of `iterable` is sure to be `iterable[i]`."""
-    if type(iterable) in IN_MEMORY or isinstance(iterable, np.memmap):
-        return True
-    return _is_read_by_index(iterable) or hasattr(type(iterable), "__getitems__")
-
-
-def has_records(thing: object) -> bool:
-    """Whether it has a length and can be indexed, in whatever order it is iterated."""
-    return hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
-
-
-def iterate(iterable: Any) -> Iterator[Any]:
-    if _is_read_by_index(iterable):
-        return by_index(iterable, range(len(iterable)))
-    return iter(iterable)  # type: ignore[no-any-return]
-
-
-def by_index(dataset: Any, indices: range) -> Iterator[Any]:
-    """Unlike `iter(dataset)`, this does not take a record's `IndexError` for the end."""
-    if type(dataset) in IN_MEMORY:
-        return map(dataset.__getitem__, indices)
-    return (dataset[index] for index in indices)
-
-
 def skip(scope: Scope, iterator: Iterator[Any], done: int, wanted: int) -> None:
     """Takes `iterator` from item `done` to item `wanted`."""
     for count in range(done, wanted):
@@ -147,11 +123,6 @@ def _close(generator: Generator[Any, Any, Any], name: str) -> None:
         generator.close()
     except Exception:
         logging.exception("prefetch: %s raised an error as it was being closed.", name)
-
-
-def _is_read_by_index(iterable: object) -> bool:
-    has_own_iter = getattr(type(iterable), "__iter__", Sequence.__iter__) is not Sequence.__iter__
-    return has_records(iterable) and not has_own_iter
 
 
 def _can_rewind(iterator: object) -> bool:

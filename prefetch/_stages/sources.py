@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
+from prefetch._core import iterating
 from prefetch._core.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
 from prefetch._core.history import Mark
 from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Order, Output
@@ -17,6 +18,7 @@ from prefetch._stages import origin as origins
 from prefetch._stages import own_state
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
+from prefetch._stages.inner_stream import InnerStream
 from prefetch._stages.origin import Origin
 from prefetch._stages.splitting import own_positions
 
@@ -72,7 +74,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
 
     name = options.name or f"source({name_of(given)})"
     order = Order(describe, "" if options.own_state else origin.unresumable)
-    order = dataclasses.replace(order, single_pass=origin.single_pass)
+    order = dataclasses.replace(order, single_pass=origin.single_pass, draws=origin.draws)
     length = origin.length if options.length is None else lambda: options.length
     indexed = origin.indexed and not options.own_state and options.wrap is None
     output = dataclasses.replace(_known_of(given), length=length, indexed=indexed)
@@ -119,10 +121,11 @@ class _Pass:
         self._scope = scope
         self._origin = origin
         self._marks = marks
+        self._inner: InnerStream | None = None
 
     def pairs(self, box: list[Any]) -> Pairs[Any]:
-        indexed = origins.is_indexed(box[0])
-        in_memory = type(box[0]) in origins.IN_MEMORY
+        indexed = iterating.is_indexed(box[0])
+        in_memory = type(box[0]) in iterating.IN_MEMORY
         fingerprinted = not self._origin.unresumable and type(box[0]) is not range
         if indexed and not in_memory:
             # A dataset that was given as it is has one order. A factory may shuffle it each time.
@@ -132,15 +135,19 @@ class _Pass:
         jumps = indexed and (hosts is not None or self._done > read_in_any_case)
         if fingerprinted and (jumps or in_memory):
             first = range(min(ITEMS_FINGERPRINTED, len(box[0])))
-            for item in origins.by_index(box[0], first):
+            for item in iterating.by_index(box[0], first):
                 self._first.add(item)
         if jumps:
             total = len(box[0])
             if self._done > total:
                 raise origins.ends_early(self._done, total)
             indices, counts = own_positions(self._done, total, hosts)
-            return zip(origins.by_index(box[0], indices), self._cursors(counts))
+            return zip(iterating.by_index(box[0], indices), self._cursors(counts))
         items = self._origin.iterate(self._scope, box, resuming=self._done > 0)
+        reader = reader_of(box[0])
+        if reader is not None and not self._origin.unresumable:
+            self._inner = InnerStream(self._scope, self._first.cursor, reader.position)
+            items = self._inner.checked(items)
         if in_memory:
             return zip(items, self._cursors(itertools.count(1)))
         return itertools.chain.from_iterable(self._parts(items, fingerprinted))
@@ -164,7 +171,8 @@ class _Pass:
 
     def _cursors(self, counts: Iterator[int]) -> Iterator[Cursor]:
         marks = map(itertools.repeat, self._first.marks + self._marks)
-        return zip(itertools.repeat(self._epoch), counts, *marks)
+        cursors = zip(itertools.repeat(self._epoch), counts, *marks)
+        return cursors if self._inner is None else map(self._inner.marked, cursors)
 
 
 def _of_length(pairs: Pairs[Any], cursor: Cursor, length: int, name: str) -> Pairs[Any]:

@@ -17,8 +17,7 @@ def encode(value: object) -> Any:
     if isinstance(value, SavedFrontier):
         return ["frontier", value.digest, *map(encode, value.marks)]
     if isinstance(value, Mark):
-        check = [] if value.check is None else [value.check]
-        return ["mark", value.history.name, value.epoch, value.steps, *check]
+        return ["mark", value.history.name, value.epoch, value.steps, *_encode_check(value.check)]
     if isinstance(value, Snapshot):
         return ["snapshot", *value]
     if isinstance(value, tuple):
@@ -61,6 +60,12 @@ def recall_histories(saved: Any, cursor: Cursor, run: Run) -> None:
     for name, events, spans in saved:
         run.history(name).recalled = frozenset(events)
         run.history(name).earlier = [Span(*span) for span in spans]
+
+
+def _encode_check(check: object) -> list[object]:
+    if isinstance(check, Frontier):  # A digest for every item would cost too much.
+        return [cursors.digest(check.cursor)]
+    return [] if check is None else [check]
 
 
 def _one_before(step: Step) -> Step:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._core import draws
+from prefetch._core import draws, iterating
 from prefetch._runtime.workers.tasks import Failure, Seeder, Work
 
 Keyed = tuple[object, tuple[object, ...]]
@@ -88,7 +88,7 @@ class Listing(SeededCall):
     def _call(self, data: Keyed) -> Listed:
         items: list[object] = []
         try:
-            items.extend(map(copy_arrays, self._open(data[0])))  # It may refill one array.
+            _read_into(items, self._open(data[0]))
         except Exception as error:
             items.append(Failure(error))
         return Listed(reprlib.repr(data[0]), items)
@@ -101,3 +101,12 @@ class Listing(SeededCall):
                 "would not know the epoch. Return a plain iterable, or use a number of threads."
             )
         return iterable
+
+
+def _read_into(items: list[object], iterable: object) -> None:
+    iterator = None
+    try:
+        iterator = iterating.iterate(iterable)
+        items.extend(map(copy_arrays, iterator))  # It may refill one array.
+    finally:
+        iterating.close(iterable, iterator)

@@ -1,0 +1,46 @@
+"""Reads the user's iterables, some of which are really read by index."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+IN_MEMORY = (list, tuple, range, np.ndarray)
+
+
+def has_records(thing: object) -> bool:
+    """Whether it has a length and can be indexed, in whatever order it is iterated."""
+    return hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
+
+
+def is_indexed(iterable: object) -> bool:
+    """Whether item `i` of `iterable` is sure to be `iterable[i]`."""
+    if type(iterable) in IN_MEMORY or isinstance(iterable, np.memmap):
+        return True
+    return _is_read_by_index(iterable) or hasattr(type(iterable), "__getitems__")
+
+
+def iterate(iterable: Any) -> Iterator[Any]:
+    if _is_read_by_index(iterable):
+        return by_index(iterable, range(len(iterable)))
+    return iter(iterable)  # type: ignore[no-any-return]
+
+
+def by_index(dataset: Any, indices: range) -> Iterator[Any]:
+    """Unlike `iter(dataset)`, this does not take a record's `IndexError` for the end."""
+    if type(dataset) in IN_MEMORY:
+        return map(dataset.__getitem__, indices)
+    return (dataset[index] for index in indices)
+
+
+def close(iterable: Any, iterator: Any = None) -> None:
+    """Closes whichever of the two can be."""
+    if hasattr(iterator, "close"):
+        iterator.close()
+    if iterable is not iterator and hasattr(iterable, "close"):
+        iterable.close()
+
+
+def _is_read_by_index(iterable: object) -> bool:
+    has_own_iter = getattr(type(iterable), "__iter__", Sequence.__iter__) is not Sequence.__iter__
+    return has_records(iterable) and not has_own_iter
