@@ -212,6 +212,18 @@ def test_a_program_takes_over_an_object_that_has_followed_the_pipeline(kind):
     assert list(loader) == order(100)
 
 
+def test_counting_the_indices_of_a_sampler_leaves_its_epoch_to_us():
+    class Renewed(Reseeded):
+        def set_epoch(self, epoch):
+            self.rng = random.Random(epoch)
+
+    sampler = Renewed()
+    loader = DataLoader(range(6), None, sampler=sampler)
+    for epoch in range(3):
+        assert list(loader.iterate(epoch=epoch)) == order(epoch)
+        assert sum(1 for _ in sampler) == 6
+
+
 def test_what_workers_change_in_a_dataset_is_not_taken_for_the_programs_call():
     class Remembering:
         def set_epoch(self, epoch):
@@ -252,11 +264,15 @@ def test_what_else_changes_in_a_dataset_or_sampler_leaves_its_epoch_to_us():
         __iter__ = None
         file = None
 
+        def __init__(self):
+            self.is_open = False
+
         def __len__(self):
             return 6
 
         def __getitem__(self, i):
             self.file = object()
+            self.is_open = True
             return order(self.seed)[i]
 
     dataset = Augmented()
@@ -281,9 +297,22 @@ def test_an_input_gets_the_epoch_of_its_item(make, workers):
     assert head + list(build().iterate(state)) == orders(0, 1, 2)
 
 
-def test_an_input_keeps_the_epoch_that_its_function_has_set():
+def test_an_indexed_input_that_is_open_in_two_epochs_is_read_whole_in_each():
+    class Shard(Curriculum):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+            super().set_epoch(epoch)
+
+    both = Pipeline([Shard()]).repeat(2).interleave(lambda dataset: dataset, 2)
+    assert sorted(both) == sorted(orders(0, 1))
+
+
+@pytest.mark.parametrize("kind", [Shuffled, Secretive])
+def test_an_input_keeps_the_epoch_that_its_function_has_set(kind):
     def make(_):
-        thing = Shuffled()
+        thing = kind()
         thing.set_epoch(7)
         return thing
 

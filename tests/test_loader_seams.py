@@ -164,6 +164,23 @@ def test_a_refill_in_bulk_beside_a_label_is_noticed_at_once():
     assert batch["x"][:, 0].tolist() == list(range(60))
 
 
+@pytest.mark.parametrize("classes", [1, 2])
+def test_rows_of_a_table_that_examples_share_are_not_taken_for_a_refill(classes):
+    table = np.eye(2)
+
+    class OnlyInBulk(Records):
+        def __getitem__(self, i):
+            self.reads.append(i)
+            raise NotImplementedError
+
+        def __getitems__(self, indices):
+            return [(i, table[i % classes]) for i in indices]
+
+    dataset = OnlyInBulk(8)
+    assert [ids.tolist() for ids, _ in DataLoader(dataset, 4)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert classes == 1 or dataset.reads == []
+
+
 def test_no_call_of_getitems_begins_once_the_stream_is_dropped(gate):
     calls = []
 

@@ -3,6 +3,7 @@
 import functools
 import random
 import threading
+import types
 
 import hypothesis
 import numpy as np
@@ -186,6 +187,23 @@ def test_a_collator_that_changes_none_of_the_users_objects_gets_those_very_objec
     examples = [{"task": tasks[i]} for i in (1, 0, 1)[:count]]
     for collate in (compare, look_up):
         assert plain(pad_last(collate, examples, 4)["n"])[:count] == [1, 0, 1][:count]
+
+
+def test_a_collator_that_looks_one_object_up_and_changes_another_changes_it_once():
+    class Task:
+        def __init__(self):
+            self.name = "halve"
+
+    task = Task()
+    divisors = {task: 2}
+
+    def halve(examples):
+        for example in examples:
+            example["clip"].x /= divisors[example["task"]]
+        return {"x": np.array([example["clip"].x for example in examples])}
+
+    examples = [{"task": task, "clip": types.SimpleNamespace(x=x)} for x in (8, 16)]
+    assert plain(pad_last(halve, examples, 3)["x"]) == [4, 8, 8]
 
 
 def test_a_statistic_of_the_batch_is_not_taken_for_another_order():

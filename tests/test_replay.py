@@ -349,3 +349,12 @@ def test_texts_that_begin_alike_are_told_apart():
     _, state = run_for(build([0, 1, 2]), 2)
     with pytest.warns(RuntimeWarning, match="replay"):
         list(build([1, 0, 2]).iterate(state))
+
+
+def test_a_pipeline_that_per_epoch_returns_again_resumes_in_silence():
+    def build():
+        inner = Pipeline(range(20))
+        return Pipeline.per_epoch(lambda _: inner).repeat(2)
+
+    head, state = run_for(build(), 30)
+    assert head + list(build().iterate(state)) == [*range(20)] * 2

@@ -6,13 +6,21 @@ just as well compare it with others, or look it up in a dict.
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefetch._batch import collated, tree
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import is_leaf, map_leaves
 
 _LARGEST_ATTRIBUTE = 2**26  # Bytes. A larger one is shared: it is the dataset, not an example.
+
+_Collate = Callable[[list[Any]], object]
+
+
+class _Trial(NamedTuple):
+    cloned: set[type]
+    changed: set[type]
+    has_failed: bool
 
 
 def copy_example(example: Any, kinds: set[type]) -> Any:
@@ -22,21 +30,16 @@ def copy_example(example: Any, kinds: set[type]) -> Any:
     return _with_objects(lambda value: _clone(value) if type(value) in kinds else value, example)
 
 
-def kinds_changed_by(collate: Callable[[list[Any]], object], examples: list[Any]) -> set[type]:
+def kinds_changed_by(collate: _Collate, examples: list[Any]) -> set[type]:
     """The classes of the objects in `examples` that `collate` changes. It is tried on clones."""
-    pairs: dict[int, tuple[object, object]] = {}
-
-    def clone_once(value: object) -> object:
-        if id(value) not in pairs:
-            pairs[id(value)] = (value, _clone(value))
-        return pairs[id(value)][1]
-
-    given = [_with_objects(clone_once, example) for example in examples]
-    cloned = [(value, clone) for value, clone in pairs.values() if clone is not value]
-    if cloned:
-        with contextlib.suppress(Exception):  # It may need the very objects.
-            collate(given)
-    return {type(value) for value, clone in cloned if not _is_alike(value, clone)}
+    trial = _try(collate, examples, spared=None)
+    changed = trial.changed
+    for kind in trial.cloned - changed:
+        if not trial.has_failed:
+            break
+        trial = _try(collate, examples, spared=kind)  # It may need the very objects of one class.
+        changed |= trial.changed
+    return changed
 
 
 def ids_within(examples: list[Any]) -> set[int]:
@@ -47,6 +50,26 @@ def ids_within(examples: list[Any]) -> set[int]:
     nodes = filter(None, (tree.split_object(leaf) for _, leaf in found))
     attributes = {id(child) for node in nodes for child in node.children}
     return attributes | {id(leaf) for _, leaf in found}
+
+
+def _try(collate: _Collate, examples: list[Any], spared: type | None) -> _Trial:
+    pairs: dict[int, tuple[object, object]] = {}
+
+    def clone_once(value: object) -> object:
+        if id(value) not in pairs:
+            pairs[id(value)] = (value, value if type(value) is spared else _clone(value))
+        return pairs[id(value)][1]
+
+    given = [_with_objects(clone_once, example) for example in examples]
+    cloned = [(value, clone) for value, clone in pairs.values() if clone is not value]
+    has_failed = False
+    try:
+        if cloned:
+            collate(given)
+    except Exception:
+        has_failed = True
+    changed = {type(value) for value, clone in cloned if not _is_alike(value, clone)}
+    return _Trial({type(value) for value, _ in cloned}, changed, has_failed)
 
 
 def _with_objects(replace: Callable[[Any], Any], example: Any) -> Any:

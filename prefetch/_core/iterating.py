@@ -35,9 +35,9 @@ def by_index(dataset: Any, indices: range) -> Iterator[Any]:
 
 def close(iterable: Any, iterator: Any = None) -> None:
     """Closes whichever of the two can be."""
-    if hasattr(iterator, "close"):
+    if callable(getattr(iterator, "close", None)):
         iterator.close()
-    if iterable is not iterator and hasattr(iterable, "close"):
+    if iterable is not iterator and callable(getattr(iterable, "close", None)):
         iterable.close()
 
 

@@ -78,19 +78,17 @@ class RefillGuard:
     def watch_all(self, indices: Sequence[object], examples: Sequence[object]) -> None:
         """For records that were read in one call.
 
-        Reading one again may shift the dataset's draws. So that is only for a record that is equal
-        to another, or has no array of its own.
+        Reading one again may shift the dataset's draws. So that is only for records that are equal,
+        or that all have the very same arrays.
         """
-        contents = set()
-        places = set()
+        first = _array_addresses(examples[0]) if examples and not self.has_seen_enough else set()
+        are_alike = bool(first) and all(_array_addresses(each) == first for each in examples)
+        seen = set()
         for index, example in zip(indices, examples):
             if not self.has_seen_enough and not self.refills:
                 whole = fingerprint(example)
-                arrays = frozenset(place for place in _addresses(example) if place[0] == "memory")
-                self._watch(index, example, suspect=whole in contents or arrays in places)
-                contents.add(whole)
-                if arrays:
-                    places.add(arrays)
+                self._watch(index, example, suspect=are_alike or whole in seen)
+                seen.add(whole)
         self.look_again()
 
     def look_again(self) -> None:
@@ -133,9 +131,12 @@ class RefillGuard:
 
     def _probe(self, first: object, second: object) -> None:
         """Two reads at once may both have seen only what the later one wrote."""
-        example = self._dataset[first]
-        before = [_contents(holder) for _, holder in _refillable(example)]
-        self._dataset[second]
+        try:
+            example = self._dataset[first]
+            before = [_contents(holder) for _, holder in _refillable(example)]
+            self._dataset[second]
+        except Exception:  # It may have only `__getitems__`.
+            return
         if [_contents(holder) for _, holder in _refillable(example)] != before:
             self._condemn()
 
@@ -162,6 +163,10 @@ def _contents(holder: object) -> int:
 
 def _addresses(example: object) -> set[tuple[str, int]]:
     return {address for address, _ in _refillable(example)}
+
+
+def _array_addresses(example: object) -> set[int]:
+    return {address for kind, address in _addresses(example) if kind == "memory"}
 
 
 def _refillable(example: object) -> Iterator[tuple[tuple[str, int], object]]:

@@ -1,6 +1,7 @@
 """Tells a program's own call of an object's `set_epoch` from whatever else changes the object."""
 
 import random
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from prefetch._core.own_epoch import shown_epoch
 
 _MOST_WRAPPERS = 3
 _PLAIN = (int, float, str, type(None))
-_DATA = (int, float, str, list, tuple, np.ndarray, np.generic, np.random.Generator, random.Random)
+_DATA = (float, str, list, tuple, np.ndarray, np.generic, np.random.Generator, random.Random)
 
 
 class _Glance(NamedTuple):
@@ -43,6 +44,7 @@ class EpochWatch:
         self.readers: set[object] = set()
         self._is_dataset = has_records(thing)
         self._set_by_call: set[str] = set()
+        self._reseeded_by_call: set[str] = set()
         self._seen = _appearance(thing)
         if shown_epoch(thing) is not None:  # Any other than 0 is the program's.
             self._seen = {"": _Glance(int, 0)}
@@ -55,17 +57,18 @@ class EpochWatch:
         before = _appearance(thing)
         self.has_followed = True
         thing.set_epoch(epoch)
-        after = _appearance(thing)
-        self._set_by_call |= {name for name in after if after[name] != before.get(name)}
+        for name, old, new in _changes(before, _appearance(thing)):
+            self._set_by_call.add(name)
+            if old.value == new.value:
+                self._reseeded_by_call.add(name)
 
     def sees_a_call(self, thing: object) -> bool:
         """Whether `set_epoch` seems to have been called since the last look."""
-        now = _appearance(thing)
-        names = now.keys() | self._seen.keys()
-        changes = ((name, self._seen.get(name, _UNSET), now.get(name, _UNSET)) for name in names)
-        return any(self._is_a_sign(name, old, new) for name, old, new in changes if old != new)
+        is_being_read = bool(self.readers)  # First, since a pass looks just before it leaves.
+        changes = _changes(self._seen, _appearance(thing))
+        return any(self._is_a_sign(*change, is_being_read) for change in changes)
 
-    def _is_a_sign(self, name: str, old: _Glance, new: _Glance) -> bool:
+    def _is_a_sign(self, name: str, old: _Glance, new: _Glance, is_being_read: bool) -> bool:
         if int in (old.kind, new.kind):
             return True
         if self.has_followed and name not in self._set_by_call:
@@ -74,8 +77,17 @@ class EpochWatch:
             is_first_use = old == _UNSET and new.kind is not float
             return old.value != new.value and issubclass(new.kind, _DATA) and not is_first_use
         if old.value == new.value and self.has_followed:
-            return not self.readers  # A stream that is still held may have drawn.
+            # A stream that is still held may have drawn.
+            return name in self._reseeded_by_call and not is_being_read
         return True
+
+
+def _changes(before: _Appearance, after: _Appearance) -> Iterator[tuple[str, _Glance, _Glance]]:
+    for name in before.keys() | after.keys():
+        old = before.get(name, _UNSET)
+        new = after.get(name, _UNSET)
+        if old != new:
+            yield name, old, new
 
 
 def _appearance(thing: object, levels: int = _MOST_WRAPPERS) -> _Appearance:

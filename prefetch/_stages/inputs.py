@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from prefetch._core import iterating
 from prefetch._core.cursor import Cursor, start_of
 from prefetch._core.fingerprint import fingerprint
-from prefetch._core.own_epoch import takes_epoch
+from prefetch._core.own_epoch import shown_epoch, takes_epoch
 from prefetch._errors import add_note
 from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.meter import Opened
@@ -52,7 +52,7 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
         made = open_fn(opening.item)
         if isinstance(made, Chain):
             yield from _read_pipeline(scope, stage_of(made), opening)
-        elif takes_epoch(made):  # A source knows how to pass the epoch on.
+        elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
             try:
                 yield from _read_pipeline(scope, source(made, SourceOptions()), opening)
             finally:
@@ -65,6 +65,11 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
         origin_text = _SHORT.repr(opening.item)
         add_note(error, f"Raised in {scope.meter.name}, by the input opened from {origin_text}.")
         raise
+
+
+def _is_to_follow_epoch(made: object) -> bool:
+    """Not if the function's own call could go unseen, or ours reach a pass that is still open."""
+    return takes_epoch(made) and shown_epoch(made) is not None and not iterating.has_records(made)
 
 
 def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[Any, Place]]:

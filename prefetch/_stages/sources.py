@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
 from prefetch._core import iterating
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
+from prefetch._core.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
 from prefetch._core.history import Mark
 from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._errors import NamingErrors
@@ -145,7 +145,9 @@ class _Pass:
             return zip(iterating.by_index(box[0], indices), self._cursors(counts))
         items = self._origin.iterate(self._scope, box, resuming=self._done > 0)
         reader = reader_of(box[0])
-        if reader is not None and not self._origin.unresumable:
+        # One that has run before counts epochs of its own, so its positions differ on resume.
+        is_fresh = reader is not None and reader.position.cursor == start_of(0)
+        if reader is not None and is_fresh and not self._origin.unresumable:
             self._inner = InnerStream(self._scope, self._first.cursor, reader.position)
             items = self._inner.checked(items)
         if in_memory:
