@@ -111,6 +111,8 @@ class Schedule:
             return False
         purpose = member.pending[0].purpose
         if isinstance(purpose, Share):
+            if self._shares and self._shares[0].sharing is purpose.sharing:
+                return False  # With two shares of one task, it would leave another worker idle.
             # The last worker to finish its share of the first task must be free to join it.
             parts = len(purpose.parts or ())
             return not purpose.sharing.ticket.first and group.costs.is_brief(parts)
