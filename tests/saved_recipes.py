@@ -95,4 +95,6 @@ RECIPES_SINCE_2 = {
     "set_epoch, repeats": lambda: DataLoader(
         range(3), 2, sampler=Rotating(), transform=noisy
     ).repeat(2),
+    "pipeline from a factory": lambda: Pipeline(lambda: numbers().shuffle(3)).shuffle(4),
+    "input with set_epoch": lambda: Pipeline([0]).flat_map(lambda _: Rotating()).repeat(3),
 }
