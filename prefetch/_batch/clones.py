@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 from prefetch._batch import collated, tree
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import is_leaf, map_leaves
+from prefetch._batch.types import Collator
 
 _LARGEST_ATTRIBUTE = 2**26  # Bytes. A larger one is shared: it is the dataset, not an example.
-
-_Collate = Callable[[list[Any]], object]
 
 
 class _Trial(NamedTuple):
@@ -30,8 +29,10 @@ def copy_example(example: Any, kinds: set[type]) -> Any:
     return _with_objects(lambda value: _clone(value) if type(value) in kinds else value, example)
 
 
-def kinds_changed_by(collate: _Collate, examples: list[Any]) -> set[type]:
+def kinds_changed_by(collate: Collator, examples: list[Any]) -> set[type]:
     """The classes of the objects in `examples` that `collate` changes. It is tried on clones."""
+    if not any(map(tree.split_object, _leaves_of(examples))):
+        return set()
     trial = _try(collate, examples, spared=None)
     changed = trial.changed
     for kind in trial.cloned - changed:
@@ -44,15 +45,21 @@ def kinds_changed_by(collate: _Collate, examples: list[Any]) -> set[type]:
 
 def ids_within(examples: list[Any]) -> set[int]:
     """The ids of their leaves, and of the attributes of those."""
-    found: list[tuple[tree.Path, Any]] = []
-    with contextlib.suppress(ValueError):  # One contains itself.
-        tree.flatten(examples, is_leaf, found)
-    nodes = filter(None, (tree.split_object(leaf) for _, leaf in found))
+    leaves = _leaves_of(examples)
+    nodes = filter(None, map(tree.split_object, leaves))
     attributes = {id(child) for node in nodes for child in node.children}
-    return attributes | {id(leaf) for _, leaf in found}
+    return attributes | set(map(id, leaves))
 
 
-def _try(collate: _Collate, examples: list[Any], spared: type | None) -> _Trial:
+def _leaves_of(examples: list[Any]) -> list[Any]:
+    found: list[tuple[tree.Path, Any]] = []
+    for example in examples:
+        with contextlib.suppress(ValueError):  # It contains itself.
+            tree.flatten(example, is_leaf, found)
+    return [leaf for _, leaf in found]
+
+
+def _try(collate: Collator, examples: list[Any], spared: type | None) -> _Trial:
     pairs: dict[int, tuple[object, object]] = {}
 
     def clone_once(value: object) -> object:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from prefetch._batch import collated
 from prefetch._batch.collated import Axis
-from prefetch._batch.rehearsal import Collator, rehearse, stand_in
-from prefetch._batch.types import Batch
+from prefetch._batch.rehearsal import rehearse, stand_in
+from prefetch._batch.types import Batch, Collator
 
 _ENOUGH_EXAMPLES = 4
 _MOST_LAYOUTS = 64

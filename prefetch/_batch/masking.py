@@ -17,8 +17,8 @@ from prefetch._batch.copies import copy_writable
 from prefetch._batch.dropping import Kept, find_kept
 from prefetch._batch.memory import Memory
 from prefetch._batch.padding import add_mask
-from prefetch._batch.rehearsal import Collator, kinds_to_clone, rehearse, stand_in
-from prefetch._batch.types import Array, Batch
+from prefetch._batch.rehearsal import kinds_to_clone, rehearse, stand_in
+from prefetch._batch.types import Array, Batch, Collator
 
 _REMEDY = (
     "Keep the order of the examples in collate_fn, give every array an axis with one entry per "

@@ -7,16 +7,14 @@ import functools
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from prefetch._batch import clones, tree
 from prefetch._batch.copies import copy_writable
-from prefetch._batch.types import Batch
-
-Collator = Callable[[list[Any]], Batch]
+from prefetch._batch.types import Batch, Collator
 
 # Anything deeper or larger is shared: it is far likelier to be data than state.
 _MOST_LEVELS = 8

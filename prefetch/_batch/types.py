@@ -1,5 +1,6 @@
 """Names for what a batch is made of."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,3 +14,5 @@ AnyArray: TypeAlias = Any
 
 # Nested containers of arrays and host fields, which no static type describes.
 Batch: TypeAlias = Any
+
+Collator: TypeAlias = Callable[[list[Any]], Batch]
