@@ -153,8 +153,9 @@ def sampled(
         return f"sampler(length={count}, {batches}drop_last={drop_last})"
 
     setting = None if size is None else size_setting("its batch size", size)
-    order = Order(describe, origin.unresumable, setting, single_pass=origin.single_pass)
-    order = dataclasses.replace(order, draws=origin.draws)
+    order = Order(
+        describe, origin.unresumable, setting, single_pass=origin.single_pass, draws=origin.draws
+    )
     return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
 
 

@@ -144,14 +144,13 @@ class _Pass:
             indices, counts = own_positions(self._done, total, hosts)
             return zip(iterating.by_index(box[0], indices), self._cursors(counts))
         items = self._origin.iterate(self._scope, box, resuming=self._done > 0)
-        reader = reader_of(box[0])
-        # One that has run before counts epochs of its own, so its positions differ on resume.
-        is_fresh = reader is not None and reader.position.cursor == start_of(0)
-        if reader is not None and is_fresh and not self._origin.unresumable:
-            self._inner = InnerStream(self._scope, self._first.cursor, reader.position)
-            items = self._inner.checked(items)
         if in_memory:
             return zip(items, self._cursors(itertools.count(1)))
+        reader = None if self._origin.unresumable else reader_of(box[0])
+        # One that has run before counts epochs of its own, so its positions differ on resume.
+        if reader is not None and reader.position.cursor == start_of(0):
+            self._inner = InnerStream(self._scope, self._first.cursor, reader.position)
+            items = self._inner.checked(items)
         return itertools.chain.from_iterable(self._parts(items, fingerprinted))
 
     def _parts(self, items: Iterator[Any], fingerprinted: bool) -> Iterator[Pairs[Any]]:
