@@ -122,12 +122,12 @@ class Sharing(Records):
     constant = np.ones(3)
 
     def __getitem__(self, i):
-        return {**super().__getitem__(i), "own": np.array(i), "constant": self.constant}
+        return {**super().__getitem__(i), "constant": self.constant}
 
 
 class SharingInBulk(Sharing):
     def __getitems__(self, indices):
-        return [self[i] for i in indices]
+        return [{**self[i], "own": np.array(i)} for i in indices]
 
 
 @pytest.mark.parametrize("kind", [Sharing, SharingInBulk])
