@@ -17,7 +17,7 @@ def is_shared(box: list[Any]) -> bool:
 
 
 def is_held_here(lock: Any) -> bool:
-    """Whether this thread holds an `RLock`. Ctrl-C can land between taking it and noting that."""
+    """Whether this thread holds an `RLock`. A note of our own could miss that, after Ctrl-C."""
     return bool(lock._is_owned())
 
 

@@ -18,7 +18,7 @@ from prefetch._runtime.epochs import Position
 from prefetch._runtime.meter import Opened, Stopwatch, clock
 from prefetch._runtime.on_demand import OnDemand
 from prefetch._runtime.scope import Cancelled, Scope
-from prefetch._runtime.wakeup import wait_for_turn
+from prefetch._runtime.wakeup import in_turn, wait_for_turn
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -68,7 +68,7 @@ class Reader(Generic[T]):
         return Opened(self.output.share, self.stopwatch.meter)
 
     def take(self) -> T:
-        """The next item. This is `_locked`, written out for speed."""
+        """The next item. This is `_locked` and `in_turn`, written out for speed."""
         if self._process is not threads.process:
             self._claim()
         pair = None
@@ -88,11 +88,18 @@ class Reader(Generic[T]):
             self.front.taken()  # type: ignore[union-attr]
             self._lock.release()
         except BaseException:
-            if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
-                position.cursor = before
-                self.delivered -= 1
-                items.appendleft(pair)
-            self._unlock()
+            try:
+                if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
+                    position.cursor = before
+                    self.delivered -= 1
+                    items.appendleft(pair)
+            finally:
+                try:  # noqa: SIM105
+                    self._lock.release()
+                except RuntimeError:
+                    pass
+            if self.closed:
+                self._release()
             raise
         if self.closed:
             self._release()
@@ -143,21 +150,14 @@ class Reader(Generic[T]):
         if self._process is not threads.process:
             self._claim()
         try:
-            if not self._lock.acquire(False):
-                wait_for_turn(self._lock)
-            return action()
+            return in_turn(self._lock, action)
         finally:
-            self._unlock()
-
-    def _unlock(self) -> None:
-        # Ctrl-C can land just after the lock is taken, and from Python 3.14 `with` is no guard.
-        if _interpreter.is_held_here(self._lock):
-            self._lock.release()
-        if self.closed:
-            self._release()
+            if self.closed:
+                self._release()
 
     def _open(self) -> None:
-        if self.front is not None or self._scope.cancelled:
+        is_over = self.exhausted or self.error is not None or self._scope.cancelled
+        if self.front is not None or is_over:
             return
         settings = self._threads.settings
         buffered = self.stopwatch.meter.is_plain_buffer
@@ -223,12 +223,17 @@ class Reader(Generic[T]):
 
     def _release(self) -> None:
         # If a reader has the lock, it may be inside the generators. It comes here on its way out.
-        if not _interpreter.is_held_here(self._lock) and self._lock.acquire(blocking=False):
-            try:
+        if _interpreter.is_held_here(self._lock):
+            return
+        try:
+            if self._lock.acquire(blocking=False):
                 self.error = self._traceback = None
                 self._unwind()
-            finally:
+        finally:
+            try:  # noqa: SIM105 As in `in_turn`.
                 self._lock.release()
+            except RuntimeError:
+                pass
 
     def _unwind(self) -> None:
         front = self.front

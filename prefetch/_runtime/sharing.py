@@ -6,15 +6,16 @@ import time
 import types
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from absl import logging
 
-from prefetch._interpreter import is_held_here, is_shared
+from prefetch._interpreter import is_shared
 from prefetch._runtime import threads
 from prefetch._runtime.reader import Reader, reader_of
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Waiting, wait_for_turn
+from prefetch._runtime.wakeup import Awaited, Waiting, in_turn
 
 T = TypeVar("T")
 
@@ -41,9 +42,11 @@ def borrow(scope: Scope, box: list[Iterator[T]]) -> Iterator[T]:
     reader = reader_of(box[0])
     if owned and reader is not None:
         scope.on_cancel(reader.cancel)
+    read = partial(_next_in, box, scope)
     try:
         while True:
-            item = _in_turn(scope, box[0], turn) if reader is None else _relay(scope, reader)
+            # The thread of a dropped stream may still be inside the generator that a new one reads.
+            item = in_turn(turn, read) if reader is None else _relay(scope, reader)
             if item is _END:
                 break
             yield item
@@ -106,16 +109,9 @@ def _turn_for(iterator: Iterator[object]) -> "threading.RLock":
         return _turns.setdefault(_identity(iterator), threading.RLock())
 
 
-def _in_turn(scope: Scope, iterator: Iterator[T], turn: "threading.RLock") -> T:
-    """The thread of a dropped stream may still be inside the generator that a new one reads."""
-    try:
-        if not turn.acquire(False):
-            wait_for_turn(turn)
-        scope.check()
-        return next(iterator, _END)
-    finally:
-        if is_held_here(turn):
-            turn.release()
+def _next_in(box: list[Iterator[T]], scope: Scope) -> T:
+    scope.check()
+    return next(box[0], _END)
 
 
 def _relay(scope: Scope, reader: Reader[T]) -> Any:

@@ -4,6 +4,7 @@ import enum
 import os
 import queue
 import threading
+from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -76,6 +77,23 @@ def wait_for_turn(lock: "threading.RLock") -> None:
     """Takes a lock whose holder may be stuck for good."""
     with Waiting(Awaited.TURN):
         while not lock.acquire(timeout=SIGNAL_SECONDS):
+            pass
+
+
+def in_turn(lock: "threading.RLock", action: Callable[[], T]) -> T:
+    """Calls `action` under `lock`.
+
+    Ctrl-C can land as any function starts or any call returns, and from Python 3.14 `with` is no
+    guard. So the lock is taken inside the `try`, and its release is the first call after it.
+    """
+    try:
+        if not lock.acquire(False):
+            wait_for_turn(lock)
+        return action()
+    finally:
+        try:  # noqa: SIM105
+            lock.release()
+        except RuntimeError:  # It was never taken.
             pass
 
 
