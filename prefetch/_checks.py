@@ -24,6 +24,11 @@ def optional_text(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a string, not {value!r}.")
 
 
+def optional_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | None):
+        raise TypeError(f"{name} must be True, False or None, not {value!r}.")
+
+
 def one_of(name: str, value: object, *choices: str) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

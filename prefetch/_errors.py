@@ -1,4 +1,4 @@
-"""Adds to the user's exceptions, without changing their type."""
+"""Tells the user of faults: in notes, which keep an exception's type, and in the log."""
 
 import contextlib
 
@@ -27,3 +27,10 @@ def add_note(error: BaseException, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
         with contextlib.suppress(AttributeError):  # A frozen dataclass, say.
             error.add_note(note)
+
+
+def log_warning(message: str) -> None:
+    """For code that a worker process runs, which imports absl only if it has something to say."""
+    from absl import logging
+
+    logging.warning("prefetch: %s", message)

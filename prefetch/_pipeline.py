@@ -61,6 +61,8 @@ class Pipeline(Chain, Generic[T_co]):
         own_state: Whether to resume through the `state_dict` and `load_state_dict`, or `get_state`
             and `set_state`, of the source or its iterator, rather than by reading it again.
         name: What reports and errors call the source.
+        relay_epoch: Whether to call the source's own `set_epoch` in every pass, or never. By
+            default `repeat`, a named epoch and a resume call it, unless the program does.
     """
 
     def __init__(
@@ -71,9 +73,12 @@ class Pipeline(Chain, Generic[T_co]):
         length: int | None = None,
         own_state: bool = False,
         name: str | None = None,
+        relay_epoch: bool | None = None,
     ) -> None:
         _checks.optional_text("name", name)
-        options = SourceOptions(name, _checks.optional_integer("length", length), bool(own_state))
+        _checks.optional_flag("relay_epoch", relay_epoch)
+        length = _checks.optional_integer("length", length)
+        options = SourceOptions(name, length, bool(own_state), relay_epoch)
         if isinstance(source, Pipeline):  # Its own stages know how to resume it.
             self._stage = sources.adopted(stage_of(source), options)
             self._epochs = epochs_of(source)

@@ -127,6 +127,87 @@ def test_a_resume_at_the_end_of_a_run_gives_the_run_that_would_have_come(kind, u
     assert [*resumed.iterate(stream.state()), *resumed] == [*pipeline, *pipeline]
 
 
+def loader_over(kind, thing, **options):
+    if kind is Indexed:
+        return DataLoader(thing, None, **options)
+    return DataLoader(range(6), None, sampler=thing, **options)
+
+
+kinds = pytest.mark.parametrize("kind", [Shuffled, Secretive, Indexed])
+
+
+@kinds
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_last_caller_of_set_epoch_wins(kind, workers):
+    thing = kind()
+    loader = loader_over(kind, thing, num_workers=workers)
+    for epoch in range(4):
+        loader.set_epoch(epoch)
+        thing.set_epoch(epoch // 2)
+        stream = iter(loader)
+        head = read(stream, 2)
+        if kind is not Secretive:
+            assert head + list(loader_over(kind, kind()).iterate(stream.state())) == order(
+                epoch // 2
+            )
+        assert head + list(stream) == order(epoch // 2)
+    thing.set_epoch(8)
+    loader.set_epoch(8)
+    assert list(loader) == order(8)
+    thing.set_epoch(20)
+    with pytest.warns(RuntimeWarning, match="replaces the epoch.*relay_epoch=False"):
+        loader.set_epoch(9)
+    assert list(loader.repeat(2)) == orders(9, 10)
+
+
+def test_the_loaders_set_epoch_is_passed_on_once():
+    calls = []
+    dataset = Indexed()
+    dataset.set_epoch = lambda epoch: calls.append(epoch) or setattr(dataset, "epoch", epoch)
+    loader = DataLoader(dataset, 2)
+    loader.set_epoch(3)
+    assert calls == [3]
+    list(loader)
+    assert calls == [3]
+
+
+@kinds
+def test_relay_epoch_settles_it_either_way(kind):
+    thing = kind()
+    always = loader_over(kind, thing, relay_epoch=True)
+    for epoch in range(3):
+        thing.set_epoch(50)
+        assert list(always) == order(epoch)
+    never = loader_over(kind, kind(), relay_epoch=False)
+    never.set_epoch(4)
+    assert list(never.repeat(2)) == orders(0, 0)
+    head, state = run_for(loader_over(kind, kind(), relay_epoch=True).repeat(2), 8)
+    assert head + list(
+        loader_over(kind, kind(), relay_epoch=True).repeat(2).iterate(state)
+    ) == orders(0, 1)
+
+
+def test_a_pipeline_takes_relay_epoch_for_its_first_source():
+    always = Pipeline(Shuffled(), relay_epoch=True)
+    assert [*always, *always] == orders(0, 1)
+    assert list(Pipeline(Shuffled, relay_epoch=False).repeat(2).iterate(epoch=3)) == orders(0, 0)
+    for wrap in (Pipeline, DataLoader):
+        with pytest.raises(ValueError, match="relay_epoch are for a pipeline's first source"):
+            wrap(always, relay_epoch=False)
+        with pytest.raises(TypeError, match="relay_epoch must be True, False or None"):
+            wrap([1], relay_epoch="yes")
+
+
+def test_a_source_that_needs_set_epoch_before_any_read_is_told_the_route():
+    class Unready(Reordered):
+        epoch = 0
+
+    with pytest.raises(AttributeError, match="does not call Unready.set_epoch.*relay_epoch=True"):
+        list(Pipeline(Unready()))
+    assert list(Pipeline(Unready(), relay_epoch=True)) == order(0)
+    assert list(Pipeline(Unready()).repeat(2)) == orders(0, 1)
+
+
 class Reseeded:
     def __init__(self):
         self.rng = random.Random()

@@ -1,9 +1,7 @@
 import copy
 import itertools
-import random
 import threading
 import tracemalloc
-import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -178,17 +176,6 @@ def test_an_error_in_one_workers_init_is_never_lost():
         next(iter(DataLoader([1], num_workers=5, worker_init_fn=lambda worker: 1 / (worker - 4))))
 
 
-@pytest.mark.parametrize("module", [np.random, random])
-def test_reseeding_a_global_generator_warns_once(module):
-    with pytest.warns(RuntimeWarning, match="reseeded.*random.*threading.local") as caught:
-        list(DataLoader([1], num_workers=3, worker_init_fn=module.seed).repeat(2))
-    assert len(caught) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        list(DataLoader([1], num_workers=3, worker_init_fn=lambda _: module.random()))
-        list(DataLoader([1], num_workers=3, worker_init_fn=np.random.default_rng))
-
-
 @kinds
 @workers
 @pytest.mark.parametrize("error", [Boom, IndexError, StopIteration])
@@ -288,6 +275,21 @@ def test_getitems_may_return_columns(size):
     assert batches(lambda indices: tuple(pairs[i] for i in indices)) == expected
     nested = batches(lambda indices: {"a": {"b": indices}}, transform=lambda x, _: x["a"]["b"])
     assert nested == [first for first, _ in expected]
+
+
+def test_a_square_tuple_from_getitems_is_told_by_its_types_with_no_further_call():
+    calls = []
+    pairs = [(i, i / 2) for i in range(4)]
+
+    def examples(indices):
+        calls.append(indices)
+        return tuple(pairs[i] for i in indices)
+
+    for getitems in (examples, lambda indices: tuple(zip(*examples(indices)))):
+        dataset = Bulk(4)
+        dataset.__getitems__ = getitems
+        assert read(DataLoader(dataset, 2)) == read(DataLoader(pairs, 2))
+    assert calls == [[0, 1], [2, 3]] * 2
 
 
 def test_the_attributes_of_torchs_loader_can_be_read_and_assigned():

@@ -1,10 +1,10 @@
 """The loader with datasets that misbehave, with several hosts, and when it is copied."""
 
 import copy
-import itertools
 import pickle
 import threading
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -73,29 +73,66 @@ class RefillingInBulk(Refilling):
 
 
 @workers
-@pytest.mark.parametrize("kind", [Refilling, RefillingInBulk])
 @pytest.mark.parametrize("how", ["array", "ring", "dict"])
-def test_a_dataset_that_refills_one_buffer_gives_each_its_own_row(kind, how, workers):
-    batches = read(DataLoader(kind(how), 12, num_workers=workers))
-    assert [row for batch in batches for row in batch["x"]] == [[i] * 4 for i in range(60)]
+def test_a_dataset_that_refills_one_buffer_gives_each_its_own_row(how, workers, caplog):
+    loader = DataLoader(Refilling(how), 12, num_workers=workers)
+    for _ in range(2):
+        assert [row for batch in read(loader) for row in batch["x"]] == [[i] * 4 for i in range(60)]
+    assert "read one at a time" in caplog.text
+    caplog.clear()
+    list(loader)
+    assert not caplog.text  # The finding is the loader's, for good.
 
 
-def test_a_buffer_that_all_workers_refill_at_the_same_moment_is_noticed():
+def test_a_ring_that_outlasts_a_batch_is_left_alone(caplog):
+    assert np.ravel(
+        read(DataLoader(Refilling("ring"), 3).map(lambda b: b["x"][:, 0]))
+    ).tolist() == [*range(60)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("size", "transform"), [(4, None), (1, None), (4, lambda x, _: x)])
+def test_a_buffer_that_all_workers_refill_at_once_gives_the_right_rows_or_warns(size, transform):
     barrier, arrivals = threading.Barrier(4, timeout=support.LIMIT), iter(range(4))
     dataset = Refilling("array", lambda: next(arrivals, None) is not None and barrier.wait())
-    assert next(iter(DataLoader(dataset, 4, num_workers=4).take(1)))["x"][:, 0].tolist() == [
-        0,
-        1,
-        2,
-        3,
-    ]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        batches = read(DataLoader(dataset, size, num_workers=4, transform=transform))
+    rows = [row[0] for batch in batches for row in batch["x"]]
+    assert rows[32:] == list(range(32, 60))
+    assert rows == list(range(60)) or "may be wrong" in str(caught[0].message)
 
 
-def test_a_batch_of_one_is_not_delivered_before_a_refill_can_be_seen():
-    barrier, arrivals = threading.Barrier(4, timeout=support.LIMIT), iter(range(4))
-    dataset = Refilling("array", lambda: next(arrivals, None) is not None and barrier.wait())
-    for loader in (DataLoader(dataset, 1, num_workers=4), DataLoader(dataset, None)):
-        assert [batch["x"].max() for batch in list(loader)] == list(range(60))
+def test_a_refilled_example_that_reaches_the_loop_as_it_is_warns_and_is_then_copied():
+    with pytest.warns(RuntimeWarning, match="delivered may be wrong. Return a new array"):
+        examples = list(DataLoader(Refilling("array"), None))
+    assert [example["x"].max() for example in examples[1:]] == list(range(1, 60))
+
+
+def test_a_buffer_for_each_thread_is_read_side_by_side_through_a_transform(caplog):
+    local = threading.local()
+    barrier = threading.Barrier(4, timeout=support.LIMIT)
+    reads = []
+
+    def fill(i):
+        buffer = vars(local).setdefault("buffer", np.zeros(3))
+        buffer[:] = i
+        reads.append(i)
+        barrier.wait()
+        return buffer
+
+    loader = DataLoader(Computed(80, fill), 1, num_workers=4, transform=lambda x, _: x + 1)
+    assert [batch.max() for batch in loader] == list(range(1, 81))
+    assert sorted(reads) == list(range(80)) and not caplog.text
+
+
+def test_a_shared_array_that_the_loop_changes_between_batches_is_no_refill(caplog):
+    dataset = Sharing(40)
+    dataset.constant = np.zeros(3)
+    for step, batch in enumerate(DataLoader(dataset, 8)):
+        assert (batch["constant"] == step).all()
+        dataset.constant += 1
+    assert dataset.reads == list(range(40)) and not caplog.text
 
 
 def test_a_buffer_that_is_refilled_with_the_same_at_first_is_still_noticed():
@@ -155,15 +192,6 @@ def test_an_index_that_comes_twice_is_not_taken_for_a_refill():
     assert rows[300:302].tolist() == [[2], [1]]
 
 
-def test_a_refill_in_bulk_beside_a_label_is_noticed_at_once():
-    class Labelled(RefillingInBulk):
-        def __getitem__(self, i):
-            return {**super().__getitem__(i), "y": i}
-
-    (batch,) = DataLoader(Labelled("array"), 60)
-    assert batch["x"][:, 0].tolist() == list(range(60))
-
-
 @pytest.mark.parametrize("classes", [1, 2])
 def test_rows_of_a_table_that_examples_share_are_not_taken_for_a_refill(classes):
     table = np.eye(2)
@@ -178,46 +206,24 @@ def test_rows_of_a_table_that_examples_share_are_not_taken_for_a_refill(classes)
 
     dataset = OnlyInBulk(8)
     assert [ids.tolist() for ids, _ in DataLoader(dataset, 4)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert classes == 1 or dataset.reads == []
+    assert dataset.reads == []
 
 
-def test_no_call_of_getitems_begins_once_the_stream_is_dropped(gate):
-    calls = []
-
-    class Slow(Records):
-        def __getitems__(self, indices):
-            calls.append(indices)
-            return gate.block(indices)
-
-    stream = iter(DataLoader(Slow(99), 1, num_workers=4)).start()
-    gate.wait_until_reached()
-    support.wait_until_resting()
-    del stream
-    gate.open()
-    support.assert_threads_end()
-    assert len(calls) == 1
-
-
-def test_calls_of_getitems_run_side_by_side_after_the_first_two():
-    calls = itertools.count()
+def test_calls_of_getitems_run_side_by_side_from_the_first():
     barrier = threading.Barrier(4, timeout=support.LIMIT)
 
     class Meeting(Records):
         def __getitems__(self, indices):
-            if next(calls) >= 2:
-                barrier.wait()
+            barrier.wait()
             return indices
 
-    assert read(DataLoader(Meeting(6), 1, num_workers=4)) == [[i] for i in range(6)]
+    assert read(DataLoader(Meeting(8), 1, num_workers=4)) == [[i] for i in range(8)]
 
 
-def test_a_refill_in_bulk_beside_a_new_array_is_noticed_at_the_second_batch():
-    class Labelled(RefillingInBulk):
-        def __getitem__(self, i):
-            return {**super().__getitem__(i), "y": np.array(i)}
-
-    with pytest.warns(RuntimeWarning, match="__getitems__ refills.*first batch"):
-        _, *later = DataLoader(Labelled("array"), 12)
+@pytest.mark.parametrize("how", ["array", "ring", "dict"])
+def test_a_refill_in_bulk_is_noticed_at_the_second_batch(how):
+    with pytest.warns(RuntimeWarning, match="refills an example.*delivered may be wrong"):
+        _, *later = DataLoader(RefillingInBulk(how), 12)
     assert [x for batch in later for x in batch["x"][:, 0]] == list(range(12, 60))
 
 

@@ -1,17 +1,14 @@
-"""`"auto"`, first on a simulated clock, and the advice about the GIL."""
+"""`"auto"`, first on a simulated clock."""
 
-import itertools
 import random
-import sys
 import threading
 import time
 
 import numpy as np
 import pytest
 
-from prefetch import DataLoader, Pipeline, _interpreter
-from prefetch._batch.memory import usable_cores
-from prefetch._runtime.workers import contention, self_sizing
+from prefetch import DataLoader, Pipeline
+from prefetch._runtime.workers import self_sizing
 from prefetch._runtime.workers.sizing import FIRST, MOST, Sizer, Totals
 from tests import support
 from tests.light import Computed
@@ -144,20 +141,3 @@ def test_large_results_limit_how_far_a_growing_pool_reads_ahead(monkeypatch):
         next(stream)
         support.wait_until_resting()
     assert len(made) <= 1 + 8 * FIRST
-
-
-@pytest.mark.skipif(
-    sys.platform != "linux" or usable_cores() < 2 or not _interpreter.has_gil(),
-    reason="Only then is there something to say.",
-)
-def test_threads_that_fight_over_the_gil_say_so_once_and_threads_that_wait_do_not(
-    monkeypatch, caplog
-):
-    monkeypatch.setattr(contention, "_FIRST_LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(contention, "_LEAST_CORES", 0)
-    list(Pipeline(range(60)).map(lambda _: time.sleep(0.02), workers=3))
-    assert not caplog.text
-    busy = Pipeline(itertools.count).map(lambda _: sum(range(200_000)), workers=3)
-    next(_ for _ in busy if caplog.text)
-    list(busy.take(150))
-    assert caplog.text.count("processes=True") == 1

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ ITEMS_WATCHED = 4
 
 _MOST_NODES = 256
 _MOST_SAMPLES = 4096
+_LARGEST_IN_FULL = 2**18  # Bytes.
 
 
 class Watcher:
@@ -24,12 +26,12 @@ class Watcher:
 
     def __init__(self) -> None:
         self._seen = 0
-        self._last: tuple[Any, dict[Path, bytes]] = (None, {})  # As one, for several threads.
+        self._last: tuple[Any, dict[Path, int]] = (None, {})  # As one, for several threads.
 
     def remember(self, item: Any) -> None:
         self._seen += 1
         if self._seen < ITEMS_WATCHED:
-            self._last = (item, _samples(item))
+            self._last = (item, _checksums(item))
         else:
             self._last = (None, {})
 
@@ -38,9 +40,9 @@ class Watcher:
         last, before = self._last
         if not before:
             return None
-        after = _samples(last)
-        new_arrays = _arrays(item)
-        for path, array in _arrays(last).items():
+        after = _checksums(last)
+        new_arrays = arrays_in(item)
+        for path, array in arrays_in(last).items():
             changed = before.get(path) != after.get(path)
             if changed and path in new_arrays and np.may_share_memory(array, new_arrays[path]):
                 self._seen = ITEMS_WATCHED
@@ -48,15 +50,18 @@ class Watcher:
         return None
 
 
-def _samples(item: Any) -> dict[Path, bytes]:
-    """Some bytes of each array in `item`, at a cost that does not grow with its size."""
-    return {
-        path: array.flat[:: array.size // _MOST_SAMPLES + 1].tobytes()
-        for path, array in _arrays(item).items()
-    }
+def checksum(array: Array) -> int:
+    """Of a small array in full, since a one-hot row changes little, and of a large one in part."""
+    if array.nbytes > _LARGEST_IN_FULL:
+        array = array.flat[:: array.size // _MOST_SAMPLES + 1]
+    return zlib.crc32(array.tobytes())
 
 
-def _arrays(item: Any) -> dict[Path, Array]:
+def _checksums(item: Any) -> dict[Path, int]:
+    return {path: checksum(array) for path, array in arrays_in(item).items()}
+
+
+def arrays_in(item: Any) -> dict[Path, Array]:
     """Items can be any object, so this looks at a bounded part and never fails."""
     found = {}
     nodes: list[tuple[Path, Any]] = [((), item)]

@@ -17,7 +17,9 @@ def is_indexed(iterable: object) -> bool:
     """Whether item `i` of `iterable` is sure to be `iterable[i]`."""
     if type(iterable) in IN_MEMORY or isinstance(iterable, np.memmap):
         return True
-    return _is_read_by_index(iterable) or hasattr(type(iterable), "__getitems__")
+    own_iter = getattr(type(iterable), "__iter__", None)
+    is_hugging_faces = getattr(own_iter, "__module__", None) == "datasets.arrow_dataset"
+    return _is_read_by_index(iterable) or (is_hugging_faces and has_records(iterable))
 
 
 def iterate(iterable: Any) -> Iterator[Any]:

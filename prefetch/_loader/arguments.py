@@ -43,6 +43,7 @@ class Arguments:
     pin_memory: bool
     pin_memory_device: str
     in_order: bool
+    relay_epoch: bool | None = None
 
 
 def seed_of(given: Arguments) -> int:

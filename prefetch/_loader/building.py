@@ -21,6 +21,7 @@ from prefetch._runtime.epochs import Chain, Epochs, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.workers.staff import Staff
 from prefetch._stages import flow, sources
+from prefetch._stages.epoch_relay import EpochRelay
 
 
 class Builder:
@@ -60,6 +61,10 @@ class Builder:
         self._sampled = given.sampler is not None or given.batch_sampler is not None
         self._indexed = checks.is_indexed(given.dataset, self._sampled)
         self._check_together()
+        _checks.optional_flag("relay_epoch", given.relay_epoch)
+        self.relay = EpochRelay(
+            given.relay_epoch, given.sampler, given.batch_sampler, given.dataset
+        )
         if self._size is None:
             self.batcher = Batcher(Unbatched(given.collate_fn), False, False)
 
@@ -75,7 +80,9 @@ class Builder:
         execution = self._execution(self.staff)
         if self._copies:
             size = self._size or 1
-            rows = turns.turns(loading.dataset, self.staff.count, size, self.batcher.drop_last)
+            rows = turns.turns(
+                loading.dataset, self.staff.count, size, self.batcher.drop_last, self.relay
+            )
             stage = turns.load_copies(rows, loading, execution)
         elif not self._indexed:
             stage = self._streamed(loading)
@@ -85,7 +92,9 @@ class Builder:
             planner = self._planner()
             if self._hosts.count > 1:
                 loading = dataclasses.replace(loading, host_planner=planner)
-            stage = load(plans.planned(planner), loading, self._fastest_work(), execution)
+            stage = load(
+                plans.planned(planner, self.relay), loading, self._fastest_work(), execution
+            )
         return flow.buffer(stage, "DataLoader", 1, self._timeout) if self.staff.count else stage
 
     @property
@@ -106,8 +115,9 @@ class Builder:
         given = self._given
         on_start = None
         if given.worker_init_fn is not None and self.staff.count:
-            start = worker_start.WorkerStart if self.staff.processes else worker_start.ThreadStart
-            on_start = start(given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs)
+            on_start = worker_start.WorkerStart(
+                given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs
+            )
         return Loading(
             name=name_of(given.dataset),
             dataset=given.dataset,
@@ -119,6 +129,7 @@ class Builder:
             worker_recv_fn=given.worker_recv_fn,
             host_planner=None,
             staff=self.staff,
+            relays_epoch=given.relay_epoch is not False,
         )
 
     def _fastest_work(self) -> type[EachRecord]:
@@ -177,16 +188,19 @@ class Builder:
             sampler = given.sampler
             size = self._size or 1
         has_draws = given.transform is not None or self.staff.processes
-        return plans.sampled(given.dataset, sampler, size, self.batcher.drop_last, has_draws)
+        return plans.sampled(
+            given.dataset, sampler, size, self.batcher.drop_last, has_draws, self.relay
+        )
 
     def _streamed(self, loading: Loading) -> Stage[Batch]:
         """An iterable dataset that is read once, in this process."""
         dataset = self._given.dataset
+        options = sources.SourceOptions(relay_epoch=self._given.relay_epoch)
         if isinstance(dataset, Chain):
-            records = stage_of(dataset)
+            records = sources.adopted(stage_of(dataset), options)
         else:
             wrap = streaming.tolerant if self._max_errors else None
-            records = sources.source(dataset, sources.SourceOptions(wrap=wrap))
+            records = sources.source(dataset, options._replace(wrap=wrap))
         staff = self.staff
         start = None
         if staff.processes:

@@ -13,6 +13,16 @@ def has_rows(columns: object, count: int) -> bool:
     return all(_is_column(each, count) for each in columns)
 
 
+def are_columns_by_type(square: tuple[Any, ...]) -> bool | None:
+    """A column has one type throughout, and examples are like each other. None if both hold."""
+    if hasattr(square, "_fields"):
+        return True
+    types = [[_type_of(_cell(part, i)) for i in range(len(square))] for part in square]
+    parts_are_even = all(part == part[:1] * len(part) for part in types)
+    parts_are_alike = all(part == types[0] for part in types)
+    return None if parts_are_even == parts_are_alike else parts_are_even
+
+
 def row_of(columns: Any, row: int) -> Any:
     if isinstance(columns, Mapping):
         return {key: _cell(column, row) for key, column in columns.items()}
@@ -29,3 +39,7 @@ def _is_column(value: Any, count: int) -> bool:
 
 def _cell(column: Any, row: int) -> Any:
     return row_of(column, row) if isinstance(column, Mapping) else column[row]
+
+
+def _type_of(cell: object) -> tuple[object, ...]:
+    return type(cell), str(getattr(cell, "dtype", "")), len(getattr(cell, "shape", ()))

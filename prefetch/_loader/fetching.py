@@ -1,8 +1,8 @@
 """Reads the records of a batch."""
 
-import functools
 import warnings
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,14 +13,14 @@ from prefetch._batch.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
 from prefetch._core import draws
 from prefetch._errors import add_note
-from prefetch._loader.refills import RefillGuard
+from prefetch._loader.refills import RefillGuard, Verdict
 from prefetch._loader.rows import Rows, built_in
 from prefetch._runtime.workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]
 
-_epoch_key = functools.lru_cache(maxsize=16)(draws.make_key)
+_epoch_key = lru_cache(maxsize=16)(draws.make_key)
 
 
 class EarlierSkip(Exception):
@@ -37,28 +37,38 @@ class Fetcher:
     Args:
         decodes: Whether to decode lazy images as they are read, so that a fault is their own.
         branch: Where the loader is in its pipeline, for the keys of its draws.
+        verdict: What earlier passes have found out about refills.
+        threads: How many workers share the dataset.
 
     Attributes:
         seeder: Set in a worker process.
-        on_threads: Whether a record may be read while an earlier batch is still in use.
     """
 
     def __init__(
-        self, dataset: Any, transform: Transform | None, seed: int, decodes: bool, branch: Branch
+        self,
+        dataset: Any,
+        transform: Transform | None,
+        seed: int,
+        decodes: bool,
+        branch: Branch,
+        verdict: Verdict,
+        threads: int,
     ) -> None:
         self.dataset = dataset
         self.transform = transform
         self.seeder: Seeder | None = None
-        self.on_threads = False
+        self._on_threads = threads > 0
         self._seed = seed
         self._branch = branch
         _, nesting = branch
         self._nesting = (nesting,) if nesting else ()
         self._decodes = decodes
         self._transformed = reuse.Watcher()
-        self._rows_are_copies = can_gather(dataset)
-        is_plain = self._rows_are_copies or type(dataset) in (list, tuple, range, dict, np.ndarray)
-        self.guard = RefillGuard(dataset, trusted=is_plain)
+        self._copies = transform is not None and not can_gather(dataset)
+        self._verdict = verdict
+        if can_gather(dataset) or type(dataset) in (list, tuple, range, dict, np.ndarray):
+            verdict.trusted = True
+        self.guard = RefillGuard(dataset, verdict, threads, holds=transform is None)
 
     def read(self, rows: Rows, row: int) -> Any:
         """One example, or a `Failure`."""
@@ -69,12 +79,13 @@ class Fetcher:
         try:
             if rows.examples is not None:
                 example = rows.examples[row]
-            elif self.guard.trusted:
-                example = self.dataset[index]
+                if type(example) is Failure:
+                    return example
+                example = self._take(example)
+            elif self._verdict.trusted:
+                example = self._take(self.dataset[index])
             else:
-                example = self.guard.read(index)
-            if type(example) is Failure:
-                return example
+                example = self.guard.read(index, self._take)
             return self._prepare(example, rows, row)
         except Exception as error:
             return _failure(error, index)
@@ -83,7 +94,7 @@ class Fetcher:
         """Every example in turn. It stops short if `scope` is cancelled."""
         scope = scope or _NeverCancelled()
         has_more_to_do = self.transform or self._decodes or rows.skipped or rows.examples
-        if has_more_to_do or self.seeder or not self.guard.trusted:
+        if has_more_to_do or self.seeder or not self._verdict.trusted:
             return [self.read(rows, row) for row in range(len(rows.indices)) if not scope.cancelled]
         dataset = self.dataset
         results = []
@@ -109,13 +120,14 @@ class Fetcher:
             self.seeder(draws.make_key(purpose, self._seed, self._branch, rows.key(row)))
 
     def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
-        """Reads again the records that were read before the dataset was seen to refill a buffer."""
+        """Replaces the records that were read before the dataset was seen to refill a buffer."""
         if rows.examples is not None:
             return results
-        mended = list(results)
-        for row in self.guard.spoilt_among(rows.indices):
-            mended[row] = self.read(rows, row)
-        return mended
+        return self.guard.mend(rows.indices, results, partial(self.read, rows))
+
+    def _take(self, example: Any) -> Any:
+        """A transform may work in place, so it gets a copy."""
+        return copy_writable(example) if self._copies else example
 
     def _watch_transform(self, example: Any) -> None:
         name = self._transformed.overwritten_by(example)
@@ -130,11 +142,9 @@ class Fetcher:
 
     def _prepare(self, example: Any, rows: Rows, row: int) -> Any:
         if self.transform is not None:
-            if not self._rows_are_copies:  # A transform may work in place.
-                example = copy_writable(example)
             rng = draws.generator("transform", self._seed, *rows.key(row), *self._nesting)
             example = self.transform(example, rng)
-            if self.on_threads or len(rows.indices) > 1:
+            if self._on_threads or len(rows.indices) > 1:
                 self._watch_transform(example)
         if self._decodes:
             map_leaves(_decode, example)

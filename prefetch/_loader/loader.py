@@ -74,6 +74,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         generator: A `torch.Generator`, whose initial seed stands for `seed`.
         multiprocessing_context: Any but None means `processes=True`. They are never forked.
         in_order: Has no effect: batches always come in order.
+        relay_epoch: As in `Pipeline`, for the `set_epoch` of the dataset and of the sampler.
     """
 
     def __init__(
@@ -108,6 +109,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         multiprocessing_context: object = None,
         in_order: bool = True,
         pin_memory_device: str = "",
+        relay_epoch: bool | None = None,
     ) -> None:
         self._arguments = Arguments(
             dataset=dataset,
@@ -139,6 +141,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
             pin_memory=pin_memory,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
+            relay_epoch=relay_epoch,
         )
         self._builder = Builder(self._arguments)
         self._stage = self._builder.stage()
@@ -146,8 +149,14 @@ class DataLoader(Attributes, Pipeline[T_co]):
         self._builder.warn()
 
     def set_epoch(self, epoch: int) -> None:
-        """Picks the epoch of the next run. Later runs follow on from it."""
-        self._epochs.name_next(_checks.integer("epoch", epoch))
+        """Picks the epoch of the next run. Later runs follow on from it.
+
+        It calls the `set_epoch` of the dataset and of the sampler at once, unless `relay_epoch` is
+        False. To give one of them another epoch, call its own afterwards.
+        """
+        epoch = _checks.integer("epoch", epoch)
+        self._epochs.name_next(epoch)
+        self._builder.relay.tell_now(epoch)
 
     def send_to_worker(self, data: Any) -> None:
         """Has `worker_recv_fn(data)` called on every copy of the dataset.

@@ -16,6 +16,7 @@ from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
 from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.plans import Planner
+from prefetch._loader.refills import Verdict
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import EachRecord, LoaderWork
 from prefetch._runtime import sharing
@@ -51,15 +52,18 @@ class Loading:
     worker_recv_fn: Callable[[Any], object] | None
     host_planner: Planner | None
     staff: Staff
+    relays_epoch: bool
+    verdict: Verdict = dataclasses.field(default_factory=Verdict)
 
     def work(self, scope: Scope, kind: type[W]) -> W:
         """For one pass."""
         decodes = bool(self.max_errors) and self.batcher.fresh
         branch = (scope.place.branch, scope.place.nesting)
-        fetcher = Fetcher(self.dataset, self.transform, self.seed, decodes, branch)
-        fetcher.on_threads = self.staff.count > 0 and not self.staff.processes
+        threads = 0 if self.staff.processes else self.staff.count
+        fetcher = Fetcher(
+            self.dataset, self.transform, self.seed, decodes, branch, self.verdict, threads
+        )
         work = kind(fetcher, self.batcher, self.max_errors)
-        scope.on_cancel(work.cancel)
         work.on_start = self.on_start
         work.worker_recv_fn = self.worker_recv_fn
         if self.host_planner is not None:
@@ -80,7 +84,7 @@ class Loading:
         return Terms(key, self.max_errors, single_items=False, news=self._dataset_epoch)
 
     def _dataset_epoch(self) -> int | None:
-        if not takes_epoch(self.dataset):
+        if not self.relays_epoch or not takes_epoch(self.dataset):
             return None
         shown = shown_epoch(self.dataset)
         return told_epoch(self.dataset) if shown is None else shown

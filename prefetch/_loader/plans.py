@@ -62,9 +62,8 @@ class Planner:
             )
 
 
-def planned(planner: Planner) -> Stage[Rows]:
+def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
     """Its entry counts examples, so that it can go on with another batch size."""
-    relay = EpochRelay(planner.dataset)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         cursor, marks = relay.tell(scope, cursor, planner.dataset)
@@ -108,7 +107,12 @@ def planned(planner: Planner) -> Stage[Rows]:
 
 
 def sampled(
-    dataset: Any, sampler: Any, size: int | None, drop_last: bool, has_draws: bool
+    dataset: Any,
+    sampler: Any,
+    size: int | None,
+    drop_last: bool,
+    has_draws: bool,
+    relay: EpochRelay,
 ) -> Stage[Rows]:
     """Rows from a sampler, or with no `size` from a batch sampler.
 
@@ -116,7 +120,6 @@ def sampled(
     indices so far, and a resume that draws others fails rather than repeat or lose examples.
     """
     origin = Origin(sampler)
-    relay = EpochRelay(sampler, dataset)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         with origin.one_pass(scope):

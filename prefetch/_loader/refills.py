@@ -1,185 +1,222 @@
-"""Notices a dataset whose `__getitem__` refills one buffer, and then reads it safely."""
+"""Notices a dataset that refills an example which is still needed, and then reads it safely.
 
+It makes no read of its own. The proof is memory that was returned for two records in use at once,
+and whose contents have changed.
+"""
+
+import dataclasses
 import time
-import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from prefetch import _torch
+from prefetch._batch import reuse
 from prefetch._batch.copies import copy_arrays, copy_containers
-from prefetch._batch.leaves import map_leaves
 from prefetch._core.fingerprint import fingerprint
-from prefetch._locks import Lock
+from prefetch._errors import log_warning
+from prefetch._locks import Lock, get_ident
 
 _RECORDS_WATCHED = 16
-_LONGEST_WAIT = 0.25
-_LARGEST_IN_FULL = 2**18  # Bytes.
+_WATCHED_IN_ONE_CALL = 8
+_REMEDY = "Return a new array for each example."
+
+Address = tuple[str, int]
 
 
-class _Sighting(NamedTuple):
-    record: object
-    holder: object  # Kept, so that its address is not given to another.
+@dataclasses.dataclass
+class Verdict:
+    """What a loader's passes have found out about its dataset."""
+
+    trusted: bool = False
+    refills: bool = False
+
+
+@dataclasses.dataclass
+class _Sighting:
+    """An array or a container that the dataset has returned.
+
+    Attributes:
+        holder: Kept, so that its address is not given to another.
+        record: The latest that it was returned for, and `thread` where that was.
+        is_contested: Whether it has been in two records that were, or may be, needed at once.
+        is_delivered: Whether a batch has held this very memory.
+    """
+
+    holder: object
     contents: int
+    record: str
+    thread: int
+    is_contested: bool = False
+    is_delivered: bool = False
+    has_changed: bool = False
 
 
 class RefillGuard:
-    """Watches the first records of a pass for one that changes what an earlier one returned.
+    """One for each pass. It watches the first records, and after them only memory that they share.
 
-    An array that several of them share may be a constant. It is looked at again for every batch.
-
-    Attributes:
-        trusted: Whether the dataset can be read directly from now on.
-        refills: Whether it cannot. Its records are then read one at a time, and copied.
+    Args:
+        threads: How many read the dataset side by side, or 0 if the reads take turns with the loop.
+        holds: Whether an example is needed until its batch is made. A transform's is not.
     """
 
-    def __init__(self, dataset: Any, *, trusted: bool = False) -> None:
-        self.trusted = trusted
-        self.refills = False
+    def __init__(self, dataset: Any, verdict: Verdict, threads: int, holds: bool) -> None:
+        self.verdict = verdict
         self._dataset = dataset
-        self._watched = 0
-        self._sightings: dict[tuple[str, int], _Sighting] = {}
-        self._shared: dict[tuple[str, int], _Sighting] = {}
-        self._read_safely: set[str] = set()  # Indices, until their batch is made.
+        self._threads = threads
+        self._holds = holds
+        self._left_to_watch = _RECORDS_WATCHED + threads  # So that some thread reads twice.
+        self._sightings: dict[Address, _Sighting] = {}
+        self._reused: dict[Address, _Sighting] = {}
+        # Watched records, until their batch is made: whether each is sure to have been whole,
+        self._is_whole: dict[str, bool] = {}
+        self._spare_copies: dict[str, object] = {}  # and then a copy from that moment.
+        self._has_delivered_in_doubt = False
+        self._is_between_batches = True
         self._readers: set[object] = set()
         self._latest_reader: object = None
         self._alone = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RefillGuard, (self._dataset,), {"trusted": self.trusted}
+        return RefillGuard, (self._dataset, self.verdict, self._threads, self._holds)
 
-    @property
-    def has_seen_enough(self) -> bool:
-        return self.trusted or self._watched >= _RECORDS_WATCHED
-
-    def read(self, index: object) -> Any:
+    def read(self, index: object, take: Callable[[Any], Any]) -> Any:
+        """`take(dataset[index])`."""
         reader = object()
         self._readers.add(reader)
         self._latest_reader = reader
         try:
-            if self.refills:
+            if self.verdict.refills:
                 self._readers.discard(reader)
-                return self._read_alone(index)
-            overlapped = len(self._readers) > 1
+                return take(self._read_alone(index))
+            was_alone = len(self._readers) == 1
+            self.begin_reading()
             example = self._dataset[index]
-            if self._watched >= _RECORDS_WATCHED:
-                return example
-            kept = copy_containers(example)
-            overlapped = overlapped or self._latest_reader is not reader
-            if not overlapped and _addresses(kept).isdisjoint(_addresses(example)):
-                self._read_safely.add(repr(index))
-            self._watch(index, example, suspect=overlapped)
+            taken = take(example)
+            if self._is_watching():
+                spare = copy_containers(example) if self._holds else taken
+                was_alone = was_alone and self._latest_reader is reader
+                self._watch(repr(index), example, spare if was_alone else example)
+            return taken
         finally:
             self._readers.discard(reader)
-        self._wait_for_a_second_record()
-        return kept
+
+    def begin_reading(self) -> None:
+        """What the program changes between two batches is no refill."""
+        if self._is_between_batches and not self._threads:
+            self._is_between_batches = False
+            for sighting in self._reused.values():
+                sighting.contents = _contents(sighting.holder)
 
     def watch_all(self, indices: Sequence[object], examples: Sequence[object]) -> None:
-        """For records that were read in one call.
+        """For records that were read in one call."""
+        if self._is_watching():
+            for index, example in zip(indices[:_WATCHED_IN_ONE_CALL], examples):
+                self._watch(repr(index), example, example, in_one_call=True)
+        self._judge()
 
-        Reading one again may shift the dataset's draws. So that is only for records that are equal,
-        or that all have the very same arrays.
-        """
-        first = _array_addresses(examples[0]) if examples and not self.has_seen_enough else set()
-        are_alike = bool(first) and all(_array_addresses(each) == first for each in examples)
-        seen = set()
-        for index, example in zip(indices, examples):
-            if not self.has_seen_enough and not self.refills:
-                whole = fingerprint(example)
-                self._watch(index, example, suspect=are_alike or whole in seen)
-                seen.add(whole)
-        self.look_again()
+    def mend(
+        self, indices: Sequence[object], results: list[Any], read_again: Callable[[int], Any]
+    ) -> list[Any]:
+        """The results of a batch that is about to be made, with any spoilt ones replaced."""
+        self._judge()
+        self._is_between_batches = True
+        refills = self.verdict.refills
+        if not refills and not self._is_whole:
+            return results
+        mended = list(results)
+        for row, record in enumerate(map(repr, indices)):
+            is_whole = self._is_whole.pop(record, None)
+            spare = self._spare_copies.pop(record, results[row])
+            if refills:
+                mended[row] = spare if is_whole else read_again(row)
+                self._is_whole.pop(record, None)
+            elif is_whole is False:
+                self._has_delivered_in_doubt = True
+        return mended
 
-    def look_again(self) -> None:
-        for sighting in self._shared.copy().values():
-            if not self.refills and _contents(sighting.holder) != sighting.contents:
-                self._condemn()
+    def note_delivered(self, batch: object) -> None:
+        if self._sightings:
+            for address, _ in _refillable(batch):
+                if sighting := self._sightings.get(address):
+                    sighting.is_delivered = True
 
-    def spoilt_among(self, indices: Sequence[object]) -> list[int]:
-        """The places of the records that must be read again. To be asked once for each batch."""
-        self.look_again()
-        refills = self.refills
-        spoilt = []
-        for place, index in enumerate(indices if refills or self._read_safely else ()):
-            if refills and repr(index) not in self._read_safely:
-                spoilt.append(place)
-            self._read_safely.discard(repr(index))
-        return spoilt
+    def _is_watching(self) -> bool:
+        """Memory that one thread refills in good time may yet be returned on another."""
+        if self.verdict.trusted:
+            return False
+        reused = self._reused.copy().values()
+        return self._left_to_watch > 0 or any(sighting.has_changed for sighting in reused)
 
     def _read_alone(self, index: object) -> Any:
         with self._alone:
             while self._readers:  # Only those that began before the verdict stay long.
                 time.sleep(0.0001)
-            self._read_safely.add(repr(index))
-            return copy_arrays(self._dataset[index])
+            example = copy_arrays(self._dataset[index])
+            self._spare_copies.pop(repr(index), None)
+            self._is_whole[repr(index)] = True
+            return example
 
-    def _watch(self, index: object, example: object, suspect: bool) -> None:
-        for address, holder in _refillable(example):
-            now = _Sighting(index, holder, _contents(holder))
-            earlier = self._sightings.setdefault(address, now)
-            if earlier is now or repr(earlier.record) == repr(index):
+    def _watch(
+        self, record: str, example: object, spare: object, in_one_call: bool = False
+    ) -> None:
+        thread = get_ident()
+        found = dict(_refillable(example))
+        for address, holder in found.items():
+            sighting = self._sightings.get(address) or self._reused.get(address)
+            if sighting is None and self._left_to_watch > 0:
+                first = _Sighting(holder, _contents(holder), record, thread)
+                sighting = self._sightings.setdefault(address, first)
+            if sighting is None or sighting.record == record:
                 continue
-            if suspect and not self._shared:
-                self._probe(earlier.record, index)
-            self._shared[address] = earlier
-        self.look_again()
-        self._watched += 1
-        if self._watched >= _RECORDS_WATCHED:
+            is_needed = (self._holds or in_one_call) and sighting.record in self._is_whole
+            if is_needed or (self._threads > 1 and sighting.thread != thread):
+                sighting.is_contested = True
+            sighting.record = record
+            sighting.thread = thread
+            self._reused[address] = sighting
+        is_whole = spare is not example and found.keys().isdisjoint(dict(_refillable(spare)))
+        self._is_whole[record] = is_whole
+        if is_whole and self._holds:
+            self._spare_copies[record] = spare
+        self._judge()
+        self._left_to_watch -= 1
+        if self._left_to_watch <= 0:
             self._sightings = {}
-            self.trusted = not (self._shared or self.refills)
+            self.verdict.trusted = not (self._reused or self.verdict.refills)
 
-    def _probe(self, first: object, second: object) -> None:
-        """Two reads at once may both have seen only what the later one wrote."""
-        try:
-            example = self._dataset[first]
-            before = [_contents(holder) for _, holder in _refillable(example)]
-            self._dataset[second]
-        except Exception:  # It may have only `__getitems__`.
-            return
-        if [_contents(holder) for _, holder in _refillable(example)] != before:
-            self._condemn()
-
-    def _wait_for_a_second_record(self) -> None:
-        """Or a batch of one could be delivered before there is anything to compare it with."""
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while self._sightings and self._watched < 2 and self._readers:
-            if time.monotonic() > deadline:
+    def _judge(self) -> None:
+        for sighting in self._reused.copy().values():
+            if self.verdict.refills:
                 return
-            time.sleep(0.0005)
+            if not sighting.has_changed:
+                sighting.has_changed = _contents(sighting.holder) != sighting.contents
+            if sighting.has_changed and (sighting.is_contested or sighting.is_delivered):
+                self._condemn(self._has_delivered_in_doubt or sighting.is_delivered)
 
-    def _condemn(self) -> None:
-        self.refills = True
-        self.trusted = False
+    def _condemn(self, is_too_late: bool) -> None:
+        self.verdict.refills = True
+        self.verdict.trusted = False
+        finding = (
+            "The dataset refills an example that is still in use. From here on its records are "
+            "read one at a time and copied, and spoilt ones are read again."
+        )
+        if is_too_late:
+            message = f"{finding} Those that have been delivered may be wrong. {_REMEDY}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        else:
+            log_warning(f"{finding} {_REMEDY}")
 
 
 def _contents(holder: object) -> int:
-    """A fingerprint would miss a small change, as in a one-hot row."""
-    array = _torch.tensor_to_numpy(holder) if _torch.is_tensor(holder) else holder
-    if isinstance(array, np.ndarray) and array.flags.writeable and array.nbytes <= _LARGEST_IN_FULL:
-        return zlib.crc32(array.tobytes())
-    return fingerprint(holder)
+    return reuse.checksum(holder) if isinstance(holder, np.ndarray) else fingerprint(holder)
 
 
-def _addresses(example: object) -> set[tuple[str, int]]:
-    return {address for address, _ in _refillable(example)}
-
-
-def _array_addresses(example: object) -> set[int]:
-    return {address for kind, address in _addresses(example) if kind == "memory"}
-
-
-def _refillable(example: object) -> Iterator[tuple[tuple[str, int], object]]:
+def _refillable(example: object) -> Iterator[tuple[Address, object]]:
     """The example itself if it can change, and each of its arrays, with where they lie."""
     if isinstance(example, dict | list) or hasattr(example, "__dict__"):
         yield ("object", id(example)), example
-    found: list[Any] = []
-    try:
-        map_leaves(found.append, example)
-    except ValueError:  # It contains itself, which is for its collator to judge.
-        return
-    for leaf in found:
-        if _torch.is_tensor(leaf) and leaf.is_cpu and leaf.numel():
-            yield ("memory", leaf.data_ptr()), leaf.detach()
-        elif isinstance(leaf, np.ndarray) and leaf.size:
-            yield ("memory", leaf.ctypes.data), leaf
+    for array in reuse.arrays_in(example).values():
+        if array.size:
+            yield ("memory", array.ctypes.data), array

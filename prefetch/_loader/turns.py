@@ -20,9 +20,8 @@ from prefetch._stages.origin import Origin
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 
 
-def turns(dataset: Any, workers: int, size: int, drop_last: bool) -> Stage[Turn]:
+def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRelay) -> Stage[Turn]:
     """They never end, and on resume they start from the first, since the copies must."""
-    relay = EpochRelay()
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Turn]:
         cursor, marks = relay.tell(scope, cursor, dataset)

@@ -1,17 +1,15 @@
 """The work of a loader whose dataset reads many records at once, with `__getitems__`."""
 
 from collections.abc import Mapping
-from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from prefetch._batch.collate import Collate
 from prefetch._batch.memory import Memory
 from prefetch._core.batcher import Batcher
-from prefetch._errors import add_note
+from prefetch._errors import add_note, log_warning
 from prefetch._loader import columns
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
-from prefetch._loader.first_calls import FirstCalls
 from prefetch._loader.rows import Rows, some_of
 from prefetch._loader.work import EachRecord, with_python_indices
 from prefetch._runtime.workers.tasks import Failure, Task, attempt
@@ -30,7 +28,6 @@ class _ReadyMade(NamedTuple):
 class WholeBatch(EachRecord):
     def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
         super().__init__(fetcher, batcher, max_errors)
-        self._first_calls = FirstCalls(fetcher.guard)
         self._tuples_are_columns: bool | None = None
 
     def task(self, rows: Rows) -> Task:
@@ -39,16 +36,13 @@ class WholeBatch(EachRecord):
     def run(self, data: Rows, part: int) -> object:
         if isinstance(data, _OneByOne):
             return super().run(data, part)
-        guard = self.fetcher.guard
-        with self._first_calls.turn():
-            if self._first_calls.cancelled:
-                return Failure(CancelledError())
-            given = None if data.skipped or guard.refills else self._read_at_once(data)
+        verdict = self.fetcher.guard.verdict
+        given = None if data.skipped or verdict.refills else self._read_at_once(data)
         if isinstance(given, _ReadyMade):
             return given
         if isinstance(given, Failure):
             return self._find_bad_records(data, given)
-        if given is None or guard.refills:
+        if given is None or verdict.refills:
             return self.fetcher.read_all(data)
         return self.fetcher.read_all(data._replace(examples=given))
 
@@ -73,33 +67,39 @@ class WholeBatch(EachRecord):
     def split(self, data: Rows) -> Task | None:
         return None if isinstance(data, _OneByOne) else Task(_OneByOne(*data), len(data.indices))
 
-    def cancel(self) -> None:
-        self._first_calls.cancelled = True
-
     def _read_at_once(self, rows: Rows) -> Any:
         """The examples, a `_ReadyMade` or a `Failure`."""
         self.fetcher.seed_globals("records", rows)
+        self.fetcher.guard.begin_reading()
         given = attempt(self.dataset.__getitems__, list(rows.indices))
         if isinstance(given, Failure):
             return given
-        if not self._are_examples(given, rows):
-            if self._collates_it_itself():
-                self._first_calls.stop_watching()
-                return _ReadyMade(given)
-            given = _examples_in(given, len(rows.indices))
-        self._first_calls.watch(rows.indices, given)
+        count = len(rows.indices)
+        has_one_each = isinstance(given, list | tuple) and len(given) == count
+        could_be_columns = columns.has_rows(given, count)
+        if self._collates_it_itself() and (could_be_columns or not has_one_each):
+            return _ReadyMade(given)
+        if isinstance(given, tuple) and has_one_each != could_be_columns:
+            self._tuples_are_columns = could_be_columns
+        if not has_one_each or (could_be_columns and self._square_is_columns(given)):
+            given = _examples_in(given, count)
+        self.fetcher.guard.watch_all(rows.indices, given)
         return given
 
-    def _are_examples(self, given: object, rows: Rows) -> bool:
-        count = len(rows.indices)
-        if not isinstance(given, list | tuple) or len(given) != count:
-            return False
-        if not columns.has_rows(given, count):
-            return True
-        if self._tuples_are_columns is None:  # Two pairs, or a pair of columns of two?
-            longer = self.dataset.__getitems__([*rows.indices, rows.indices[0]])
-            self._tuples_are_columns = len(longer) == count
-        return not self._tuples_are_columns
+    def _square_is_columns(self, given: tuple[Any, ...]) -> bool:
+        """Two pairs, or a pair of columns of two? Other batches, or the types, may show which."""
+        are_columns = self._tuples_are_columns
+        if are_columns is None:
+            are_columns = columns.are_columns_by_type(given)
+        if are_columns is None:
+            are_columns = all(hasattr(part, "shape") for part in given)
+            self._tuples_are_columns = are_columns
+            log_warning(
+                "__getitems__ gave a tuple with as many parts as each has entries, and they are "
+                f"taken for {'columns' if are_columns else 'examples'}. To be sure, return a list "
+                "of examples or a dict of columns."
+            )
+        return are_columns
 
     def _collates_it_itself(self) -> bool:
         needs_examples = self.batcher.pad_last or isinstance(self.batcher.collate_fn, Collate)

@@ -46,9 +46,6 @@ class LoaderWork(Work):
         if self.on_start is not None:
             self.on_start(worker)
 
-    def cancel(self) -> None:
-        """Called in the parent, on any thread, when the pass is cancelled."""
-
     def catch_up(self, news: object) -> None:
         """The news is the epoch of the parent's dataset."""
         if news != shown_epoch(self.dataset):
@@ -74,6 +71,8 @@ class EachRecord(LoaderWork):
 
     def join(self, data: Rows, results: list[Any], memory: Memory) -> Loaded:
         loaded = self.assembler.assemble(data, results, memory)
+        for batch in loaded.batches:
+            self.fetcher.guard.note_delivered(batch)
         return loaded if self.layout_check is None else self.layout_check.agree(data, loaded)
 
     def use_seeder(self, seeder: Seeder) -> None:

@@ -1,17 +1,9 @@
 """Calls a `DataLoader`'s `worker_init_fn`."""
 
-import random
-import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from prefetch import _checks
-
-# Where a Mersenne Twister stands straight after it is seeded.
-_JUST_SEEDED = 624
 
 Args = Sequence[Sequence[Any]] | None
 Kwargs = Sequence[Mapping[str, Any]] | None
@@ -30,38 +22,6 @@ class WorkerStart:
         args = self.worker_init_args[worker] if self.worker_init_args else ()
         kwargs = self.worker_init_kwargs[worker] if self.worker_init_kwargs else {}
         self.worker_init_fn(worker, *args, **kwargs)
-
-
-class ThreadStart(WorkerStart):
-    """Warns of a function that was written for processes, which each have their own generators."""
-
-    def __init__(self, fn: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
-        super().__init__(fn, args, kwargs)
-        self._unsaid = [True]  # Whoever pops this, which is atomic, gives the warning.
-
-    def __call__(self, number: int, first: int = 0) -> None:
-        before = _global_generators()
-        super().__call__(number, first)
-        reseeded = [
-            name
-            for name, state in _global_generators().items()
-            if state is not None and state != before.get(name, state)
-        ]
-        if reseeded and self._is_first_to_say():
-            warnings.warn(
-                f"worker_init_fn reseeded {' and '.join(reseeded)}. Workers are threads, so they "
-                "share that global generator with each other and with your program. Draw from "
-                "the rng that `transform` is given, keep a generator in a threading.local, or "
-                "pass processes=True.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-
-    def _is_first_to_say(self) -> bool:
-        try:
-            return self._unsaid.pop()
-        except IndexError:
-            return False
 
 
 def check(fn: object, args: Args, kwargs: Kwargs, workers: int | None) -> None:
@@ -84,17 +44,3 @@ def _check_entries(
         raise ValueError(
             f"{name} needs one {entry} for each of the {workers} workers, but is {entries!r:.80}."
         )
-
-
-def _global_generators() -> dict[str, Any]:
-    """For each, a value that changes when it is seeded, or None if it has been drawn from."""
-    found: dict[str, Any] = {"np.random": None, "random": None}
-    numpy: Any = np.random.get_state(legacy=False)["state"]
-    if numpy.get("pos") == _JUST_SEEDED:
-        found["np.random"] = numpy["key"].tobytes()
-    *words, position = random.getstate()[1]
-    if position == _JUST_SEEDED:
-        found["random"] = words
-    if torch := sys.modules.get("torch"):
-        found["torch"] = torch.initial_seed()
-    return found

@@ -12,6 +12,7 @@ from absl import logging
 from prefetch import _interpreter
 from prefetch._core.cursor import Pair
 from prefetch._core.traits import Output
+from prefetch._errors import add_note
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.epochs import Position
@@ -208,6 +209,8 @@ class Reader(Generic[T]):
         self.error = error
         self._traceback = getattr(error, "__traceback__", None)
         self.exhausted = error is None
+        if isinstance(error, Exception) and self._scope.run.hint and not self.delivered:
+            add_note(error, self._scope.run.hint)
         self._unwind()
         self._threads.join(_END_SECONDS)
         # The traceback outlives the run, and our frames in it hold items and the source.

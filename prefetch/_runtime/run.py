@@ -17,6 +17,7 @@ class Run:
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
         histories: Those of its stages, and any others that were in that state.
         obstacle: A reason, found while running, why no position in it can be restored.
+        hint: A note for an error that comes before the first item.
     """
 
     def __init__(self) -> None:
@@ -26,6 +27,7 @@ class Run:
         self.shifts: dict[str, int] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""
+        self.hint = ""
         self._warnings: dict[str, object] = {}
 
     def history(self, name: str) -> History:

@@ -30,12 +30,14 @@ class Place:
         branch: Which input is taken at each stage that has several, on the way to it.
         nesting: For a pipeline that was opened at run time, which one it is.
         replayed: Whether a later stage reads it again on resume.
+        repeated: Whether a `repeat` comes after it.
         user_code_follows: Whether the user's code may yet change its items.
     """
 
     branch: tuple[int, ...] = ()
     nesting: tuple[int, ...] = ()
     replayed: bool = False
+    repeated: bool = False
     user_code_follows: bool = False
 
 

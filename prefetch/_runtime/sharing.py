@@ -98,6 +98,13 @@ def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
                 left.wait(0.05)
 
 
+def wait_until_left(readers: set[Scope]) -> None:
+    """Gives those that are cancelled time to take themselves out of `readers`."""
+    deadline = time.monotonic() + OVERLAP_SECONDS
+    while any(scope.cancelled for scope in readers.copy()) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
 def _identity(subject: object) -> tuple[object, int]:
     if isinstance(subject, types.MethodType):
         subject = subject.__self__

@@ -160,6 +160,7 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         branch=(*place.branch, which) if len(stage.inputs) > 1 else place.branch,
         nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
+        repeated=place.repeated or stage.output.repeats > 0,
         user_code_follows=place.user_code_follows or stage.execution.runs_user_code,
     )
 

@@ -1,12 +1,12 @@
 """Passes a pipeline's epoch on to a source's, sampler's or dataset's own `set_epoch`.
 
-A program may call that method itself, and must then keep its orders. So an object is left alone for
-good once its epoch is seen to change by another hand. A call that changes nothing cannot be seen,
-so it is also left alone until an epoch is named or `repeat` begins a second pass.
+By default that is only for `repeat`, a named epoch and a resume, and an object is left alone once
+its epoch is seen to change by another hand. `relay_epoch` settles it either way.
 """
 
 import dataclasses
 import operator
+import warnings
 import weakref
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from prefetch._core.cursor import Cursor, epoch_of, pop_mark
 from prefetch._core.history import History, Mark
 from prefetch._core.iterating import IN_MEMORY, has_records
 from prefetch._core.own_epoch import shown_epoch, takes_epoch
+from prefetch._runtime import sharing
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
 from prefetch._stages.epoch_watch import EpochWatch
@@ -42,17 +43,19 @@ class _Record:
     """What is known of one object.
 
     Attributes:
+        told_ahead: An epoch that it has been given before its pass, and need not be given again.
         readers: For a dataset, the epoch of each pass that is reading it.
     """
 
     watch: EpochWatch
     is_the_programs: bool = False
     told: int | None = None
+    told_ahead: int | None = None
     readers: dict[Scope, int] = dataclasses.field(default_factory=dict)
 
-    def follow(self, thing: object, epoch: int) -> None:
+    def follow(self, thing: object, epoch: int) -> bool:
         self.told = epoch
-        self.watch.follow(thing, epoch)
+        return self.watch.follow(thing, epoch)
 
 
 # By each object's id, for as long as it lives. Several pipelines may be made over one object.
@@ -61,19 +64,44 @@ _kept_alive: list[object] = []
 
 
 class EpochRelay:
-    """One for each source stage."""
+    """One for each source stage.
 
-    def __init__(self, *sources: object) -> None:
+    Args:
+        always: The user's `relay_epoch`.
+    """
+
+    def __init__(self, always: bool | None, *sources: object) -> None:
+        self._always = always
         self._rules: weakref.WeakKeyDictionary[History, list[_Rule]] = weakref.WeakKeyDictionary()
-        for thing in _with_set_epoch(sources):
+        self._given = [] if always is False else _with_set_epoch(sources)
+        for thing in self._given:
             _record_of(thing)
+
+    def tell_now(self, epoch: int) -> None:
+        """For the loader's own `set_epoch`, so that whoever calls last wins."""
+        for thing in self._given:
+            record = _record_of(thing)
+            sharing.wait_until_left(record.watch.readers)
+            was_just_set = record.watch.sees_a_call(thing)
+            has_changed = record.follow(thing, epoch)
+            record.watch.look(thing)
+            record.is_the_programs = False
+            record.told_ahead = None if record.watch.may_draw_meanwhile() else epoch
+            if was_just_set and has_changed and not self._always:
+                warnings.warn(
+                    f"loader.set_epoch({epoch}) replaces the epoch that the program has set on its "
+                    f"{type(thing).__name__}. To keep that, set it after the loader's, or pass "
+                    "relay_epoch=False. To replace it, pass relay_epoch=True.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
 
     def tell(
         self, scope: Scope, cursor: Cursor, *sources: object
     ) -> tuple[Cursor, tuple[Mark, ...]]:
         """Sets the epoch of a pass. Gives `cursor` less our mark, and the marks for its items."""
         things = _with_set_epoch(sources)
-        if not things or scope.run.from_format_1:
+        if not things or scope.run.from_format_1 or self._always is False:
             return cursor, ()
         history = scope.history(_TOPIC)
         cursor, mark = pop_mark(cursor, history)
@@ -84,11 +112,17 @@ class EpochRelay:
             mark = reached
         rules = []
         for i, thing in enumerate(things):
-            if mark is not None and i < len(mark.check):
+            record = _record_of(thing)
+            if self._always:
+                record.is_the_programs = False
+                record.follow(thing, epoch)
+                rules.append(_Rule(None, 0))
+            elif mark is not None and i < len(mark.check):
                 rules.append(_restore(thing, _Rule(*mark.check[i]), epoch))
             else:
                 rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
-            _record_of(thing).watch.look(thing)
+            record.told_ahead = None
+            record.watch.look(thing)
             if has_records(thing):
                 _warn_of_other_readers(scope, thing)
             look_when_read(scope, thing)
@@ -131,16 +165,24 @@ def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) ->
             logging.log_first_n(
                 logging.WARNING,
                 f"prefetch: {scope.meter.name} stays in one epoch, since the program seems to "
-                "call its set_epoch. For a new order in each pass, use iterate(epoch=n) instead.",
+                "call its set_epoch. For a new order in each pass, pass relay_epoch=True.",
                 1,
             )
         return _Rule(own, None)
-    is_asked_for = scope.run.epoch_named or bool(scope.place.nesting) or record.watch.has_followed
+    is_a_later_input = bool(scope.place.nesting) and epoch > 0
+    is_asked_for = scope.run.epoch_named or is_a_later_input or record.watch.has_followed
     rule = in_this_run or _Rule(own, 0 if is_asked_for else epoch + 1)
+    if record.told_ahead == epoch:
+        return rule
     if rule.follows_from is None or epoch >= rule.follows_from:
         record.follow(thing, epoch)
-    elif own == epoch:  # Some objects need the call before they can be read at all.
+    elif own == epoch and scope.place.repeated:  # Some objects need the call before any read.
         thing.set_epoch(epoch)
+    elif own == epoch:
+        scope.run.hint = (
+            f"A plain loop does not call {type(thing).__name__}.set_epoch. If that must come "
+            "before the first read, call it, or pass relay_epoch=True."
+        )
     return rule
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from prefetch._core.iterating import has_records
 from prefetch._core.own_epoch import shown_epoch
+from prefetch._runtime.scope import Scope
 
 _MOST_WRAPPERS = 3
 _PLAIN = (int, float, str, type(None))
@@ -41,7 +42,7 @@ class EpochWatch:
 
     def __init__(self, thing: object) -> None:
         self.has_followed = False
-        self.readers: set[object] = set()
+        self.readers: set[Scope] = set()
         self._is_dataset = has_records(thing)
         self._set_by_call: set[str] = set()
         self._reseeded_by_call: set[str] = set()
@@ -52,15 +53,21 @@ class EpochWatch:
     def look(self, thing: object) -> None:
         self._seen = _appearance(thing)
 
-    def follow(self, thing: Any, epoch: int) -> None:
-        """Sets its epoch, and learns which attributes that changes."""
+    def follow(self, thing: Any, epoch: int) -> bool:
+        """Sets its epoch, and learns which attributes that changes. False if it changes none."""
         before = _appearance(thing)
         self.has_followed = True
         thing.set_epoch(epoch)
-        for name, old, new in _changes(before, _appearance(thing)):
+        changes = list(_changes(before, _appearance(thing)))
+        for name, old, new in changes:
             self._set_by_call.add(name)
             if old.value == new.value:
                 self._reseeded_by_call.add(name)
+        return bool(changes)
+
+    def may_draw_meanwhile(self) -> bool:
+        """Whether a pass that is still open could use up the draws of the next."""
+        return bool(self.readers) and any(each.draws is not None for each in self._seen.values())
 
     def sees_a_call(self, thing: object) -> bool:
         """Whether `set_epoch` seems to have been called since the last look."""

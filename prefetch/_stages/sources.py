@@ -34,13 +34,14 @@ class SourceOptions(NamedTuple):
     name: str | None = None
     length: int | None = None
     own_state: bool = False
+    relay_epoch: bool | None = None
     takes_epoch: bool = False
     wrap: Callable[[Scope, Any], Any] | None = None
 
 
 def source(given: object, options: SourceOptions) -> Stage[Any]:
     origin = Origin(given, takes_epoch=options.takes_epoch)
-    relay = EpochRelay(given)
+    relay = EpochRelay(options.relay_epoch, given)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         with origin.one_pass(scope), NamingErrors(options.name):
@@ -83,10 +84,10 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
 
 def adopted(stage: Stage[Any], options: SourceOptions) -> Stage[Any]:
     """Another pipeline's last stage, as a source."""
-    if options.length is not None or options.own_state:
+    if options.length is not None or options.own_state or options.relay_epoch is not None:
         raise ValueError(
-            "length and own_state are for a pipeline's first source, and this one is a Pipeline. "
-            "Pass them where that was made."
+            "length, own_state and relay_epoch are for a pipeline's first source, and this one is "
+            "a Pipeline. Pass them where that was made."
         )
     return dataclasses.replace(stage, name=options.name) if options.name else stage
 

@@ -120,11 +120,6 @@ def test_a_seeded_sampler_resumes_and_a_random_one_says_that_it_cannot():
     assert iter(Pipeline(data.DataLoader(TENSORS))).state()["epoch"] == 0
 
 
-def test_reseeding_torch_in_a_worker_warns():
-    with pytest.warns(RuntimeWarning, match="reseeded torch"):
-        list(DataLoader([1], num_workers=1, worker_init_fn=lambda _: torch.manual_seed(987)))
-
-
 def test_a_generator_gives_the_seed():
     loader = DataLoader(TENSORS, 11, True, generator=torch.Generator().manual_seed(2**63 + 5))
     assert read(loader) == read(DataLoader(TENSORS, 11, True, seed=2**63 + 5))

@@ -107,6 +107,7 @@ def _read_into(items: list[object], iterable: object) -> None:
     iterator = None
     try:
         iterator = iterating.iterate(iterable)
-        items.extend(map(copy_arrays, iterator))  # It may refill one array.
+        may_refill_an_array = type(iterable) not in iterating.IN_MEMORY
+        items.extend(map(copy_arrays, iterator) if may_refill_an_array else iterator)
     finally:
         iterating.close(iterable, iterator)

@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 from prefetch._core.cursor import Pairs
 from prefetch._runtime.channel import Channel
-from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
@@ -72,9 +71,6 @@ def _results(
 ) -> Pairs[Any]:
     meter = scope.meter
     may_grow = staff.sizes_itself or staff.processes
-    may_contend = staff.sizes_itself or (not staff.processes and staff.count > 1)
-    contention = staff.contention
-    contention.begin(scope)
     for number, (job, cursor) in enumerate(jobs):
         while not job.outcome:
             scope.check()
@@ -86,6 +82,4 @@ def _results(
             meter.cpu += cpu
         if may_grow and number % _WEIGH_EVERY == 0:
             look_ahead.weigh(job.outcome[0])
-        if may_contend and clock() >= contention.due:
-            contention.look(scope)
         yield job.outcome.pop(), cursor

@@ -8,7 +8,6 @@ from prefetch import _checks
 from prefetch._batch.memory import usable_cores
 from prefetch._core.traits import Execution
 from prefetch._runtime.workers import sizing
-from prefetch._runtime.workers.contention import Contention
 
 WorkerCount = int | Literal["auto"]
 
@@ -43,7 +42,6 @@ class Staff:
             self.count = usable_cores() if processes else sizing.FIRST
         else:
             self.count = max(_checks.workers(option, count), int(processes))
-        self.contention = Contention()
         self.home = None
         if processes:
             _check_processes_can_run()
