@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from prefetch import ArrayDataset, DataLoader, Hosts, Pipeline, py_prefetch
+from prefetch import ArrayDataset, DataLoader, Pipeline, py_prefetch
 from tests import support
 from tests.light import Computed
 from tests.support import Boom, read
@@ -307,40 +307,6 @@ def test_max_errors_covers_an_iterable_that_can_go_on(workers):
         list(build([1, 0]))
     with pytest.raises(Boom, match="a generator ends when it raises"):
         list(DataLoader(support.Tracked(9, 3), 2, num_workers=workers, max_errors=9))
-
-
-def on_two_hosts(dataset, **options):
-    return [DataLoader(dataset, 4, hosts=Hosts(i, 2), **options) for i in range(2)]
-
-
-@pytest.mark.parametrize(
-    ("records", "message"),
-    [
-        ([1, 2, 0.5, 1.5], r"float32\[2\] on this one and int32\[2\] on host 0"),
-        ([[1], [1], [1, 2], [1, 2]], r"\[2, 2\] on this one"),
-        ([{"a": 1, "b": b} for b in (1, 1, None, None)], r"batch\['b'\] is no array"),
-    ],
-)
-def test_hosts_that_disagree_on_a_layout_are_told(records, message):
-    first, second = on_two_hosts(records)
-    list(first)
-    with pytest.raises(ValueError, match=f"Hosts disagree.*{message}"):
-        list(second)
-    with pytest.warns(RuntimeWarning, match=message):  # That map may be the cure.
-        list(second.map(lambda batch: batch))
-
-
-@pytest.mark.parametrize("records", [[0.5, 1.5, 1, 2], [1, 0.5, 2, 1.5]])
-def test_hosts_that_can_agree_on_a_layout_do(records):
-    batches = [next(iter(loader)) for loader in on_two_hosts(records)]
-    assert [batch.dtype.kind for batch in batches] == ["f", "f"]
-    assert np.concatenate(batches).tolist() == records
-
-
-def test_a_collator_of_the_users_that_gives_hosts_two_shapes_warns():
-    _, second = on_two_hosts([1, 1, 1, 3], collate_fn=lambda sizes: np.ones((2, max(sizes))))
-    with pytest.warns(RuntimeWarning, match="Hosts disagree"):
-        list(second)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

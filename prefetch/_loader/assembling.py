@@ -22,7 +22,7 @@ class Loaded(NamedTuple):
     Attributes:
         errors: Each bad record's place in the batch, and its error.
         batches: One, or none if there is nothing to deliver.
-        disagreement: How the batch differs from another host's, if it does.
+        disagreement: How the batch differs from the layout that the hosts share, if it does.
     """
 
     errors: list[tuple[int, BaseException]]

@@ -12,6 +12,7 @@ from prefetch._core.traits import Execution
 from prefetch._devices.hosts import Hosts
 from prefetch._loader import checks, plans, streaming, turns, worker_start
 from prefetch._loader.arguments import Arguments, seed_of
+from prefetch._loader.layouts import Reference
 from prefetch._loader.loading import Loading, load
 from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
@@ -80,10 +81,10 @@ class Builder:
         execution = self._execution(self.staff)
         if self._copies:
             size = self._size or 1
-            rows = turns.turns(
+            in_turn = turns.turns(
                 loading.dataset, self.staff.count, size, self.batcher.drop_last, self.relay
             )
-            stage = turns.load_copies(rows, loading, execution)
+            stage = turns.load_copies(in_turn, loading, execution)
         elif not self._indexed:
             stage = self._streamed(loading)
         elif self._sampled:
@@ -91,10 +92,9 @@ class Builder:
         else:
             planner = self._planner()
             if self._hosts.count > 1:
-                loading = dataclasses.replace(loading, host_planner=planner)
-            stage = load(
-                plans.planned(planner, self.relay), loading, self._fastest_work(), execution
-            )
+                loading = dataclasses.replace(loading, shared_layout=Reference())
+            rows = plans.planned(planner, self.relay)
+            stage = load(rows, loading, self._fastest_work(), execution)
         return flow.buffer(stage, "DataLoader", 1, self._timeout) if self.staff.count else stage
 
     @property
@@ -127,7 +127,7 @@ class Builder:
             max_errors=self._max_errors,
             on_start=on_start,
             worker_recv_fn=given.worker_recv_fn,
-            host_planner=None,
+            shared_layout=None,
             staff=self.staff,
             relays_epoch=given.relay_epoch is not False,
         )

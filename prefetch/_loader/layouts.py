@@ -1,8 +1,7 @@
 """Keeps hosts that never talk to each other from giving one global batch two layouts.
 
 A record that every host reads sets the layout, and a batch of narrower dtypes is widened to it.
-A host whose batch still differs reads the next host's rows too. So unless all hosts agree, at least
-one of them finds out.
+A host whose batch still differs warns. So unless all hosts agree, at least one of them says so.
 """
 
 import contextlib
@@ -10,50 +9,83 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._batch.memory import ORDINARY
 from prefetch._batch.types import Batch, DType, Shape
 from prefetch._loader.assembling import Assembler, Loaded
-from prefetch._loader.fetching import Fetcher
-from prefetch._loader.rows import Plan, Rows
+from prefetch._loader.rows import Rows
+from prefetch._locks import Lock
 
 # For each array by its name, its shape and the dtype that it will have on the devices.
 Layout = dict[str, tuple[Shape, str]]
+
+_REMEDY = (
+    "Unless a later stage does so, give each field one dtype and shape in every batch, as with "
+    "np.float32(x), or Pad([size])."
+)
+_UNCHECKED = (
+    "Hosts may disagree on a batch: copies of the dataset's first record, which set the layout, "
+    f"could not be collated. {_REMEDY}"
+)
+
+
+class Reference:
+    """The layout of a batch of the shared record. One for each loader.
+
+    Attributes:
+        layout: None until the record has been collated, and if that has failed.
+        epoch: In which it was last read.
+    """
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.layout: Layout | None = None
+        self.epoch: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reference, ()
 
 
 class LayoutCheck:
     """One for each pass."""
 
-    def __init__(
-        self, fetcher: Fetcher, assembler: Assembler, plan: Plan, host: int, x64: bool, pads: bool
-    ) -> None:
-        self._fetcher = fetcher
+    def __init__(self, assembler: Assembler, reference: Reference, x64: bool, pads: bool) -> None:
         self._assembler = assembler
-        self._plan = plan
-        self._host = host
+        self._reference = reference
         self._x64 = x64
         self._pads = pads
-        self._references: dict[int, Layout] = {}  # By the number of rows.
 
     def agree(self, rows: Rows, loaded: Loaded) -> Loaded:
         if not loaded.batches:
             return loaded
-        reference = self._reference(rows)
-        batch, layout = self._widened(loaded.batches[0], reference)
-        disagreement = ""
-        if layout != reference:
-            disagreement = self._compare_with_next_host(rows, layout, reference)
-        return Loaded(loaded.errors, [batch], disagreement)
+        (batch,) = loaded.batches
+        layout = self._layout(batch)
+        if layout == self._reference.layout:
+            return loaded
+        reference = self._reference_in_epoch(rows)
+        if reference is None:
+            return loaded._replace(disagreement=_UNCHECKED)
+        batch, layout = self._widened(batch, reference)
+        return Loaded(loaded.errors, [batch], _difference(layout, reference))
 
-    def _reference(self, rows: Rows) -> Layout:
-        if rows.size not in self._references:
-            layout: Layout = {}
-            with contextlib.suppress(Exception):  # Then every batch is compared with the next's.
-                examples = [self._assembler.first_readable(rows.epoch)] * rows.size
-                real = np.ones(rows.size, bool) if self._pads else None
-                layout = self._layout(self._assembler.collate(rows, examples, ORDINARY, real))
-            self._references[rows.size] = layout
-        return self._references[rows.size]
+    def _reference_in_epoch(self, rows: Rows) -> Layout | None:
+        """A dataset may change its layout with the epoch, as when images grow during training."""
+        reference = self._reference
+        with reference.lock:
+            if reference.epoch != rows.epoch:
+                reference.layout = self._read_reference(rows)
+                reference.epoch = rows.epoch
+            return reference.layout
+
+    def _read_reference(self, rows: Rows) -> Layout | None:
+        real = np.ones(rows.size, bool) if self._pads else None
+        try:
+            record = self._assembler.first_readable(rows.epoch)
+            examples = [copy_writable(record) for _ in range(rows.size)]
+            return self._layout(self._assembler.collate(rows, examples, ORDINARY, real))
+        except Exception:  # A collator may need examples that differ.
+            return None
 
     def _widened(self, batch: Batch, reference: Layout) -> tuple[Batch, Layout]:
         layout = self._layout(batch)
@@ -75,24 +107,6 @@ class LayoutCheck:
             return batch, layout
         return widened, self._layout(widened)
 
-    def _compare_with_next_host(self, rows: Rows, layout: Layout, reference: Layout) -> str:
-        assert rows.start is not None
-        other = (self._host + 1) % self._plan.host_count
-        starts = range(rows.start, rows.start + 1)
-        (theirs,) = self._plan.rows(rows.epoch, starts, rows.size * self._plan.host_count, other)
-        theirs = theirs._replace(indices=theirs.indices.tolist())
-        loaded = self._assembler.assemble(theirs, self._fetcher.read_all(theirs), ORDINARY)
-        for batch in loaded.batches:
-            _, their_layout = self._widened(batch, reference)
-            for name in sorted(layout | their_layout):
-                if layout.get(name) != their_layout.get(name):
-                    return (
-                        f"Hosts disagree on a batch: {name} is {_text(layout, name)} on this one "
-                        f"and {_text(their_layout, name)} on host {other}. Give the field one "
-                        "dtype and shape in every record, as with np.float32(x), or a fixed Pad."
-                    )
-        return ""
-
     def _layout(self, batch: Batch) -> Layout:
         try:
             arrays = Arrays(batch).leaves
@@ -105,6 +119,16 @@ class LayoutCheck:
         if self._x64 or name == "complex64":
             return name
         return name.replace("64", "32").replace("128", "64")
+
+
+def _difference(layout: Layout, reference: Layout) -> str:
+    for name in sorted(layout | reference):
+        if layout.get(name) != reference.get(name):
+            return (
+                f"Hosts may disagree on a batch: {name} is {_text(layout, name)} on this one, and "
+                f"{_text(reference, name)} in a batch of the dataset's first record. {_REMEDY}"
+            )
+    return ""
 
 
 def _text(layout: Layout, name: str) -> str:

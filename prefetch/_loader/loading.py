@@ -14,8 +14,7 @@ from prefetch._core.own_epoch import shown_epoch, takes_epoch
 from prefetch._core.traits import Execution, resumable
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
-from prefetch._loader.layouts import LayoutCheck
-from prefetch._loader.plans import Planner
+from prefetch._loader.layouts import LayoutCheck, Reference
 from prefetch._loader.refills import Verdict
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import EachRecord, LoaderWork
@@ -39,7 +38,7 @@ class Loading:
     Attributes:
         dataset: None if the records come with the tasks, and processes need no copy.
         on_start: What each worker calls first, with its id.
-        host_planner: Set if several hosts each load their part of every batch.
+        shared_layout: Set if several hosts each load their part of every batch.
     """
 
     name: str
@@ -50,7 +49,7 @@ class Loading:
     max_errors: int
     on_start: Callable[..., object] | None
     worker_recv_fn: Callable[[Any], object] | None
-    host_planner: Planner | None
+    shared_layout: Reference | None
     staff: Staff
     relays_epoch: bool
     verdict: Verdict = dataclasses.field(default_factory=Verdict)
@@ -66,12 +65,10 @@ class Loading:
         work = kind(fetcher, self.batcher, self.max_errors)
         work.on_start = self.on_start
         work.worker_recv_fn = self.worker_recv_fn
-        if self.host_planner is not None:
+        if self.shared_layout is not None:
             work.layout_check = LayoutCheck(
-                fetcher,
                 work.assembler,
-                self.host_planner.plan(),
-                self.host_planner.hosts.index,
+                self.shared_layout,
                 x64=jax.config.jax_enable_x64,  # type: ignore[attr-defined]
                 pads=self.batcher.pad_last,
             )
@@ -118,7 +115,7 @@ def load(
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
         keep_only_if_skipping(log, loading.max_errors)
-        if loading.host_planner is not None:  # A skip only masks a row, and is one host's own.
+        if loading.shared_layout is not None:  # A skip only masks a row, and is one host's own.
             log.kept = False
         look_when_read(scope, loading.dataset)
         work = loading.work(scope, kind)
@@ -137,9 +134,6 @@ def load(
             for row, error in outcome.errors:
                 allowance.spend(error, first + row)
             if outcome.disagreement:
-                # The user's own code may yet give all hosts one layout.
-                if loading.batcher.fresh and not scope.place.user_code_follows:
-                    raise ValueError(outcome.disagreement)
                 scope.run.warn_once("layout", outcome.disagreement)
             if log.kept:
                 mark: Mark = after[-1]
