@@ -1,5 +1,6 @@
 """torch's special cases. It is never imported: if it is not loaded, nothing is a tensor."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable
@@ -45,6 +46,11 @@ def dense_clone(tensor: Any, dtype: str) -> Any:
     torch = sys.modules["torch"]
     plain = tensor.detach().resolve_conj().resolve_neg()
     return plain.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
+
+
+def on_gpu_of(tensor: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes the tensor's GPU this thread's current one."""
+    return sys.modules["torch"].cuda.device_of(tensor)  # type: ignore[no-any-return]
 
 
 def is_loaded() -> bool:

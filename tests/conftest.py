@@ -13,7 +13,7 @@ import jax
 import pytest
 
 from prefetch._runtime import threads
-from tests import support
+from tests import recording_client, support
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -49,6 +49,16 @@ def _no_thread_outlives_its_test():
         support.assert_threads_end()
     finally:
         threads.stop_all()  # Or one test's leftovers would fail, and slow, all that follow.
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A GPU's client, through which arrays of every size are staged."""
+    recording_client.stage_everything(monkeypatch)
+    client = recording_client.RecordingClient(monkeypatch, lag=3, large=1)
+    yield client
+    client.finish_all()
+    assert client.violations == []
 
 
 @pytest.fixture

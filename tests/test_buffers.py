@@ -21,9 +21,9 @@ def counting_pool(max_bytes):
     """A pool, and the size of each buffer that it makes."""
     sizes = []
 
-    def new_buffer(size):
+    def new_buffer(size, most):
         sizes.append(size)
-        return buffers.private_buffer(size)
+        return buffers.new_buffer(size)
 
     return BufferPool(new_buffer, max_bytes), sizes
 
@@ -58,7 +58,8 @@ def test_a_buffer_is_pinned_once_and_unpinned_when_its_last_view_has_gone():
         calls.append((address % mmap.PAGESIZE, size))
         return lambda: calls.append("unpin")
 
-    pool = BufferPool()
+    buffers.new_buffer(MB).pin(pin)  # A private one, which a fork could move.
+    pool = BufferPool(lambda size, most: buffers.new_buffer(size, is_shared=True))
     view = pool.take(MB)[5:]
     buffer_of(view).pin(pin)
     buffer_of(view).pin(pin)
@@ -98,6 +99,27 @@ def test_the_bound_is_at_least_four_batches():
     pool.expect_batch([MB, 2 * MB])
     held = [pool.take(size) for _ in range(4) for size in (MB, 2 * MB)]
     assert all(block is not None for block in held) and pool.take(MB) is None
+
+
+def test_spares_are_the_newest_pinned_buffers_within_the_bound_of_one_pool():
+    def closed_pool(pin):
+        pool = BufferPool(lambda size, most: buffers.new_buffer(size, is_shared=True), 4 * MB)
+        blocks = [pool.take(MB) for _ in range(3)]
+        for block in blocks:
+            buffer_of(block).pin(pin)
+        spares.inherit(pool)
+        return blocks
+
+    spares = buffers.Spares()
+    unpinned = []
+    closed_pool(lambda address, size: None)
+    assert not spares
+    closed_pool(lambda address, size: lambda: unpinned.append("old"))
+    in_use = closed_pool(lambda address, size: lambda: unpinned.append("new"))[0]
+    assert unpinned == ["old", "old"]
+    assert spares.take(2 * MB, 9 * MB) is spares.take(1, MB // 2) is None
+    taken = list(iter(lambda: spares.take(1, MB), None))
+    assert len(taken) == 3 and buffer_of(in_use) not in taken
 
 
 def test_threads_never_get_the_same_buffer():

@@ -1,6 +1,7 @@
 """What every stage must do. A new stage joins with one line in `CHAINS`."""
 
 import contextvars
+import os
 import threading
 import traceback
 import weakref
@@ -134,6 +135,9 @@ CHAINS = {
     "pack, splitting": lambda f, w: Pipeline(f).map(text, workers=w).pack(2, overflow="split"),
     "cache": lambda f, w: Pipeline(f).prefetch(1 + w).cache().random_map(noisy).repeat(2),
     "stack": lambda f, w: Pipeline(f).batch(2, pad_last=True).prefetch(1 + w).stack(4),
+    "stack on the devices": lambda f, w: (
+        Pipeline(f).batch(8, pad_last=True).repeat(2).stack(3).shard(axis=1).prefetch_to_device(w)
+    ),
     "sync_hosts": lambda f, w: Pipeline(f).batch(3, pad_last=True).prefetch(1 + w).sync_hosts(),
     "DataLoader, iterable": lambda f, w: DataLoader(
         f if isinstance(f, Pipeline) else Lazy(f), 3, num_workers=w, transform=noisy
@@ -207,6 +211,10 @@ CALL_THEIR_FACTORY = {"per_epoch", "own_state", "DataLoader, sampler"}
 chains = pytest.mark.parametrize("build", CHAINS.values(), ids=CHAINS)
 every = pytest.mark.parametrize("build", (CHAINS | INDEXED).values(), ids=CHAINS | INDEXED)
 workers = pytest.mark.parametrize("w", [0, 2])
+
+
+if os.environ.get("PREFETCH_TEST_STAND_IN"):
+    pytestmark = pytest.mark.usefixtures("stand_in")
 
 
 @every
@@ -395,6 +403,20 @@ def test_close_does_not_hang_on_a_stuck_source(build, gate, monkeypatch):
     reader.join()
     support.assert_threads_end()
     assert (source.made, source.finished) == (2, 1)
+
+
+@pytest.mark.parametrize("name", sorted((CHAINS | INDEXED).keys() - {"sync_hosts"}))
+def test_what_follows_any_stage_is_sent_from_pinned_memory(name, stand_in):
+    def with_array(item):
+        return {"text": np.frombuffer(repr(support.plain(item)).encode(), np.uint8)}
+
+    build = (CHAINS | INDEXED)[name]
+    expected = read(map(with_array, build(Tracked(N), 0)))
+    pipeline = build(Tracked(N), 2).map(with_array)
+    assert read(pipeline.prefetch_to_device(sharding=jax.devices()[0])) == expected
+    assert stand_in.puts >= len(expected) and stand_in.restaged == 0
+    if repr(pipeline).count("to_device") == 0:
+        assert stand_in.puts == len(expected) and 0 < stand_in.pins <= 5
 
 
 @every

@@ -1,5 +1,6 @@
 """Placement: where the data lands, and that it is safe there."""
 
+import contextlib
 import threading
 
 import chex
@@ -106,7 +107,7 @@ def test_the_source_may_overwrite_its_buffer_at_once(sharding, offset, wrap):
         buffer = support.aligned((DEVICES, 1 << 16), offset=offset)
         for i in range(6):
             buffer[...] = i
-            yield wrap(buffer)
+            yield jax.block_until_ready(wrap(buffer))  # Its own put must have read the buffer.
 
     for i, batch in enumerate(list(prefetch_to_device(source, sharding=sharding))):
         assert (np.asarray(batch) == i).all()
@@ -127,6 +128,81 @@ def test_donating_the_result_leaves_the_original(sharding):
     out = jax.jit(lambda x: x + 1, donate_argnums=0)(to_device(original, sharding=sharding))
     assert all((np.asarray(shard.data) == 2).all() for shard in out.addressable_shards)
     assert (np.asarray(original) == 1).all()
+
+
+LAST = jax.sharding.SingleDeviceSharding(jax.devices()[-1])
+PLACES = {
+    **{name: target for name, target in TARGETS.items() if name != "pmap"},
+    "first device": jax.devices()[0],
+    "replicated on another mesh": jax.NamedSharding(support.mesh(), P()),
+    "reversed": jax.NamedSharding(jax.sharding.Mesh(jax.devices()[::-1], "data"), P("data")),
+    "format": Format(Layout((0, 1)), LAST),
+    "format on a mesh": Format(Layout((1, 0)), TARGETS["rows"]),
+    "format with no layout": Format(None, TARGETS["replicated"]),
+}
+
+
+@pytest.mark.parametrize("source", PLACES.values(), ids=PLACES)
+def test_an_array_on_an_accelerator_moves_anywhere_and_shares_no_buffer(source, monkeypatch):
+    def addresses(array):
+        return {shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards}
+
+    values = np.arange(DEVICES * 4, dtype=np.float32).reshape(DEVICES, 4)
+    original = to_device(values, sharding=source)
+    for name, target in PLACES.items():
+        expected = to_device(values, sharding=target)
+        with monkeypatch.context() as patch, jax.set_mesh(MESH):
+            patch.setattr("prefetch._devices.transfer._on_accelerator", lambda _: True)
+            placed = to_device(original, sharding=target)
+        assert addresses(placed).isdisjoint(addresses(original)), name
+        assert placed.sharding.is_equivalent_to(expected.sharding, 2), name
+        if getattr(target, "layout", None):
+            assert placed.format.layout.major_to_minor == target.layout.major_to_minor
+        assert plain(placed) == values.tolist()
+        placed.delete()
+    assert plain(original) == values.tolist()
+
+
+AUTO = support.mesh()
+EXPLICIT = jax.make_mesh((DEVICES,), ("data",), (jax.sharding.AxisType.Explicit,))
+ROWS = 2 * DEVICES
+COMPUTATIONS = {
+    "pad": lambda x: prefetch.pad_and_mask(x, 2 * ROWS),
+    "pad unevenly": lambda x: prefetch.pad_and_mask(x, ROWS + 1, fill="edge"),
+    "pad with weights": lambda x: prefetch.pad_and_mask({0: x}, 2 * ROWS, mask_key=0, fill="edge"),
+    "stack": lambda x: list(Pipeline([x] * 3).pad_and_mask(ROWS).stack(2)),
+    "shard": lambda x: prefetch.shard(x),
+    "shard in two": lambda x: prefetch.shard(x, 2, axis=1),
+    "unshard": prefetch.unshard,
+}
+
+
+@pytest.mark.parametrize("compute", COMPUTATIONS.values(), ids=COMPUTATIONS)
+@pytest.mark.parametrize("mesh", [None, AUTO, EXPLICIT], ids=["no mesh", "auto", "explicit"])
+def test_batch_functions_take_an_array_wherever_it_lies_and_whatever_mesh_is_set(compute, mesh):
+    values = np.arange(ROWS * 2, dtype=np.float32).reshape(ROWS, 2)
+    for place in (LAST, jax.NamedSharding(AUTO, P("data")), jax.NamedSharding(EXPLICIT, P("data"))):
+        array = jax.device_put(values, place)
+        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+            result = compute(array)
+        assert plain(result) == plain(compute(values))
+        first = jax.tree.leaves(result)[0]
+        assert first.devices() == array.devices()
+        assert getattr(first.sharding, "mesh", None) == getattr(place, "mesh", None)
+
+
+def test_padding_keeps_rows_split_over_an_explicit_mesh_and_works_inside_jit():
+    rows = jax.NamedSharding(EXPLICIT, P("data"))
+    keys = jax.device_put(jax.random.split(jax.random.key(0), DEVICES), rows)
+    with jax.set_mesh(EXPLICIT):
+        padded, mask = prefetch.pad_and_mask(
+            [keys, to_device(np.ones(DEVICES), sharding=rows)], ROWS
+        )
+        assert [x.sharding for x in padded] == [rows, rows]
+        assert prefetch.unpad(padded[0], mask).shape == (DEVICES,)
+    with jax.set_mesh(AUTO):
+        step = jax.jit(lambda x: prefetch.unshard(prefetch.shard(prefetch.pad_and_mask(x, 4), 2)))
+        assert plain(step(np.ones(3))) == ([1, 1, 1, 0], [1, 1, 1, 0])
 
 
 @targets
@@ -161,6 +237,7 @@ def test_the_transfer_is_made_ahead_on_the_background_thread(size, monkeypatch):
 
 def test_double_buffer_on_gpu(monkeypatch):
     source = [np.ones(DEVICES)]
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     assert prefetch.double_buffer_on_gpu(source) is source
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert isinstance(next(prefetch.double_buffer_on_gpu(source)), jax.Array)
@@ -279,7 +356,10 @@ def test_each_layout_is_planned_once_and_every_batch_is_checked(monkeypatch):
 class OnGpu:
     """Stands in for a CuPy array, with its bytes in host memory that JAX on CPU would share."""
 
-    def __init__(self, array):
+    def __init__(self, array, kind=2, kind_of_clones=None):
+        self.kind = kind
+        self.kind_of_clones = kind_of_clones
+        self.is_current = False
         self.array = support.aligned(array.shape, array.dtype)
         self.array[...] = array
         self.shape, self.ndim, self.dtype = array.shape, array.ndim, array.dtype
@@ -290,10 +370,19 @@ class OnGpu:
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
     def __dlpack_device__(self):
-        return (2, 0)
+        return (self.kind, 0)
+
+    @property
+    @contextlib.contextmanager
+    def device(self):
+        self.is_current = True
+        yield
+        self.is_current = False
 
     def astype(self, dtype, order):
-        return self.array.astype(dtype, order)
+        assert self.is_current
+        clone = self.array.astype(dtype, order)
+        return OnGpu(clone, self.kind_of_clones) if self.kind_of_clones else clone
 
     def get(self):
         self.downloads += 1
@@ -311,3 +400,10 @@ def test_an_array_on_a_gpu_goes_by_dlpack_if_jax_is_there_too(backend, monkeypat
     with pytest.raises(ValueError, match=r"batch\['x'\] is int64 and holds 1099511627776"):
         to_device({"x": original})
     assert plain(prefetch.pad_and_mask(OnGpu(np.ones(1)), 2)[0]) == [1, 0]
+
+
+@pytest.mark.parametrize("kind", [2, 13])
+def test_managed_memory_which_jax_refuses_goes_through_the_host(kind, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    original = OnGpu(np.arange(DEVICES), kind, kind_of_clones=13)
+    assert plain(to_device(original)) == list(range(DEVICES))

@@ -12,7 +12,7 @@ import pytest
 from prefetch import ArrayDataset, DataLoader, Pipeline, prefetch_to_device
 from prefetch._batch import buffers
 from tests import support
-from tests.recording_client import RecordingClient
+from tests.recording_client import RecordingClient, count_copies
 
 MB = 2**20
 DEVICE = jax.devices()[0]
@@ -25,8 +25,8 @@ def made(monkeypatch):
     references = []
     initialise = buffers.Buffer.__init__
 
-    def recording(buffer, mapping):
-        initialise(buffer, mapping)
+    def recording(buffer, mapping, **options):
+        initialise(buffer, mapping, **options)
         references.append(weakref.ref(buffer))
 
     monkeypatch.setattr(buffers.Buffer, "__init__", recording)
@@ -79,7 +79,8 @@ def test_an_example_is_copied_once_between_the_dataset_and_the_bus(chain, monkey
     client = RecordingClient(monkeypatch)
     sent, held = send(chain(), monkeypatch)
     # No transfer has ended, so each copy of a batch has a buffer of its own.
-    assert held < MB and all(transfer.is_pinned for transfer in sent) and client.pins == len(sent)
+    assert held < MB and all(transfer.is_pinned for transfer in sent)
+    assert len(sent) <= client.pins < 2 * len(sent)  # `take` drops a few that were read ahead.
     assert [transfer.finish().max(-1).tolist() for transfer in sent] == expected
     assert client.violations == []
 
@@ -121,13 +122,13 @@ def test_batches_made_in_their_place_in_a_stack_arrive_as_they_would_otherwise(c
 
 def test_what_worker_processes_write_is_pinned_and_sent_in_place(monkeypatch):
     client = RecordingClient(monkeypatch)
-    monkeypatch.setattr("prefetch._devices.transfer.copy_into", None)
-    monkeypatch.setattr("prefetch._devices.staging.StagingMemory.empty", None)
+    copied = count_copies(monkeypatch)
     loader = DataLoader(
         range(16), 2, num_workers=1, processes=True, transform=lambda i, _: np.full(2**20, i, "u1")
     )
     sent = list(loader.prefetch_to_device(sharding=DEVICE))
-    assert all(transfer.is_pinned for transfer in sent[4:])  # The first show how large a batch is.
+    assert client.restaged == 0
+    assert sum(copied) <= 4 * 2 * MB  # The first show how large a batch is.
     assert [i for transfer in sent for i in transfer.finish().max(-1)] == list(range(16))
     assert client.violations == []
 

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import itertools
+import os
+import sys
 import tracemalloc
 
 import jax
@@ -13,12 +15,15 @@ from prefetch import ArrayDataset, Collate, Pad
 from prefetch._batch import buffers
 from prefetch._batch.collate import collate_into
 from prefetch._batch.dataset import gather
+from prefetch._batch.memory import Memory
 from prefetch._batch.padding import pad_into
+from prefetch._batch.pieces import Pieces, even_cuts
 from prefetch._batch.stacking import stack_batches
-from prefetch._devices import staging, transfer
+from prefetch._devices import pinning, staging, transfer
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
-from tests.recording_client import RecordingClient
+from prefetch._devices.transfer import Owner
+from tests.recording_client import RecordingClient, is_copied_on_write
 
 MB = 2**20
 
@@ -32,8 +37,10 @@ class Stage:
     """What a device stage holds."""
 
     def __init__(self, private=False, run_parts=one_by_one, is_cancelled=lambda: False):
-        self.memory = StagingMemory(run_parts, is_cancelled)
-        self.place = Placement(None, jax.devices()[0]).bind(self.memory, private=private)
+        device = pinning.device_to_pin_for(jax.devices())
+        self.memory = StagingMemory(run_parts, is_cancelled, device)
+        owner = Owner.PROMISED if private else Owner.CALLER
+        self.place = Placement(None, jax.devices()[0]).bind(self.memory, owner=owner)
 
 
 @pytest.fixture
@@ -103,6 +110,7 @@ def test_every_buffer_is_unpinned_after_close_but_not_during_its_transfer(client
     stage = Stage()
     transfers = list(map(stage.place, refilled(3)))
     stage.memory.close()
+    del stage
     assert len(client.pinned) == 3
     client.finish_all()
     assert client.pinned == {} and wrong_batches(transfers) == 0
@@ -118,6 +126,49 @@ def test_control_the_stand_in_notices_a_broken_rule(client):
     client.violations.clear()
     client.dma_map(address, size)
     client.finish_all()
+
+
+def test_control_the_stand_in_restages_what_is_strided_or_not_all_pinned(client):
+    block = Stage().memory.empty((4, MB // 4), np.uint8)
+    longer = np.lib.stride_tricks.as_strided(block, (5, MB // 4))
+    for array, is_pinned in [
+        (block, True),
+        (block[:, :8], False),
+        (block[:1, :8], False),
+        (block.copy(), False),
+        (longer, False),
+    ]:
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P())
+        sent = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+        assert sent.is_pinned == is_pinned
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The stand-in reads /proc.")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("control", [False, True])
+def test_pinned_memory_stays_the_same_memory_across_a_fork(client, monkeypatch, control):
+    if control:
+        monkeypatch.setattr(buffers.mmap, "ACCESS_WRITE", buffers.mmap.ACCESS_COPY)
+    batches = map(Stage().place, refilled(12))
+    transfers = list(itertools.islice(batches, 4))
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    transfers += batches
+    assert wrong_batches(transfers) == (8 if control else 0)
+
+
+@pytest.mark.cpu_backend
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_on_cpu_a_buffer_is_the_batch_so_a_forked_child_gets_its_own():
+    assert is_copied_on_write(Stage().memory.empty((MB,), np.uint8).ctypes.data)
+
+
+def test_a_forked_child_takes_none_of_its_parents_spares(client, monkeypatch):
+    ours = pinning.spares_for(jax.devices()[0], ())
+    assert pinning.spares_for(jax.devices()[0], ()) is ours
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert pinning.spares_for(jax.devices()[0], ()) is not ours
 
 
 def test_new_keys_and_shapes_neither_pin_for_each_batch_nor_pass_the_bound(client):
@@ -137,6 +188,7 @@ def test_a_failure_to_pin_is_logged_once_and_changes_no_data(monkeypatch):
 
 
 def test_the_real_client_pins_or_declines_in_silence(monkeypatch):
+    monkeypatch.setattr(pinning, "device_to_pin_for", lambda devices: devices[0])
     logged = []
     monkeypatch.setattr(logging, "warning", lambda *args: logged.append(args))
     placed = list(map(Stage().place, refilled(3)))
@@ -144,7 +196,7 @@ def test_the_real_client_pins_or_declines_in_silence(monkeypatch):
 
 
 def test_a_foreign_buffer_is_pinned_and_sent_in_place_only_if_it_is_private(client):
-    block = buffers.BufferPool().take(MB)
+    block = buffers.new_buffer(MB, is_shared=True).lend()
     assert Stage().place(block).address != block.ctypes.data
     sent = Stage(private=True).place(block[64:1000])
     assert sent.is_pinned and sent.address == block.ctypes.data + 64
@@ -194,6 +246,18 @@ def test_a_large_copy_is_shared_by_size_and_cores(megabytes, cores, expected, or
     array = np.arange(megabytes * MB // 4).reshape(1, 1024, -1).copy(order)
     placed = Stage(run_parts=run_parts).place(array)
     assert counts == expected and np.array_equal(placed, array)
+
+
+def test_threads_may_divide_the_rows_of_pieces_anywhere():
+    class InThrees(Memory):
+        def share(self, work, rows, nbytes):
+            for start in range(0, rows, 3):
+                work(slice(start, min(start + 3, rows)))
+
+    values = np.arange(40).reshape(20, 2)
+    cut = Pieces(values.shape, even_cuts(values.shape, 4, 0), np.zeros((4, 5, 2), int))
+    cut.fill(lambda rows, out: np.copyto(out, values[rows]), InThrees())
+    assert np.array_equal(cut, values)
 
 
 def test_a_private_batch_is_still_narrowed_and_checked(monkeypatch):

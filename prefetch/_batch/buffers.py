@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,22 +20,35 @@ MIN_BATCHES = 4
 
 
 class Buffer:
-    """A mapping that is lent as one array at a time."""
+    """A mapping that is lent as one array at a time.
 
-    def __init__(self, mapping: mmap.mmap) -> None:
+    Only a shared one is ever pinned. After a fork, a write would move a private page, and on some
+    kernels the device would go on reading the old one.
+    """
+
+    def __init__(self, mapping: mmap.mmap, *, is_shared: bool = True) -> None:
         self.mapping = mapping
         self.size = len(mapping)
+        self.is_shared = is_shared
         self.is_pinned = False
         self._bytes = np.frombuffer(mapping, np.uint8)  # While this lives, it cannot be closed.
         self._lease: weakref.ref[_Lease] | None = None
+        self._lending = Lock()
         self._pin_once = Lock()
 
     def lend(self) -> Array:
         """All its bytes. The buffer is in use until this array and every view of it have gone."""
-        if not self.is_free():
+        block = self.lend_if_free()
+        if block is None:
             raise RuntimeError("This buffer is still in use.")
-        lease = _Lease(self, self._bytes)
-        self._lease = weakref.ref(lease)
+        return block
+
+    def lend_if_free(self) -> Array | None:
+        with self._lending:  # A pool that is closing and its heir may both be asking.
+            if not self.is_free():
+                return None
+            lease = _Lease(self, self._bytes)
+            self._lease = weakref.ref(lease)
         return np.asarray(lease)
 
     def is_free(self) -> bool:
@@ -43,7 +56,7 @@ class Buffer:
 
     def pin(self, pin: Pin) -> None:
         """Pins the buffer for the rest of its life. Only the first call tries."""
-        if not self._pin_once.acquire(blocking=False):
+        if not self.is_shared or not self._pin_once.acquire(blocking=False):
             return
         unpin = pin(address_of(self._bytes), self.size)
         if unpin is not None:
@@ -68,65 +81,110 @@ class _Lease(_Window):
         self.joined: list[range] = []
 
 
-def private_buffer(size: int) -> Buffer:
-    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+def new_buffer(size: int, *, is_shared: bool = False) -> Buffer:
+    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if is_shared else mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)  # As NumPy does: far fewer page faults.
-    return Buffer(mapping)
+    return Buffer(mapping, is_shared=is_shared)
 
 
 class BufferPool:
     """Lends buffers to any thread. It holds at most `max_bytes`, or four batches if that is more.
 
     Args:
-        new_buffer: Makes a buffer of the given size.
+        find_buffer: Gives a free buffer, from the least size that it must have and the most.
         max_bytes: The bound.
     """
 
     def __init__(
-        self, new_buffer: Callable[[int], Buffer] = private_buffer, max_bytes: int = MAX_BYTES
+        self,
+        find_buffer: Callable[[int, int], Buffer] = lambda least, _: new_buffer(least),
+        max_bytes: int = MAX_BYTES,
     ) -> None:
-        self._new_buffer = new_buffer
-        self._max_bytes = max_bytes
-        self._buffers: list[Buffer] | None = []  # None once it is closed.
+        self.max_bytes = max_bytes
+        self._find_buffer = find_buffer
+        # Each buffer, with the size that it was found for. None once it is closed.
+        self._buffers: dict[Buffer, int] | None = {}
         self._lock = Lock()
 
     def take(self, nbytes: int) -> Array | None:
         """`nbytes` bytes at the start of a free buffer, or None if the bound has been reached."""
-        size = size_class(nbytes)
         self.expect_batch([nbytes])
         with self._lock:
-            buffers = self._buffers
-            if buffers is None:
-                return None
-            room = self._max_bytes - sum(buffer.size for buffer in buffers)
-            free = [buffer for buffer in buffers if buffer.is_free()]
-            fits = [buffer for buffer in free if buffer.size >= nbytes]
-            best = min(fits, key=lambda buffer: buffer.size, default=None)
-            # A far larger buffer is left for the arrays that need it, while there is room.
-            if best is not None and (best.size <= 2 * size or room < size):
-                return best.lend()[:nbytes]
-            if room + sum(buffer.size for buffer in free) < size:
-                return None
-            while room < size:
-                room += free[-1].size
-                buffers.remove(free.pop())
-            buffer = self._new_buffer(size)
-            buffers.append(buffer)
-            return buffer.lend()[:nbytes]
+            buffer = self._choose(nbytes)
+            block = None if buffer is None else buffer.lend_if_free()
+        return None if block is None else block[:nbytes]
 
     def expect_batch(self, sizes: Sequence[int]) -> None:
         """Raises the bound, if need be, to four batches with arrays of these sizes in bytes."""
         with self._lock:
-            self._max_bytes = max(self._max_bytes, MIN_BATCHES * sum(map(size_class, sizes)))
+            self.max_bytes = max(self.max_bytes, MIN_BATCHES * sum(map(size_class, sizes)))
 
     def owns(self, buffer: Buffer | None) -> bool:
-        with self._lock:
-            return buffer in (self._buffers or ())
+        return buffer in (self._buffers or ())
 
-    def close(self) -> None:
-        """Lends no more. A buffer that is in use lasts as long as its views."""
+    def close(self) -> list[Buffer]:
+        """Lends no more, and gives up its buffers. One that is in use lasts with its views."""
+        buffers = self._buffers or {}
         self._buffers = None  # With no lock, since a finalizer may call this inside `take`.
+        return list(buffers.copy())
+
+    def _choose(self, nbytes: int) -> Buffer | None:
+        buffers = self._buffers
+        if buffers is None:
+            return None
+        size = size_class(nbytes)
+        room = self.max_bytes - sum(buffer.size for buffer in buffers)
+        free = [buffer for buffer in buffers if buffer.is_free()]
+        best = _smallest(buffer for buffer in free if buffer.size >= nbytes)
+        # A buffer for far larger arrays is left for them, while there is room.
+        if best is not None and (buffers[best] <= 2 * size or room < size):
+            return best
+        if room + sum(buffer.size for buffer in free) < size:
+            return None
+        while room < size:
+            room += free[-1].size
+            del buffers[free.pop()]
+        found = self._find_buffer(size, room)
+        buffers[found] = size
+        return found
+
+
+class Spares:
+    """The pinned buffers of pools that have closed, kept for later ones.
+
+    It holds no more than the largest of those pools could. It has no lock, since a finalizer may
+    close a pool at any moment.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[Buffer, bool] = {}  # The oldest first.
+        self._max_bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._buffers)
+
+    def inherit(self, pool: BufferPool) -> None:
+        """Closes `pool`, and keeps its pinned buffers."""
+        self._max_bytes = max(self._max_bytes, pool.max_bytes)
+        self._buffers.update({buffer: True for buffer in pool.close() if buffer.is_pinned})
+        room = self._max_bytes
+        for buffer in reversed(self._buffers.copy()):
+            room -= buffer.size
+            if room < 0:
+                self._buffers.pop(buffer, False)
+
+    def take(self, least: int, most: int) -> Buffer | None:
+        """The smallest free one with a size in that range."""
+        while True:
+            free = [buffer for buffer in self._buffers.copy() if buffer.is_free()]
+            best = _smallest(buffer for buffer in free if least <= buffer.size <= most)
+            if best is None or self._buffers.pop(best, False):  # Atomic, so one thread wins.
+                return best
+
+
+def _smallest(buffers: Iterable[Buffer]) -> Buffer | None:
+    return min(buffers, key=lambda buffer: buffer.size, default=None)
 
 
 def size_class(nbytes: int) -> int:

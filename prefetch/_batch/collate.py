@@ -7,12 +7,13 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from prefetch._batch import leaves, ragged, tree
+from prefetch._batch import leaves, ragged, stack_memory, tree
 from prefetch._batch.fields import dotted, field_name, numpy_arrays, stack_values
 from prefetch._batch.memory import ORDINARY, Memory
+from prefetch._batch.pieces import Pieces
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Batch
+from prefetch._batch.types import Array, Batch
 
 Mode = str | Pad | Concat
 
@@ -84,6 +85,7 @@ class _Collation:
     def __init__(self, guide: Mapping[str, Mode], memory: Memory) -> None:
         self._guide = guide
         self._memory = memory
+        self._is_for_stack = stack_memory.is_for_stack(memory)
 
     def _mode(self, path: Path) -> Mode | None:
         return self._guide.get(dotted(path)) if self._guide else None
@@ -98,6 +100,8 @@ class _Collation:
                 "lengths. Make each example a dict."
             )
         if isinstance(values[0], _NUMPY_VALUES):  # The usual leaf, at a fraction of the cost.
+            if self._is_for_stack and (by_device := self._by_device(values, path)) is not None:
+                return by_device
             return stack_values(values, path, self._memory)
         first: Any = next((value for value in values if type(value) is not list or value), [])
         node = None if leaves.is_leaf(first) else tree.split(first)
@@ -118,6 +122,22 @@ class _Collation:
                 entries[f"{key}{suffix}" if suffix else key] = field
         return tree.like(first, entries)
 
+    def _by_device(self, values: list[Any], path: Path) -> Pieces | None:
+        """Arrays of one shape and dtype, written where a stack's devices will read them."""
+        first = values[0]
+        if not first.ndim or not leaves.is_numeric(first.dtype):
+            return None
+        shape = (len(values), *first.shape)
+        pieces = stack_memory.empty_pieces(self._memory, path, shape, first.dtype)
+        if pieces is None or not all(_is_like(value, first) for value in values):
+            return None
+
+        def write(part: slice, out: Array) -> None:
+            np.concatenate(values[part], out=out.reshape(-1, *first.shape[1:]))
+
+        pieces.fill(write, self._memory)
+        return pieces
+
     def _entries(self, values: list[Any], path: Path) -> dict[str, Any]:
         mode = self._mode(path)
         if isinstance(mode, Pad):
@@ -125,6 +145,10 @@ class _Collation:
         if isinstance(mode, Concat):
             return ragged.concat(mode, field_name(path), numpy_arrays(values, path), self._memory)
         return {"": self.field(values, path)}
+
+
+def _is_like(value: object, first: Array) -> bool:
+    return type(value) is np.ndarray and value.shape == first.shape and value.dtype == first.dtype
 
 
 def varying_fields(collate_fn: object) -> list[str]:

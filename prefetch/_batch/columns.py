@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import foreign, lazy_jax, leaves
+from prefetch._batch import foreign, lazy_jax, leaves, stack_memory
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
 from prefetch._batch.memory import LARGE, Memory
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array, Batch
+from prefetch._batch.types import AnyArray, Array, Batch
 
 _LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
 
@@ -109,7 +109,7 @@ def read_row(column: Any, index: Any) -> Any:
     return copy_arrays(row)
 
 
-def read_rows(column: Any, indices: Array, memory: Memory) -> Batch:
+def read_rows(column: Any, path: Path, indices: Array, memory: Memory) -> Batch:
     """What collating each of the rows would give."""
     if column is None:
         return None
@@ -119,30 +119,35 @@ def read_rows(column: Any, indices: Array, memory: Memory) -> Batch:
             return column
         indices = np.arange(len(column))
     if isinstance(column, np.ndarray) and leaves.is_numeric(column.dtype):
-        return _take(column, indices, memory)
+        return _take(column, path, indices, memory)
     rows = [column[index] for index in indices]
     return collate_into(Collate(), rows, memory)
 
 
-def _take(column: Array, indices: Array, memory: Memory) -> Array:
+def _take(column: Array, path: Path, indices: Array, memory: Memory) -> AnyArray:
     # `take` is the faster, but first copies the whole of a strided array.
     is_dense = column.flags.c_contiguous and column.flags.aligned
     row_bytes = math.prod(column.shape[1:]) * column.itemsize
-    if row_bytes * len(indices) < LARGE:
+    shape = (len(indices), *column.shape[1:])
+    by_device = stack_memory.empty_pieces(memory, path, shape, column.dtype)
+    if by_device is None and row_bytes * len(indices) < LARGE:
         return column.take(indices, axis=0) if is_dense else column[indices]
     _check_range(indices, len(column))
-    rows = memory.empty((len(indices), *column.shape[1:]), column.dtype)
 
-    def take_part(part: slice) -> None:
+    def take(part: slice, out: Array) -> None:
         if is_dense:  # In its default mode, `take` writes through a buffer of its own.
-            column.take(indices[part], axis=0, out=rows[part], mode="wrap")
+            column.take(indices[part], axis=0, out=out, mode="wrap")
         elif row_bytes < _LARGE_ROW:
-            rows[part] = column[indices[part]]
+            out[...] = column[indices[part]]
         else:
-            for row, index in zip(rows[part], indices[part]):
+            for row, index in zip(out, indices[part]):
                 row[...] = column[index]
 
-    memory.share(take_part, len(indices), rows.nbytes)
+    if by_device is not None:
+        by_device.fill(take, memory)
+        return by_device
+    rows = memory.empty(shape, column.dtype)
+    memory.share(lambda part: take(part, rows[part]), len(indices), rows.nbytes)
     return rows
 
 

@@ -30,6 +30,7 @@ class ArrayDataset:
         found: list[tuple[Path, Any]] = []
         self._build = flatten(_settle_lists(tree, _rows_outside_lists(tree)), _is_column, found)
         self._columns = [columns.as_column(value, path) for path, value in found]
+        self._paths = [path for path, _ in found]
         self._length = _common_length(found, self._columns)
 
     def __len__(self) -> int:
@@ -48,6 +49,7 @@ class ArrayDataset:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._build = flatten(state["_build"], _is_column, [])
+        self._paths = state.get("_paths", [()] * len(self._columns))  # Older pickles have none.
 
 
 class _PerExample(list[Any]):
@@ -63,7 +65,8 @@ def can_gather(dataset: object) -> bool:
 
 def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
     """The batch of those examples, each copied once."""
-    taken = [columns.read_rows(column, indices, memory) for column in dataset._columns]
+    fields = zip(dataset._paths, dataset._columns)
+    taken = [columns.read_rows(column, path, indices, memory) for path, column in fields]
     return dataset._build(iter(taken))
 
 

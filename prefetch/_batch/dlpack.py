@@ -1,5 +1,6 @@
 """Hands JAX another library's array that is already on a GPU, with no trip through the host."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,10 @@ from prefetch import _torch
 from prefetch._batch import lazy_jax, narrowing
 from prefetch._batch.types import AnyArray
 
-_GPU_TYPES = (2, 10, 13)  # DLPack's codes for CUDA, ROCm and CUDA's managed memory.
+# DLPack's codes. JAX refuses managed memory.
+_CUDA = 2
+_ROCM = 10
+_MANAGED = 13
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -16,19 +20,40 @@ def is_on_gpu(value: Any) -> bool:
     if _torch.is_tensor(value):
         return bool(value.is_cuda)
     like_cupy = all(hasattr(value, name) for name in ("__dlpack_device__", "astype", "get"))
-    return like_cupy and value.__dlpack_device__()[0] in _GPU_TYPES
+    return like_cupy and value.__dlpack_device__()[0] in (_CUDA, _ROCM, _MANAGED)
 
 
 def can_import(value: Any) -> bool:
-    return is_on_gpu(value) and lazy_jax.module().default_backend() == "gpu"
+    return (
+        is_on_gpu(value) and not _is_managed(value) and lazy_jax.module().default_backend() == "gpu"
+    )
 
 
 def to_jax(value: Any, name: str) -> AnyArray:
-    """A JAX array that shares nothing with `value`.
+    """An array that shares nothing with `value`, and is JAX's unless JAX refuses its memory.
 
     The copy is made by the array's own library, so it is queued ahead of any later write.
     """
-    jax = lazy_jax.module()
+    with _on_its_gpu(value):
+        clone = _checked_clone(value, name)
+        # CuPy's allocator may give managed memory, whatever the original lay in.
+        return clone.get() if _is_managed(clone) else lazy_jax.module().numpy.from_dlpack(clone)
+
+
+def _on_its_gpu(value: Any) -> contextlib.AbstractContextManager[Any]:
+    """Each thread has a current GPU of its own, and torch exports from no other."""
+    if _torch.is_tensor(value):
+        return _torch.on_gpu_of(value)
+    device = getattr(value, "device", None)
+    is_like_cupys = isinstance(device, contextlib.AbstractContextManager)
+    return device if is_like_cupys else contextlib.nullcontext()  # type: ignore[return-value]
+
+
+def _is_managed(value: Any) -> bool:
+    return not _torch.is_tensor(value) and value.__dlpack_device__()[0] == _MANAGED
+
+
+def _checked_clone(value: Any, name: str) -> Any:
     is_tensor = _torch.is_tensor(value)
     given = np.dtype(_torch.dtype_name(value) if is_tensor else value.dtype)
     dtype = narrowing.jax_dtype(given)
@@ -36,5 +61,4 @@ def to_jax(value: Any, name: str) -> AnyArray:
         # torch has no minimum or maximum for uint64.
         checked = _torch.tensor_to_numpy(value) if is_tensor and given.kind == "u" else value
         narrowing.check_range(name, checked, given, dtype)
-    clone = _torch.dense_clone(value, dtype.name) if is_tensor else value.astype(dtype, order="C")
-    return jax.numpy.from_dlpack(clone)
+    return _torch.dense_clone(value, dtype.name) if is_tensor else value.astype(dtype, order="C")

@@ -8,6 +8,7 @@ import numpy as np
 
 from prefetch import _torch
 from prefetch._batch import dlpack, foreign, lazy_jax, tree
+from prefetch._batch.pieces import Pieces
 from prefetch._batch.tree import Path
 from prefetch._batch.types import AnyArray, Array, Batch, DType
 
@@ -129,6 +130,13 @@ class Arrays:
         """The batch with each array replaced by `fn(leaf)`, and host fields as they were."""
         return self.rebuild([fn(x) if type(x) is Leaf else x for _, x in self._fields])
 
+    def with_arrays(self, arrays: Iterable[object]) -> Batch:
+        """The batch with a new value for each of `leaves`, and host fields as they were."""
+        new = iter(arrays)
+        if len(self.leaves) == len(self._fields):
+            return self._build(new)
+        return self.map(lambda _: next(new))
+
     def rows(self) -> int:
         """The number of examples, on which all arrays must agree."""
         per_example = [leaf for leaf in self.leaves if not is_joined(leaf.array)]
@@ -163,7 +171,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
 
 def is_leaf(value: object) -> bool:
     """Whether `value` is not to be looked into, even if it is a container."""
-    if isinstance(value, (np.ndarray, Skipped)):
+    if isinstance(value, (np.ndarray, Skipped, Pieces)):
         return True
     if isinstance(value, list):
         return _holds_only(NUMBERS, value) or _holds_only(TEXT, value)
@@ -238,6 +246,8 @@ def array_with_rows(value: Any, path: Path, by_dlpack: bool = False) -> AnyArray
     """None for a host field."""
     if type(value) is np.ndarray:
         return value if value.ndim and is_numeric(value.dtype) else None
+    if type(value) is Pieces:
+        return value
     if isinstance(value, list) and not value:
         return None
     if by_dlpack and dlpack.can_import(value):

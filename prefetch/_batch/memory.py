@@ -6,15 +6,22 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from prefetch._batch.tree import Path
 from prefetch._batch.types import Array, DType, Shape
 
 RunParts = Callable[[Sequence[Callable[[], None]]], None]
+
+Cut = tuple[range, ...]  # One device's part of an array: its range along each axis.
+Cuts = tuple[Cut, ...]
 
 # JAX on CPU takes a buffer at such an address as the device's memory, with no copy.
 _ALIGNMENT = 64
 
 # Bytes from which an array is worth a buffer that is pinned and used again.
 LARGE = 2**20
+
+# A copy is cut along its first axis of this length, since that gives each thread the longest runs.
+_ROWS_TO_SHARE = 32
 
 
 class Memory:
@@ -36,6 +43,10 @@ class Memory:
         """Where to write one batch. Whoever makes the batches asks for each, in their order."""
         return self
 
+    def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
+        """The parts in which the devices will take this array of a batch, if that is known."""
+        return None
+
 
 ORDINARY = Memory()
 
@@ -49,13 +60,20 @@ def copy_into(target: Array, source: Array, memory: Memory) -> None:
     if target.flags.c_contiguous and source.flags.c_contiguous:
         target = target.reshape(-1)
         source = source.reshape(-1)
-    axis = int(np.argmax(target.shape[:2]))
+    copy_each([target], [source], memory)
+
+
+def copy_each(targets: Sequence[Array], sources: Sequence[Array], memory: Memory) -> None:
+    """Copies arrays of one shape. Each thread takes the same part of every one."""
+    shape = targets[0].shape
+    axis = next((i for i, n in enumerate(shape) if n >= _ROWS_TO_SHARE), int(np.argmax(shape)))
 
     def copy_part(part: slice) -> None:
         index = (*[slice(None)] * axis, part)
-        np.copyto(target[index], source[index], casting="unsafe")
+        for target, source in zip(targets, sources, strict=True):
+            np.copyto(target[index], source[index], casting="unsafe")
 
-    memory.share(copy_part, target.shape[axis], target.nbytes)
+    memory.share(copy_part, shape[axis], len(targets) * targets[0].nbytes)
 
 
 def usable_cores() -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import host_fields, lazy_jax, tree
+from prefetch._batch import computing, host_fields, lazy_jax, tree
 from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, as_array, is_joined
 from prefetch._batch.memory import ORDINARY, Memory, copy_into
@@ -96,7 +96,9 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return leaf.array[keep] if is_key(leaf.array) else np.asarray(leaf.array)[keep]
+        if is_key(leaf.array):
+            return computing.in_place(lambda keys: keys[keep], leaf.array)
+        return np.asarray(leaf.array)[keep]
 
     def is_host_field(value: Any) -> bool:
         if not host_fields.has_host_rows(value):
@@ -159,15 +161,14 @@ def pad_rows(leaf: Leaf, size: int, fill: Fill = 0, memory: Memory = ORDINARY) -
         if not rows:
             raise ValueError(f"{leaf.name} has no row to repeat. Filter out empty batches.")
         if lazy_jax.is_array(array):
-            with lazy_jax.module().transfer_guard("allow"):
-                return array[np.minimum(np.arange(size), rows - 1)]
+            return computing.in_place(lambda x: x[np.minimum(np.arange(size), rows - 1)], array)
+        array = np.asarray(array)
         filler = array[-1]
     else:
         filler = _fill_value(leaf.name, array.dtype, fill)
     if lazy_jax.is_array(array):
         extra = np.broadcast_to(filler, (size - rows, *array.shape[1:]))
-        with lazy_jax.module().transfer_guard("allow"):
-            return lazy_jax.module().numpy.concatenate([array, extra])
+        return computing.in_place(lambda x: lazy_jax.module().numpy.concatenate([x, extra]), array)
     padded = memory.empty((size, *array.shape[1:]), array.dtype)
     copy_into(padded[:rows], np.asarray(array), memory)
     padded[rows:] = filler
@@ -202,5 +203,4 @@ def _zero_but_for(real: Array, weights: AnyArray) -> AnyArray:
     zero = np.zeros((), weights.dtype)
     if not lazy_jax.is_array(weights):
         return np.where(keep, weights, zero)
-    with lazy_jax.module().transfer_guard("allow"):
-        return lazy_jax.module().numpy.where(keep, weights, zero)
+    return computing.in_place(lambda x: lazy_jax.module().numpy.where(keep, x, zero), weights)

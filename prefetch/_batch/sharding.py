@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import lazy_jax
+from prefetch._batch import computing, lazy_jax
 from prefetch._batch.leaves import Arrays, Leaf, Ragged, is_joined
 from prefetch._batch.memory import ORDINARY, Memory
+from prefetch._batch.pieces import Pieces, even_cuts
 from prefetch._batch.types import AnyArray, Batch
 
 Devices = int | Sequence[Any] | None
@@ -66,12 +67,21 @@ def split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
             f"{leaf.name} was joined by Concat(groups={array.groups}), so splitting it among "
             f"{count} devices would cut examples apart. Use Concat(groups={count})."
         )
-    if isinstance(array, Ragged):
+    if type(array) is Pieces and array.cuts == even_cuts(array.shape, count, axis):
+        return array.sharded()
+    if isinstance(array, (Ragged, Pieces)):
         array = np.asarray(array)
     rows = array.shape[axis]
     if rows % count:
         raise ValueError(uneven_rows(leaf.name, rows, count))
-    split = array.reshape(*array.shape[:axis], count, rows // count, *array.shape[axis + 1 :])
+    if isinstance(array, np.ndarray):
+        return _split(array, count, axis)
+    return computing.in_place(lambda x: _split(x, count, axis), array)
+
+
+def _split(array: AnyArray, count: int, axis: int) -> AnyArray:
+    shape = array.shape
+    split = array.reshape(*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :])
     if axis == 0:
         return split
     return split.transpose(axis, *range(axis), *range(axis + 1, split.ndim))
@@ -84,6 +94,8 @@ def join_rows(leaf: Leaf) -> AnyArray:
             "Pass only arrays that are in pmap's layout."
         )
     devices, rows, *rest = leaf.array.shape
+    if lazy_jax.is_array(leaf.array):
+        return computing.in_place(lambda x: x.reshape(devices * rows, *rest), leaf.array)
     return leaf.array.reshape(devices * rows, *rest)
 
 

@@ -1,12 +1,14 @@
-"""Lays out the batches of a stack side by side as they are made, so that it need not copy them."""
+"""Memory in which a stack is laid out for the devices as it is made."""
 
 import math
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from prefetch._batch import buffers
-from prefetch._batch.memory import LARGE, Memory
+from prefetch._batch import buffers, pieces
+from prefetch._batch.memory import LARGE, Cuts, Memory
+from prefetch._batch.pieces import Pieces, Place
+from prefetch._batch.tree import Path
 from prefetch._batch.types import Array, DType, Shape
 from prefetch._locks import Lock
 
@@ -23,8 +25,22 @@ class _Within(Memory):
         self._outer.share(work, rows, nbytes)
 
 
+class CutMemory(_Within):
+    """Tells the stage before how its arrays will be cut, with the answers of `find_cuts`."""
+
+    def __init__(self, outer: Memory, find_cuts: Callable[[Path, Shape], Cuts | None]) -> None:
+        super().__init__(outer)
+        self._find_cuts = find_cuts
+
+    def for_next_batch(self) -> Memory:
+        return self._outer.for_next_batch()
+
+    def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
+        return self._find_cuts(path, shape)
+
+
 class StackMemory(_Within):
-    """It takes every `n` batches for one stack. If one goes missing, the stacks are copied."""
+    """Puts every `n` batches side by side. If one goes missing, the stacks are copied."""
 
     def __init__(self, outer: Memory, n: int) -> None:
         super().__init__(outer)
@@ -47,15 +63,15 @@ class _Blocks:
 
     def __init__(self, memory: Memory, n: int) -> None:
         self._memory = memory
-        self._n = n
+        self.n = n
         self._made: dict[Hashable, Array] = {}
         self._lock = Lock()
 
-    def block(self, field: int, shape: Shape, dtype: DType) -> Array:
+    def block(self, field: Hashable, shape: Shape, dtype: DType) -> Array:
         key = (field, tuple(shape), dtype)
         with self._lock:
             if key not in self._made:
-                self._made[key] = self._memory.empty((self._n, *shape), dtype)
+                self._made[key] = self._memory.empty(shape, dtype)
                 buffers.offer_rows(self._made[key])
             return self._made[key]
 
@@ -74,5 +90,28 @@ class _Row(_Within):
         if math.prod(shape) * dtype.itemsize < LARGE:
             return super().empty(shape, dtype)
         self._fields += 1
-        own: Array = self._blocks.block(self._fields, shape, dtype)[self._row]
+        own: Array = self._blocks.block(self._fields, (self._blocks.n, *shape), dtype)[self._row]
         return own
+
+    def empty_pieces(self, path: Path, shape: Shape, dtype: DType) -> Pieces | None:
+        n = self._blocks.n
+        if n * math.prod(shape) * dtype.itemsize < LARGE:
+            return None
+        wanted = self._outer.cuts_of(path, (n, *shape))
+        if wanted is None or not pieces.are_strided(wanted, (n, *shape)):
+            return None
+        count = len(wanted)
+        if wanted != pieces.even_cuts((n, *shape), count, 1):
+            return None
+        block = self._blocks.block(path, (count, n, shape[0] // count, *shape[1:]), dtype)
+        cuts = tuple(cut[1:] for cut in wanted)
+        return Pieces(shape, cuts, block[:, self._row], Place(block, self._row))
+
+
+def empty_pieces(memory: Memory, path: Path, shape: Shape, dtype: DType) -> Pieces | None:
+    """Room for an array of a batch, if it is bound for a stack whose rows the devices share."""
+    return memory.empty_pieces(path, shape, dtype) if isinstance(memory, _Row) else None
+
+
+def is_for_stack(memory: Memory) -> bool:
+    return isinstance(memory, _Row)

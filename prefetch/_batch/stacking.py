@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from prefetch._batch import buffers, lazy_jax, leaves, ragged, tree
+from prefetch._batch import buffers, computing, lazy_jax, leaves, pieces, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, Ragged
 from prefetch._batch.masks import Masks, find_masks
-from prefetch._batch.memory import Memory, copy_into
+from prefetch._batch.memory import LARGE, Memory, copy_into
 from prefetch._batch.types import AnyArray, Batch
 
 
@@ -70,12 +70,22 @@ def _stack(column: list[object], memory: Memory) -> object:
                 "pad_and_mask or Pad(sizes=[size])."
             )
     arrays = [leaf.array for leaf in found]
+    joined = pieces.join(arrays)
+    if joined is not None:
+        return joined
+    arrays = [np.asarray(x) if isinstance(x, pieces.Pieces) else x for x in arrays]
     if any(map(lazy_jax.is_array, arrays)):
-        return lazy_jax.module().numpy.stack(arrays)
+        return computing.in_place(lambda *rows: lazy_jax.module().numpy.stack(rows), *arrays)
+    whole = (len(arrays), *first.array.shape)
+    if len(arrays) * first.array.nbytes >= LARGE and not isinstance(first.array, Ragged):
+        cuts = memory.cuts_of(first.path, whole)
+        if cuts is not None and pieces.are_strided(cuts, whole):
+            dtype = ragged.common_dtype(first.name, arrays)
+            return pieces.cut_stack([np.asarray(x) for x in arrays], cuts, dtype, memory)
     stacked = buffers.join_rows(arrays)
     if stacked is None:
         dtype = ragged.common_dtype(first.name, arrays)
-        stacked = memory.empty((len(arrays), *first.array.shape), dtype)
+        stacked = memory.empty(whole, dtype)
         for row, array in zip(stacked, arrays):
             copy_into(row, np.asarray(array), memory)
     if isinstance(first.array, Ragged):

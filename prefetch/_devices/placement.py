@@ -6,21 +6,23 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.layout import Format
 from jax.sharding import PartitionSpec, Sharding
 
 from prefetch import _checks
 from prefetch._batch import tree
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._batch.memory import LARGE
+from prefetch._batch.memory import LARGE, Cuts
 from prefetch._batch.sharding import Devices
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Batch
+from prefetch._batch.types import Batch, Shape
 from prefetch._devices import mesh, routes, transfer
 from prefetch._devices.hosts import Share
 from prefetch._devices.routes import Route, Target
 from prefetch._devices.shares import ShareCheck
 from prefetch._devices.staging import StagingMemory
+from prefetch._devices.transfer import Owner
 
 _MOST_LAYOUTS = 256
 
@@ -74,20 +76,29 @@ class Placement:
         """Fails if a mesh is needed and there is none. Starts no backend."""
         self._targets()
 
+    def devices(self) -> list[Any]:
+        """Those of this host that arrays may go to."""
+        targets = list(self._targets().values())
+        if self._given is None:
+            targets = [mesh.for_pmap(self._devices, self._axis_name)]
+        return [
+            device for each in targets for device in routes.sharding_of(each).addressable_devices
+        ]
+
     def bind(
         self,
         memory: StagingMemory | None = None,
         *,
         ahead: int = 0,
-        private: bool = False,
+        owner: Owner = Owner.CALLER,
         find_share: Callable[[], Share | None] = lambda: None,
-    ) -> Callable[[Batch], Batch]:
+    ) -> "Placer":
         """The function that places each batch of one run.
 
         Args:
             memory: Where large arrays are staged; ordinary memory by default.
             ahead: How many batches the caller is behind.
-            private: Whether nobody will write to the batches again, so that they need no copy.
+            owner: Whose the batches are.
             find_share: Says whether the batches hold only this host's share of the data.
         """
         targets = self._targets()
@@ -97,7 +108,7 @@ class Placement:
             find_target = partial(_by_prefix, targets)
         scalars = {path for path, target in targets.items() if routes.takes_scalars(target)}
         planner = _Planner(find_target, self._batch_axis, ShareCheck(find_share), memory)
-        return _Placer(planner, scalars, memory, ahead, private)
+        return Placer(planner, scalars, memory, ahead, owner)
 
     def _targets(self) -> dict[Path, Target]:
         targets: dict[Path, Target] = {}
@@ -129,7 +140,8 @@ class _Planner:
 
     def routes_for(self, leaves: list[Leaf]) -> list[Route]:
         layout = [
-            (path, array.shape, array.dtype, routes.spans_hosts(array)) for path, array, _ in leaves
+            (path, x.shape, x.dtype, type(x) is not np.ndarray and routes.spans_hosts(x))
+            for path, x, _ in leaves
         ]
         key = (jax.dtypes.canonicalize_dtype(int), *layout)  # That follows jax_enable_x64.
         known = self._known.get(key)
@@ -138,6 +150,15 @@ class _Planner:
                 self._known.clear()
             known = self._known[key] = self._plan(leaves)
         return known
+
+    def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
+        leaf = Leaf(path, np.broadcast_to(np.uint8(0), shape))
+        try:
+            route = routes.plan(leaf, self._find_target(leaf), self._batch_axis)
+            routes.check_shape(leaf, route)
+            return routes.cuts_of(route)
+        except ValueError:  # If the array does come like this, placing it will say what is wrong.
+            return None
 
     def _plan(self, leaves: list[Leaf]) -> list[Route]:
         planned = [routes.plan(x, self._find_target(x), self._batch_axis) for x in leaves]
@@ -151,7 +172,7 @@ class _Planner:
         return planned
 
 
-class _Placer:
+class Placer:
     """Places the batches of one run."""
 
     def __init__(
@@ -160,12 +181,13 @@ class _Placer:
         scalars: set[Path],
         memory: StagingMemory | None,
         ahead: int,
-        private: bool,
+        owner: Owner,
     ) -> None:
+        self.cuts_of = planner.cuts_of
         self._planner = planner
         self._scalars = scalars
         self._memory = memory
-        self._private = private
+        self._owner = owner
         # Small arrays are held until the caller has moved on, which spares it their freeing.
         self._held: collections.deque[list[jax.Array]] = collections.deque(
             maxlen=ahead + 1 if ahead else 0
@@ -176,15 +198,10 @@ class _Placer:
         self._held.append(held)
         with jax.transfer_guard_host_to_device("allow"):
             arrays = Arrays(batch, for_jax=True, by_dlpack=True, scalars=self._scalars)
-            planned = iter(self._planner.routes_for(arrays.leaves))
-
-            def place(leaf: Leaf) -> jax.Array:
-                placed = transfer.put(leaf, next(planned), self._memory, self._private)
-                if leaf.array.size < LARGE:
-                    held.append(placed)
-                return placed
-
-            return arrays.map(place)
+            planned = zip(arrays.leaves, self._planner.routes_for(arrays.leaves))
+            placed = [transfer.put(leaf, way, self._memory, self._owner) for leaf, way in planned]
+            held += [x for x, leaf in zip(placed, arrays.leaves) if leaf.array.size < LARGE]
+            return arrays.with_arrays(placed)
 
 
 def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:

@@ -1,6 +1,7 @@
 """Works out once, for an array of some shape and dtype, how it gets to its devices."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.sharding import Sharding
 from prefetch._batch import narrowing
 from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import Leaf
+from prefetch._batch.memory import Cut, Cuts
 from prefetch._batch.sharding import uneven_rows
 from prefetch._batch.types import DType, Shape
 from prefetch._devices.hosts import Hosts, part_along
@@ -25,7 +27,6 @@ class Route:
 
     target: Target
     sharding: Sharding
-    device: Any  # One of this host's, whose client pins the memory.
     shape: Shape  # Of the global array.
     batch_axis: int
     hosts: Hosts  # This host's part of that axis.
@@ -53,13 +54,30 @@ def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
     return Route(
         target=target,
         sharding=sharding,
-        device=next(iter(sharding.addressable_devices), None),
         shape=tuple(shape),
         batch_axis=batch_axis,
         hosts=hosts,
         dtype=dtype,
         may_wrap=not is_key(array) and array.size > 0 and narrowing.may_wrap(array.dtype, dtype),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def cuts_of(route: Route) -> Cuts:
+    """The different parts of this host's array that its devices take."""
+    indices = route.sharding.addressable_devices_indices_map(route.shape).values()
+    cuts = {cut_at(index, route) for index in indices}
+    return tuple(sorted(cuts, key=lambda cut: [span.start for span in cut]))
+
+
+def cut_at(index: Any, route: Route) -> Cut:
+    """The part of this host's array that lies at `index` in the global one."""
+    cut = [range(length)[part] for part, length in zip(index, route.shape)]
+    if route.hosts.index:
+        axis = route.batch_axis
+        offset = route.hosts.index * route.shape[axis] // route.hosts.count
+        cut[axis] = range(cut[axis].start - offset, cut[axis].stop - offset)
+    return tuple(cut)
 
 
 def spans_hosts(array: object) -> bool:

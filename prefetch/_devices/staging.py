@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,18 +32,33 @@ class StagingMemory(Memory):
     Args:
         run_parts: Runs some functions side by side, and returns when all have.
         is_cancelled: Whether the run has been stopped.
+        device: The accelerator to pin the buffers for, if there is one.
+        keepers: Pinned buffers serve later runs for as long as any of these is alive.
+        count: Is told the size of each large array that is sent, and whether it was pinned.
     """
 
     feeds_device = True
 
-    def __init__(self, run_parts: RunParts, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        run_parts: RunParts,
+        is_cancelled: Callable[[], bool],
+        device: Any = None,
+        keepers: Iterable[object] = (),
+        count: Callable[[int, bool], None] = lambda nbytes, is_pinned: None,
+    ) -> None:
         self._run_parts = run_parts
         self._is_cancelled = is_cancelled
         self._cores = usable_cores()
-        self._pool = buffers.BufferPool(max_bytes=buffers.MAX_BYTES)
+        self._device = device
+        self._count = count
+        self._pins = device is not None  # Until an attempt fails.
+        self._spares = pinning.spares_for(device, keepers) if self._pins else buffers.Spares()
+        find_buffer = partial(_find_buffer, self._spares, device)
+        self._pool = buffers.BufferPool(find_buffer, buffers.MAX_BYTES)
         self._lock = Lock()
-        # For each pinned array that JAX may still be reading, the device that it went to.
-        self._in_flight: list[tuple[weakref.ref[Any], Any]] = []
+        # The pinned arrays that JAX may still be reading.
+        self._in_flight: list[weakref.ref[Any]] = []
         # The same for the buffers of worker processes, by their ids. Only `prepare` uses it.
         self._borrowed: dict[int, list[weakref.ref[Any]]] = {}
 
@@ -53,6 +68,7 @@ class StagingMemory(Memory):
         block = self._take(nbytes) if nbytes >= LARGE else None
         if block is None:
             return super().empty(shape, dtype)
+        self._pinned_buffer_of(block)  # Now, so that it outlasts the run even if it is not sent.
         return np.ndarray(shape, dtype, block)
 
     def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
@@ -70,27 +86,39 @@ class StagingMemory(Memory):
     def has_lent(self, array: Array) -> bool:
         return self._pool.owns(buffers.buffer_of(array))
 
-    def prepare(self, array: Array, device: Any) -> Array:
-        """The view of a private array to hand to JAX, pinned if it lies in a buffer."""
+    def would_speed_up(self, array: Array) -> bool:
+        """Whether JAX would copy a large array, on one thread, that could be staged by several."""
         buffer = buffers.buffer_of(array)
+        return self._pins and (buffer is None or not buffer.is_shared)
+
+    def prepare(self, array: Array) -> Array:
+        """The view of a private array to hand to JAX, pinned if it lies in a buffer."""
+        buffer = self._pinned_buffer_of(array)
+        if array.nbytes >= LARGE:
+            self._count(array.nbytes, buffer is not None)
         if buffer is None:
-            return array
-        buffer.pin(partial(pinning.pin, device))
-        if not buffer.is_pinned:
             return array
         view, held_by_jax = buffers.watched(array)
         if not self._pool.owns(buffer):
-            self._wait_to_borrow(buffer, device)
+            self._wait_to_borrow(buffer)
             self._borrowed.setdefault(id(buffer), []).append(held_by_jax)
             return view
         with self._lock:
             self._forget_finished()
-            self._in_flight.append((held_by_jax, device))
+            self._in_flight.append(held_by_jax)
         return view
 
     def close(self) -> None:
-        """Frees each buffer, at once or when its last batch has gone."""
-        self._pool.close()
+        """Leaves the pinned buffers to later runs, and frees the others. It never blocks."""
+        self._spares.inherit(self._pool)
+
+    def _pinned_buffer_of(self, array: Array) -> buffers.Buffer | None:
+        buffer = None if self._device is None else buffers.buffer_of(array)
+        if buffer is None or not buffer.is_shared:
+            return None
+        buffer.pin(partial(pinning.pin, self._device))
+        self._pins = buffer.is_pinned
+        return buffer if buffer.is_pinned else None
 
     def _take(self, nbytes: int) -> Array | None:
         """A free buffer. At the bound, it waits a little for transfers that would free one."""
@@ -98,7 +126,7 @@ class StagingMemory(Memory):
         while True:
             with self._lock:
                 self._forget_finished()
-                awaited = list(self._in_flight)
+                awaited = bool(self._in_flight)
             try:
                 block = self._pool.take(nbytes)
             except OSError:  # No more mappings are allowed.
@@ -110,9 +138,9 @@ class StagingMemory(Memory):
                     self._in_flight.clear()  # They are being kept, so never wait for them again.
                 return None
             time.sleep(_NUDGE_INTERVAL)
-            _nudge(awaited[0][1])
+            _nudge(self._device)
 
-    def _wait_to_borrow(self, buffer: buffers.Buffer, device: Any) -> None:
+    def _wait_to_borrow(self, buffer: buffers.Buffer) -> None:
         """A loop that runs ahead would use up the workers' buffers, and its batches be copied."""
         deadline = time.monotonic() + _LONGEST_WAIT
         while True:
@@ -128,10 +156,18 @@ class StagingMemory(Memory):
                 self._borrowed = {}  # They are being kept, so never wait for them again.
                 return
             time.sleep(_NUDGE_INTERVAL)
-            _nudge(device)
+            _nudge(self._device)
 
     def _forget_finished(self) -> None:
-        self._in_flight = [entry for entry in self._in_flight if entry[0]() is not None]
+        self._in_flight = [view for view in self._in_flight if view() is not None]
+
+
+def _find_buffer(spares: buffers.Spares, device: Any, least: int, most: int) -> buffers.Buffer:
+    spare = spares.take(least, most)
+    if spare is None and spares:  # The transfers of the run before may have ended by now.
+        _nudge(device)
+        spare = spares.take(least, most)
+    return spare or buffers.new_buffer(least, is_shared=device is not None)
 
 
 def _nudge(device: Any) -> None:

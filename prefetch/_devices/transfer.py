@@ -1,6 +1,6 @@
 """Copies one array to the devices, so that nothing done to the original can reach it."""
 
-import contextlib
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from prefetch._batch import narrowing
+from prefetch._batch import lazy_jax, narrowing, pieces
+from prefetch._batch.computing import without_mesh as without_mesh
 from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import Leaf, Weak
 from prefetch._batch.memory import LARGE, ORDINARY, copy_into
+from prefetch._batch.pieces import Pieces
 from prefetch._batch.types import Array
 from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
@@ -20,24 +22,39 @@ from prefetch._devices.staging import StagingMemory
 _WORTH_ALIGNING = 2**17  # Bytes. Below this, a second copy by JAX costs less than aligning.
 
 
+class Owner(enum.Enum):
+    """Whose the arrays of a batch are, which decides whether they are copied."""
+
+    CALLER = enum.auto()  # They may be overwritten at any time.
+    LIBRARY = enum.auto()  # Nobody else has seen them.
+    PROMISED = enum.auto()  # The caller will not change them, and has asked for no copy.
+
+
 def put(
-    leaf: Leaf, route: Route, memory: StagingMemory | None = None, private: bool = False
+    leaf: Leaf, route: Route, memory: StagingMemory | None = None, owner: Owner = Owner.CALLER
 ) -> jax.Array:
-    """Places an array. `private` means that nobody will write to it again."""
+    """Places an array."""
     array = leaf.array
+    if type(array) is np.ndarray:
+        return _from_host(leaf, array, route, memory, owner)
+    if type(array) is Pieces and array.cuts == routes.cuts_of(route):
+        block = _on_host(leaf, array.block, route, memory, Owner.LIBRARY)
+        return _send_pieces(block, route)
     if type(array) is Weak and route.sharding.is_fully_addressable:
-        number = _on_host(leaf, route, None, private=False).item()
-        return _device_put(number, route)
-    if isinstance(array, np.ndarray):
-        return _send(_on_host(leaf, route, memory, private), route)
+        number = _on_host(leaf, np.asarray(array), route, None, Owner.CALLER).item()
+        return _device_put(number, route.target)
     with jax.transfer_guard("allow"):
         if routes.spans_hosts(array):
             return _keep_in_place(leaf, route)
-        if _on_accelerator(array) and route.sharding.is_fully_addressable:
-            return _device_put(array, route)
+        if (
+            lazy_jax.is_array(array)
+            and _on_accelerator(array)
+            and route.sharding.is_fully_addressable
+        ):
+            return _between_devices(array, route)
         if is_key(array):
             return _through_key_data(leaf, lambda data: _put_key_data(data, route))
-        return _send(_on_host(leaf, route, memory, private), route)
+        return _from_host(leaf, np.asarray(array), route, memory, owner)
 
 
 def broadcast(leaf: Leaf, sharding: Sharding) -> jax.Array:
@@ -47,7 +64,8 @@ def broadcast(leaf: Leaf, sharding: Sharding) -> jax.Array:
             return _through_key_data(leaf, lambda data: broadcast(data, sharding))
         row = leaf._replace(array=np.asarray(leaf.array)[None])
         device = next(iter(sharding.addressable_devices))
-        one = _on_host(row, routes.plan(row, mesh.on_device(device)), None, private=False)
+        route = routes.plan(row, mesh.on_device(device))
+        one = _on_host(row, row.array, route, None, Owner.CALLER)
         shape = (sharding.num_devices, *one.shape[1:])
         return jax.make_array_from_callback(shape, sharding, lambda _: one)
 
@@ -64,49 +82,77 @@ def map_shards(fn: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Ar
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Under a mesh, JAX refuses to compute on an array that lies on one device."""
-    if jax.sharding.get_abstract_mesh().empty:
-        return contextlib.nullcontext()
-    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
+def _from_host(
+    leaf: Leaf, array: Array, route: Route, memory: StagingMemory | None, owner: Owner
+) -> jax.Array:
+    # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
+    if array.nbytes >= LARGE and pieces.are_strided(routes.cuts_of(route), array.shape):
+        if route.may_wrap:
+            narrowing.check_range(leaf.name, array, array.dtype, route.dtype)
+        block = pieces.cut_array(array, routes.cuts_of(route), route.dtype, memory or ORDINARY)
+        return _send_pieces(block if memory is None else memory.prepare(block), route)
+    array = _on_host(leaf, array, route, memory, owner)
+    if array.nbytes < _WORTH_ALIGNING and not route.hosts.index:
+        return jax.make_array_from_callback(route.shape, route.target, array.__getitem__)
+
+    def part(index: Any) -> Array:
+        return _with_dense_strides(array[pieces.index_of(routes.cut_at(index, route))])
+
+    return jax.make_array_from_callback(route.shape, route.target, part)
 
 
-def _on_host(leaf: Leaf, route: Route, memory: StagingMemory | None, private: bool) -> Array:
+def _on_host(
+    leaf: Leaf, array: Array, route: Route, memory: StagingMemory | None, owner: Owner
+) -> Array:
     """The array in memory that nobody will write to, and in the dtype that JAX will use.
 
     JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as the
     device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
     """
-    array = np.asarray(leaf.array)
     if route.may_wrap:
         narrowing.check_range(leaf.name, array, array.dtype, route.dtype)
-    if not private and array.nbytes < _WORTH_ALIGNING:
+    if array.nbytes < _WORTH_ALIGNING and owner is Owner.CALLER:
         return array.astype(route.dtype, order="C")
-    if memory is not None and not private and array.nbytes >= LARGE:
-        private = memory.has_lent(array)
-    if not private or array.dtype != route.dtype:
+    if array.dtype != route.dtype or _needs_copy(array, memory, owner):
         copy = (memory or ORDINARY).empty(array.shape, route.dtype)
         copy_into(copy, array, memory or ORDINARY)
         array = copy
-    return array if memory is None else memory.prepare(array, route.device)
+    return array if memory is None else memory.prepare(array)
 
 
-def _send(array: Array, route: Route) -> jax.Array:
-    # Unlike `device_put`, this never runs a collective. It is also the faster.
-    if route.hosts.index == 0:
-        return jax.make_array_from_callback(route.shape, route.target, array.__getitem__)
-    axis = route.batch_axis
-    offset = route.hosts.index * array.shape[axis]
-
-    def own_rows(index: Any) -> Array:
-        start, stop, _ = index[axis].indices(route.shape[axis])
-        return array[(*index[:axis], slice(start - offset, stop - offset), *index[axis + 1 :])]
-
-    return jax.make_array_from_callback(route.shape, route.target, own_rows)
+def _needs_copy(array: Array, memory: StagingMemory | None, owner: Owner) -> bool:
+    if memory is None or array.nbytes < LARGE:
+        return owner is Owner.CALLER
+    if not array.flags.c_contiguous:
+        return True
+    if owner is Owner.CALLER:
+        return not memory.has_lent(array)
+    return owner is Owner.LIBRARY and memory.would_speed_up(array)
 
 
-def _device_put(value: object, route: Route) -> jax.Array:
-    placed: jax.Array = jax.device_put(value, route.target, may_alias=False)
+def _send_pieces(block: Array, route: Route) -> jax.Array:
+    piece_at = dict(zip(routes.cuts_of(route), map(_with_dense_strides, block)))
+    return jax.make_array_from_callback(
+        route.shape, route.target, lambda index: piece_at[routes.cut_at(index, route)]
+    )
+
+
+def _with_dense_strides(array: Array) -> Array:
+    """XLA also compares the strides of axes of length 1, which NumPy's flags ignore."""
+    return array.reshape(-1).reshape(array.shape) if array.flags.c_contiguous else array
+
+
+def _between_devices(array: jax.Array, route: Route) -> jax.Array:
+    """In two steps: JAX forgets `may_alias` when it reshards, and a layout cannot move an array."""
+    with without_mesh():
+        moved: jax.Array = jax.device_put(array, route.sharding)
+        if route.target is route.sharding and moved.devices().isdisjoint(array.devices()):
+            return moved
+        return _device_put(moved, route.target)
+
+
+def _device_put(value: object, target: routes.Target) -> jax.Array:
+    placed: jax.Array = jax.device_put(value, target, may_alias=False)
     return placed
 
 

@@ -48,14 +48,24 @@ class Reporter:
 def build(last: Meter, period: Period) -> Report:
     lanes: list[Lane] = [[]]
     rows = tuple(_visit(last, period, 1.0, lanes[0], lanes))
+    pinned = _pinned_fraction(last, period)
     if period.elapsed <= 0:
-        return Report(0.0, None, rows, "Too few items have been read to tell where time goes.")
+        too_few = "Too few items have been read to tell where time goes."
+        return Report(0.0, None, rows, too_few, pinned)
     items = _gain(last, period.timed_from, period).items
     step = (period.elapsed - period.waited) / max(1, items)
     # Clamped for rounding, and since another thread may be between two counters.
     wait_fraction = min(1.0, max(0.0, period.waited / period.elapsed))
     bottleneck, next_step = advice.judge(lanes, wait_fraction, step)
-    return Report(wait_fraction, bottleneck, rows, next_step)
+    return Report(wait_fraction, bottleneck, rows, next_step, pinned)
+
+
+def _pinned_fraction(last: Meter, period: Period) -> float | None:
+    senders = [meter for meter in last.walk() if meter.execution.transfers]
+    if not senders:
+        return None
+    gains = [_gain(meter, period.counted_from, period) for meter in senders]
+    return min(1.0, sum(gain.pinned for gain in gains) / max(1, sum(gain.sent for gain in gains)))
 
 
 def _period(earlier: Reading | None, startup: Reading | None, now: Reading) -> Period:

@@ -36,12 +36,15 @@ class Report:
         bottleneck: The name of the stage that limits throughput, or None if the caller does.
         stages: A row for each stage, sources first.
         advice: One next step.
+        pinned_fraction: Of the bytes in arrays of 1 MiB or more, the share that went to the devices
+            from pinned memory. None if the stream has no device stage.
     """
 
     wait_fraction: float
     bottleneck: str | None
     stages: tuple[StageReport, ...]
     advice: str
+    pinned_fraction: float | None = None
 
     def metrics(self) -> dict[str, float]:
         """The figures as a flat dict of numbers, for a logger.
@@ -51,10 +54,12 @@ class Report:
             >>> next(stream), stream.report().metrics()["numbers/items"]
             (0, 1)
 
-        The keys are `wait_fraction`, and for each stage `<name>/items`, `/seconds_per_item`,
-        `/workers`, `/skips` and, if it reads ahead, `/fill`.
+        The keys are `wait_fraction`, `pinned_fraction` if there is one, and for each stage
+        `<name>/items`, `/seconds_per_item`, `/workers`, `/skips` and, if it reads ahead, `/fill`.
         """
         metrics = {"wait_fraction": self.wait_fraction}
+        if self.pinned_fraction is not None:
+            metrics["pinned_fraction"] = self.pinned_fraction
         for stage in self.stages:
             figures = dataclasses.asdict(stage)
             del figures["name"]
@@ -74,5 +79,13 @@ class Report:
             lines.append(
                 f"{stage.name:{width}} {stage.items:9} {stage.seconds_per_item * 1e3:9.3f} "
                 f"{stage.workers or '-':>8} {stage.skips:6} {fill:>5}"
+            )
+        if self.pinned_fraction:
+            lines.append(
+                f"Large arrays went from pinned memory: {self.pinned_fraction:.0%} of their bytes."
+            )
+        elif self.pinned_fraction is not None:
+            lines.append(
+                "Nothing went from pinned memory, which is for large arrays on an accelerator."
             )
         return "\n".join([*lines, self.advice])

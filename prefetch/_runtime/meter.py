@@ -20,6 +20,8 @@ class Counts(NamedTuple):
     skips: int = 0
     takes: int = 0
     fill: int = 0
+    sent: int = 0
+    pinned: int = 0
 
     def since(self, earlier: "Counts") -> "Counts":
         return Counts._make(now - then for now, then in zip(self, earlier))
@@ -51,6 +53,8 @@ class Meter:
         self.cpu = 0.0  # and how much of that on a core.
         self.takes = 0  # Items taken from its buffer,
         self.fill = 0  # and the sum of how many it held at those moments.
+        self.sent = 0  # Bytes of large arrays that it has sent to the devices,
+        self.pinned = 0  # and how many of those from pinned memory.
 
     @property
     def is_plain_buffer(self) -> bool:
@@ -66,7 +70,23 @@ class Meter:
             work += pending * self.workers
         items = self.takes if self.is_plain_buffer else self.items
         skips = self.skips + sum(self.nested_skips.copy())
-        return Counts(items, seconds + pending, work, self.cpu, skips, self.takes, self.fill)
+        pinned = self.pinned  # First, so that it is never ahead of `sent`.
+        return Counts(
+            items,
+            seconds + pending,
+            work,
+            self.cpu,
+            skips,
+            self.takes,
+            self.fill,
+            self.sent,
+            pinned,
+        )
+
+    def count_sent(self, nbytes: int, is_pinned: bool) -> None:
+        self.sent += nbytes
+        if is_pinned:
+            self.pinned += nbytes
 
     def walk(self) -> Iterator["Meter"]:
         for meter in self.inputs:

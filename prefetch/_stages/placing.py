@@ -4,14 +4,18 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 
-from prefetch._batch import padding, sharding
-from prefetch._batch.memory import Memory
-from prefetch._batch.types import Batch
+from prefetch._batch import padding, pieces, sharding
+from prefetch._batch.memory import Cuts, Memory
+from prefetch._batch.stack_memory import CutMemory
+from prefetch._batch.tree import Path
+from prefetch._batch.types import Batch, Shape
 from prefetch._core.cursor import Cursor, Pairs
 from prefetch._core.traits import HARMLESS, PASSES_CURSORS_ON, Execution, Output
+from prefetch._devices import pinning
 from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
+from prefetch._devices.transfer import Owner
 from prefetch._runtime.helpers import Helpers
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
@@ -25,7 +29,7 @@ def pad_and_mask(
         return padding.pad_into(batch, size, mask_key, fill, memory)
 
     output = dataclasses.replace(upstream.output, masks=(*upstream.output.masks, mask_key))
-    return _reshape(upstream, "pad_and_mask", pad, output)
+    return _reshape(upstream, "pad_and_mask", pad, output, lambda path, shape: None)
 
 
 def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
@@ -34,27 +38,42 @@ def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
     def split(batch: Batch, memory: Memory) -> Batch:
         return sharding.shard_on(batch, devices(), axis, memory)
 
+    def cuts_of(path: Path, shape: Shape) -> Cuts | None:
+        return pieces.even_cuts(shape, devices(), axis)
+
     # The devices' axis comes first. If that is not cut from the rows, they move along by one.
     before = upstream.output.batch_axis
     output = dataclasses.replace(upstream.output, batch_axis=0 if axis == before else before + 1)
-    return _reshape(upstream, "shard", split, output)
+    return _reshape(upstream, "shard", split, output, cuts_of)
 
 
 def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) -> Stage[Batch]:
-    private = upstream.output.fresh or not copy
+    owner = Owner.CALLER if copy else Owner.PROMISED
+    if upstream.output.fresh:
+        owner = Owner.LIBRARY
+    # A loop often builds its chain anew for each epoch, but on the same source.
+    sources = [stage for stage in upstream.walk() if not stage.inputs]
     known_share = upstream.output.share
 
     def share_of(meter: Meter) -> Share | None:
         return known_share or meter.opened_share()
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        memory = StagingMemory(Helpers(scope).run_parts, lambda: scope.cancelled)
-        scope.on_close(memory.close)
+        memory = StagingMemory(
+            Helpers(scope).run_parts,
+            lambda: scope.cancelled,
+            pinning.device_to_pin_for(placement.devices()),
+            keepers=sources,
+            count=scope.meter.count_sent,
+        )
+        scope.on_cancel(memory.close)  # Not later, or the next pass might find no buffer.
         find_share = partial(share_of, scope.meter)
-        put = placement.bind(memory, ahead=ahead, private=private, find_share=find_share)
+        placer = placement.bind(memory, ahead=ahead, owner=owner, find_share=find_share)
+        put: Callable[[Batch], Batch] = placer
         if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
             put = partial(scope.run.threads.settings.call, put)
-        return ((put(batch), after) for batch, after in scope.open(cursor, memory=memory))
+        batches = scope.open(cursor, memory=CutMemory(memory, placer.cuts_of))
+        return ((put(batch), after) for batch, after in batches)
 
     return upstream.then(
         "to_device",
@@ -67,10 +86,15 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
 
 
 def _reshape(
-    upstream: Stage[Batch], name: str, fn: Callable[[Batch, Memory], Batch], output: Output
+    upstream: Stage[Batch],
+    name: str,
+    fn: Callable[[Batch, Memory], Batch],
+    output: Output,
+    cuts_of: Callable[[Path, Shape], Cuts | None],
 ) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         memory = scope.memory
-        return ((fn(batch, memory), after) for batch, after in scope.open(cursor))
+        offered = CutMemory(memory, cuts_of) if memory.feeds_device else memory
+        return ((fn(batch, memory), after) for batch, after in scope.open(cursor, memory=offered))
 
     return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=HARMLESS, output=output)

@@ -43,7 +43,7 @@ class BatchMemory:
         return number in self._files
 
     def lend(self, size: int, mapped: Container[int] = ()) -> Loan | None:
-        """Prefers a buffer that the worker has `mapped`, since it must fault in any other."""
+        """Prefers a pinned buffer, and then one that the worker has `mapped`, to save it faults."""
         if not size:
             return None
         if size > self._size:
@@ -53,6 +53,7 @@ class BatchMemory:
             if self._files[number].size < self._size:
                 del self._files[number]
         free = self._free()
+        free = [number for number in free if self._files[number].buffer.is_pinned] or free
         choices = [number for number in free if number in mapped] or free or [self._add()]
         file = self._files[choices[0]]
         return Loan(choices[0], file.descriptor, file.buffer.lend())
@@ -61,8 +62,10 @@ class BatchMemory:
         return len(self._files) - len(self._free())
 
     def trim(self, most_free: int) -> None:
+        """Pinned buffers stay, or every pass would pin them again."""
         for number in self._free()[most_free:]:
-            del self._files[number]
+            if not self._files[number].buffer.is_pinned:
+                del self._files[number]
 
     def clear(self) -> None:
         self._files.clear()
