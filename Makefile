@@ -5,14 +5,18 @@ TORCH ?= torch==2.13.0
 # For the example and the benchmark. The tests use simulated devices.
 JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda12],jax)
 ARGS ?=
+# Where Debian's dataset-fashion-mnist puts it.
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 install = $(if $(shell command -v uv),uv pip install -p $(1)/bin/python,$(1)/bin/pip install) -q
 
 .PHONY: example test test-integration lint docs benchmark benchmark-gpu soak
 .PRECIOUS: .venv-%/ready
 
+# A batch of either set of images is over 1 MiB, so it is staged.
+images = $(if $(wildcard $(FASHION_MNIST)),--data_dir="$(FASHION_MNIST)",--digit_size=24)
 example: .venv-examples/ready
-	.venv-examples/bin/python examples/train_classifier.py $(ARGS)
+	.venv-examples/bin/python examples/train_classifier.py $(images) --batch_size=2048 --steps=400 $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest -q -n 2 $(ARGS)

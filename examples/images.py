@@ -7,12 +7,14 @@ import numpy as np
 import sklearn.datasets
 
 
-def load(data_dir=None):
-    """scikit-learn's digits, or the MNIST-format files in `data_dir`."""
+def load(data_dir=None, digit_size=8):
+    """The MNIST-format files in `data_dir`, or scikit-learn's digits, enlarged to `digit_size`."""
     if data_dir:
         return _read_split(data_dir, "train"), _read_split(data_dir, "t10k")
     images, labels = sklearn.datasets.load_digits(return_X_y=True)
-    data = {"image": (images * 15).astype(np.uint8), "label": labels}
+    pixels = np.arange(digit_size) * 8 // digit_size
+    images = images.reshape(-1, 8, 8)[:, pixels][:, :, pixels].reshape(len(images), -1)
+    data = {"image": (images * 15).astype(np.uint8, order="C"), "label": labels}
     held_out = np.arange(len(labels)) % 5 == 0
     return tuple({key: x[rows] for key, x in data.items()} for rows in (~held_out, held_out))
 

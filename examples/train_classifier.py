@@ -12,6 +12,7 @@ from absl import app, flags, logging
 import prefetch
 
 DATA_DIR = flags.DEFINE_string("data_dir", None, "MNIST-format files. By default, small digits.")
+DIGIT_SIZE = flags.DEFINE_integer("digit_size", 8, "Pixels on a digit's side.", lower_bound=8)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 256, "Examples in a step, over all devices.")
 STEPS = flags.DEFINE_integer("steps", 1500, "Training steps.")
 
@@ -57,8 +58,10 @@ def numpy_metrics(params, data):
 def main(_):
     logging.set_verbosity(logging.WARNING)
     jax.config.update("jax_num_cpu_devices", 4)  # Used only where there is no accelerator.
-    train, test = images.load(DATA_DIR.value)
+    train, test = images.load(DATA_DIR.value, DIGIT_SIZE.value)
     print(f"Training on {len(train['label'])} images, with {jax.local_device_count()} devices.")
+    megabytes = BATCH_SIZE.value * train["image"][0].nbytes / 2**20
+    print(f"A batch is {megabytes:.2f} MiB. From 1 MiB, it is staged, and on a GPU pinned.")
     params = model.init(jax.random.key(0), train["image"].shape[1], 10)
     state = prefetch.replicate(model.start(params))
 

@@ -2,6 +2,8 @@
 
 import gzip
 import re
+import shlex
+import subprocess
 
 import numpy as np
 import pytest
@@ -29,6 +31,38 @@ def test_the_classifier_learns_digits():
     count, accuracy = metrics(result)
     assert count == 360 and accuracy >= 0.9
     assert "4 devices" in result.stdout and "1500/1500" in result.stderr
+
+
+WITH_STAND_IN = """
+import runpy, sys, pytest
+from tests.recording_client import RecordingClient, count_copies
+
+patch = pytest.MonkeyPatch()
+client, copies = RecordingClient(patch, lag=3), count_copies(patch)
+sys.argv[:1], sys.path[0] = [], "examples"
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+finally:
+    client.finish_all()
+    counts = client.puts, len(copies), client.restaged, client.pins, len(client.violations)
+    print(*counts, file=sys.stderr)
+"""
+
+
+def make_example_on_a_stand_in(data_dir, flags=""):
+    """Runs what `make example` does, checks its copies and pins, and gives its metrics."""
+    make = ["make", "-ns", "-o", ".venv-examples/ready", "example", f"FASHION_MNIST={data_dir}"]
+    command = subprocess.check_output([*make, f"ARGS={flags}"], cwd=support.ROOT, text=True)
+    result = support.python("-c", WITH_STAND_IN, *shlex.split(command)[1:], devices=1)
+    puts, copies, restaged, pins, violations = numbers(result.stderr.splitlines()[-1])
+    assert puts == copies > 50 and restaged == violations == 0 and 0 < pins <= 8
+    assert "went from pinned memory: 100%" in result.stdout
+    return metrics(result)
+
+
+def test_make_example_needs_no_download_and_sends_each_batch_from_pinned_memory(tmp_path):
+    count, accuracy = make_example_on_a_stand_in(tmp_path / "missing", "--steps=60")
+    assert count == 360 and accuracy >= 0.9
 
 
 def test_the_classifier_reads_mnist_files_zipped_or_not(tmp_path):

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests import support
-from tests.test_examples import metrics, numbers, run
+from tests.test_examples import make_example_on_a_stand_in, numbers, run
 
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 
@@ -26,8 +26,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_the_classifier_learns_fashion_mnist():
-    count, accuracy = metrics(run("train_classifier", f"--data_dir={FASHION_MNIST}"))
+def test_make_example_learns_fashion_mnist_from_pinned_memory():
+    count, accuracy = make_example_on_a_stand_in(FASHION_MNIST)
     assert count == 10_000 and accuracy >= 0.85
 
 
