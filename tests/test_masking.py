@@ -1,6 +1,8 @@
 """`pad_last` with the user's own collator: the mask describes the rows that come out."""
 
 import functools
+import itertools
+import operator
 import random
 import threading
 import types
@@ -12,8 +14,8 @@ from hypothesis import strategies as st
 
 import prefetch
 from prefetch import Collate, Concat, DataLoader, Pipeline
-from prefetch._batch.masking import collate_padded
 from prefetch._batch.memory import ORDINARY
+from prefetch._core.batcher import Batcher
 from tests.support import plain
 
 
@@ -76,8 +78,20 @@ COLLATORS = {
 ORDERS = {"kept": list, "sorted": by_length, "reversed": lambda examples: examples[::-1]}
 
 
+CALLS = []  # In a module, where the calls to a copy of the collator would count too.
+
+
+def counted(collate):
+    CALLS.clear()
+    return lambda examples: CALLS.append(list(examples)) or collate(examples)
+
+
+def padded(collate, examples, real):
+    return Batcher(collate, False, True).padded(examples, real, ORDINARY)
+
+
 def pad_last(collate, examples, size):
-    return collate_padded(collate, examples, np.arange(size) < len(examples), None, ORDINARY)
+    return padded(collate, examples, np.arange(size) < len(examples))
 
 
 def mask_of(batch):
@@ -92,9 +106,13 @@ def test_the_real_rows_are_the_real_examples(order, collate, read_ids, lengths):
     real = np.array(lengths) > 0
     examples = examples_of([length for length in lengths if length] or [2])
     expected = ids_of(order(list(examples))).tolist() if real.any() else []
-    batch = collate_padded(lambda given: collate(order(given)), examples, real, None, ORDINARY)
+    batch = padded(lambda given: collate(order(given)), examples, real)
     ids = np.array(read_ids(batch))
-    assert len(ids) == len(real) and ids[mask_of(batch)].tolist() == expected
+    found = ids[mask_of(batch)].tolist()
+    assert len(ids) == len(real) and sorted(found) == sorted(expected)
+    # With a filler in front of a real example, any of the equal rows may be the one that is kept.
+    if order is list or real[: real.sum()].all():
+        assert found == expected
 
 
 @pytest.mark.parametrize("make", [DataLoader, lambda x, n, **k: Pipeline(x).batch(n, **k)])
@@ -108,12 +126,10 @@ def test_a_collator_that_sorts_by_length(make):
 
 
 def test_a_row_wise_collator_is_called_once_and_gives_what_the_librarys_does():
-    calls = []
     real = np.array([True, False, True, True, False])
     examples = examples_of([1, 5, 2])
-    ours = collate_padded(Collate({"t": "pad"}), examples, real, None, ORDINARY)
-    theirs = collate_padded(lambda x: calls.append(x) or rows(x), examples, real, None, ORDINARY)
-    assert plain(theirs) == plain(ours) and len(calls) == 1
+    ours = padded(Collate({"t": "pad"}), examples, real)
+    assert plain(padded(counted(rows), examples, real)) == plain(ours) and len(CALLS) == 1
 
 
 @pytest.mark.parametrize("count", [3, 4])
@@ -210,24 +226,38 @@ def test_a_statistic_of_the_batch_is_not_taken_for_another_order():
     def centred(examples):
         return {**joined(examples), "advantage": ids_of(examples) - ids_of(examples).mean()}
 
-    with pytest.warns(RuntimeWarning, match="keeps them in order"):
-        batch = pad_last(centred, examples_of([1, 2]), 4)
-    assert plain(batch["mask"]) == [1, 1, 0, 0]
+    assert plain(pad_last(centred, examples_of([1, 2]), 4)["mask"]) == [1, 1, 0, 0]
 
 
-def test_what_cannot_be_masked_is_refused_or_warned_of():
-    def run(collate):
-        return pad_last(collate, examples_of([1, 2, 3]), 4)
+def test_a_collator_that_sorts_may_also_join_or_need_a_whole_batch():
+    batch = pad_last(lambda examples: joined(by_length(examples)), examples_of([1, 2, 3]), 4)
+    assert batch["id"][mask_of(batch)].tolist() == [3, 2, 1] and len(batch["t"]) == 9
+    ids, mask = pad_last(lambda x: ids_of(by_length(x)).reshape(4), examples_of([1, 2, 3]), 4)
+    assert ids[mask > 0].tolist() == [3, 2, 1]
 
-    with pytest.raises(ValueError, match="another order.*drop_last"):
-        run(lambda examples: joined(by_length(examples)))
+
+def test_where_nothing_shows_the_fillers_the_order_is_kept_with_one_warning():
     rng = np.random.default_rng(0)
-    with pytest.warns(RuntimeWarning, match="keeps them in order"):
-        run(lambda examples: {k: x + rng.random(len(x)) for k, x in joined(examples).items()})
-    with pytest.warns(RuntimeWarning, match="keeps them in order"):
-        run(lambda examples: ids_of(by_length(examples)).reshape(4))
+    loader = DataLoader(range(7), 4, pad_last=True, collate_fn=lambda x: x + rng.random(len(x)))
+    with pytest.warns(RuntimeWarning, match=r"in order.*batch\(n\).pad_and_mask\(n\)") as caught:
+        masks = [plain(mask) for _ in range(2) for _, mask in loader]
+    assert masks == [[1, 1, 1, 1], [1, 1, 1, 0]] * 2 and len(caught) == 1
+
+
+def test_a_drop_that_looks_like_a_time_axis_is_warned_of():
+    def collate(examples):
+        return np.array([np.arange(4) + each / 7 for each in examples if each != 2])
+
+    with pytest.warns(RuntimeWarning, match=r"drops none.*pad_and_mask"):
+        pad_last(collate, [1, 2, 3, 4], 4)
+    ((x, mask),) = Pipeline([1, 2, 3, 4]).batch(4, collate_fn=collate).pad_and_mask(4)
+    assert plain(x[mask > 0]) == plain(collate([1, 3, 4]))
+
+
+def test_an_error_of_the_collator_is_raised_after_one_call():
     with pytest.raises(ZeroDivisionError):
-        run(lambda examples: 1 / 0)
+        pad_last(counted(lambda examples: 1 / 0), examples_of([1, 2, 3]), 4)
+    assert len(CALLS) == 1
 
 
 def fields_of(ids, steps, constant):
@@ -317,34 +347,119 @@ def test_a_seeded_collator_draws_as_if_it_were_called_once_on_each_filled_list(m
     collate = make()
     expected = [collate(group)["t"] for group in [data[:4], [*data[4:], data[6]]] * 2]
     loader = DataLoader(data, 4, collate_fn=make(), pad_last=True)
-    np.testing.assert_array_equal([batch["t"] for _ in range(2) for batch in loader], expected)
+    with pytest.warns(RuntimeWarning, match="cannot tell"):
+        batches = [batch["t"] for _ in range(2) for batch in loader]
+    np.testing.assert_array_equal(batches, expected)
+
+
+def scaled(examples):
+    """Rows in which no value of an example is left."""
+    return ids_of(examples)[:, None] / 7 + np.arange(3) + 0.01
+
+
+SOUND = {
+    "rows": rows,
+    "time-major": time_major,
+    "pairs": with_pairs,
+    "joined": joined,
+    "only joined": lambda x: {"t": joined(x)["t"]},
+    "joined in one row": lambda x: {"t": joined(x)["t"][None]},
+    "a list": lambda x: {"all": list(x)},
+    "reshaped": lambda x: {"id": ids_of(x).reshape(2, 4)},
+    "in two parts": lambda x: {"a": ids_of(x)[:6], "b": ids_of(x)[6:]},
+    "scaled, in two parts": lambda x: {"a": scaled(x)[:6], "b": scaled(x)[6:]},
+    "two views": lambda x: {"x": np.concatenate([scaled(x), -scaled(x)])},
+    "two views, side by side": lambda x: {"x": np.repeat(scaled(x), 2, axis=0)},
+    "constants": lambda x: {"x": scaled(x), "one": np.ones(1), "none": np.zeros((0, 4))},
+    "sorted": lambda x: rows(by_length(list(x))),
+}
 
 
 @pytest.mark.parametrize(
-    ("collate", "is_plain"),
+    "make",
     [
-        (rows, True),
-        (time_major, False),
-        (with_pairs, False),
-        (joined, False),
-        (list, False),
-        (lambda examples: ids_of(examples).reshape(2, 3), False),
+        DataLoader,
+        functools.partial(DataLoader, num_workers=2),
+        lambda x, n, **options: Pipeline(x).batch(n, **options),
+        lambda x, n, **options: Pipeline(x).bucket(len, [9], n, **options),
     ],
 )
-def test_whole_batches_are_collated_once_after_the_first(collate, is_plain):
-    class Counted:
-        sizes = []  # noqa: RUF012  A stand-in shares its class.
+@pytest.mark.parametrize("collate", SOUND.values(), ids=SOUND)
+def test_a_sound_collator_gets_the_calls_of_a_plain_loop(collate, make):
+    examples = examples_of([1, 3, 2] * 7)
+    groups = [examples[:8], examples[8:16], examples[16:] + examples[-1:] * 3]
+    batches = list(make(examples, 8, pad_last=True, collate_fn=counted(collate)))
+    assert [batch.pop("mask").sum() for batch in batches] == [8, 8, 5]
+    assert plain(batches) == plain([collate(group) for group in groups])
+    calls = sorted(CALLS, key=lambda call: call[0]["id"])
+    assert calls == groups
+    assert all(map(operator.is_, itertools.chain(*calls), examples))
 
-        def __call__(self, examples):
-            self.sizes.append(len(examples))
-            return collate(examples)
 
-    counted = Counted()
-    pad_last(counted, examples_of([2] * 6), 6)
-    assert counted.sizes.count(6) == 1 and (counted.sizes == [6] or not is_plain)
-    counted.sizes.clear()
-    pad_last(counted, examples_of([3] * 6), 6)
-    assert counted.sizes == [6]
+def test_a_collator_may_take_from_a_generator():
+    steps = (step for step in range(3))
+
+    def collate(examples):
+        return {"id": np.array(examples), "step": np.full(len(examples), next(steps))}
+
+    loader = DataLoader(range(10), 4, pad_last=True, collate_fn=collate)
+    assert [batch["step"][0] for batch in loader] == [0, 1, 2]
+
+
+def test_a_bad_record_costs_no_further_call():
+    def check(example, rng):
+        assert example["id"] != 2
+        return example
+
+    options = {"pad_last": True, "max_errors": 1, "transform": check}
+    loader = DataLoader(examples_of([2] * 8), 4, collate_fn=counted(time_major), **options)
+    assert [plain(batch["mask"]) for batch in loader] == [[1, 0, 1, 1], [1, 1, 1, 1]]
+    assert len(CALLS) == 2
+
+
+def test_draws_that_the_loop_makes_during_a_collation_are_not_made_again():
+    has_begun = threading.Event()
+    has_drawn = threading.Event()
+
+    def collate(examples):
+        has_begun.set()
+        assert has_drawn.wait(10)
+        return np.array(examples)
+
+    np.random.seed(0)
+    with iter(Pipeline(range(3)).batch(4, pad_last=True, collate_fn=collate).prefetch()) as stream:
+        reader = threading.Thread(target=list, args=(stream,))
+        reader.start()
+        assert has_begun.wait(10)
+        draws = [np.random.rand()]
+        has_drawn.set()
+        reader.join(10)
+    assert [*draws, np.random.rand()] == np.random.RandomState(0).rand(2).tolist()
+
+
+def test_a_collator_that_drops_is_asked_for_its_axes_once_and_that_is_logged(caplog):
+    def collate(examples):
+        return {"x": scaled([example for example in examples if example["id"] % 5])}
+
+    loader = DataLoader(examples_of([1] * 24), 8, pad_last=True, collate_fn=counted(collate))
+    assert [batch["mask"].sum() for batch in loader] == [7, 6, 7]
+    assert list(map(len, CALLS)) == [8, 1, 2, 8, 8]
+    assert caplog.text.count("calls it again") == 1
+
+
+def test_an_object_that_loads_itself_once_is_not_taken_for_a_changed_one():
+    class Lazy:
+        def __init__(self, value):
+            self.value = value
+            self.loaded = None
+
+    def load(examples):
+        for example in examples:
+            example.loaded = np.full(2, example.value)
+        return np.stack([example.loaded for example in examples])
+
+    pad_last(counted(load), [Lazy(1), Lazy(2)], 4)
+    assert len(CALLS) == 1
 
 
 def test_a_collator_that_drops_examples_and_pops_their_keys():
@@ -359,9 +474,8 @@ def test_a_batch_with_only_a_dummy_row_does_not_hide_later_drops():
     def collate(ids):
         return {"id": np.array([each for each in ids if each > 4] or [0])}
 
-    pad_last(collate, [1, 2, 3, 4], 4)
-    batch = pad_last(collate, [2, 3, 4, 5], 4)
-    assert batch["id"][mask_of(batch)].tolist() == [5]
+    batches = Pipeline([1, 2, 3, 4, 2, 3, 4, 5]).batch(4, pad_last=True, collate_fn=collate)
+    assert [batch["id"][mask_of(batch)].tolist() for batch in batches] == [[], [5]]
 
 
 def test_a_field_of_some_examples_is_not_a_drop():
@@ -392,3 +506,12 @@ def test_a_handle_to_stored_data_is_not_copied():
 
     batch = pad_last(collate, [Handle(1), Handle(2)], 4)
     assert batch["x"][mask_of(batch)].tolist() == [-2, -1]
+
+
+def test_a_drop_from_lists_whose_entries_are_as_long_as_the_batch():
+    def collate(examples):
+        return tuple(zip(*[(boxes, name) for boxes, name in examples if name != "b"]))
+
+    examples = [(np.arange(16).reshape(4, 4) + 20 * i, name) for i, name in enumerate("abcd")]
+    (_, names), mask = pad_last(collate, examples, 4)
+    assert names == ("a", "c", "d", "d") and plain(mask) == [1, 1, 1, 0]

@@ -1,109 +1,104 @@
-"""Copies of examples, for a collator that is called on them more than once.
+"""Copies of examples, for a collator that may work in place.
 
-An object of the user's own class is cloned only if the collator changes it, since a collator may
-just as well compare it with others, or look it up in a dict.
+An object of the user's own class that could be a key of a dict is shared, since a collator may
+look it up. It is cloned only once it has been seen to change.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from prefetch._batch import collated, tree
+from prefetch._batch import leaves, tree
+from prefetch._batch.collated import content
 from prefetch._batch.copies import copy_writable
-from prefetch._batch.leaves import is_leaf, map_leaves
-from prefetch._batch.types import Collator
 
 _LARGEST_ATTRIBUTE = 2**26  # Bytes. A larger one is shared: it is the dataset, not an example.
 
 
-class _Trial(NamedTuple):
-    cloned: set[type]
-    changed: set[type]
-    has_failed: bool
+class _Saved(NamedTuple):
+    value: object
+    clone: object
+    attributes: dict[str, Hashable]
+
+    def has_changed(self) -> bool:
+        """To set an attribute that was unset, as a cache does, is no change."""
+        return not self.attributes.items() <= _attributes(self.value).items()
 
 
-def copy_example(example: Any, kinds: set[type]) -> Any:
-    """`copy_writable`, which here goes one level into the objects of these classes too."""
-    if not kinds:
-        return copy_writable(example)
-    return _with_objects(lambda value: _clone(value) if type(value) in kinds else value, example)
+class Originals:
+    """Some examples as they were before a collator got them."""
+
+    def __init__(self, examples: list[Any]) -> None:
+        self._saved: dict[int, _Saved] = {}
+        self._examples = [_copy(example, self._save) for example in examples[:-1]]
+        in_others = set(self._saved)
+        self._examples.append(_copy(examples[-1], self._save))
+        self._only_in_last = set(self._saved) - in_others
+
+    def has_last_changed(self) -> bool:
+        """Whether an object of the last example's own, which the fillers share, has changed."""
+        return any(self._saved[key].has_changed() for key in self._only_in_last)
+
+    def copies(self, count: int = 0) -> list[Any]:
+        """Of every example, and of the last again until there are `count`."""
+        changed = {key: saved.clone for key, saved in self._saved.items() if saved.has_changed()}
+
+        def as_it_was(value: object) -> object:
+            return _clone(changed[id(value)]) if id(value) in changed else value
+
+        fillers = self._examples[-1:] * (count - len(self._examples))
+        return [_copy(example, as_it_was) for example in self._examples + fillers]
+
+    def _save(self, value: object) -> object:
+        if id(value) not in self._saved:
+            self._saved[id(value)] = _Saved(value, _clone(value), _attributes(value))
+        return value
 
 
-def kinds_changed_by(collate: Collator, examples: list[Any]) -> set[type]:
-    """The classes of the objects in `examples` that `collate` changes. It is tried on clones."""
-    if not any(map(tree.split_object, _leaves_of(examples))):
-        return set()
-    trial = _try(collate, examples, spared=None)
-    changed = trial.changed
-    for kind in trial.cloned - changed:
-        if not trial.has_failed:
-            break
-        trial = _try(collate, examples, spared=kind)  # It may need the very objects of one class.
-        changed |= trial.changed
-    return changed
+def copy_example(example: Any) -> Any:
+    return _copy(example, lambda shared: shared)
 
 
-def ids_within(examples: list[Any]) -> set[int]:
-    """The ids of their leaves, and of the attributes of those."""
-    leaves = _leaves_of(examples)
-    nodes = filter(None, map(tree.split_object, leaves))
-    attributes = {id(child) for node in nodes for child in node.children}
-    return attributes | set(map(id, leaves))
+def _copy(example: Any, replace_shared: Callable[[Any], Any]) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
+        if _is_shared(leaf):
+            return replace_shared(leaf)
+        return _clone(leaf) if _split(leaf) else _copy_data(leaf)
 
-
-def _leaves_of(examples: list[Any]) -> list[Any]:
     found: list[tuple[tree.Path, Any]] = []
-    for example in examples:
-        with contextlib.suppress(ValueError):  # It contains itself.
-            tree.flatten(example, is_leaf, found)
-    return [leaf for _, leaf in found]
-
-
-def _try(collate: Collator, examples: list[Any], spared: type | None) -> _Trial:
-    pairs: dict[int, tuple[object, object]] = {}
-
-    def clone_once(value: object) -> object:
-        if id(value) not in pairs:
-            pairs[id(value)] = (value, value if type(value) is spared else _clone(value))
-        return pairs[id(value)][1]
-
-    given = [_with_objects(clone_once, example) for example in examples]
-    cloned = [(value, clone) for value, clone in pairs.values() if clone is not value]
-    has_failed = False
-    try:
-        if cloned:
-            collate(given)
-    except Exception:
-        has_failed = True
-    changed = {type(value) for value, clone in cloned if not _is_alike(value, clone)}
-    return _Trial({type(value) for value, _ in cloned}, changed, has_failed)
-
-
-def _with_objects(replace: Callable[[Any], Any], example: Any) -> Any:
-    copied = copy_writable(example)
     with contextlib.suppress(ValueError):  # It contains itself.
-        return map_leaves(replace, copied)
-    return copied
+        build = tree.flatten(example, lambda x: leaves.is_leaf(x) or _is_shared(x), found)
+        return build(iter([copy_leaf(leaf) for _, leaf in found]))
+    return example
+
+
+def _is_shared(value: object) -> bool:
+    return isinstance(value, Hashable) and not isinstance(value, tuple) and bool(_split(value))
+
+
+def _split(value: object) -> tree.Node | None:
+    is_array = hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")
+    return None if is_array or callable(value) else tree.split_object(value)
 
 
 def _clone(value: Any) -> Any:
-    is_array = hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__")
-    node = None if is_array or callable(value) else tree.split_object(value)
-    if node is None:
-        return value
-    return node.make([_copy_attribute(child) for child in node.children])
+    node = _split(value)
+    with contextlib.suppress(Exception):  # It may refuse to be copied.
+        if node is not None:
+            return node.make([_copy_data(child) for child in node.children])
+    return value
 
 
-def _copy_attribute(value: Any) -> Any:
+def _copy_data(value: Any) -> Any:
+    return value if _is_large(value) else copy_writable(value)
+
+
+def _attributes(value: object) -> dict[str, Hashable]:
+    node = _split(value)
+    pairs = zip(node.keys, node.children) if node else ()
+    return {key: id(x) if _is_large(x) else content(x) for key, x in pairs if x is not None}
+
+
+def _is_large(value: object) -> bool:
     size = getattr(value, "nbytes", 0)
-    is_large = isinstance(size, int) and size > _LARGEST_ATTRIBUTE
-    return value if is_large else copy_writable(value)
-
-
-def _is_alike(value: object, clone: object) -> bool:
-    before = tree.split_object(value)
-    after = tree.split_object(clone)
-    if before is None or after is None or list(before.keys) != list(after.keys):
-        return False
-    pairs = zip(before.children, after.children)
-    return all(old is new or collated.same(old, new) for old, new in pairs)
+    return isinstance(size, int) and size > _LARGEST_ATTRIBUTE

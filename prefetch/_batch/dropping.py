@@ -1,109 +1,137 @@
-"""Tells a collator that has dropped examples from one whose short axis is time, or a constant.
+"""Tells from a collator's result whether it has dropped examples, and then finds their axes."""
 
-Shapes cannot tell them apart. An axis of examples is one that has one entry when a stand-in is
-given one example, and two when it is given that example twice.
-"""
+import enum
+from typing import Any
 
-import weakref
-from typing import Any, NamedTuple
+import numpy as np
 
 from prefetch._batch import collated
-from prefetch._batch.collated import Axis
-from prefetch._batch.rehearsal import rehearse, stand_in
-from prefetch._batch.types import Batch, Collator
+from prefetch._batch.clones import copy_example
+from prefetch._batch.collated import Axis, Fields, is_inside, shape_of
+from prefetch._batch.tracing import Marks, readings, rows_along
+from prefetch._batch.types import Collator, Shape
 
+_BEYOND_CHANCE = 3  # Examples whose values are found along one axis.
 _ENOUGH_EXAMPLES = 4
-_MOST_LAYOUTS = 64
 
 
-class Kept(NamedTuple):
-    """How many examples are left in a batch, and the axes along which they lie."""
-
-    rows: int
-    axes: set[Axis]
-
-
-class _Roles(NamedTuple):
-    of_examples: set[Axis]
-    steady: set[Axis]  # Those that more examples do not lengthen.
-
-    def rule_out_drops(self, lengths: dict[Axis, int], count: int) -> bool:
-        if self.of_examples:
-            return all(lengths[axis] == count for axis in self.of_examples)
-        return all(length >= count or axis in self.steady for axis, length in lengths.items())
+class Verdict(enum.Enum):
+    WHOLE = enum.auto()
+    DROPPED = enum.auto()
+    UNKNOWN = enum.auto()
 
 
-# By the collator's id, and then by layout. It only ever spares a search that would find no drop, so
-# no batch depends on those before it.
-_known: dict[int, dict[frozenset[Axis], _Roles]] = {}
-_kept_alive: list[Collator] = []
+def has_plain_rows(fields: Fields, count: int) -> bool:
+    """Whether every field has `count` rows, and they share no shorter axis that may be examples."""
+    shapes = _shapes(fields)
+    if any(shape[0] != count for shape in shapes):
+        return False
+    return not shapes or min(set.intersection(*map(set, shapes))) == count
 
 
-def find_kept(collate_fn: Collator, examples: list[Any], batch: Batch) -> Kept | None:
-    """None unless `batch`, which `collate_fn` made of `examples`, lacks some of them."""
-    count = len(examples)
-    lengths = collated.axis_lengths(batch)
-    known = _known_of(collate_fn)
-    layout = frozenset(lengths)
-    if known.get(layout, _Roles(set(), set())).rule_out_drops(lengths, count):
-        return None
-    with stand_in(collate_fn, examples) as collate:
-        roles = _find_roles(collate, examples, lengths)
-    if not roles.of_examples and 0 in lengths.values():
-        return _none_kept(collate_fn, examples, lengths)
-    if len(known) >= _MOST_LAYOUTS:
-        known.clear()
-    known[layout] = roles
-    rows = max((lengths[axis] for axis in roles.of_examples), default=count)
-    if rows >= count:
-        return None
-    return Kept(rows, {axis for axis in roles.of_examples if lengths[axis] == rows})
+def judge(fields: Fields, marks: Marks) -> Verdict:
+    """Whether the result of collating the examples that have these marks holds them all."""
+    fields = _without_insides_of_examples(fields, marks)
+    found = list(readings(fields, marks))
+    if any(marks.are_all_in(reading.rows) for reading in found):
+        return Verdict.WHOLE
+    shapes = _shapes(fields)
+    shown = _examples_by_short_length(fields, marks)
+    by_rows = [each for each in found if each.axis in (0, None) and not each.is_doubtful]
+    # Single numbers may be a constant, but an array for each example takes much to refute.
+    if any(shape_of(each.rows[0]) and each.has_variety() for each in by_rows):
+        shared = [length for length in shown if all(length in shape for shape in shapes)]
+        is_refuted = any(shown[length] >= _BEYOND_CHANCE for length in shared)
+        return Verdict.DROPPED if is_refuted else Verdict.WHOLE
+    if any(shown.values()) or _is_empty(shapes):
+        return Verdict.DROPPED
+    if by_rows or all(min(shape) >= marks.count for shape in shapes):
+        return Verdict.WHOLE
+    if not found and _has_fewer_rows(shapes, marks.count):
+        return Verdict.DROPPED
+    is_time_major = found and any(shape[0] > marks.count for shape in shapes)
+    return Verdict.WHOLE if is_time_major else Verdict.UNKNOWN
 
 
-def _find_roles(collate: Collator, examples: list[Any], lengths: dict[Axis, int]) -> _Roles:
-    steady = set(lengths)
-    doubtful: set[Axis] = set()
+def find_axes(
+    collate_fn: Collator, examples: list[Any], lengths: dict[Axis, int]
+) -> set[Axis] | None:
+    """The axes that have one entry for one example, and two for that example twice.
+
+    None if no example makes any axis grow.
+    """
+
+    def lengths_for(*given: Any) -> dict[Axis, int]:
+        batch = collate_fn(list(map(copy_example, given)))
+        return collated.axis_lengths(collated.fields_of(batch))
+
     found: list[set[Axis]] = []
     for example in examples:
         try:
-            one = collated.axis_lengths(collate([example]))
-            two = collated.axis_lengths(collate([example, example]))
+            one = lengths_for(example)
+            two = lengths_for(example, example)
         except Exception:  # Perhaps it dropped this one, and had nothing left to stack.
             continue
-        grown = {axis for axis in lengths if 0 < one.get(axis, 0) < two.get(axis, 0)}
-        if not grown:
-            # It may have dropped this one, and given a dummy row.
-            doubtful |= {axis for axis in one if one[axis] <= 1}
+        if one == two:
             continue
-        steady = {axis for axis in steady - grown if one.get(axis)}
-        found.append({axis for axis in grown if (one[axis], two[axis]) == (1, 2)})
+        found.append({axis for axis in lengths if (one.get(axis), two.get(axis)) == (1, 2)})
         # Joined sequences pass for rows until an example is longer than one.
         is_agreed = len({lengths[axis] for axis in set.intersection(*found)}) <= 1
-        if is_agreed and len(found) >= _ENOUGH_EXAMPLES:
+        if is_agreed or len(found) == _ENOUGH_EXAMPLES:
             break
-    if not found:
-        return _Roles(set(), steady - doubtful)
-    return _Roles(set.intersection(*found), steady)
+    return set.intersection(*found) if found else None
 
 
-def _none_kept(collate_fn: Collator, examples: list[Any], lengths: dict[Axis, int]) -> Kept | None:
-    """Every example was dropped if the batch has an empty axis, and nothing of any of them."""
-    try:
-        once = rehearse(collate_fn, examples[:1])
-        if not collated.same(once, rehearse(collate_fn, examples * 2)):
-            return None
-    except Exception:  # It needs a whole batch, so it has one.
-        return None
+def axes_of_no_example(fields: Fields) -> set[Axis]:
+    """For a collator that has dropped everything: its empty axes, or else its one dummy row."""
+    lengths = collated.axis_lengths(fields)
     empty = [axis for axis, length in lengths.items() if not length]
-    first_of_each = {axis.path: axis for axis in reversed(empty)}
-    return Kept(0, set(first_of_each.values()))
+    if empty:
+        return set({axis.path: axis for axis in reversed(empty)}.values())
+    if all(shape[0] == 1 for shape in _shapes(fields)):
+        return {axis for axis, length in lengths.items() if (axis.number, length) == (0, 1)}
+    return set()
 
 
-def _known_of(collate_fn: Collator) -> dict[frozenset[Axis], _Roles]:
-    key = id(collate_fn)  # A collator need not be hashable.
-    if key not in _known:
-        try:
-            weakref.finalize(collate_fn, _known.pop, key, None)
-        except TypeError:  # Nothing would say when its id passed to another.
-            _kept_alive.append(collate_fn)
-    return _known.setdefault(key, {})
+def _shapes(fields: Fields) -> list[Shape]:
+    """Less that of a tuple which only holds the other fields."""
+    is_container = len(fields) > 1 and isinstance(fields.get(()), tuple)
+    return [shape_of(field) for path, field in fields.items() if path or not is_container]
+
+
+def _without_insides_of_examples(fields: Fields, marks: Marks) -> Fields:
+    """In a list that has an entry for each example, the lengths inside an entry say nothing."""
+    lists = {
+        path
+        for path, field in fields.items()
+        if isinstance(field, list | tuple) and len(field) < marks.count
+        if marks.count_in(field) > 1
+    }
+    return {path: field for path, field in fields.items() if not is_inside(path, lists)}
+
+
+def _examples_by_short_length(fields: Fields, marks: Marks) -> dict[int, int]:
+    """For each length under the number of examples, the most that an axis of that length shows."""
+    shown: dict[int, int] = {}
+    for axis, length in collated.axis_lengths(fields).items():
+        if not 0 < length < marks.count:
+            continue
+        array = collated.as_numpy(fields[axis.path])
+        # 0, 1, 2 and so on are in many a batch, whatever its examples.
+        if array.dtype == object or not np.array_equal(array, np.arange(length)):
+            found = marks.count_in(rows_along(array, axis.number))
+            shown[length] = max(found, shown.get(length, 0))
+    return shown
+
+
+def _is_empty(shapes: list[Shape]) -> bool:
+    """Whether nothing is left but constants."""
+    has_data = any(len(shape) > 1 and 0 not in shape for shape in shapes)
+    return not has_data and any(0 in shape for shape in shapes)
+
+
+def _has_fewer_rows(shapes: list[Shape], count: int) -> bool:
+    """One row of many values does not count, since that is how examples are packed."""
+    if any(len(shape) == 1 and shape[0] < count for shape in shapes):
+        return True
+    return all(1 < shape[0] < count for shape in shapes)

@@ -1,7 +1,7 @@
-"""Fills a short list of examples to a whole batch, and marks the rows that are real.
+"""Fills a short list of examples to a whole batch for a user's collator, and marks the real rows.
 
-A user's collator may sort, drop or transpose its rows. It is itself called once for each batch, on
-the filled list. What a stand-in makes of the real examples alone shows whether that kept its rows.
+The collator is called once, and the mask is read from its result. It is called again only if that
+proves that it drops examples, or that it has changed an object which the fillers share.
 """
 
 import warnings
@@ -10,137 +10,169 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import collated
-from prefetch._batch.clones import copy_example
-from prefetch._batch.collate import collate_into, is_library_collator
+from prefetch._batch import collated, dropping
+from prefetch._batch.clones import Originals, copy_example
+from prefetch._batch.collated import Axis, Fields
 from prefetch._batch.copies import copy_writable
-from prefetch._batch.dropping import Kept, find_kept
-from prefetch._batch.memory import Memory
-from prefetch._batch.padding import add_mask
-from prefetch._batch.rehearsal import kinds_to_clone, rehearse, stand_in
+from prefetch._batch.dropping import Verdict
+from prefetch._batch.fillers import find_real_rows
+from prefetch._batch.tracing import Marks
 from prefetch._batch.types import Array, Batch, Collator
 
+_MOST_SHAPES = 1024
 _REMEDY = (
-    "Keep the order of the examples in collate_fn, give every array an axis with one entry per "
-    "example, or use drop_last=True."
+    "To pad after collation, which is always right, leave out pad_last and use "
+    "batch(n).pad_and_mask(n), or loader.pad_and_mask(n)."
+)
+_UNKNOWN_ORDER = (
+    "pad_last cannot tell where collate_fn puts the fillers of a short batch, so the mask is right "
+    f"only if it drops no example and keeps them in order. {_REMEDY}"
+)
+_UNKNOWN_COUNT = (
+    "pad_last cannot tell whether the result of collate_fn has a row for each example, so the mask "
+    f"is right only if it drops none. {_REMEDY}"
+)
+_DROPS = (
+    "collate_fn has dropped examples, so pad_last calls it again to find the rows that are left."
+)
+_CHANGES = (
+    "collate_fn has changed an object that the fillers of a short batch share, so pad_last calls "
+    "it again on copies."
 )
 
 
-def collate_padded(
-    collate_fn: Collator, examples: list[Any], real: Array, mask_key: Hashable, memory: Memory
-) -> Batch:
-    """A batch of `len(real)` rows, with a mask that describes them.
+class Masker:
+    """One for each `collate_fn` of the user's."""
 
-    Args:
-        collate_fn: Takes a list of examples.
-        examples: One for each true entry of `real`. If there is none, one to use as a filler.
-        real: Which slots of the batch have an example.
-        mask_key: As in `pad_and_mask`.
-        memory: Where the library's own collator writes.
-    """
-    if is_library_collator(collate_fn):
-        return add_mask(collate_into(collate_fn, _filled(examples, real), memory), real, mask_key)
-    slots = real if real.any() else _first(1, len(real))
-    if slots.all():
-        batch, mask = _collate_whole(collate_fn, examples)
-    else:
-        batch, mask = _collate_short(collate_fn, examples, slots)
-    return add_mask(batch, mask & real.any(), mask_key)
+    def __init__(self, collate_fn: Collator) -> None:
+        self._collate_fn = collate_fn
+        self._whole_shapes: set[Hashable] = set()
+        self._axes: dict[frozenset[Axis], set[Axis]] = {}
+        self._said: set[str] = set()
+
+    def collate(self, examples: list[Any], real: Array) -> tuple[Batch, Array]:
+        """The batch and its mask. The arguments are those of `Batcher.padded`."""
+        slots = real if real.any() else _first(1, len(real))
+        if slots.all():
+            batch, mask = self._collate_whole(examples)
+        else:
+            batch, mask = self._collate_short(examples, slots)
+        return batch, mask & real.any()
+
+    def _collate_whole(self, examples: list[Any]) -> tuple[Batch, Array]:
+        size = len(examples)
+        mask = np.ones(size, bool)
+        # Collators often pop a key.
+        intact = [dict(example) if type(example) is dict else example for example in examples]
+        batch = self._collate_fn(list(examples))
+        fields = collated.fields_of(batch)
+        if dropping.has_plain_rows(fields, size):
+            return batch, mask
+        shapes = (size, *collated.axis_lengths(fields).items())
+        if shapes in self._whole_shapes:
+            return batch, mask
+        verdict = dropping.judge(fields, Marks(intact))
+        if verdict is Verdict.DROPPED:
+            batch = copy_writable(batch)  # The collator may refill one buffer.
+            axes, rows = self._find_kept(intact, fields)
+            if axes and rows < size:
+                return _refill(batch, axes, rows, size)
+            verdict = Verdict.WHOLE if axes else Verdict.UNKNOWN
+        elif len(self._whole_shapes) < _MOST_SHAPES:
+            self._whole_shapes.add(shapes)
+        if verdict is Verdict.UNKNOWN:
+            self._warn(_UNKNOWN_COUNT)
+        return batch, mask
+
+    def _collate_short(self, examples: list[Any], real: Array) -> tuple[Batch, Array]:
+        size = len(real)
+        marks = Marks(filled(examples, real))
+        originals = Originals(examples)
+        batch = self._collate_filled(examples, originals, real)
+        fields = collated.fields_of(batch)
+        is_plain = dropping.has_plain_rows(fields, size)
+        verdict = Verdict.WHOLE if is_plain else dropping.judge(fields, marks)
+        if verdict is Verdict.DROPPED:
+            batch = copy_writable(batch)
+            fields = collated.fields_of(batch)
+            axes, rows = self._find_kept(originals.copies(), fields)
+            if axes and rows < size:
+                if rows:  # Some of them may be fillers.
+                    batch = self._collate_fn(originals.copies())
+                    rows = _most_rows(collated.fields_of(batch), axes)
+                return _refill(batch, axes, rows, size)
+        is_alone = len(examples) == 1 and verdict is Verdict.WHOLE
+        mask = real if is_alone else find_real_rows(fields, marks, real)
+        if mask is None:
+            self._warn(_UNKNOWN_ORDER)
+        return batch, real if mask is None else mask
+
+    def _collate_filled(self, examples: list[Any], originals: Originals, real: Array) -> Batch:
+        fillers = [copy_example(examples[-1]) for _ in range(len(real) - len(examples))]
+        try:
+            batch = self._collate_fn(_in_slots(examples + fillers, real))
+            if not originals.has_last_changed():
+                return batch
+        except Exception:
+            if not originals.has_last_changed():
+                raise
+        self._log(_CHANGES)
+        return self._collate_fn(_in_slots(originals.copies(len(real)), real))
+
+    def _find_kept(self, examples: list[Any], fields: Fields) -> tuple[set[Axis], int]:
+        """The axes along which the examples lie, if any do, and how many examples are left."""
+        lengths = collated.axis_lengths(fields)
+        layout = frozenset(lengths)
+        if layout not in self._axes:
+            self._log(_DROPS)
+            axes = dropping.find_axes(self._collate_fn, examples, lengths)
+            if axes is None and (axes := dropping.axes_of_no_example(fields)):
+                return axes, 0
+            self._axes[layout] = axes
+        rows = _most_rows(fields, self._axes[layout])
+        return {axis for axis in self._axes[layout] if lengths[axis] == rows}, rows
+
+    def _warn(self, message: str) -> None:
+        if message not in self._said:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._said.add(message)
+
+    def _log(self, message: str) -> None:
+        if message not in self._said:
+            from absl import logging  # Importing it would slow the start of every worker process.
+
+            logging.warning("%s %s", message, _REMEDY)
+            self._said.add(message)
 
 
-def _collate_whole(collate_fn: Collator, examples: list[Any]) -> tuple[Batch, Array]:
-    size = len(examples)
-    # Collators often pop a key, which a stand-in would then miss.
-    intact = [dict(example) if type(example) is dict else example for example in examples]
-    batch = collate_fn(list(examples))
-    kept = None if collated.has_plain_rows(batch, size) else find_kept(collate_fn, intact, batch)
-    if kept is not None:
-        return _refill(batch, kept, size)
-    return batch, np.ones(size, bool)
-
-
-def _collate_short(collate_fn: Collator, examples: list[Any], real: Array) -> tuple[Batch, Array]:
-    try:
-        short = rehearse(collate_fn, examples)
-    except Exception:  # It may need a whole batch, or the very examples. If not, it fails again.
-        is_sure = _ignores_filler(collate_fn, examples, real)
-        return _as_filled(collate_fn(_filled(examples, real)), real, is_sure)
-    kept = find_kept(collate_fn, examples, short)
-    real = _checkable_slots(collate_fn, examples, real, short)
-    kinds = kinds_to_clone(collate_fn, examples)
-    # Even where this result is of no use, the call leaves the collator as a whole batch would.
-    padded = collate_fn([copy_example(example, kinds) for example in _filled(examples, real)])
-    if kept is not None:
-        return _refill(short, kept, len(real))
-    grown = collated.Growth(short, padded, real)
-    if grown.is_nothing():
-        padded = copy_writable(padded)  # A stand-in may share the buffer that it lies in.
-        return _as_filled(padded, real, _ignores_filler(collate_fn, examples, real))
-    if grown.only_adds_fillers():
-        return padded, real
-    if grown.is_only_in_rows():
-        return grown.extend(_sources(real)), real
-    padded = copy_writable(padded)
-    if grown.moves_rows() and _is_repeatable(collate_fn, examples):
-        raise ValueError(
-            "collate_fn puts its rows in another order, and also gives an array that has no axis "
-            f"of examples, so pad_last can neither pad its result nor mask it. {_REMEDY}"
-        )
-    return _as_filled(padded, real, is_sure=False)
-
-
-def _checkable_slots(collate_fn: Collator, examples: list[Any], real: Array, short: Batch) -> Array:
-    """Fillers within a joined field cannot be told from a new order, so there they go last."""
-    first = _first(len(examples), len(real))
-    if np.array_equal(real, first):
-        return real
-    grown = collated.Growth(short, rehearse(collate_fn, _filled(examples, real)), real)
-    return real if grown.is_only_in_rows() else first
-
-
-def _ignores_filler(collate_fn: Collator, examples: list[Any], real: Array) -> bool:
-    """For a collator with one size of output: whether its real rows are where they were put."""
-    if len(examples) == 1:
-        return True
-    try:
-        one = rehearse(collate_fn, _filled(examples, real))
-        other = rehearse(collate_fn, _filled(examples, real, filler=0))
-    except Exception:
-        return False
-    return collated.same_in_slots(one, other, real)
-
-
-def _is_repeatable(collate_fn: Collator, examples: list[Any]) -> bool:
-    with stand_in(collate_fn, examples) as collate:
-        return collated.same(copy_writable(collate(examples)), collate(examples))
-
-
-def _refill(batch: Batch, kept: Kept, size: int) -> tuple[Batch, Array]:
-    mask = _first(kept.rows, size)
-    return collated.take_along(batch, kept.axes, _sources(mask)), mask
-
-
-def _filled(examples: list[Any], real: Array, filler: int = -1) -> list[Any]:
+def filled(examples: list[Any], real: Array) -> list[Any]:
+    """The examples in the `real` slots, and the last of them in the others."""
     if len(examples) == len(real):
         return examples
-    return [examples[source] for source in _sources(real, filler)]
+    return [examples[source] for source in _sources(real)]
 
 
-def _sources(real: Array, filler: int = -1) -> Array:
+def _in_slots(examples: list[Any], real: Array) -> list[Any]:
+    """The first of them go to the `real` slots, and the rest to the others."""
+    first = iter(examples)
+    rest = iter(examples[np.count_nonzero(real) :])
+    return [next(first if is_real else rest) for is_real in real]
+
+
+def _most_rows(fields: Fields, axes: set[Axis]) -> int:
+    lengths = collated.axis_lengths(fields)
+    return max((lengths.get(axis, 0) for axis in axes), default=0)
+
+
+def _refill(batch: Batch, axes: set[Axis], rows: int, size: int) -> tuple[Batch, Array]:
+    mask = _first(rows, size)
+    return collated.take_along(batch, axes, _sources(mask)), mask
+
+
+def _sources(real: Array) -> Array:
     """For each slot, which of the real rows goes there."""
-    return np.where(real, np.cumsum(real) - 1, filler)
+    return np.where(real, np.cumsum(real) - 1, -1)
 
 
 def _first(count: int, size: int) -> Array:
     return np.arange(size) < count
-
-
-def _as_filled(batch: Batch, real: Array, is_sure: bool) -> tuple[Batch, Array]:
-    if not is_sure:
-        warnings.warn(
-            "pad_last cannot tell where collate_fn puts the real examples of a short batch. "
-            f"The mask is right only if it keeps them in order. {_REMEDY}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return batch, real

@@ -7,8 +7,9 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch.collate import Collate, collate_into, is_library_collator
-from prefetch._batch.masking import collate_padded
+from prefetch._batch.masking import Masker, filled
 from prefetch._batch.memory import Memory
+from prefetch._batch.padding import add_mask
 from prefetch._batch.types import Array, Batch
 
 CollateFn = Callable[[list[Any]], Batch]
@@ -40,6 +41,7 @@ class Batcher:
         self.mask_key = mask_key
         self.fresh = is_library_collator(self.collate_fn)
         self.masks = (mask_key,) if pad_last else ()
+        self._masker = Masker(self.collate_fn)
 
     def __call__(self, examples: list[Any], size: int, memory: Memory) -> Batch:
         if self.pad_last:
@@ -52,5 +54,15 @@ class Batcher:
         return self.collate_fn(examples)
 
     def padded(self, examples: list[Any], real: Array, memory: Memory) -> Batch:
-        """A batch with a mask, whose `real` rows are `examples`."""
-        return collate_padded(self.collate_fn, examples, real, self.mask_key, memory)
+        """A batch of `len(real)` rows, with a mask that describes them.
+
+        Args:
+            examples: One for each true entry of `real`. If there is none, one to use as a filler.
+            real: Which slots of the batch have an example.
+            memory: Where the library's own collator writes.
+        """
+        if self.fresh:
+            batch = collate_into(self.collate_fn, filled(examples, real), memory)
+        else:
+            batch, real = self._masker.collate(examples, real)
+        return add_mask(batch, real, self.mask_key)

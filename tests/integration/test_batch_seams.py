@@ -19,8 +19,8 @@ from torch.nn.utils import rnn
 import prefetch
 from prefetch import ArrayDataset, Collate, DataLoader, Pipeline, to_device
 from prefetch._batch import dlpack
-from prefetch._batch.masking import collate_padded
 from prefetch._batch.memory import ORDINARY
+from prefetch._core.batcher import Batcher
 from tests.support import plain, read
 
 DEVICE = jax.devices()[0]
@@ -161,7 +161,7 @@ def test_pad_last_with_torchs_collators():
     sequences = [torch.full((n,), n) for n in (1, 2, 3)]
 
     def run(collate):
-        return collate_padded(collate, sequences, np.arange(5) < 3, None, ORDINARY)
+        return Batcher(collate, False, True)(sequences, 5, ORDINARY)
 
     def longest_first(examples):
         return sorted(examples, key=len, reverse=True)
@@ -173,8 +173,8 @@ def test_pad_last_with_torchs_collators():
     tokens, mask = run(lambda examples: rnn.pad_sequence(longest_first(examples)))
     assert isinstance(tokens, torch.Tensor) and tokens[0, mask > 0].tolist() == [3, 2, 1]
     assert run(packed)[0][0].batch_sizes[0] == 5
-    with pytest.raises(ValueError, match="another order"):
-        run(lambda examples: packed(longest_first(examples)))
+    (_, lengths), mask = run(lambda examples: packed(longest_first(examples)))
+    assert lengths[mask > 0].tolist() == [3, 2, 1]
 
 
 BASE = torch.arange(24.0).reshape(4, 6)
