@@ -120,9 +120,25 @@ def test_a_collator_that_sorts_by_length(make):
     def collate(examples):
         return rows(by_length(examples))
 
-    (batch,) = make(examples_of([1, 2, 3]), 6, pad_last=True, collate_fn=collate)
+    (batch,) = make(examples_of([1, 2, 3]), 6, pad_last=True, collate_fn=counted(collate))
     real = prefetch.unpad(batch, batch["mask"])
     assert real["id"].tolist() == [3, 2, 1] and real["name"] == ["n3", "n2", "n1"]
+    assert batch["id"].tolist() == [3, 2, 1, 1, 1, 1] and batch["mask"][:3].all()
+    assert len(CALLS) == 1
+
+
+def test_sorted_rows_stay_where_they_are_beside_a_field_that_cannot_move():
+    def concat(examples):
+        return Collate({"t": "concat"})(by_length(examples))
+
+    def noisy_too(examples):
+        ids = ids_of(by_length(examples))
+        return {"id": ids, "t": ids + np.random.default_rng(0).random(len(ids))}
+
+    for collate in (concat, noisy_too):
+        examples = examples_of([1, 2, 3])
+        expected = {**collate([*examples, examples[-1]]), "mask": [1, 0, 1, 1]}
+        assert plain(pad_last(collate, examples, 4)) == plain(expected)
 
 
 def test_a_row_wise_collator_is_called_once_and_gives_what_the_librarys_does():
@@ -371,7 +387,6 @@ SOUND = {
     "two views": lambda x: {"x": np.concatenate([scaled(x), -scaled(x)])},
     "two views, side by side": lambda x: {"x": np.repeat(scaled(x), 2, axis=0)},
     "constants": lambda x: {"x": scaled(x), "one": np.ones(1), "none": np.zeros((0, 4))},
-    "sorted": lambda x: rows(by_length(list(x))),
 }
 
 

@@ -36,6 +36,19 @@ def fields_of(batch: Batch) -> Fields:
     return fields
 
 
+def has_joined_field(batch: Batch) -> bool:
+    """Whether it has one that `Concat` joined or torch packed, whose rows cannot be moved."""
+    found: list[object] = []
+
+    def note(value: Any, path: tree.Path) -> Any:
+        if leaves.is_joined(value) or _torch.is_opaque(value):
+            found.append(value)
+        return value
+
+    _map_nodes(note, batch)
+    return bool(found)
+
+
 def axis_lengths(fields: Fields) -> dict[Axis, int]:
     shapes = {path: shape_of(field) for path, field in fields.items()}
     return {

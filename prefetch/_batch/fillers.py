@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefetch._batch.collated import Fields, content, is_inside
+from prefetch._batch.collated import Axis, Fields, content, is_inside, shape_of
 from prefetch._batch.tracing import Marks, Reading, readings
 from prefetch._batch.tree import Path
 from prefetch._batch.types import Array
@@ -52,6 +52,26 @@ def find_real_rows(fields: Fields, marks: Marks, real: Array) -> Array | None:
         mask[np.flatnonzero(copies)[-np.count_nonzero(~real) :]] = False
         return mask
     return real if is_in_order and weight < _Weight.TELLING else None
+
+
+def movable_axes(fields: Fields, marks: Marks, mask: Array) -> set[Axis] | None:
+    """The axis of examples of each field that is not a small constant. None if one is in doubt."""
+    found = [reading for reading in readings(fields, marks) if reading.axis is not None]
+    axes: set[Axis] = set()
+    for path in sorted(fields, key=len):
+        shape = shape_of(fields[path])
+        if max(shape) < len(mask) or is_inside(path, {axis.path for axis in axes}):
+            continue
+        own = [reading for reading in found if reading.path == path]
+        if len(own) != 1 or not _repeats_real_rows(own[0], mask):
+            return None
+        axes.add(Axis(path, len(shape), shape.index(len(mask))))
+    return axes
+
+
+def _repeats_real_rows(reading: Reading, mask: Array) -> bool:
+    rows = list(map(content, reading.rows))
+    return set(rows) == set(itertools.compress(rows, mask))
 
 
 def _groups(found: list[Reading], marks: Marks, least: int) -> list[_Group]:

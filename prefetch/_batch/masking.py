@@ -15,7 +15,7 @@ from prefetch._batch.clones import Originals, copy_example
 from prefetch._batch.collated import Axis, Fields
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.dropping import Verdict
-from prefetch._batch.fillers import find_real_rows
+from prefetch._batch.fillers import find_real_rows, movable_axes
 from prefetch._batch.tracing import Marks
 from prefetch._batch.types import Array, Batch, Collator
 
@@ -105,7 +105,13 @@ class Masker:
         mask = real if is_alone else find_real_rows(fields, marks, real)
         if mask is None:
             self._warn(_UNKNOWN_ORDER)
-        return batch, real if mask is None else mask
+        if mask is None or np.array_equal(mask, real):
+            return batch, real
+        # The real rows come first, as with any other collator, wherever they can all be moved.
+        movable = None if collated.has_joined_field(batch) else movable_axes(fields, marks, mask)
+        if movable is None:
+            return batch, mask
+        return collated.take_along(batch, movable, np.flatnonzero(mask)[_sources(real)]), real
 
     def _collate_filled(self, examples: list[Any], originals: Originals, real: Array) -> Batch:
         fillers = [copy_example(examples[-1]) for _ in range(len(real) - len(examples))]
