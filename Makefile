@@ -16,7 +16,7 @@ install = $(if $(shell command -v uv),uv pip install -p $(1)/bin/python,$(1)/bin
 # A batch of either set of images is over 1 MiB, so it is staged.
 images = $(if $(wildcard $(FASHION_MNIST)),--data_dir="$(FASHION_MNIST)",--digit_size=24)
 example: .venv-examples/ready
-	.venv-examples/bin/python examples/train_classifier.py $(images) --batch_size=2048 --steps=400 $(ARGS)
+	.venv-examples/bin/python examples/train_classifier.py $(images) --batch_size=2048 --steps=600 $(ARGS)
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest -q -n 2 $(ARGS)

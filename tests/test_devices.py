@@ -208,10 +208,13 @@ def test_padding_keeps_rows_split_over_an_explicit_mesh_and_works_inside_jit():
 @targets
 def test_the_path_for_arrays_on_an_accelerator_gives_the_same_result(sharding, monkeypatch):
     array = jnp.arange(2 * DEVICES).reshape(DEVICES, 2)
+    keys = jax.random.split(jax.random.key(0), (DEVICES, 2))
     expected = to_device(array, sharding=sharding)
     monkeypatch.setattr("prefetch._devices.transfer._on_accelerator", lambda _: True)
     placed = to_device(array, sharding=sharding)
     assert plain(placed) == plain(expected) and placed.sharding == expected.sharding
+    placed_keys = jax.random.key_data(to_device(keys, sharding=sharding))
+    assert plain(placed_keys) == plain(jax.random.key_data(keys))
 
 
 @pytest.mark.parametrize("size", [0, 1, 2])

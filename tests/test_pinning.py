@@ -5,6 +5,7 @@ import gc
 import jax
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 
 from prefetch import ArrayDataset, DataLoader, Pipeline, prefetch_to_device, to_device
 from tests import support
@@ -141,6 +142,7 @@ def fails_on_the_second_batch(row, _):
 
 
 ODD = {
+    "a format": (lambda: gathered().stack(2), Format(Layout((2, 1, 0)), on(None, "data"))),
     "a batch goes missing": (
         lambda: DataLoader(
             list(DATA), 8, transform=fails_on_the_second_batch, max_errors=8, num_workers=2

@@ -92,7 +92,7 @@ def _from_host(
         block = pieces.cut_array(array, routes.cuts_of(route), route.dtype, memory or ORDINARY)
         return _send_pieces(block if memory is None else memory.prepare(block), route)
     array = _on_host(leaf, array, route, memory, owner)
-    if array.nbytes < _WORTH_ALIGNING and not route.hosts.index:
+    if array.nbytes < LARGE and not route.hosts.index:
         return jax.make_array_from_callback(route.shape, route.target, array.__getitem__)
 
     def part(index: Any) -> Array:
@@ -148,7 +148,14 @@ def _between_devices(array: jax.Array, route: Route) -> jax.Array:
         moved: jax.Array = jax.device_put(array, route.sharding)
         if route.target is route.sharding and moved.devices().isdisjoint(array.devices()):
             return moved
+        if not is_key(moved) and not _is_row_major(moved):
+            moved = copy_in_place(moved)  # jax 0.8.3's own copy would scramble it.
         return _device_put(moved, route.target)
+
+
+def _is_row_major(array: jax.Array) -> bool:
+    order = getattr(array.format.layout, "major_to_minor", ())
+    return list(order) == sorted(order)
 
 
 def _device_put(value: object, target: routes.Target) -> jax.Array:
