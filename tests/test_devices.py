@@ -13,6 +13,7 @@ from jax.experimental.layout import Format, Layout
 import prefetch
 from prefetch import Pipeline, prefetch_to_device, to_device
 from prefetch._devices import routes
+from prefetch._devices.mesh import on_device
 from tests import support
 from tests.support import DEVICES, plain
 
@@ -130,7 +131,7 @@ def test_donating_the_result_leaves_the_original(sharding):
     assert (np.asarray(original) == 1).all()
 
 
-LAST = jax.sharding.SingleDeviceSharding(jax.devices()[-1])
+LAST = on_device(jax.devices()[-1])
 PLACES = {
     **{name: target for name, target in TARGETS.items() if name != "pmap"},
     "first device": jax.devices()[0],

@@ -141,7 +141,13 @@ def fails_on_the_second_batch(row, _):
     return {"x": row, "y": -row, "mixed": row.astype(np.int16 if row[0] else np.int32)}
 
 
+def with_list_columns():
+    columns = {"id": np.arange(96), "x": list(DATA), "y": list(-DATA)}
+    return DataLoader(ArrayDataset(columns), 16)
+
+
 ODD = {
+    "columns that are lists": (lambda: with_list_columns().stack(2), on(None, "data")),
     "a format": (lambda: gathered().stack(2), Format(Layout((2, 1, 0)), on(None, "data"))),
     "a batch goes missing": (
         lambda: DataLoader(

@@ -67,7 +67,7 @@ class _Blocks:
         self._made: dict[Hashable, Array] = {}
         self._lock = Lock()
 
-    def block(self, field: Hashable, shape: Shape, dtype: DType) -> Array:
+    def block(self, field: int, shape: Shape, dtype: DType) -> Array:
         key = (field, tuple(shape), dtype)
         with self._lock:
             if key not in self._made:
@@ -103,7 +103,8 @@ class _Row(_Within):
         count = len(wanted)
         if wanted != pieces.even_cuts((n, *shape), count, 1):
             return None
-        block = self._blocks.block(path, (count, n, shape[0] // count, *shape[1:]), dtype)
+        self._fields += 1
+        block = self._blocks.block(self._fields, (count, n, shape[0] // count, *shape[1:]), dtype)
         cuts = tuple(cut[1:] for cut in wanted)
         return Pieces(shape, cuts, block[:, self._row], Place(block, self._row))
 
