@@ -146,7 +146,21 @@ def with_list_columns():
     return DataLoader(ArrayDataset(columns), 16)
 
 
+class Checked(dict):
+    def __init__(self, entries):
+        super().__init__(entries)
+        assert all(isinstance(x, np.ndarray | jax.Array) for x in self.values())
+
+
 ODD = {
+    "a container of the user's, gathered": (
+        lambda: DataLoader(ArrayDataset(Checked({"x": DATA})), 16).stack(2),
+        on(None, "data"),
+    ),
+    "a container of the user's, collated": (
+        lambda: DataLoader([Checked({"x": x}) for x in DATA], 16).stack(2).shard(axis=1),
+        None,
+    ),
     "columns that are lists": (lambda: with_list_columns().stack(2), on(None, "data")),
     "a format": (lambda: gathered().stack(2), Format(Layout((2, 1, 0)), on(None, "data"))),
     "a batch goes missing": (
@@ -178,12 +192,15 @@ ODD = {
 
 @pytest.mark.parametrize(("chain", "sharding"), ODD.values(), ids=ODD)
 def test_any_large_stack_arrives_as_it_is_on_the_host(chain, sharding):
-    expected = jax.tree.leaves(list(chain()))
+    def leaves(batches):
+        return jax.tree.leaves([dict(x) if isinstance(x, Checked) else x for x in batches])
+
+    expected = leaves(chain())
     for placed in (
         list(chain().prefetch_to_device(sharding=sharding)),
         [to_device(batch, sharding=sharding) for batch in chain()],
     ):
-        assert all(np.array_equal(*x) for x in zip(jax.tree.leaves(placed), expected, strict=True))
+        assert all(np.array_equal(*x) for x in zip(leaves(placed), expected, strict=True))
 
 
 @pytest.mark.eight_devices

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from prefetch._batch import columns, leaves
+from prefetch._batch import columns, leaves, pieces, stack_memory
 from prefetch._batch.memory import ORDINARY, Memory
 from prefetch._batch.tree import Path, describe, flatten, split
 from prefetch._batch.types import Array, Batch, Shape
@@ -28,7 +28,9 @@ class ArrayDataset:
 
     def __init__(self, tree: Batch) -> None:
         found: list[tuple[Path, Any]] = []
-        self._build = flatten(_settle_lists(tree, _rows_outside_lists(tree)), _is_column, found)
+        settled = _settle_lists(tree, _rows_outside_lists(tree))
+        self._build = flatten(settled, _is_column, found)
+        self._may_hold_pieces = pieces.may_lie_in(settled, _is_column)
         self._columns = [columns.as_column(value, path) for path, value in found]
         self._paths = [path for path, _ in found]
         self._length = _common_length(found, self._columns)
@@ -47,9 +49,10 @@ class ArrayDataset:
         return {**vars(self), "_build": self._build(iter([None] * len(self._columns)))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._may_hold_pieces = False  # An older pickle lacks these two.
+        self._paths = [()] * len(state["_columns"])
         vars(self).update(state)
         self._build = flatten(state["_build"], _is_column, [])
-        self._paths = state.get("_paths", [()] * len(self._columns))  # Older pickles have none.
 
 
 class _PerExample(list[Any]):
@@ -65,6 +68,8 @@ def can_gather(dataset: object) -> bool:
 
 def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
     """The batch of those examples, each copied once."""
+    if not dataset._may_hold_pieces:
+        memory = stack_memory.without_pieces(memory)
     fields = zip(dataset._paths, dataset._columns)
     taken = [columns.read_rows(column, path, indices, memory) for path, column in fields]
     return dataset._build(iter(taken))

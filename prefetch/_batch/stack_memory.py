@@ -114,5 +114,9 @@ def empty_pieces(memory: Memory, path: Path, shape: Shape, dtype: DType) -> Piec
     return memory.empty_pieces(path, shape, dtype) if isinstance(memory, _Row) else None
 
 
+def without_pieces(memory: Memory) -> Memory:
+    return _Within(memory)
+
+
 def is_for_stack(memory: Memory) -> bool:
     return isinstance(memory, _Row)

@@ -6,6 +6,7 @@ from prefetch._batch import buffers, computing, lazy_jax, leaves, pieces, ragged
 from prefetch._batch.leaves import Arrays, Leaf, Ragged
 from prefetch._batch.masks import Masks, find_masks
 from prefetch._batch.memory import LARGE, Memory, copy_into
+from prefetch._batch.stack_memory import without_pieces
 from prefetch._batch.types import AnyArray, Batch
 
 
@@ -23,6 +24,8 @@ def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) ->
         group += [_fully_masked(batches, n, masks, memory)] * (n - len(group))
     fields = [arrays.fields() for arrays in group]
     _check_alike(batches, fields)
+    if memory.feeds_device and not pieces.may_lie_in(batches[0], leaves.is_column):
+        memory = without_pieces(memory)
     columns = ([each[path] for each in fields] for path in fields[0])
     return group[0].rebuild(_stack(column, memory) for column in columns)
 

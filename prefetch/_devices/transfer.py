@@ -153,7 +153,7 @@ def _between_devices(array: jax.Array, route: Route) -> jax.Array:
         return _device_put(moved, route.target)
 
 
-def _is_row_major(array: jax.Array) -> bool:
+def _is_row_major(array: Any) -> bool:
     order = getattr(array.format.layout, "major_to_minor", ())
     return list(order) == sorted(order)
 
