@@ -1,7 +1,6 @@
 """Reads several open inputs at once, on a few threads, each into a small buffer of its own."""
 
 import collections
-import queue
 import threading
 import time
 from collections.abc import Generator
@@ -10,7 +9,8 @@ from typing import Generic, Self, TypeVar
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
+from prefetch._runtime.thread_pool import ThreadPool
+from prefetch._runtime.wakeup import Awaited, Wakeup
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class BufferedInput(Generic[T]):
         self,
         scope: Scope,
         generator: Generator[T, None, None],
-        turns: "queue.SimpleQueue[BufferedInput[T] | None]",
+        turns: "ThreadPool[BufferedInput[T]]",
         item_available: Wakeup,
     ) -> None:
         self.done = False
@@ -129,22 +129,17 @@ class InputReaders(Generic[T]):
     def __init__(self, scope: Scope, subject: object) -> None:
         self._scope = scope
         self._subject = subject
-        self._turns: queue.SimpleQueue[BufferedInput[T] | None] = queue.SimpleQueue()
+        self._turns: ThreadPool[BufferedInput[T]] = ThreadPool(scope, f"{scope.meter.name} worker")
         self._item_available = Wakeup(Awaited.ITEM)
         self._open: set[BufferedInput[T]] = set()
-        self._workers = 0
         scope.on_cancel(self._item_available.ring)
-        scope.on_cancel(lambda: self._turns.put(None))
 
     def add(self, generator: Generator[T, None, None]) -> BufferedInput[T]:
         """Begins to read `generator`."""
-        meter = self._scope.meter
-        if not self._workers:
+        if not self._turns.size:
             sharing.wait_for_cancelled_passes(self._scope, self._subject)
-        if self._workers < meter.workers:
-            name = f"prefetch: {meter.name} worker {self._workers}"
-            self._scope.run.threads.spawn(name, self._work)
-            self._workers += 1
+        if self._turns.size < self._scope.meter.workers:
+            self._turns.add_thread(self._work)
         buffered = BufferedInput(self._scope, generator, self._turns, self._item_available)
         self._open -= {each for each in self._open.copy() if each.done or each.closed}
         self._open.add(buffered)
@@ -153,13 +148,7 @@ class InputReaders(Generic[T]):
 
     def _work(self) -> None:
         with sharing.visiting(self._scope, self._subject):
-            self._take_turns()
-
-    def _take_turns(self) -> None:
-        while (buffered := next_work(self._turns)) is not None:
-            buffered.take_turn()
-            del buffered
-        self._turns.put(None)  # For the next worker.
-        for buffered in self._open.copy():
-            buffered.close()
-        self._open.clear()
+            self._turns.serve(BufferedInput.take_turn)
+            for buffered in self._open.copy():
+                buffered.close()
+            self._open.clear()

@@ -97,12 +97,6 @@ def in_turn(lock: "threading.RLock", action: Callable[[], T]) -> T:
             pass
 
 
-def next_work(work: queue.SimpleQueue[T]) -> T:
-    """Waits for what a worker is to do next."""
-    with Waiting(Awaited.WORK):
-        return work.get()
-
-
 def _forked() -> None:
     global _main_ident
     _main_ident = threading.get_ident()

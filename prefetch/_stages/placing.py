@@ -16,10 +16,10 @@ from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
-from prefetch._runtime.helpers import Helpers
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.thread_pool import CopyThreads
 
 
 def pad_and_mask(
@@ -60,7 +60,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         memory = StagingMemory(
-            Helpers(scope).run_parts,
+            CopyThreads(scope).run_parts,
             lambda: scope.cancelled,
             pinning.device_to_pin_for(placement.devices()),
             keepers=sources,

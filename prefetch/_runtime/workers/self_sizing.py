@@ -5,12 +5,10 @@ import contextlib
 import math
 import threading
 
-from jax.profiler import TraceAnnotation
-
 from prefetch._batch.memory import ORDINARY
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
+from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.sizing import MOST, Sizer, Totals
 from prefetch._runtime.workers.staff import Staff
@@ -55,8 +53,8 @@ class SelfSizingWorkers(ThreadWorkers):
             self._ask_for_tasks()
         places = min(MOST, math.ceil(task.parts / self._parts_each))
         self._places.extend([job] * places)
-        for _ in range(min(places, self._size - self._jobs.qsize())):
-            self._jobs.put(_NO_JOB)
+        for _ in range(min(places, self._size - self._pool.queued())):
+            self._pool.put(_NO_JOB)
         # Half of what is ahead may be done already, and the rest must keep every thread at work.
         parts_at_hand = self._look_ahead.size * self._parts_per_task // 2
         self._parts_each = min(_PARTS_PER_PLACE, max(1, parts_at_hand // self._size))
@@ -69,17 +67,16 @@ class SelfSizingWorkers(ThreadWorkers):
             return
         while not self._scope.cancelled:
             if worker >= self._size:
-                self._jobs.put(_NO_JOB)  # It may have been woken in another's place.
+                self._pool.put(_NO_JOB)  # It may have been woken in another's place.
                 while worker >= self._size and not self._scope.cancelled:
                     self._recalls[worker].wait()
             elif job := self._find_job():
                 self._began[worker] = clock()
-                with TraceAnnotation(self._name):
-                    self._run_parts(job, worker)
+                self._join_in(worker, job)
                 if job.todo:  # It has been sent to sleep, or cancelled.
                     self._places.appendleft(job)
                 del job
-            elif next_work(self._jobs) is None:
+            elif self._pool.take() is None:
                 return
 
     def _find_job(self) -> SharedJob | None:
@@ -121,7 +118,7 @@ class SelfSizingWorkers(ThreadWorkers):
         while len(self._recalls) < size and not self._scope.cancelled:
             self._recalls.append(Wakeup(Awaited.WORK))
             try:
-                self._spawn(len(self._recalls) - 1)
+                self._add_worker(len(self._recalls) - 1)
             except RuntimeError:  # The system has no more threads, so more will gain nothing.
                 self._recalls.pop()
                 return

@@ -1,7 +1,6 @@
 """Workers that are threads."""
 
 import collections
-import queue
 import time
 from functools import partial
 from typing import Any
@@ -12,7 +11,8 @@ from prefetch._batch.memory import ORDINARY, Memory
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup, next_work
+from prefetch._runtime.thread_pool import ThreadPool
+from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._runtime.workers.tasks import Failure, Job, Task, Work, attempt
 
 # Joining a task has a cost, so a worker is called in only for this many of its parts.
@@ -42,7 +42,7 @@ class ThreadWorkers:
         self._count = count
         self._memory = scope.memory
         self._name = f"prefetch: {scope.meter.name}"
-        self._jobs: queue.SimpleQueue[SharedJob | None] = queue.SimpleQueue()
+        self._pool: ThreadPool[SharedJob] = ThreadPool(scope, f"{scope.meter.name} worker")
         self._starts: dict[int, object] = {}
         self._started = Wakeup(Awaited.WORK)
         self._parts_each = 1  # The caller is waiting for the first task.
@@ -53,7 +53,7 @@ class ThreadWorkers:
         sharing.wait_for_cancelled_passes(self._scope, self._work.subject)
         for worker in range(self._count):
             self._scope.check()
-            self._spawn(worker)
+            self._add_worker(worker)
         for worker in range(self._count):
             while worker not in self._starts:
                 self._scope.check()
@@ -65,26 +65,26 @@ class ThreadWorkers:
     def submit(self, task: Task) -> SharedJob:
         job = SharedJob(task, self._memory.for_next_batch())
         for _ in range(min(self._count, -(-task.parts // self._parts_each))):
-            self._jobs.put(job)
+            self._pool.put(job)
         self._parts_each = _PARTS_PER_WORKER
         return job
 
-    def _spawn(self, worker: int) -> None:
-        self._scope.run.threads.spawn(f"{self._name} worker {worker}", partial(self._serve, worker))
+    def _add_worker(self, worker: int) -> None:
+        self._pool.add_thread(partial(self._serve, worker))
 
     def _serve(self, worker: int) -> None:
         with sharing.visiting(self._scope, self._work.subject):
             self._starts[worker] = attempt(self._work.start, worker, catch=BaseException)
             self._started.ring()
             self._take_jobs(worker)
-            self._jobs.put(None)  # For the next worker.
 
     def _take_jobs(self, worker: int) -> None:
-        while (job := next_work(self._jobs)) is not None:
-            if job.todo:
-                with TraceAnnotation(self._name):
-                    self._run_parts(job, worker)
-            del job
+        self._pool.serve(partial(self._join_in, worker))
+
+    def _join_in(self, worker: int, job: SharedJob) -> None:
+        if job.todo:
+            with TraceAnnotation(self._name):
+                self._run_parts(job, worker)
 
     def _goes_on(self, worker: int) -> bool:
         """Called after each part."""
@@ -113,6 +113,5 @@ class ThreadWorkers:
             self.finished.ring()
 
     def _wake(self) -> None:
-        self._jobs.put(None)
         self._started.ring()
         self.finished.ring()
