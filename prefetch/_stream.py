@@ -1,7 +1,7 @@
 """`Stream`: one run of a pipeline."""
 
 import dataclasses
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from prefetch._core.cursor import epoch_of, is_start
 from prefetch._core.traits import ENDLESS, unknown_length
@@ -17,7 +17,7 @@ from prefetch._state.recipe import Recipe
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Stream(ReaderHandle, Generic[T_co]):
+class Stream(ReaderHandle[T_co]):
     """One run of a `Pipeline`: an iterator that owns the threads and knows its position.
 
     Examples:
@@ -30,8 +30,6 @@ class Stream(ReaderHandle, Generic[T_co]):
     an error and dropping the last reference each stop its threads. A stream that has failed
     raises its error again on each `next()`.
     """
-
-    _reader: Reader[T_co]
 
     def __init__(self, last: Stage[T_co], epochs: Epochs, state: object, epoch: int | None) -> None:
         for stage in last.walk():
@@ -55,9 +53,6 @@ class Stream(ReaderHandle, Generic[T_co]):
 
     def __iter__(self) -> Self:
         return self
-
-    def __next__(self) -> T_co:
-        return self._reader.take()
 
     def peek(self) -> T_co:
         """Returns the next item without consuming it, or raises what `next()` would."""

@@ -1,5 +1,6 @@
 """Epochs where they meet other people's sources and samplers, other chains, and empty passes."""
 
+import gc
 import itertools
 import random
 
@@ -125,6 +126,27 @@ def test_a_resume_at_the_end_of_a_run_gives_the_run_that_would_have_come(kind, u
     list(stream)
     resumed = use(kind()).repeat(passes)
     assert [*resumed.iterate(stream.state()), *resumed] == [*pipeline, *pipeline]
+
+
+def test_an_object_with_slots_follows_new_pipelines_and_is_not_kept_for_good():
+    freed = []
+
+    class Slotted:
+        __slots__ = ("epoch",)
+        set_epoch, __iter__ = Shuffled.set_epoch, Shuffled.__iter__
+
+        def __init__(self):
+            self.epoch = 0
+
+        def __del__(self):
+            freed.append(self.epoch)
+
+    thing = Slotted()
+    assert [x for e in range(3) for x in Pipeline(thing).iterate(epoch=e)] == orders(0, 1, 2)
+    del thing
+    gc.collect()
+    Pipeline(Slotted())
+    assert freed == [2]
 
 
 def loader_over(kind, thing, **options):

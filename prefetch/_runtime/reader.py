@@ -22,6 +22,7 @@ from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.wakeup import in_turn, wait_for_turn
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 CLOSE_SECONDS = 1.5
@@ -67,44 +68,6 @@ class Reader(Generic[T]):
 
     def as_opened(self) -> Opened:
         return Opened(self.output.share, self.stopwatch.meter)
-
-    def take(self) -> T:
-        """The next item. This is `_locked` and `in_turn`, written out for speed."""
-        if self._process is not threads.process:
-            self._claim()
-        pair = None
-        position = self.position
-        try:
-            if not self._lock.acquire(False):
-                wait_for_turn(self._lock)
-            items = self._items
-            before = position.cursor
-            if not items or self.closed:
-                items = self._fill(consuming=True)
-            # Python raises KeyboardInterrupt only at calls and loops: there is none here.
-            pair = items[0]
-            del items[0]
-            position.cursor = pair[1]
-            self.delivered += 1
-            self.front.taken()  # type: ignore[union-attr]
-            self._lock.release()
-        except BaseException:
-            try:
-                if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
-                    position.cursor = before
-                    self.delivered -= 1
-                    items.appendleft(pair)
-            finally:
-                try:  # noqa: SIM105
-                    self._lock.release()
-                except RuntimeError:
-                    pass
-            if self.closed:
-                self._release()
-            raise
-        if self.closed:
-            self._release()
-        return pair[0]
 
     def peek(self) -> T:
         return self._locked(lambda: self._fill(consuming=False)[0][0])
@@ -247,10 +210,49 @@ class Reader(Generic[T]):
             front.items.clear()
 
 
-class ReaderHandle:
+class ReaderHandle(Generic[T_co]):
     """What a `Stream` is to the runtime: the only holder of a reader."""
 
-    _reader: Reader[Any]
+    _reader: Reader[T_co]
+
+    def __next__(self) -> T_co:
+        # This is `Reader._locked`, written out here since each call costs a tenth of a hand-over.
+        reader = self._reader
+        if reader._process is not threads.process:
+            reader._claim()
+        pair = None
+        position = reader.position
+        try:
+            if not reader._lock.acquire(False):
+                wait_for_turn(reader._lock)
+            items = reader._items
+            before = position.cursor
+            if not items or reader.closed:
+                items = reader._fill(consuming=True)
+            # Python raises KeyboardInterrupt only at calls and loops: there is none here.
+            pair = items[0]
+            del items[0]
+            position.cursor = pair[1]
+            reader.delivered += 1
+            reader.front.taken()  # type: ignore[union-attr]
+            reader._lock.release()
+        except BaseException:
+            try:
+                if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
+                    position.cursor = before
+                    reader.delivered -= 1
+                    items.appendleft(pair)
+            finally:
+                try:  # noqa: SIM105
+                    reader._lock.release()
+                except RuntimeError:
+                    pass
+            if reader.closed:
+                reader._release()
+            raise
+        if reader.closed:
+            reader._release()
+        return pair[0]
 
 
 def reader_of(thing: object) -> Reader[Any] | None:

@@ -7,7 +7,7 @@ import types
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from absl import logging
 
@@ -28,17 +28,45 @@ class _Visit(NamedTuple):
     scope: Scope
 
 
-# Keyed by process too, since a lock may be held at the moment of a fork.
-_turns: "weakref.WeakValueDictionary[tuple[object, int], threading.RLock]"
-_turns = weakref.WeakValueDictionary()
+class ByIdentity(Generic[T]):
+    """A value for each of the user's objects, which need not be hashable.
+
+    An entry lasts while someone holds its value.
+    """
+
+    def __init__(self) -> None:
+        self._values: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
+        self._kept: dict[int, list[object]] = {}
+
+    def get(self, thing: object) -> T | None:
+        return self._values.get(id(thing))
+
+    def set(self, thing: object, value: T) -> None:
+        self._values[id(thing)] = value
+
+    def setdefault(self, thing: object, value: T) -> T:
+        with _guards.setdefault(threads.process, threading.Lock()):
+            return self._values.setdefault(id(thing), value)
+
+    def keep_with(self, thing: object, value: T) -> None:
+        """Holds `value` for as long as `thing` is in use."""
+        try:
+            weakref.finalize(thing, id, value)
+        except TypeError:  # Nothing says when it dies, so it is kept until only this holds it.
+            self._kept = {key: box for key, box in self._kept.copy().items() if is_shared(box)}
+            self._kept[id(thing)] = [thing, value]
+
+
+# By process, since a lock may be held at the moment of a fork.
 _guards: dict[object, threading.Lock] = {}
+_turns: "dict[object, ByIdentity[threading.RLock]]" = {}
 _visits: dict[threading.Event, _Visit] = {}  # Each event is set as its visit ends.
 
 
 def borrow(scope: Scope, box: list[Iterator[T]]) -> Iterator[T]:
     """The items of the iterator in `box`, which was made elsewhere, and others may hold too."""
     owned = not is_shared(box)
-    turn = _turn_for(box[0])
+    turn = _turns.setdefault(threads.process, ByIdentity()).setdefault(box[0], threading.RLock())
     reader = reader_of(box[0])
     if owned and reader is not None:
         scope.on_cancel(reader.cancel)
@@ -46,7 +74,7 @@ def borrow(scope: Scope, box: list[Iterator[T]]) -> Iterator[T]:
     try:
         while True:
             # The thread of a dropped stream may still be inside the generator that a new one reads.
-            item = in_turn(turn, read) if reader is None else _relay(scope, reader)
+            item = in_turn(turn, read) if reader is None else _relay(scope, box[0], reader)
             if item is _END:
                 break
             yield item
@@ -111,23 +139,16 @@ def _identity(subject: object) -> tuple[object, int]:
     return threads.process, id(subject)
 
 
-def _turn_for(iterator: Iterator[object]) -> "threading.RLock":
-    with _guards.setdefault(threads.process, threading.Lock()):
-        return _turns.setdefault(_identity(iterator), threading.RLock())
-
-
 def _next_in(box: list[Iterator[T]], scope: Scope) -> T:
     scope.check()
     return next(box[0], _END)
 
 
-def _relay(scope: Scope, reader: Reader[T]) -> Any:
+def _relay(scope: Scope, stream: Iterator[T], reader: Reader[T]) -> Any:
     """A timeout that an inner stream survives must not end the outer one."""
     while True:
         try:
-            return reader.take()
-        except StopIteration:
-            return _END
+            return next(stream, _END)
         except TimeoutError as error:
             if error is reader.error:
                 raise

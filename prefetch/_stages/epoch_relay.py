@@ -58,9 +58,8 @@ class _Record:
         return self.watch.follow(thing, epoch)
 
 
-# By each object's id, for as long as it lives. Several pipelines may be made over one object.
-_records: dict[int, _Record] = {}
-_kept_alive: list[object] = []
+# Several pipelines may be made over one object.
+_records: sharing.ByIdentity[_Record] = sharing.ByIdentity()
 
 
 class EpochRelay:
@@ -132,7 +131,7 @@ class EpochRelay:
 
 def look_when_read(scope: Scope, thing: object) -> None:
     """For a stage that reads `thing`, whose attributes may change meanwhile by no one's call."""
-    record = _records.get(id(thing))
+    record = _records.get(thing)
     if record is not None and shown_epoch(thing) is None:
         record.watch.readers.add(scope)
         scope.on_close(partial(record.watch.readers.discard, scope))
@@ -141,7 +140,7 @@ def look_when_read(scope: Scope, thing: object) -> None:
 
 def told_epoch(thing: object) -> int | None:
     """The last epoch that a pipeline had `thing` follow, unless the program has taken it over."""
-    record = _records.get(id(thing))
+    record = _records.get(thing)
     return None if record is None or record.is_the_programs else record.told
 
 
@@ -204,14 +203,10 @@ def _warn_of_other_readers(scope: Scope, dataset: object) -> None:
 
 
 def _record_of(thing: object) -> _Record:
-    record = _records.get(id(thing))
+    record = _records.get(thing)
     if record is None:
-        record = _Record(EpochWatch(thing))
-        try:
-            weakref.finalize(thing, _records.pop, id(thing), None)
-        except TypeError:  # Nothing could say when its id passes to another, so it is kept alive.
-            _kept_alive.append(thing)
-        _records[id(thing)] = record
+        record = _records.setdefault(thing, _Record(EpochWatch(thing)))
+        _records.keep_with(thing, record)
     return record
 
 

@@ -1,6 +1,5 @@
 """Resumes a source through a state of its own, rather than by reading it again."""
 
-import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +13,7 @@ from prefetch._core.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
 from prefetch._core.history import Mark
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
+from prefetch._runtime.sharing import ByIdentity
 from prefetch._stages import origin
 from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
 
@@ -32,8 +32,12 @@ class _Access(NamedTuple):
     holder: object  # The source, or one pass's iterator.
 
 
-# A source's state follows its newest iterator. This has the pass that made it, by the source's id.
-_newest: dict[int, object] = {}
+class _Reading:
+    """Stands for one pass."""
+
+
+# A source's state follows its newest iterator. This has the pass that made it.
+_newest: ByIdentity[_Reading] = ByIdentity()
 
 
 def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) -> Pairs[Any]:
@@ -46,31 +50,19 @@ def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) ->
     if _torch.has_unsaved_draws(source):
         scope.run.obstacle = origin.why_unresumable(source)
     source = _apart_from_other_readers(source)
-    with _as_newest_reader(source) as is_newest:
-        items, access = _open(source, snapshot)
-        is_shared = access.holder is source
-        snapshots = _Snapshots(scope, snapshot, access, lambda: is_shared and not is_newest())
-        origin.skip(scope, items, snapshot.items if snapshot else 0, done)
-        for count, item in zip(itertools.count(done + 1), items):
-            if count <= ITEMS_FINGERPRINTED:
-                first.add(item)
-            yield item, (epoch, count, snapshots.latest_after(count), *first.marks, *marks)
+    this_pass = _Reading()
+    _newest.set(source, this_pass)
+    items, access = _open(source, snapshot)
 
+    def is_superseded() -> bool:
+        return access.holder is source and _newest.get(source) is not this_pass
 
-@contextlib.contextmanager
-def _as_newest_reader(source: object) -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether this pass still is that."""
-    this_pass = object()
-
-    def is_newest() -> bool:
-        return _newest.get(id(source)) is this_pass
-
-    _newest[id(source)] = this_pass
-    try:
-        yield is_newest
-    finally:
-        if is_newest():
-            _newest.pop(id(source), None)
+    snapshots = _Snapshots(scope, snapshot, access, is_superseded)
+    origin.skip(scope, items, snapshot.items if snapshot else 0, done)
+    for count, item in zip(itertools.count(done + 1), items):
+        if count <= ITEMS_FINGERPRINTED:
+            first.add(item)
+        yield item, (epoch, count, snapshots.latest_after(count), *first.marks, *marks)
 
 
 def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Access]:
