@@ -129,19 +129,26 @@ def load(
         allowance = Allowance(scope, log, loading.max_errors)
         first = log.first
         for outcome, after in outcomes:
-            if isinstance(outcome, Failure):
-                raise outcome.error
-            for row, error in outcome.errors:
-                allowance.spend(error, first + row)
-            if outcome.disagreement:
-                scope.run.warn_once("layout", outcome.disagreement)
+            for batch in settled(scope, allowance, outcome, first):
+                yield batch, after
             if log.kept:
                 mark: Mark = after[-1]
                 first = mark.steps
-            for batch in outcome.batches:
-                yield batch, after
 
     return loading.stage(upstream, run, execution)
+
+
+def settled(
+    scope: Scope, allowance: Allowance, outcome: Loaded | Failure, first: int
+) -> list[Batch]:
+    """The batches, once their errors are spent. `first` is the step of their first record."""
+    if isinstance(outcome, Failure):
+        raise outcome.error
+    for row, error in outcome.errors:
+        allowance.spend(error, first + row)
+    if outcome.disagreement:
+        scope.run.warn_once("layout", outcome.disagreement)
+    return outcome.batches
 
 
 def _tasks(work: EachRecord, batches: Pairs[Rows], log: PassLog) -> Pairs[Task]:

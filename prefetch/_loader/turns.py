@@ -9,7 +9,7 @@ from prefetch._core.history import PassLog
 from prefetch._core.traits import Execution, Output, resumable
 from prefetch._loader import streaming
 from prefetch._loader.copies import OwnCopy, Played, Turn
-from prefetch._loader.loading import Loading
+from prefetch._loader.loading import Loading, settled
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.workers.pool import run_on_workers
@@ -100,8 +100,6 @@ def _deliver(
             if len(beginnings) == scope.meter.workers > 1 and len(set(beginnings)) == 1:
                 streaming.warn_of_duplicates(scope)
         first = turn.number * turn.size
-        for row, error in played.loaded.errors:
-            if first + row not in log.recalled:
-                allowance.spend(error, first + row)
-        for batch in played.loaded.batches:
+        new_errors = [each for each in played.loaded.errors if first + each[0] not in log.recalled]
+        for batch in settled(scope, allowance, played.loaded._replace(errors=new_errors), first):
             yield batch, log.marked(after, first + turn.size)
