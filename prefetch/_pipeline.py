@@ -34,6 +34,8 @@ from prefetch._stages import (
     tokens,
     zipping,
 )
+from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._stages.own_state import read_by_own_state
 from prefetch._stages.sources import SourceOptions
 from prefetch._stream import Stream, known_length
 
@@ -78,11 +80,17 @@ class Pipeline(Chain, Generic[T_co]):
         _checks.optional_text("name", name)
         _checks.optional_flag("relay_epoch", relay_epoch)
         length = _checks.optional_integer("length", length)
-        options = SourceOptions(name, length, bool(own_state), relay_epoch)
         if isinstance(source, Pipeline):  # Its own stages know how to resume it.
-            self._stage = sources.adopted(stage_of(source), options)
+            has_options = length is not None or own_state or relay_epoch is not None
+            self._stage = sources.adopted(stage_of(source), name, has_options)
             self._epochs = epochs_of(source)
         else:
+            options = SourceOptions(
+                name,
+                length,
+                on_open=EpochRelay(relay_epoch, source).tell,
+                read_by_own_state=read_by_own_state if own_state else None,
+            )
             self._stage = sources.source(source, options)
             self._epochs = Epochs()
         if copy:

@@ -195,12 +195,13 @@ class Builder:
     def _streamed(self, loading: Loading) -> Stage[Batch]:
         """An iterable dataset that is read once, in this process."""
         dataset = self._given.dataset
-        options = sources.SourceOptions(relay_epoch=self._given.relay_epoch)
         if isinstance(dataset, Chain):
-            records = sources.adopted(stage_of(dataset), options)
+            records = sources.adopted(stage_of(dataset), None, self._given.relay_epoch is not None)
         else:
             wrap = streaming.tolerant if self._max_errors else None
-            records = sources.source(dataset, options._replace(wrap=wrap))
+            records = sources.source(
+                dataset, sources.SourceOptions(on_open=self.relay.tell, wrap=wrap)
+            )
         staff = self.staff
         start = None
         if staff.processes:

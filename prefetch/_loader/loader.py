@@ -156,7 +156,8 @@ class DataLoader(Attributes, Pipeline[T_co]):
         """
         epoch = _checks.integer("epoch", epoch)
         self._epochs.name_next(epoch)
-        self._builder.relay.tell_now(epoch)
+        given = self._arguments
+        self._builder.relay.tell_now(epoch, given.sampler, given.batch_sampler, given.dataset)
 
     def send_to_worker(self, data: Any) -> None:
         """Has `worker_recv_fn(data)` called on every copy of the dataset.

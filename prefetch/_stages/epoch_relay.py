@@ -72,13 +72,14 @@ class EpochRelay:
     def __init__(self, always: bool | None, *sources: object) -> None:
         self._always = always
         self._rules: weakref.WeakKeyDictionary[History, list[_Rule]] = weakref.WeakKeyDictionary()
-        self._given = [] if always is False else _with_set_epoch(sources)
-        for thing in self._given:
+        for thing in _with_set_epoch(sources):
             _record_of(thing)
 
-    def tell_now(self, epoch: int) -> None:
+    def tell_now(self, epoch: int, *sources: object) -> None:
         """For the loader's own `set_epoch`, so that whoever calls last wins."""
-        for thing in self._given:
+        if self._always is False:
+            return
+        for thing in _with_set_epoch(sources):
             record = _record_of(thing)
             sharing.wait_until_left(record.watch.readers)
             was_just_set = record.watch.sees_a_call(thing)

@@ -19,6 +19,7 @@ from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Layout, Stage
 from prefetch._stages import origin
+from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.first_items import warn_of_other_items
 from prefetch._stages.sources import SourceOptions, source
 
@@ -54,7 +55,8 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
             yield from _read_pipeline(scope, stage_of(made), opening)
         elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
             try:
-                yield from _read_pipeline(scope, source(made, SourceOptions()), opening)
+                options = SourceOptions(on_open=EpochRelay(None, made).tell)
+                yield from _read_pipeline(scope, source(made, options), opening)
             finally:
                 iterating.close(made)
         else:

@@ -40,7 +40,9 @@ class _Reading:
 _newest: ByIdentity[_Reading] = ByIdentity()
 
 
-def pairs(scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]) -> Pairs[Any]:
+def read_by_own_state(
+    scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]
+) -> Pairs[Any]:
     """A cursor has the count of items, and the latest snapshot from no later than its own item."""
     epoch = epoch_of(cursor)
     first = FirstItems(scope, cursor)

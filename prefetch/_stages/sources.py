@@ -15,44 +15,46 @@ from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._stages import origin as origins
-from prefetch._stages import own_state
-from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._stages.inner_stream import InnerStream
 from prefetch._stages.origin import Origin
 from prefetch._stages.splitting import own_positions
 
+Marks = tuple[Mark, ...]
+
 
 class SourceOptions(NamedTuple):
-    """Those of `Pipeline`, and two for the library's own use.
+    """What a source may have beyond its items. A plain generator needs none of it.
 
     Attributes:
         takes_epoch: Whether the factory is called with the epoch.
-        wrap: Stands between the source's iterable and the stage.
+        on_open: Sees each pass's iterable first. Gives the cursor less its marks, and new marks.
+        wrap: Stands between that iterable and the stage.
+        read_by_own_state: Reads it, for a source that does not resume by its position.
     """
 
     name: str | None = None
     length: int | None = None
-    own_state: bool = False
-    relay_epoch: bool | None = None
     takes_epoch: bool = False
+    on_open: Callable[[Scope, Cursor, Any], tuple[Cursor, Marks]] | None = None
     wrap: Callable[[Scope, Any], Any] | None = None
+    read_by_own_state: Callable[[Scope, Cursor, Any, Marks], Pairs[Any]] | None = None
 
 
 def source(given: object, options: SourceOptions) -> Stage[Any]:
     origin = Origin(given, takes_epoch=options.takes_epoch)
-    relay = EpochRelay(options.relay_epoch, given)
+    has_own_state = options.read_by_own_state is not None
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         with origin.one_pass(scope), NamingErrors(options.name):
             box = origin.make(epoch_of(cursor))
-            marks: tuple[Mark, ...] = ()
-            if not options.takes_epoch:
-                cursor, marks = relay.tell(scope, cursor, box[0])
+            marks: Marks = ()
+            if options.on_open is not None:
+                cursor, marks = options.on_open(scope, cursor, box[0])
             if options.wrap is not None:
                 box[0] = options.wrap(scope, box[0])
-            if options.own_state:
-                pairs = own_state.pairs(scope, cursor, box.pop(), marks)
+            if options.read_by_own_state is not None:
+                pairs = options.read_by_own_state(scope, cursor, box.pop(), marks)
             else:
                 pairs = _Pass(scope, cursor, origin, marks).pairs(box)
             del box
@@ -61,7 +63,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             yield from pairs
 
     def describe() -> str:
-        if options.own_state:
+        if has_own_state:
             return "source(own_state=True)"
         length = origin.length()
         return "source" if length is None else f"source(length={length})"
@@ -74,22 +76,22 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             )
 
     name = options.name or f"source({name_of(given)})"
-    order = Order(describe, "" if options.own_state else origin.unresumable)
+    order = Order(describe, "" if has_own_state else origin.unresumable)
     order = dataclasses.replace(order, single_pass=origin.single_pass, draws=origin.draws)
     length = origin.length if options.length is None else lambda: options.length
-    indexed = origin.indexed and not options.own_state and options.wrap is None
+    indexed = origin.indexed and not has_own_state and options.wrap is None
     output = dataclasses.replace(_known_of(given), length=length, indexed=indexed)
     return Stage(name, run, (), order, Execution(), output, check)
 
 
-def adopted(stage: Stage[Any], options: SourceOptions) -> Stage[Any]:
+def adopted(stage: Stage[Any], name: str | None, has_options: bool) -> Stage[Any]:
     """Another pipeline's last stage, as a source."""
-    if options.length is not None or options.own_state or options.relay_epoch is not None:
+    if has_options:
         raise ValueError(
             "length, own_state and relay_epoch are for a pipeline's first source, and this one is "
             "a Pipeline. Pass them where that was made."
         )
-    return dataclasses.replace(stage, name=options.name) if options.name else stage
+    return dataclasses.replace(stage, name=name) if name else stage
 
 
 def copied(upstream: Stage[Any]) -> Stage[Any]:
@@ -113,9 +115,7 @@ def _known_of(given: object) -> Output:
 class _Pass:
     """One pass of a source that resumes by its position."""
 
-    def __init__(
-        self, scope: Scope, cursor: Cursor, origin: Origin, marks: tuple[Mark, ...]
-    ) -> None:
+    def __init__(self, scope: Scope, cursor: Cursor, origin: Origin, marks: Marks) -> None:
         self._first = FirstItems(scope, cursor)
         self._epoch = epoch_of(cursor)
         _, self._done = pop(self._first.cursor, 0)
