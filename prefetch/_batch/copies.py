@@ -1,9 +1,8 @@
-"""Copies an item, so that it is safe from a source that refills its arrays."""
+"""Copies an item, to one of three depths: its writable parts, every array, or all of it."""
 
 import array
 import collections
 import copy
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,49 +32,59 @@ def copy_writable(example: T) -> T:
     What cannot be written, or has yet to be read, may be far larger than the part that the function
     wants. So it is left as it is, and so is an object of any other class.
     """
-    return _copy_containers(example, _copy_if_writable)
-
-
-def copy_containers(example: T) -> T:
-    """Like `copy_writable`, but an image stays the same object."""
-    return _copy_containers(example, _copy_if_array)
-
-
-def _copy_containers(example: T, copy_leaf: Callable[[Any], Any]) -> T:
     try:
-        return _copied(example, copy_leaf, ())  # type: ignore[no-any-return]
+        return _copied(example, ())  # type: ignore[no-any-return]
     except ValueError:  # It contains itself.
         return example
 
 
-def _copied(value: Any, copy_leaf: Callable[[Any], Any], path: tree.Path) -> Any:
+def copy_whole(item: T) -> T:
+    """Like `copy_arrays`, but it shares nothing that can be copied."""
+    return leaves.map_leaves(_copy_all_of_leaf, item)  # type: ignore[no-any-return]
+
+
+def _copied(value: Any, path: tree.Path) -> Any:
     """What `map_leaves` gives. It is far faster on the built-in containers."""
     kind = type(value)
     if kind in _UNCHANGING:
         return value
     if kind not in (dict, list, tuple):
-        return leaves.map_leaves(copy_leaf, value)
+        return leaves.map_leaves(_copy_if_writable, value)
     if _UNCHANGING.issuperset(map(type, value.values() if kind is dict else value)):
         return kind(value)
     tree.check_depth(path)
     path = (*path, 0)
     if kind is dict:
-        return {key: _copied(child, copy_leaf, path) for key, child in value.items()}
-    return kind([_copied(child, copy_leaf, path) for child in value])
+        return {key: _copied(child, path) for key, child in value.items()}
+    return kind([_copied(child, path) for child in value])
 
 
 def _copy_if_writable(value: Any) -> Any:
     if hasattr(type(value), "putpixel"):  # A PIL image, which has no file once it is in memory.
         return value.copy() if getattr(value, "fp", None) is None else value
-    return _copy_if_array(value)
-
-
-def _copy_if_array(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy() if value.flags.writeable else value
     if isinstance(value, list) or _torch.is_tensor(value):
         return _copy_leaf(value)
     return value
+
+
+def _copy_all_of_leaf(leaf: object) -> object:
+    copied = copy_arrays(leaf)
+    if not _may_share_parts(leaf, copied):
+        return copied
+    try:
+        return copy.deepcopy(leaf)
+    except (TypeError, copy.Error):  # It holds a lock or a file.
+        return copied
+
+
+def _may_share_parts(leaf: object, copied: object) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return bool(leaf.dtype.hasobject)
+    if isinstance(leaf, list):
+        return isinstance(leaf, leaves.Skipped)
+    return copied is leaf or hasattr(leaf, "__dict__")
 
 
 def _copy_leaf(value: Any) -> Any:

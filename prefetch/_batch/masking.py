@@ -18,6 +18,7 @@ from prefetch._batch.dropping import Verdict
 from prefetch._batch.fillers import find_real_rows, movable_axes
 from prefetch._batch.tracing import Marks
 from prefetch._batch.types import Array, Batch, Collator
+from prefetch._errors import log_warning
 
 _MOST_SHAPES = 1024
 _REMEDY = (
@@ -145,9 +146,7 @@ class Masker:
 
     def _log(self, message: str) -> None:
         if message not in self._said:
-            from absl import logging  # Importing it would slow the start of every worker process.
-
-            logging.warning("%s %s", message, _REMEDY)
+            log_warning(f"{message} {_REMEDY}")
             self._said.add(message)
 
 

@@ -1,22 +1,20 @@
 """Notices a source that overwrites an array which it has already handed over."""
 
-import collections
 import contextlib
-import itertools
 import zlib
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from prefetch import _torch
-from prefetch._batch import leaves, tree
+from prefetch._batch import tree
 from prefetch._batch.tree import Path
 from prefetch._batch.types import Array
 
 ITEMS_WATCHED = 4
 
 _MOST_NODES = 256
+_MOST_IN_LIST = 16
 _MOST_SAMPLES = 4096
 _LARGEST_IN_FULL = 2**18  # Bytes.
 
@@ -62,24 +60,12 @@ def _checksums(item: Any) -> dict[Path, int]:
 
 
 def arrays_in(item: Any) -> dict[Path, Array]:
-    """Items can be any object, so this looks at a bounded part and never fails."""
+    """Those in a bounded part of it."""
     found = {}
-    nodes: list[tuple[Path, Any]] = [((), item)]
-    for path, value in itertools.islice(nodes, _MOST_NODES):
-        if isinstance(value, Mapping) and not isinstance(value, dict | collections.UserDict):
-            continue  # It may load its values when asked for them.
-        with contextlib.suppress(Exception):
-            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                found[path] = np.asarray(value)
-            elif _torch.is_tensor(value) and value.is_cpu:
-                found[path] = _torch.tensor_to_numpy(value)
-            elif not leaves.is_leaf(value):
-                nodes += [((*path, key), child) for key, child in _some_children(value)]
+    for path, leaf, _ in tree.walk(item, _MOST_NODES, _MOST_IN_LIST):
+        with contextlib.suppress(Exception):  # NumPy may have no dtype for a tensor.
+            if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+                found[path] = np.asarray(leaf)
+            elif _torch.is_tensor(leaf) and leaf.is_cpu:
+                found[path] = _torch.tensor_to_numpy(leaf)
     return found
-
-
-def _some_children(value: object) -> list[tuple[object, object]]:
-    node = tree.split(value) or tree.split_object(value)
-    if node is None:
-        return []
-    return list(itertools.islice(zip(node.keys, node.children), _MOST_NODES))

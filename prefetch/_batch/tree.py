@@ -5,9 +5,11 @@ plain dataclasses.
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -129,6 +131,46 @@ def flatten(
     return lambda new: node.make([build(new) for build in builders])
 
 
+def walk(
+    value: object, most_nodes: int, most_in_list: int, object_levels: int = MAX_DEPTH
+) -> Iterator[tuple[Path, Any, float]]:
+    """The leaves of any value at all, nearest first. It never fails, and loads nothing.
+
+    A long list is sampled, so each leaf comes with the number of leaves that it stands for.
+    """
+    nodes: list[tuple[Path, Any, float, int]] = [((), value, 1.0, object_levels)]
+    for path, part, count, levels in itertools.islice(nodes, most_nodes):
+        node = None
+        with contextlib.suppress(Exception):
+            if _is_safe_to_open(part) and len(path) < MAX_DEPTH:
+                node = split(part)
+                if node is None and levels:
+                    node = split_object(part)
+                    levels -= 1
+        if node is None:
+            yield path, part, count
+            continue
+        total = len(node.children)
+        step = total // most_in_list + 1 if isinstance(part, list | tuple) else 1
+        some = range(0, total, step)[: most_nodes - len(nodes)]
+        for i in some:
+            nodes.append(
+                ((*path, node.keys[i]), node.children[i], count * total / len(some), levels)
+            )
+
+
+def size_of(value: object, most_nodes: int, most_in_list: int) -> int:
+    """Roughly the bytes that its leaves take."""
+    total = 0.0
+    for _, leaf, count in walk(value, most_nodes, most_in_list, object_levels=3):
+        with contextlib.suppress(Exception):
+            if hasattr(type(leaf), "getbands"):  # A PIL image, whose pixels Python does not count.
+                total += count * leaf.width * leaf.height * len(leaf.getbands())
+            else:
+                total += count * int(getattr(leaf, "nbytes", sys.getsizeof(leaf)))
+    return round(total)
+
+
 def check_static_fields(
     values: Sequence[Any], is_leaf: Callable[[Any], bool], what: str, path: Path = ()
 ) -> None:
@@ -153,6 +195,14 @@ def check_static(nodes: Sequence[Node], name: str, what: str) -> None:
                 f"{what} {i}, and a batch can hold only one value of each. Make that field an "
                 "ordinary one, or batch only examples that agree on it."
             )
+
+
+def _is_safe_to_open(value: object) -> bool:
+    if isinstance(value, Mapping):  # Any other may load its values when asked for them.
+        return isinstance(value, dict | collections.UserDict)
+    kind = type(value)
+    is_array = hasattr(kind, "nbytes") or hasattr(kind, "__array_interface__")
+    return kind not in (int, float, str) and not is_array
 
 
 def _is_plain_dataclass(value: object) -> bool:

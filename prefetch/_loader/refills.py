@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import reuse
-from prefetch._batch.copies import copy_arrays, copy_containers
+from prefetch._batch.copies import copy_arrays, copy_writable
 from prefetch._core.fingerprint import fingerprint
 from prefetch._errors import log_warning
 from prefetch._locks import Lock, get_ident
@@ -95,7 +95,7 @@ class RefillGuard:
             example = self._dataset[index]
             taken = take(example)
             if self._is_watching():
-                spare = copy_containers(example) if self._holds else taken
+                spare = copy_writable(example) if self._holds else taken
                 was_alone = was_alone and self._latest_reader is reader
                 self._watch(repr(index), example, spare if was_alone else example)
             return taken

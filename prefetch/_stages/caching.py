@@ -1,15 +1,11 @@
 """Keeps one whole pass in memory, and serves later passes from it."""
 
-import copy
 import dataclasses
-import sys
 import warnings
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from prefetch._batch.copies import copy_arrays
-from prefetch._batch.leaves import Skipped, map_leaves
+from prefetch._batch.copies import copy_whole
+from prefetch._batch.tree import size_of
 from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop, start_of
 from prefetch._core.traits import ENDLESS, Execution, Setting, resumable
 from prefetch._runtime.scope import Scope
@@ -17,6 +13,10 @@ from prefetch._runtime.stage import Stage
 from prefetch._stages.window import Held, ReplayWindow, saved_counts
 
 T = TypeVar("T")
+
+# Beyond these, the size of an item is estimated.
+_MOST_NODES = 100_000
+_MOST_IN_LIST = 256
 
 
 class _Pass(NamedTuple, Generic[T]):
@@ -49,7 +49,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
             wanted, done = saved_counts(entry)
         whole = store.whole
         if whole is not None and wanted in (None, whole.epoch):
-            return ((_copy(item), (epoch, entry)) for item, entry in whole.items[done:])
+            return ((copy_whole(item), (epoch, entry)) for item, entry in whole.items[done:])
         if entry is None and wanted is not None:
             cursor = start_of(wanted)
         return fill(ReplayWindow(scope, cursor), epoch)
@@ -63,10 +63,10 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
                 first = first or held
                 item = held[2]
                 if max_bytes is not None:
-                    size += _size_of(item)
+                    size += size_of(item, _MOST_NODES, _MOST_IN_LIST)
                     _check_size(size, max_bytes, len(items))
                 entry = window.cursor(first, None)[1]
-                items.append((_copy(item), entry))
+                items.append((copy_whole(item), entry))
                 if window.read > window.read_at_save:
                     yield item, (epoch, entry)
         store.whole = _Pass(window.epoch, items)
@@ -89,45 +89,6 @@ def _check(upstream: Stage[Any]) -> None:
             RuntimeWarning,
             stacklevel=4,
         )
-
-
-def _copy(item: T) -> T:
-    return map_leaves(_copy_leaf, item)  # type: ignore[no-any-return]
-
-
-def _copy_leaf(leaf: object) -> object:
-    copied = copy_arrays(leaf)
-    if not _may_share_parts(leaf, copied):
-        return copied
-    try:
-        return copy.deepcopy(leaf)
-    except (TypeError, copy.Error):  # It holds a lock or a file.
-        return copied
-
-
-def _may_share_parts(leaf: object, copied: object) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return bool(leaf.dtype.hasobject)
-    if isinstance(leaf, list):
-        return isinstance(leaf, Skipped)
-    return copied is leaf or hasattr(leaf, "__dict__")
-
-
-def _size_of(item: object) -> int:
-    sizes: list[int] = []
-    map_leaves(lambda leaf: sizes.append(_size_of_leaf(leaf)), item)
-    return sum(sizes)
-
-
-def _size_of_leaf(leaf: object, levels: int = 2) -> int:
-    if isinstance(leaf, list | tuple):
-        return sys.getsizeof(leaf) + sum(_size_of_leaf(each, levels) for each in leaf)
-    if hasattr(leaf, "nbytes"):
-        return int(leaf.nbytes)
-    if hasattr(leaf, "__array_interface__"):  # A PIL image, whose pixels Python does not count.
-        return np.asarray(leaf).nbytes
-    attributes = getattr(leaf, "__dict__", {}).values() if levels else ()
-    return sys.getsizeof(leaf) + sum(_size_of_leaf(each, levels - 1) for each in attributes)
 
 
 def _check_size(size: int, max_bytes: int, index: int) -> None:
