@@ -411,3 +411,9 @@ def test_managed_memory_which_jax_refuses_goes_through_the_host(kind, monkeypatc
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     original = OnGpu(np.arange(DEVICES), kind, kind_of_clones=13)
     assert plain(to_device(original)) == list(range(DEVICES))
+
+
+def test_committed_keys_are_collated_under_a_mesh():
+    keys = [jax.device_put(jax.random.key(i), jax.devices()[0]) for i in range(2)]
+    with jax.set_mesh(support.mesh()):
+        assert prefetch.Collate()(keys).shape == (2,)

@@ -216,7 +216,7 @@ def test_a_large_stack_is_still_checked():
 
 @pytest.mark.parametrize(("setting", "fraction"), [("", 1), ("1", 1), ("0", 0)])
 def test_a_variable_turns_pinning_off_and_the_report_tells(client, monkeypatch, setting, fraction):
-    monkeypatch.setenv("PREFETCH_PIN_MEMORY", setting)
+    monkeypatch.setenv("PREFETCH_PIN", setting)
     stream = prefetch_to_device(generated(), sharding=DEVICE)
     assert np.array_equal(np.concatenate(list(stream)), DATA)
     report = stream.report()
@@ -226,7 +226,7 @@ def test_a_variable_turns_pinning_off_and_the_report_tells(client, monkeypatch, 
 
 
 def test_a_setting_that_means_nothing_is_refused(monkeypatch):
-    monkeypatch.setenv("PREFETCH_PIN_MEMORY", "off")
+    monkeypatch.setenv("PREFETCH_PIN", "off")
     with pytest.raises(ValueError, match="Set it to 0"):
         next(prefetch_to_device(generated(), sharding=DEVICE))
 

@@ -168,7 +168,7 @@ def test_a_batch_that_a_collator_keeps_is_neither_changed_nor_shared():
 
 @pytest.mark.parametrize("size", [0, 2])
 def test_a_new_key_in_each_batch_leaks_nothing(size, made, monkeypatch):
-    monkeypatch.setenv("PREFETCH_PIN_MEMORY", "0")  # Or any live pipeline would keep the buffers.
+    monkeypatch.setenv("PREFETCH_PIN", "0")  # Or any live pipeline would keep the buffers.
     batches = ({f"key{i}": ROWS[0]} for i in range(60))
     for batch in prefetch_to_device(batches, size, sharding=DEVICE):
         jax.block_until_ready(batch)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from prefetch import _torch
-from prefetch._batch import buffers, lazy_jax, leaves, ragged
+from prefetch._batch import buffers, computing, lazy_jax, leaves, ragged
 from prefetch._batch.memory import LARGE, Memory
 from prefetch._batch.tree import Path
 from prefetch._batch.types import AnyArray, Array, DType
@@ -56,7 +56,7 @@ def stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
         return leaves.from_numbers(values, path)
     if lazy_jax.is_key(values[0]):
-        return lazy_jax.module().numpy.stack(values)
+        return computing.in_place(lambda *keys: lazy_jax.module().numpy.stack(keys), *values)
     if kinds == {np.ndarray} and all(map(leaves.is_numeric, {x.dtype for x in values})):
         arrays = values
     else:

@@ -13,7 +13,7 @@ from absl import logging
 
 from prefetch._batch.buffers import Spares
 
-_VARIABLE = "PREFETCH_PIN_MEMORY"
+_VARIABLE = "PREFETCH_PIN"
 
 _reported: set[object] = set()
 # By process, since a forked child would write to the memory that its parent is sending.
