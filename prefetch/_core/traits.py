@@ -97,7 +97,6 @@ class Execution:
         transfers: Whether its work is to place batches on the devices.
         hands_on_memory: Whether its input may write into the memory that it is offered. Then no
             code of the user's may see an item in this stage.
-        runs_user_code: Whether the user's code may change its items.
     """
 
     buffer: int = 0
@@ -108,11 +107,9 @@ class Execution:
     collective: bool = False
     transfers: bool = False
     hands_on_memory: bool = False
-    runs_user_code: bool = True
 
 
-# For a stage that does nothing to an item that the device stage could mind.
-HARMLESS = Execution(hands_on_memory=True, runs_user_code=False)
+HANDS_ON_MEMORY = Execution(hands_on_memory=True)
 
 
 @dataclasses.dataclass(frozen=True)

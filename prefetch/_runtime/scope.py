@@ -31,14 +31,12 @@ class Place:
         nesting: For a pipeline that was opened at run time, which one it is.
         replayed: Whether a later stage reads it again on resume.
         repeated: Whether a `repeat` comes after it.
-        user_code_follows: Whether the user's code may yet change its items.
     """
 
     branch: tuple[int, ...] = ()
     nesting: tuple[int, ...] = ()
     replayed: bool = False
     repeated: bool = False
-    user_code_follows: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from prefetch._core.cursor import Cursor, Pairs
 from prefetch._core.history import History
-from prefetch._core.traits import HARMLESS, Execution, Order, Output
+from prefetch._core.traits import HANDS_ON_MEMORY, Execution, Order, Output
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Node, Place, Scope
@@ -117,7 +117,7 @@ class Layout:
         self._unordered = 0
         self._names: collections.Counter[str] = collections.Counter()
         node = self._lay_out(last, place)
-        meter = Meter("caller", HARMLESS, [node.meter])
+        meter = Meter("caller", HANDS_ON_MEMORY, [node.meter])
         self.root = Node(node.run, (node,), meter, prefix, place, {})
 
     def _lay_out(self, stage: Stage[Any], place: Place) -> Node:
@@ -161,7 +161,6 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
         repeated=place.repeated or stage.output.repeats > 0,
-        user_code_follows=place.user_code_follows or stage.execution.runs_user_code,
     )
 
 

@@ -11,7 +11,7 @@ from prefetch._batch.stacking import stack_batches
 from prefetch._batch.types import Batch
 from prefetch._core.batcher import Batcher
 from prefetch._core.cursor import Cursor, Pair, Pairs
-from prefetch._core.traits import Execution, Output, resumable, size_setting
+from prefetch._core.traits import Output, resumable, size_setting
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._stages.grouping import Group, group_count, open_groups
@@ -34,7 +34,6 @@ def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
         order=resumable(
             f"batch(drop_last={batcher.drop_last})", setting=size_setting("its size", size)
         ),
-        execution=Execution(runs_user_code=not batcher.fresh),
         output=output.counted(upstream.output, lambda n: group_count(n, size, batcher.drop_last)),
     )
 
@@ -53,7 +52,6 @@ def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
         f"stack({n})",
         run,
         order=resumable(f"stack(drop_last={drop_last})", setting=size_setting("its size", n)),
-        execution=Execution(runs_user_code=False),
         output=output.counted(upstream.output, lambda length: group_count(length, n, drop_last)),
     )
 
@@ -112,7 +110,6 @@ def bucket(
         f"bucket({name_of(length_fn)})",
         run,
         order=resumable(description, replays=True),
-        execution=Execution(runs_user_code=not batcher.fresh),
         output=collated(upstream.output, batcher),
     )
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from prefetch._batch.copies import copy_whole
 from prefetch._batch.tree import size_of
 from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop, start_of
-from prefetch._core.traits import ENDLESS, Execution, Setting, resumable
+from prefetch._core.traits import ENDLESS, Setting, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._stages.window import Held, ReplayWindow, saved_counts
@@ -74,8 +74,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
     setting = Setting(store.epoch, lambda _: "", is_epoch=True)
     order = resumable("cache", replays=True, setting=setting)
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
-    execution = Execution(runs_user_code=False)
-    return upstream.then("cache", run, order=order, execution=execution, output=output)
+    return upstream.then("cache", run, order=order, output=output)
 
 
 def _check(upstream: Stage[Any]) -> None:

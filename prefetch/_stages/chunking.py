@@ -8,7 +8,7 @@ import numpy as np
 from prefetch._batch.ragged import common_dtype
 from prefetch._batch.types import Array
 from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import Execution, resumable
+from prefetch._core.traits import resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._stages.tokens import Example, ExampleChecker, Fill, make_rows
@@ -44,7 +44,6 @@ def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Sta
         f"chunk({length})",
         run,
         order=resumable(f"chunk({length}, drop_last={drop_last})", replays=True),
-        execution=Execution(runs_user_code=False),
         output=upstream.output.regrouped(),
     )
 

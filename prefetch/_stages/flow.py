@@ -4,7 +4,7 @@ import dataclasses
 from typing import TypeVar
 
 from prefetch._core.cursor import Cursor, Pairs, pop
-from prefetch._core.traits import HARMLESS, PASSES_CURSORS_ON, resumable
+from prefetch._core.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, resumable
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
@@ -20,7 +20,7 @@ def buffer(
         channel: Channel[T] = Channel(scope, size, timeout)
         return channel.feed(watched(scope, scope.open(cursor)), thread_name)
 
-    execution = dataclasses.replace(HARMLESS, buffer=size)
+    execution = dataclasses.replace(HANDS_ON_MEMORY, buffer=size)
     return upstream.then(
         name, run, order=PASSES_CURSORS_ON, execution=execution, output=upstream.output
     )
@@ -39,4 +39,4 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
     output = dataclasses.replace(upstream.output, indexed=False, repeats=repeats)
     output = output.counted(upstream.output, lambda length: min(length, n))
     order = resumable("take", count=n)
-    return upstream.then(f"take({n})", run, order=order, execution=HARMLESS, output=output)
+    return upstream.then(f"take({n})", run, order=order, execution=HANDS_ON_MEMORY, output=output)

@@ -68,7 +68,7 @@ def mix(inputs: Sequence[Stage[T]], weights: Shares | Schedule, seed: int, stop:
         draws="mix",
     )
     output = joined([stage.output for stage in inputs], length)
-    return Stage("mix", run, tuple(inputs), order, Execution(runs_user_code=False), output)
+    return Stage("mix", run, tuple(inputs), order, Execution(), output)
 
 
 class _Mixer(Generic[T]):

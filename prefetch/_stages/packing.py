@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import Execution, Setting, resumable
+from prefetch._core.traits import Setting, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._stages.tokens import Example, ExampleChecker, Fill, cut, make_rows
@@ -98,7 +98,6 @@ def pack(upstream: Stage[Any], length: int, overflow: Overflow, fill: Fill) -> S
         name,
         run,
         order=resumable(name, replays=True, setting=Setting(lambda: overflow, change_from)),
-        execution=Execution(runs_user_code=False),
         output=upstream.output.regrouped(),
     )
 

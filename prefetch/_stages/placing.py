@@ -10,7 +10,7 @@ from prefetch._batch.stack_memory import CutMemory
 from prefetch._batch.tree import Path
 from prefetch._batch.types import Batch, Shape
 from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import HARMLESS, PASSES_CURSORS_ON, Execution, Output
+from prefetch._core.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, Execution, Output
 from prefetch._devices import pinning
 from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
@@ -79,7 +79,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
         "to_device",
         run,
         order=PASSES_CURSORS_ON,
-        execution=Execution(transfers=True, runs_user_code=False),
+        execution=Execution(transfers=True),
         output=dataclasses.replace(upstream.output, fresh=False, share=None),
         check=placement.check,
     )
@@ -97,4 +97,6 @@ def _reshape(
         offered = CutMemory(memory, cuts_of) if memory.feeds_device else memory
         return ((fn(batch, memory), after) for batch, after in scope.open(cursor, memory=offered))
 
-    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=HARMLESS, output=output)
+    return upstream.then(
+        name, run, order=PASSES_CURSORS_ON, execution=HANDS_ON_MEMORY, output=output
+    )

@@ -5,7 +5,7 @@ import itertools
 from typing import Any, TypeVar
 
 from prefetch._core.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
-from prefetch._core.traits import ENDLESS, HARMLESS, resumable
+from prefetch._core.traits import ENDLESS, HANDS_ON_MEMORY, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 
@@ -41,7 +41,7 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
     output = dataclasses.replace(upstream.output, indexed=False, repeats=count)
     output = output.counted(upstream.output, length)
     order = resumable("repeat", count=count)
-    return upstream.then(name, run, order=order, execution=HARMLESS, output=output)
+    return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
 
 
 class _Patience:

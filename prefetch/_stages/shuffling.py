@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from prefetch._core.cursor import Cursor, Pairs
 from prefetch._core.draws import draw, make_key
-from prefetch._core.traits import Execution, resumable
+from prefetch._core.traits import resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._stages.window import Held, ReplayWindow
@@ -30,8 +30,7 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
         shared_draws=(f"shuffle(seed={seed}), as random stage {number + 1}",),
     )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
-    execution = Execution(runs_user_code=False)
-    return upstream.then(name, run, order=order, execution=execution, output=output)
+    return upstream.then(name, run, order=order, output=output)
 
 
 def _shuffled(window: ReplayWindow[T], size: int, key: int) -> Pairs[T]:

@@ -98,10 +98,7 @@ def copied(upstream: Stage[Any]) -> Stage[Any]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         return ((copy_arrays(item), after) for item, after in scope.open(cursor))
 
-    execution = Execution(runs_user_code=False)
-    return upstream.then(
-        "copy", run, order=PASSES_CURSORS_ON, execution=execution, output=upstream.output
-    )
+    return upstream.then("copy", run, order=PASSES_CURSORS_ON, output=upstream.output)
 
 
 def _known_of(given: object) -> Output:

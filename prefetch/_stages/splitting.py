@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import ENDLESS, HARMLESS, Setting, resumable
+from prefetch._core.traits import ENDLESS, HANDS_ON_MEMORY, Setting, resumable
 from prefetch._devices.hosts import Hosts, Share
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
@@ -62,7 +62,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     if hosts.count > 1:
         output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)
     output = output.counted(upstream.output, length)
-    return upstream.then("for_host", run, order=order, execution=HARMLESS, output=output)
+    return upstream.then("for_host", run, order=order, execution=HANDS_ON_MEMORY, output=output)
 
 
 def own_positions(done: int, total: int, hosts: Hosts | None) -> tuple[range, Iterator[int]]:

@@ -67,7 +67,7 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
         "sync_hosts",
         run,
         order=resumable(order),
-        execution=Execution(collective=True, runs_user_code=False),
+        execution=Execution(collective=True),
         output=upstream.output.regrouped(),
     )
 

@@ -44,7 +44,7 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
     if output.masks:
         masks = Zipped(tuple(stage.output.masks for stage in inputs))
         output = dataclasses.replace(output, masks=(masks,))
-    return Stage("zip", run, tuple(inputs), order, Execution(runs_user_code=False), output)
+    return Stage("zip", run, tuple(inputs), order, Execution(), output)
 
 
 def _check_all_end(opened: list[Pairs[Any]], ended: int) -> None:
