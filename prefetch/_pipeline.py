@@ -15,7 +15,8 @@ from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Placement
 from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.workers.staff import Staff, WorkerCount
+from prefetch._runtime.workers.processes.availability import worker_options
+from prefetch._runtime.workers.staff import WorkerCount
 from prefetch._stages import (
     batching,
     caching,
@@ -131,7 +132,7 @@ class Pipeline(Chain, Generic[T_co]):
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        staff = Staff("workers", workers, processes)
+        staff = worker_options("workers", workers, processes)
         max_errors = _checks.integer("max_errors", max_errors)
         return self._with(maps.map_items(self._stage, fn, staff, max_errors, name))
 
@@ -152,7 +153,7 @@ class Pipeline(Chain, Generic[T_co]):
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        staff = Staff("workers", workers, processes)
+        staff = worker_options("workers", workers, processes)
         return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), staff, name))
 
     def flat_map(
@@ -182,7 +183,7 @@ class Pipeline(Chain, Generic[T_co]):
         _checks.optional_text("name", name)
         name = name or f"flat_map({name_of(fn)})"
         max_errors = _checks.integer("max_errors", max_errors)
-        staff = Staff("workers", workers, processes)
+        staff = worker_options("workers", workers, processes)
         stage = self._stage
         readers = staff.count
         open_fn: Callable[[Any], Iterable[U]] = fn

@@ -13,7 +13,7 @@ import pytest
 
 from prefetch import DataLoader, Pipeline
 from prefetch._runtime.workers.processes import launch
-from prefetch._runtime.workers.processes.group import Home
+from prefetch._runtime.workers.processes.workers import Home
 from prefetch._runtime.workers.wire.shared import Status
 from tests import light, support
 from tests.light import Computed

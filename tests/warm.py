@@ -2,11 +2,11 @@
 
 from unittest import mock
 
-from prefetch._runtime.workers.processes import group
+from prefetch._runtime.workers.processes import workers
 
-_HOME = group.Home()
+_HOME = workers.Home()
 
 
 def on_processes(make, *args, **options):
-    with mock.patch.object(group, "Home", lambda persistent: _HOME):
+    with mock.patch.object(workers, "Home", lambda persistent: _HOME):
         return make(*args, **options, processes=True)

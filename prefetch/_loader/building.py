@@ -20,6 +20,7 @@ from prefetch._loader.whole_batches import WholeBatch
 from prefetch._loader.work import EachRecord, Gather, Unbatched
 from prefetch._runtime.epochs import Chain, Epochs, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.workers.processes.availability import worker_options
 from prefetch._runtime.workers.staff import Staff
 from prefetch._stages import flow, sources
 from prefetch._stages.epoch_relay import EpochRelay
@@ -34,7 +35,7 @@ class Builder:
         self._given = given
         processes = given.processes if given.multiprocessing_context is None else True
         persistent = bool(given.persistent_workers)
-        self.staff = Staff("num_workers", given.num_workers, processes, persistent)
+        self.staff = worker_options("num_workers", given.num_workers, processes, persistent)
         factor = 2 if given.prefetch_factor is None else given.prefetch_factor
         self._factor = _checks.integer("prefetch_factor", factor, 1)
         self._timeout = _checks.timeout(given.timeout or None)
@@ -209,7 +210,7 @@ class Builder:
         elif loading.on_start is not None:
             # The thread that iterates needs a worker's state too, so it is worker 0.
             start = partial(loading.on_start, 0)
-            staff = staff if staff.is_auto else Staff(staff.option, staff.count - 1)
+            staff = staff if staff.is_auto else Staff(staff.argument, staff.count - 1)
             others = partial(loading.on_start, first=1)
             loading = dataclasses.replace(loading, on_start=others, staff=staff)
         rows = plans.streamed(records, self._size or 1, self.batcher.drop_last, start)

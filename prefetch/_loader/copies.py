@@ -12,7 +12,6 @@ from prefetch._loader import iterables
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import LoaderWork
-from prefetch._runtime.workers.child.seeds import Generators
 from prefetch._runtime.workers.tasks import Failure, Seeder
 
 _RECORDS_COMPARED = 8
@@ -63,7 +62,6 @@ class OwnCopy(LoaderWork):
     _has_just_failed = False
 
     def use_seeder(self, seeder: Seeder) -> None:
-        assert isinstance(seeder, Generators)
         self._generators = seeder
 
     def start(self, worker: int) -> None:

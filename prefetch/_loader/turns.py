@@ -41,8 +41,8 @@ def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRe
 
 
 def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -> Stage[Batch]:
-    home = loading.staff.home
-    starts_once = home is not None and home.persistent and loading.on_start is not None
+    pool = loading.staff.pool
+    starts_once = pool is not None and pool.persistent and loading.on_start is not None
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)

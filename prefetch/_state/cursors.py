@@ -1,12 +1,11 @@
 """Turns a cursor, and the histories that its marks point to, into plain data and back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefetch._core import cursor as cursors
 from prefetch._core.cursor import Cursor, Frontier, SavedFrontier, Snapshot
-from prefetch._core.history import Mark, Span, Step
-from prefetch._runtime.run import Run
+from prefetch._core.history import History, Mark, Span, Step
 
 
 def encode(value: object) -> Any:
@@ -25,16 +24,16 @@ def encode(value: object) -> Any:
     return value
 
 
-def decode(value: Any, run: Run) -> Any:
+def decode(value: Any, history_of: Callable[[str], History]) -> Any:
     match value:
         case ("frontier", digest, *marks):
-            return SavedFrontier(digest, tuple(decode(mark, run) for mark in marks))
+            return SavedFrontier(digest, tuple(decode(mark, history_of) for mark in marks))
         case ("mark", name, epoch, steps, *check):
-            return Mark(run.history(name), epoch, steps, *check)
+            return Mark(history_of(name), epoch, steps, *check)
         case ("snapshot", items, text):
             return Snapshot(items, text)
         case tuple():
-            return tuple([decode(entry, run) for entry in value])
+            return tuple([decode(entry, history_of) for entry in value])
     return value
 
 
@@ -54,12 +53,12 @@ def encode_histories(cursor: Cursor) -> list[Any]:
     return saved
 
 
-def recall_histories(saved: Any, cursor: Cursor, run: Run) -> None:
+def recall_histories(saved: Any, cursor: Cursor, history_of: Callable[[str], History]) -> None:
     for name, mark in cursors.furthest_marks(cursor).items():
-        run.history(name).reached = mark
+        history_of(name).reached = mark
     for name, events, spans in saved:
-        run.history(name).recalled = frozenset(events)
-        run.history(name).earlier = [Span(*span) for span in spans]
+        history_of(name).recalled = frozenset(events)
+        history_of(name).earlier = [Span(*span) for span in spans]
 
 
 def _encode_check(check: object) -> list[object]:

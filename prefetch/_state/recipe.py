@@ -63,8 +63,8 @@ class Recipe:
                     f"pipeline has {own or 'nothing'}. Build the pipeline as it was, or start "
                     "afresh with iterate(epoch=n)."
                 )
-        cursor = (fields["epoch"], *cursors.decode(fields["position"], self._run))
-        cursors.recall_histories(fields["history"], cursor, self._run)
+        cursor = (fields["epoch"], *cursors.decode(fields["position"], self._run.history))
+        cursors.recall_histories(fields["history"], cursor, self._run.history)
         self._run.from_format_1 = fields["rules"] == 1
         self._run.shifts = dict(fields["shifts"])
         settings = dict(fields["settings"])

@@ -1,36 +1,19 @@
 """Feeds tasks to workers, a bounded way ahead, and gives their results in order."""
 
 import itertools
-from typing import Any, Protocol
+from typing import Any
 
 from prefetch._core.cursor import Pairs
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.self_sizing import SelfSizingWorkers
-from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.workers.staff import Staff, Workers
 from prefetch._runtime.workers.tasks import Job, Task, Terms, Work
 from prefetch._runtime.workers.threads import ThreadWorkers
 
 # After the first, every result with a number that is a multiple of this is weighed.
 _WEIGH_EVERY = 32
-
-
-class Workers(Protocol):
-    """Whatever does the tasks. It ends when its scope is cancelled.
-
-    Attributes:
-        finished: Rings when a job has its outcome, or there is a failure.
-        failure: An error that is no one task's, after which no job need finish.
-    """
-
-    finished: Wakeup
-    failure: BaseException | None
-
-    def start(self) -> None: ...
-
-    def submit(self, task: Task) -> Job: ...
 
 
 def run_on_workers(
@@ -41,12 +24,10 @@ def run_on_workers(
     scope.on_close(jobs.close)
     look_ahead = LookAhead(jobs, scope.meter, terms.single_items)
     workers: Workers
-    if staff.home is not None:
-        from prefetch._runtime.workers.processes.workers import ProcessWorkers  # Needs the extra.
-
-        workers = ProcessWorkers(scope, staff.home, work, terms, look_ahead)
+    if staff.pool is not None:
+        workers = staff.pool.for_pass(scope, work, terms, look_ahead)
     elif staff.sizes_itself:
-        workers = SelfSizingWorkers(scope, work, staff, look_ahead)
+        workers = SelfSizingWorkers(scope, work, staff.learned, look_ahead)
     else:
         workers = ThreadWorkers(scope, work, staff.count)
     submitted = _submitted(workers, tasks, copies_work=staff.processes)

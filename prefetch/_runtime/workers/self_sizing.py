@@ -10,8 +10,7 @@ from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
-from prefetch._runtime.workers.sizing import MOST, Sizer, Totals
-from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.workers.sizing import MOST, LearnedSize, Sizer, Totals
 from prefetch._runtime.workers.tasks import Failure, Task, Work
 from prefetch._runtime.workers.threads import SharedJob, ThreadWorkers
 
@@ -28,9 +27,11 @@ _NO_JOB = SharedJob(Task(None, 0), ORDINARY)
 class SelfSizingWorkers(ThreadWorkers):
     """Threads are started when first wanted. Those whose number is beyond the size then sleep."""
 
-    def __init__(self, scope: Scope, work: Work, staff: Staff, look_ahead: LookAhead) -> None:
-        count = staff.count
-        self._staff = staff
+    def __init__(
+        self, scope: Scope, work: Work, learned: LearnedSize, look_ahead: LookAhead
+    ) -> None:
+        count = learned.threads
+        self._learned = learned
         self._look_ahead = look_ahead
         self._sizer = Sizer(count)
         self._size = count
@@ -105,7 +106,7 @@ class SelfSizingWorkers(ThreadWorkers):
             self._busy_seconds += self._tallies.popleft()
             self._parts += 1
         self._sizer.observe(Totals(now, self._parts, self._busy_seconds))
-        self._staff.count = self._sizer.best
+        self._learned.threads = self._sizer.best
         self._scope.meter.workers = self._sizer.best
         if self._sizer.size != self._size:
             self._resize(self._sizer.size)

@@ -1,5 +1,6 @@
 """Finds the number of threads that gets the most done, by trying other numbers as the work runs."""
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ class Totals(NamedTuple):
     seconds: float
     parts: int
     busy_seconds: float
+
+
+@dataclasses.dataclass
+class LearnedSize:
+    """Where a recipe's next pass begins."""
+
+    threads: int = FIRST
 
 
 class Sizer:

@@ -1,70 +1,89 @@
-"""What a stage's workers are, and what they remember from one pass to the next."""
+"""What a stage's workers are."""
 
-import importlib.util
-import os
-from typing import Any, Literal
+import dataclasses
+from typing import Any, Literal, Protocol
 
 from prefetch import _checks
 from prefetch._batch.memory import usable_cores
 from prefetch._core.traits import Execution
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.wakeup import Wakeup
 from prefetch._runtime.workers import sizing
+from prefetch._runtime.workers.look_ahead import LookAhead
+from prefetch._runtime.workers.tasks import Job, Task, Terms, Work
 
 WorkerCount = int | Literal["auto"]
 
 
-class Staff:
-    """It belongs to a recipe.
-
-    Args:
-        option: The name of the argument that gave `count`.
-        persistent: Whether processes keep their copies of the work between passes.
+class Workers(Protocol):
+    """Whatever does the tasks of one pass. It ends when its scope is cancelled.
 
     Attributes:
-        count: How many workers a pass begins with.
-        sizes_itself: Whether that changes as it runs. Processes take too long to start for that.
-        home: For processes, where they live.
+        finished: Rings when a job has its outcome, or there is a failure.
+        failure: An error that is no one task's, after which no job need finish.
     """
 
-    def __init__(
-        self, option: str, count: WorkerCount, processes: bool = False, persistent: bool = False
-    ) -> None:
-        if not isinstance(processes, bool):
-            raise TypeError(
-                f"processes must be True or False, not {processes!r}. {option} says how many."
-            )
-        self.option = option
-        self.processes = processes
-        self.is_auto = isinstance(count, str)
-        if self.is_auto and count != "auto":
-            raise TypeError(f'{option} must be an integer or "auto", not {count!r}.')
-        self.sizes_itself = self.is_auto and not processes
-        if self.is_auto:
-            self.count = usable_cores() if processes else sizing.FIRST
-        else:
-            self.count = max(_checks.workers(option, count), int(processes))
-        self.home = None
-        if processes:
-            _check_processes_can_run()
-            from prefetch._runtime.workers.processes.group import Home  # It needs the extra.
+    finished: Wakeup
+    failure: BaseException | None
 
-            self.home = Home(persistent)
+    def start(self) -> None: ...
+
+    def submit(self, task: Task) -> Job: ...
+
+
+class Processes(Protocol):
+    """A recipe's worker processes, which last from pass to pass."""
+
+    persistent: bool
+    messages: list[Any]
+
+    def send(self, message: object) -> None: ...
+
+    def for_pass(
+        self, scope: Scope, work: Work, terms: Terms, look_ahead: LookAhead
+    ) -> Workers: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Staff:
+    """They belong to a recipe.
+
+    Attributes:
+        argument: The name of the one that gave `count`.
+        count: How many workers its first pass begins with.
+        pool: None for threads.
+    """
+
+    argument: str
+    count: int
+    is_auto: bool = False
+    pool: Processes | None = None
+    learned: sizing.LearnedSize = dataclasses.field(default_factory=sizing.LearnedSize)
+
+    @classmethod
+    def checked(cls, argument: str, count: WorkerCount, pool: Processes | None) -> "Staff":
+        if not isinstance(count, str):
+            least = 0 if pool is None else 1
+            return cls(argument, max(_checks.workers(argument, count), least), False, pool)
+        if count != "auto":
+            raise TypeError(f'{argument} must be an integer or "auto", not {count!r}.')
+        return cls(argument, sizing.FIRST if pool is None else usable_cores(), True, pool)
+
+    @property
+    def processes(self) -> bool:
+        return self.pool is not None
+
+    @property
+    def sizes_itself(self) -> bool:
+        """Processes take too long to start for their number to change as they run."""
+        return self.is_auto and not self.processes
 
     @property
     def messages(self) -> list[Any]:
         """Those that processes have been sent."""
-        return [] if self.home is None else self.home.messages
+        return [] if self.pool is None else self.pool.messages
 
     def execution(self, ahead: int) -> Execution:
         return Execution(
-            ahead, self.count, self.option, processes=self.processes, auto=self.is_auto
-        )
-
-
-def _check_processes_can_run() -> None:
-    if os.name != "posix":
-        raise NotImplementedError("processes=True needs Linux or macOS. Use threads, or WSL.")
-    if importlib.util.find_spec("cloudpickle") is None:
-        raise ModuleNotFoundError(
-            "processes=True needs the extra `processes`. Run: pip install cloudpickle",
-            name="cloudpickle",
+            ahead, self.count, self.argument, processes=self.processes, auto=self.is_auto
         )

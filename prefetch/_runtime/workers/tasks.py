@@ -2,11 +2,19 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from prefetch._batch.memory import Memory
 
-Seeder = Callable[[int], None]
+
+class Seeder(Protocol):
+    """Seeds the global generators of a worker process."""
+
+    def __call__(self, key: int) -> None: ...
+
+    def spare_those_changed_by(self, fn: Callable[[], object]) -> None: ...
+
+    def spared_states(self) -> dict[str, object]: ...
 
 
 class Failure(NamedTuple):

@@ -14,7 +14,7 @@ from absl import logging
 from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.processes import launch
-from prefetch._runtime.workers.processes.group import Group, Home, Member
+from prefetch._runtime.workers.processes.group import Group, Member
 from prefetch._runtime.workers.processes.schedule import Schedule
 from prefetch._runtime.workers.processes.tickets import Ticket
 from prefetch._runtime.workers.tasks import Terms, Work
@@ -34,6 +34,8 @@ class Setup(NamedTuple):
     workers: int
     terms: Terms
     look_ahead: LookAhead
+    persistent: bool
+    messages: list[packing.Packet]
 
 
 class Dispatcher:
@@ -43,9 +45,8 @@ class Dispatcher:
         ready: Whether every worker has started. `on_ready` is called then.
     """
 
-    def __init__(self, home: Home, work: Work, setup: Setup, on_ready: Callable[[], None]) -> None:
+    def __init__(self, work: Work, setup: Setup, on_ready: Callable[[], None]) -> None:
         self.ready = False
-        self._home = home
         self._work = work
         self._setup = setup
         self._on_ready = on_ready
@@ -68,6 +69,9 @@ class Dispatcher:
         self._cancelled = True
         self._wake()
 
+    def is_cancelled(self) -> bool:
+        return self._cancelled
+
     def stacks(self) -> str:
         """Where the busy workers are."""
         busy = [member.process for member in self._members.copy().values() if member.pending]
@@ -76,11 +80,10 @@ class Dispatcher:
             for process in busy[:_MOST_STACKS]
         )
 
-    def run(self) -> None:
+    def run(self, group: Group) -> None:
         """Returns once cancelled. Raises what makes the whole pass fail."""
-        self._group: Group = self._home.lease(lambda: self._cancelled)
+        self._group = group
         with contextlib.ExitStack() as stack:
-            stack.callback(self._home.give_back, self._group)
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._bell, alarm = socket.socketpair()
             stack.enter_context(self._bell)
@@ -109,9 +112,9 @@ class Dispatcher:
         # They start up while the work is pickled.
         members = [group.member(worker) for worker in range(self._setup.workers)]
         terms = self._setup.terms
-        news = terms.news() if terms.news and self._home.persistent else None
+        news = terms.news() if terms.news and self._setup.persistent else None
         self._begin = protocol.Begin(None, launch.context(), 0, len(members), terms.key, news)
-        if group.shipment is None or not self._home.persistent:
+        if group.shipment is None or not self._setup.persistent:
             group.ship(self._work)
         for member in members:
             self._enlist(member)
@@ -125,7 +128,7 @@ class Dispatcher:
         begin = self._begin._replace(worker=member.worker)
         assert group.shipment is not None
         member.tokens = set(group.shipment.tokens)
-        if member.has_copy and self._home.persistent:
+        if member.has_copy and self._setup.persistent:
             member.post(begin, begin)
             return
         member.has_copy = False
@@ -140,7 +143,7 @@ class Dispatcher:
         members = list(self._members.values())
         for member in members:
             if member.worker not in self._starting:
-                for message in self._home.messages[member.messages :]:
+                for message in self._setup.messages[member.messages :]:
                     member.messages += 1
                     member.post(protocol.Notify(message), protocol.Notify)
         if self.ready:
@@ -236,7 +239,7 @@ class Dispatcher:
         self._cancelled = True
         for member in self._members.values():
             member.process.status.numbers[Status.CANCELLED] = True
-            member.post(protocol.End(self._home.persistent))
+            member.post(protocol.End(self._setup.persistent))
         deadline = time.monotonic() + _GRACE_SECONDS
         while True:
             for member in self._members.values():

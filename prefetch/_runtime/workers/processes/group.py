@@ -1,10 +1,7 @@
-"""Keeps a recipe's worker processes from one pass to the next, and ends them with the recipe."""
+"""The worker processes that one pass uses, and what each has been sent."""
 
 import collections
-import os
-import sys
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,9 +11,6 @@ from prefetch._runtime.workers.processes.launch import Process
 from prefetch._runtime.workers.wire import blame, protocol
 from prefetch._runtime.workers.wire.packing import Packer, Packet
 from prefetch._runtime.workers.wire.shipping import Arena, Shipment
-
-# How long a pass waits for a cancelled one to give its processes back, before it starts its own.
-_HANDOVER_SECONDS = 2.0
 
 
 class Pending(NamedTuple):
@@ -56,7 +50,7 @@ class Member:
         try:
             packet = packer.pack(value)
         except Exception as error:
-            raise _unsendable(value, name, error) from error
+            raise unsendable(value, name, error) from error
         self.tokens.update(packer.introduced)
         return packet
 
@@ -113,7 +107,7 @@ class Group:
         except MemoryError:
             raise
         except Exception as error:
-            raise _unsendable(work, "the work", error) from error
+            raise unsendable(work, "the work", error) from error
 
     def close(self) -> None:
         self.closed = True
@@ -127,61 +121,7 @@ class Group:
             self.arena.close()
 
 
-class Home:
-    """Owns the groups of one recipe: usually one, and more if passes run at the same time.
-
-    Attributes:
-        persistent: Whether workers keep their copies of the work from one pass to the next.
-        messages: All that have been sent, since each new copy of the work must get them too.
-    """
-
-    def __init__(self, persistent: bool = False) -> None:
-        self.persistent = persistent
-        self.messages: list[Packet] = []
-        self._groups: dict[int, list[Group]] = {}  # By process, since a fork copies this.
-        weakref.finalize(self, _close_all, self._groups)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a recipe has processes of its own."""
-        return Home, (self.persistent,), {"messages": list(self.messages)}
-
-    def send(self, message: object) -> None:
-        packer = Packer(sys.maxsize, self._shipped_tokens())
-        try:
-            self.messages.append(packer.pack(message))
-        except Exception as error:
-            raise _unsendable(message, "data", error) from error
-
-    def lease(self, is_leaving: Callable[[], bool]) -> Group:
-        """A group, until `give_back`. `is_leaving` says whether that is about to happen."""
-        groups = self._groups.setdefault(os.getpid(), [])
-        for group in groups[:]:
-            wait = _HANDOVER_SECONDS if group.user_is_leaving() else 0
-            if group.in_use.acquire(timeout=wait):
-                break
-        else:
-            group = Group()
-            group.in_use.acquire()
-            groups.append(group)
-        group.user_is_leaving = is_leaving
-        return group
-
-    def give_back(self, group: Group) -> None:
-        group.user_is_leaving = lambda: True  # The user's own would keep its pass alive.
-        group.in_use.release()
-
-    def _shipped_tokens(self) -> set[int]:
-        """The classes that the work has brought, and that a message must not overwrite."""
-        groups = self._groups.get(os.getpid(), [])
-        return {token for group in groups if group.shipment for token in group.shipment.tokens}
-
-
-def _close_all(groups: dict[int, list[Group]]) -> None:
-    for group in groups.pop(os.getpid(), []):
-        group.close()
-
-
-def _unsendable(value: object, name: str, error: Exception) -> TypeError:
+def unsendable(value: object, name: str, error: Exception) -> TypeError:
     return TypeError(
         f"{blame.explain(value, name, error)} Make it in the worker, on first use or in "
         "worker_init_fn, and leave it out of __getstate__. Or use threads."

@@ -1,15 +1,82 @@
-"""Workers that are processes."""
+"""Keeps a recipe's worker processes from one pass to the next, and ends them with the recipe."""
 
+import os
+import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._runtime.workers.look_ahead import LookAhead
 from prefetch._runtime.workers.processes.dispatcher import Dispatcher, Setup
-from prefetch._runtime.workers.processes.group import Home
+from prefetch._runtime.workers.processes.group import Group, unsendable
 from prefetch._runtime.workers.processes.tickets import Ticket
 from prefetch._runtime.workers.tasks import Job, Task, Terms, Work
+from prefetch._runtime.workers.wire.packing import Packer, Packet
+
+# How long a pass waits for a cancelled one to give its processes back, before it starts its own.
+_HANDOVER_SECONDS = 2.0
+
+
+class Home:
+    """Owns the groups of one recipe: usually one, and more if passes run at the same time.
+
+    Attributes:
+        persistent: Whether workers keep their copies of the work from one pass to the next.
+        messages: All that have been sent, since each new copy of the work must get them too.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self.persistent = persistent
+        self.messages: list[Packet] = []
+        self._groups: dict[int, list[Group]] = {}  # By process, since a fork copies this.
+        weakref.finalize(self, _close_all, self._groups)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a recipe has processes of its own."""
+        return Home, (self.persistent,), {"messages": list(self.messages)}
+
+    def send(self, message: object) -> None:
+        packer = Packer(sys.maxsize, self._shipped_tokens())
+        try:
+            self.messages.append(packer.pack(message))
+        except Exception as error:
+            raise unsendable(message, "data", error) from error
+
+    def for_pass(
+        self, scope: Scope, work: Work, terms: Terms, look_ahead: LookAhead
+    ) -> "ProcessWorkers":
+        return ProcessWorkers(scope, self, work, terms, look_ahead)
+
+    def lease(self, is_leaving: Callable[[], bool]) -> Group:
+        """A group, until `give_back`. `is_leaving` says whether that is about to happen."""
+        groups = self._groups.setdefault(os.getpid(), [])
+        for group in groups[:]:
+            wait = _HANDOVER_SECONDS if group.user_is_leaving() else 0
+            if group.in_use.acquire(timeout=wait):
+                break
+        else:
+            group = Group()
+            group.in_use.acquire()
+            groups.append(group)
+        group.user_is_leaving = is_leaving
+        return group
+
+    def give_back(self, group: Group) -> None:
+        group.user_is_leaving = lambda: True  # The user's own would keep its pass alive.
+        group.in_use.release()
+
+    def _shipped_tokens(self) -> set[int]:
+        """The classes that the work has brought, and that a message must not overwrite."""
+        groups = self._groups.get(os.getpid(), [])
+        return {token for group in groups if group.shipment for token in group.shipment.tokens}
+
+
+def _close_all(groups: dict[int, list[Group]]) -> None:
+    for group in groups.pop(os.getpid(), []):
+        group.close()
 
 
 class ProcessWorkers:
@@ -22,8 +89,11 @@ class ProcessWorkers:
         self.failure: BaseException | None = None
         self._scope = scope
         self._started = Wakeup(Awaited.WORK)
-        setup = Setup(scope.meter.name, scope.meter.workers, terms, look_ahead)
-        self._dispatcher = Dispatcher(home, work, setup, self._started.ring)
+        setup = Setup(
+            scope.meter.name, scope.meter.workers, terms, look_ahead, home.persistent, home.messages
+        )
+        self._home = home
+        self._dispatcher = Dispatcher(work, setup, self._started.ring)
         self._first = True
         scope.on_cancel(self._wake)
 
@@ -46,7 +116,11 @@ class ProcessWorkers:
 
     def _drive(self) -> None:
         try:
-            self._dispatcher.run()
+            group = self._home.lease(self._dispatcher.is_cancelled)
+            try:
+                self._dispatcher.run(group)
+            finally:
+                self._home.give_back(group)
         except BaseException as error:
             self.failure = error
             self._wake()

@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from prefetch import _torch
+from prefetch._runtime.workers.child.seeds import global_generators
 from prefetch._runtime.workers.wire import errors
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -95,7 +96,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _torch.reduce_tensor(value)
         if type(value).__name__ in ("Random", "RandomState", "Generator"):
             # `from random import randint` binds the global generator, which each worker seeds.
-            for library, generator in _global_generators().items():
+            for library, generator in global_generators().items():
                 if value is generator:
                     return _global_generator, (library,)
         return super().reducer_override(value)
@@ -231,18 +232,9 @@ def _class_for(token: int) -> type:
     return _classes[token]
 
 
-def _global_generators() -> dict[str, object]:
-    found: dict[str, object] = {"random": random.randint.__self__}  # type: ignore[attr-defined]
-    if "numpy.random" in sys.modules:
-        found["numpy.random"] = np.random.rand.__self__  # type: ignore[attr-defined]
-    if torch := sys.modules.get("torch"):
-        found["torch"] = torch.default_generator
-    return found
-
-
 def _global_generator(library: str) -> object:
     __import__(library)
-    return _global_generators()[library]
+    return global_generators()[library]
 
 
 # What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.
