@@ -7,16 +7,14 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch import padding
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.sharding import Devices, device_count
-from prefetch._batch.types import Array, Batch
-from prefetch._core.batcher import Batcher
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Placement
+from prefetch._processes.availability import worker_options
 from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.workers.processes.availability import worker_options
-from prefetch._runtime.workers.staff import WorkerCount
 from prefetch._stages import (
     batching,
     caching,
@@ -39,6 +37,8 @@ from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.own_state import read_by_own_state
 from prefetch._stages.sources import SourceOptions
 from prefetch._stream import Stream, known_length
+from prefetch._types import Array, Batch
+from prefetch._workers.options import WorkerCount
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")

@@ -7,10 +7,10 @@ import jax
 
 from prefetch import _checks
 from prefetch._batch.sharding import Devices
-from prefetch._batch.types import Batch
 from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._pipeline import Pipeline, buffered, placed
 from prefetch._stream import Stream
+from prefetch._types import Batch
 
 T = TypeVar("T")
 

@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any, NoReturn, Self, TypeVar
 
-from prefetch._core.cursor import epoch_of, is_start
-from prefetch._core.traits import ENDLESS, unknown_length
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
 from prefetch._runtime.epochs import Epochs
 from prefetch._runtime.reader import Reader, ReaderHandle
+from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Place, Scope
 from prefetch._runtime.stage import Layout, Stage
-from prefetch._state.recipe import Recipe
+from prefetch._runtime.traits import ENDLESS, unknown_length
+from prefetch._state.cursor import epoch_of, is_start
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -11,9 +11,9 @@ import weakref
 import jax
 import numpy as np
 
-from prefetch._batch.memory import LARGE, Memory
 from prefetch._devices import pinning
 from prefetch._devices.staging import StagingMemory
+from prefetch._memory.memory import LARGE, Memory
 
 _clients = weakref.WeakSet()
 os.register_at_fork(after_in_parent=lambda: [client.after_fork() for client in _clients])

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import strategies as st
 
 from prefetch import Collate
-from prefetch._batch import buffers
-from prefetch._batch.buffers import BufferPool, buffer_of
+from prefetch._memory import buffers
+from prefetch._memory.buffers import BufferPool, buffer_of
 from tests import support
 
 MB = 2**20

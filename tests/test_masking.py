@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import prefetch
 from prefetch import Collate, Concat, DataLoader, Pipeline
-from prefetch._batch.memory import ORDINARY
-from prefetch._core.batcher import Batcher
+from prefetch._batch.batcher import Batcher
+from prefetch._memory.memory import ORDINARY
 from tests.support import plain
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from prefetch import ArrayDataset, Collate, Concat, DataLoader, Hosts, Pad, Pipeline
-from prefetch._core import draws
 from prefetch._devices.hosts import part
+from prefetch._state import draws
 from tests.support import read, via_json
 
 

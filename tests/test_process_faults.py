@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 
 from prefetch import DataLoader, Pipeline
-from prefetch._runtime.workers.processes import launch
-from prefetch._runtime.workers.processes.workers import Home
-from prefetch._runtime.workers.wire.shared import Status
+from prefetch._memory.shared_files import Status
+from prefetch._processes import launch
+from prefetch._processes.process_pool import Home
 from tests import light, support
 from tests.light import Computed
 from tests.support import read
@@ -192,7 +192,7 @@ def test_a_worker_that_is_killed_as_it_takes_up_a_request_is_replaced(tmp_path):
                 light.get_killed()
             return usual(server, request, output)
 
-        server_class = sys.modules["prefetch._runtime.workers.child.server"]._Server
+        server_class = sys.modules["prefetch._processes.server"]._Server
         usual = server_class._run
         server_class._run = run
 

@@ -16,9 +16,9 @@ import pytest
 
 import prefetch
 from prefetch import Collate, Concat, DataLoader, Pad, Pipeline
-from prefetch._batch.buffers import buffer_of
-from prefetch._runtime.workers.processes.dispatcher import Dispatcher
-from prefetch._runtime.workers.processes.schedule import Schedule
+from prefetch._memory.buffers import buffer_of
+from prefetch._processes.dispatcher import Dispatcher
+from prefetch._processes.schedule import Schedule
 from tests import light, support
 from tests.light import Computed
 from tests.recording_client import RecordingClient

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from prefetch import DataLoader, Pipeline
-from prefetch._runtime.workers import self_sizing
-from prefetch._runtime.workers.sizing import FIRST, MOST, Sizer, Totals
+from prefetch._workers import self_sizing
+from prefetch._workers.sizing import FIRST, MOST, Sizer, Totals
 from tests import support
 from tests.light import Computed
 from tests.support import read

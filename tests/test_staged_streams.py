@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from prefetch import ArrayDataset, DataLoader, Pipeline, prefetch_to_device
-from prefetch._batch import buffers
+from prefetch._memory import buffers
 from tests import support
 from tests.recording_client import RecordingClient, count_copies
 

@@ -12,17 +12,17 @@ import pytest
 from absl import logging
 
 from prefetch import ArrayDataset, Collate, Pad
-from prefetch._batch import buffers
 from prefetch._batch.collate import collate_into
 from prefetch._batch.dataset import gather
-from prefetch._batch.memory import Memory
 from prefetch._batch.padding import pad_into
-from prefetch._batch.pieces import Pieces, even_cuts
 from prefetch._batch.stacking import stack_batches
 from prefetch._devices import pinning, staging, transfer
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
+from prefetch._memory import buffers
+from prefetch._memory.memory import Memory
+from prefetch._memory.pieces import Pieces, even_cuts
 from tests.recording_client import RecordingClient, is_copied_on_write
 
 MB = 2**20

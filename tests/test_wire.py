@@ -18,9 +18,10 @@ from hypothesis import strategies
 from hypothesis.extra import numpy as arrays
 
 from prefetch._batch.leaves import Ragged
-from prefetch._runtime.workers.wire import blame, shared, shipping
-from prefetch._runtime.workers.wire.connection import Connection
-from prefetch._runtime.workers.wire.packing import Packer, unpack
+from prefetch._memory import shared_files
+from prefetch._processes import blame, shipping
+from prefetch._processes.connection import Connection
+from prefetch._processes.pickling import Packer, unpack
 
 
 def packed(value, least=16):
@@ -76,8 +77,8 @@ def test_overlapping_views_cost_no_more_than_twice_their_array_and_a_small_view_
 
 
 def test_a_system_without_memfd_uses_a_file_with_no_name(monkeypatch, tmp_path):
-    monkeypatch.setattr(shared.ctypes, "CDLL", lambda _: None)
-    monkeypatch.setattr(shared.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(shared_files.ctypes, "CDLL", lambda _: None)
+    monkeypatch.setattr(shared_files.tempfile, "tempdir", str(tmp_path))
     assert shipped(np.arange(1000))[0].sum() == 499_500 and os.listdir(tmp_path) == []
 
 
@@ -263,7 +264,7 @@ def test_messages_larger_than_the_socket_arrive_in_order_with_their_descriptors(
         end.setblocking(False)
     sent = [np.full(size, 7, np.uint8) for size in (0, 10**7, 3, 10**6)]
     for array in sent:
-        descriptor = shared.new_file(len(array))
+        descriptor = shared_files.new_file(len(array))
         sender.post({"array": array}, descriptor)
         os.close(descriptor)
     for array in sent:

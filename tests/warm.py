@@ -2,11 +2,11 @@
 
 from unittest import mock
 
-from prefetch._runtime.workers.processes import workers
+from prefetch._processes import process_pool
 
-_HOME = workers.Home()
+_HOME = process_pool.Home()
 
 
 def on_processes(make, *args, **options):
-    with mock.patch.object(workers, "Home", lambda persistent: _HOME):
+    with mock.patch.object(process_pool, "Home", lambda persistent: _HOME):
         return make(*args, **options, processes=True)

@@ -7,13 +7,14 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from prefetch._batch import leaves, ragged, stack_memory, tree
+from prefetch._batch import leaves, ragged, tree
 from prefetch._batch.fields import dotted, field_name, numpy_arrays, stack_values
-from prefetch._batch.memory import ORDINARY, Memory
-from prefetch._batch.pieces import Pieces, may_lie_in
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array, Batch
+from prefetch._memory import stack_memory
+from prefetch._memory.memory import ORDINARY, Memory
+from prefetch._memory.pieces import Pieces, may_lie_in
+from prefetch._types import Array, Batch
 
 Mode = str | Pad | Concat
 

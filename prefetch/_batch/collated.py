@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch import _torch
-from prefetch._batch import lazy_jax, leaves, tree
-from prefetch._batch.types import Array, Batch, Shape
+from prefetch._batch import leaves, tree
+from prefetch._interop import lazy_jax, pytorch
+from prefetch._types import Array, Batch, Shape
 
 _OBJECT_LEVELS = 2  # How far to look into objects of the user's own classes.
 _MOST_LEVELS = 8  # A value may contain itself.
@@ -41,7 +41,7 @@ def has_joined_field(batch: Batch) -> bool:
     found: list[object] = []
 
     def note(value: Any, path: tree.Path) -> Any:
-        if leaves.is_joined(value) or _torch.is_opaque(value):
+        if leaves.is_joined(value) or pytorch.is_opaque(value):
             found.append(value)
         return value
 
@@ -93,7 +93,7 @@ def is_inside(path: tree.Path, others: set[tree.Path]) -> bool:
 
 
 def shape_of(value: Any) -> Shape:
-    if _torch.is_opaque(value):
+    if pytorch.is_opaque(value):
         return ()
     if isinstance(value, list | tuple):
         return (len(value),)
@@ -105,7 +105,7 @@ def as_numpy(field: Any) -> Array:
     if isinstance(field, list | tuple):
         return np.fromiter(field, object, len(field))
     if not lazy_jax.is_array(field):
-        return np.asarray(_torch.tensor_to_numpy(field) if _torch.is_tensor(field) else field)
+        return np.asarray(pytorch.tensor_to_numpy(field) if pytorch.is_tensor(field) else field)
     jax = lazy_jax.module()
     with jax.transfer_guard("allow"):
         return np.asarray(jax.random.key_data(field) if lazy_jax.is_key(field) else field)
@@ -138,7 +138,7 @@ def _is_array(value: object) -> bool:
 
 
 def _is_in_memory(value: object) -> bool:
-    return _torch.is_tensor(value) or lazy_jax.is_array(value)
+    return pytorch.is_tensor(value) or lazy_jax.is_array(value)
 
 
 def _take(value: Any, axis: int, sources: Array) -> Any:

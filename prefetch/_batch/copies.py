@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from prefetch import _torch
-from prefetch._batch import lazy_jax, leaves, tree
+from prefetch._batch import leaves, tree
+from prefetch._interop import lazy_jax, pytorch
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def _copy_if_writable(value: Any) -> Any:
         return value.copy() if getattr(value, "fp", None) is None else value
     if isinstance(value, np.ndarray):
         return value.copy() if value.flags.writeable else value
-    if isinstance(value, list) or _torch.is_tensor(value):
+    if isinstance(value, list) or pytorch.is_tensor(value):
         return _copy_leaf(value)
     return value
 
@@ -113,7 +113,7 @@ def _copy_unseen(value: Any, seen: dict[int, tuple[object, object]], levels: int
             for index, element in np.ndenumerate(value):
                 copied[index] = _copy_within(element, seen, levels - 1)
         return copied
-    if _torch.is_tensor(value):
+    if pytorch.is_tensor(value):
         return value.clone()
     if lazy_jax.is_array(value):
         return value.copy()  # On CPU it may be a window on a NumPy buffer.

@@ -3,10 +3,11 @@
 import warnings
 from typing import Any
 
-from prefetch._batch import columns, leaves, pieces, stack_memory
-from prefetch._batch.memory import ORDINARY, Memory
+from prefetch._batch import columns, leaves
 from prefetch._batch.tree import Path, describe, flatten, split
-from prefetch._batch.types import Array, Batch, Shape
+from prefetch._memory import pieces, stack_memory
+from prefetch._memory.memory import ORDINARY, Memory
+from prefetch._types import Array, Batch, Shape
 
 
 class ArrayDataset:

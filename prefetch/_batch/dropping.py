@@ -9,7 +9,7 @@ from prefetch._batch import collated
 from prefetch._batch.clones import copy_example
 from prefetch._batch.collated import Axis, Fields, is_inside, shape_of
 from prefetch._batch.tracing import Marks, readings, rows_along
-from prefetch._batch.types import Collator, Shape
+from prefetch._types import Collator, Shape
 
 _BEYOND_CHANCE = 3  # Examples whose values are found along one axis.
 _ENOUGH_EXAMPLES = 4

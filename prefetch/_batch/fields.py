@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import _torch
-from prefetch._batch import buffers, computing, lazy_jax, leaves, ragged
-from prefetch._batch.memory import LARGE, Memory
+from prefetch._batch import leaves, ragged
 from prefetch._batch.tree import Path
-from prefetch._batch.types import AnyArray, Array, DType
+from prefetch._interop import computing, lazy_jax, pytorch
+from prefetch._memory import buffers
+from prefetch._memory.memory import LARGE, Memory
+from prefetch._types import AnyArray, Array, DType
 
 _LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that other threads can run beside.
 
@@ -75,8 +76,8 @@ def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
     count = len(values)
     if isinstance(first, np.generic) and first.dtype.kind in "biufc":
         return np.fromiter(values, first.dtype, count)
-    if _torch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
-        stacked: Array | None = _torch.stack(values, memory.empty)
+    if pytorch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
+        stacked: Array | None = pytorch.stack(values, memory.empty)
         return stacked
     if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
         return None

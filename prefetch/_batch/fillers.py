@@ -13,7 +13,7 @@ import numpy as np
 from prefetch._batch.collated import Axis, Fields, content, is_inside, shape_of
 from prefetch._batch.tracing import Marks, Reading, readings
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array
+from prefetch._types import Array
 
 
 class _Weight(enum.IntEnum):

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import _torch
-from prefetch._batch import dlpack, tree
+from prefetch._batch import tree
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array
+from prefetch._interop import dlpack, pytorch
+from prefetch._types import Array
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
 def to_numpy(value: Any, path: Path) -> Array | None:
     """None if `value` is no kind of array."""
-    if _torch.is_opaque(value):
+    if pytorch.is_opaque(value):
         return None
-    if _torch.is_tensor(value):
-        return np.asarray(_torch.tensor_to_numpy(value))
+    if pytorch.is_tensor(value):
+        return np.asarray(pytorch.tensor_to_numpy(value))
     if dlpack.is_on_gpu(value):
         return np.asarray(value.get())
     if not (

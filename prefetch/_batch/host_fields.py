@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import lazy_jax, leaves, tree
+from prefetch._batch import leaves, tree
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array, Batch
+from prefetch._interop import lazy_jax
+from prefetch._types import Array, Batch
 
 _NOTHING = object()
 

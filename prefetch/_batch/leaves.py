@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch import _torch
-from prefetch._batch import dlpack, foreign, lazy_jax, tree
-from prefetch._batch.pieces import Pieces
+from prefetch._batch import foreign, tree
 from prefetch._batch.tree import Path
-from prefetch._batch.types import AnyArray, Array, Batch, DType
+from prefetch._interop import dlpack, lazy_jax, pytorch
+from prefetch._memory.pieces import Pieces
+from prefetch._types import AnyArray, Array, Batch, DType
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)
@@ -175,7 +175,7 @@ def is_leaf(value: object) -> bool:
         return True
     if isinstance(value, list):
         return _holds_only(NUMBERS, value) or _holds_only(TEXT, value)
-    return type(value) is not dict and (lazy_jax.is_array(value) or _torch.is_opaque(value))
+    return type(value) is not dict and (lazy_jax.is_array(value) or pytorch.is_opaque(value))
 
 
 def is_column(value: object) -> bool:

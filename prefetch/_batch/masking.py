@@ -17,8 +17,8 @@ from prefetch._batch.copies import copy_writable
 from prefetch._batch.dropping import Verdict
 from prefetch._batch.fillers import find_real_rows, movable_axes
 from prefetch._batch.tracing import Marks
-from prefetch._batch.types import Array, Batch, Collator
 from prefetch._errors import log_warning
+from prefetch._types import Array, Batch, Collator
 
 _MOST_SHAPES = 1024
 _REMEDY = (

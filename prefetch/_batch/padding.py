@@ -7,11 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import computing, host_fields, lazy_jax, tree
-from prefetch._batch.lazy_jax import is_key
+from prefetch._batch import host_fields, tree
 from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, as_array, is_joined
-from prefetch._batch.memory import ORDINARY, Memory, copy_into
-from prefetch._batch.types import AnyArray, Array, Batch, DType, Shape
+from prefetch._interop import computing, lazy_jax
+from prefetch._interop.lazy_jax import is_key
+from prefetch._memory.memory import ORDINARY, Memory, copy_into
+from prefetch._types import AnyArray, Array, Batch, DType, Shape
 
 DEFAULT_MASK_KEY = "mask"
 

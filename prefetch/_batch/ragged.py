@@ -7,9 +7,9 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch.leaves import NUMBERS, Ragged
-from prefetch._batch.memory import Memory
 from prefetch._batch.padding import filled
-from prefetch._batch.types import Array, DType
+from prefetch._memory.memory import Memory
+from prefetch._types import Array, DType
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from prefetch import _torch
 from prefetch._batch import tree
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Array
+from prefetch._interop import pytorch
+from prefetch._types import Array
 
 ITEMS_WATCHED = 4
 
@@ -66,6 +66,6 @@ def arrays_in(item: Any) -> dict[Path, Array]:
         with contextlib.suppress(Exception):  # NumPy may have no dtype for a tensor.
             if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
                 found[path] = np.asarray(leaf)
-            elif _torch.is_tensor(leaf) and leaf.is_cpu:
-                found[path] = _torch.tensor_to_numpy(leaf)
+            elif pytorch.is_tensor(leaf) and leaf.is_cpu:
+                found[path] = pytorch.tensor_to_numpy(leaf)
     return found

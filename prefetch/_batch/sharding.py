@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import computing, lazy_jax
 from prefetch._batch.leaves import Arrays, Leaf, Ragged, is_joined
-from prefetch._batch.memory import ORDINARY, Memory
-from prefetch._batch.pieces import Pieces, even_cuts
-from prefetch._batch.types import AnyArray, Batch
+from prefetch._interop import computing, lazy_jax
+from prefetch._memory.memory import ORDINARY, Memory
+from prefetch._memory.pieces import Pieces, even_cuts
+from prefetch._types import AnyArray, Batch
 
 Devices = int | Sequence[Any] | None
 

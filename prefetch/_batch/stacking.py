@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from prefetch._batch import buffers, computing, lazy_jax, leaves, pieces, ragged, tree
+from prefetch._batch import leaves, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, Ragged
 from prefetch._batch.masks import Masks, find_masks
-from prefetch._batch.memory import LARGE, Memory, copy_into
-from prefetch._batch.stack_memory import without_pieces
-from prefetch._batch.types import AnyArray, Batch
+from prefetch._interop import computing, lazy_jax
+from prefetch._memory import buffers, pieces
+from prefetch._memory.memory import LARGE, Memory, copy_into
+from prefetch._memory.stack_memory import without_pieces
+from prefetch._types import AnyArray, Batch
 
 
 def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Batch:

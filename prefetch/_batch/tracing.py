@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch import _torch
 from prefetch._batch import leaves, tree
 from prefetch._batch.collated import Fields, as_numpy, content, shape_of
-from prefetch._batch.types import Array
+from prefetch._interop import pytorch
+from prefetch._types import Array
 
 
 class Reading(NamedTuple):
@@ -123,7 +123,7 @@ def _ends(value: Any) -> tuple[Hashable, Hashable]:
 def _end(value: Any, which: int) -> Hashable:
     """None if there is no such number or text, or it would have to be loaded."""
     for _ in range(tree.MAX_DEPTH):
-        if isinstance(value, np.ndarray) or _torch.is_tensor(value):
+        if isinstance(value, np.ndarray) or pytorch.is_tensor(value):
             array = as_numpy(value)
             value = array.flat[which] if array.size else None
         elif isinstance(value, dict | list | tuple) and value:

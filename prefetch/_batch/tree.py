@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._batch import lazy_jax
+from prefetch._interop import lazy_jax
 
 MAX_DEPTH = 100
 

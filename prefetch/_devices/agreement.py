@@ -8,8 +8,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._batch.types import AnyArray, Batch
 from prefetch._devices import portable, transfer
+from prefetch._types import AnyArray, Batch
 
 _WORD = 4  # Bytes in an int32, which every backend can send.
 

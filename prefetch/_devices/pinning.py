@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._batch.buffers import Spares
+from prefetch._memory.buffers import Spares
 
 _VARIABLE = "PREFETCH_PIN"
 

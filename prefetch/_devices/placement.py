@@ -13,16 +13,16 @@ from jax.sharding import PartitionSpec, Sharding
 from prefetch import _checks
 from prefetch._batch import tree
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._batch.memory import LARGE, Cuts
 from prefetch._batch.sharding import Devices
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Batch, Shape
 from prefetch._devices import mesh, routes, transfer
 from prefetch._devices.hosts import Share
 from prefetch._devices.routes import Route, Target
 from prefetch._devices.shares import ShareCheck
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
+from prefetch._memory.memory import LARGE, Cuts
+from prefetch._types import Batch, Shape
 
 _MOST_LAYOUTS = 256
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
-from prefetch._batch.lazy_jax import is_key
-from prefetch._batch.types import Array, Batch, Shape
 from prefetch._devices import mesh, transfer
+from prefetch._interop.lazy_jax import is_key
+from prefetch._types import Array, Batch, Shape
 
 
 class _Place(NamedTuple):

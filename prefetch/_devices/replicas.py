@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import Leaf, as_array
-from prefetch._batch.types import Shape
 from prefetch._devices import transfer
+from prefetch._interop.lazy_jax import is_key
+from prefetch._types import Shape
 
 
 def to_each(tree: Any, sharding: jax.sharding.Sharding) -> Any:

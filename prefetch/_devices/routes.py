@@ -9,14 +9,14 @@ import jax
 from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
-from prefetch._batch import narrowing
-from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import Leaf
-from prefetch._batch.memory import Cut, Cuts
 from prefetch._batch.sharding import uneven_rows
-from prefetch._batch.types import DType, Shape
 from prefetch._devices.hosts import Hosts, part_along
 from prefetch._devices.mesh import spec_axes
+from prefetch._interop import narrowing
+from prefetch._interop.lazy_jax import is_key
+from prefetch._memory.memory import Cut, Cuts
+from prefetch._types import DType, Shape
 
 Target = Sharding | Format
 

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from prefetch._batch import buffers
-from prefetch._batch.memory import LARGE, Memory, RunParts, usable_cores
-from prefetch._batch.types import Array, DType, Shape
 from prefetch._devices import pinning
 from prefetch._locks import Lock
+from prefetch._memory import buffers
+from prefetch._memory.memory import LARGE, Memory, RunParts, usable_cores
+from prefetch._types import Array, DType, Shape
 
 _BYTES_PER_THREAD = 4 * 2**20  # With less, waking a thread costs more than it saves.
 _LONGEST_WAIT = 1.0

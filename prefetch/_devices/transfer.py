@@ -8,16 +8,17 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from prefetch._batch import lazy_jax, narrowing, pieces
-from prefetch._batch.computing import without_mesh as without_mesh
-from prefetch._batch.lazy_jax import is_key
 from prefetch._batch.leaves import Leaf, Weak
-from prefetch._batch.memory import LARGE, ORDINARY, copy_into
-from prefetch._batch.pieces import Pieces
-from prefetch._batch.types import Array
 from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
 from prefetch._devices.staging import StagingMemory
+from prefetch._interop import lazy_jax, narrowing
+from prefetch._interop.computing import without_mesh as without_mesh
+from prefetch._interop.lazy_jax import is_key
+from prefetch._memory import pieces
+from prefetch._memory.memory import LARGE, ORDINARY, copy_into
+from prefetch._memory.pieces import Pieces
+from prefetch._types import Array
 
 _WORTH_ALIGNING = 2**17  # Bytes. Below this, a second copy by JAX costs less than aligning.
 

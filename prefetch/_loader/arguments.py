@@ -7,7 +7,7 @@ from typing import Any
 from prefetch import _checks
 from prefetch._devices.hosts import Hosts
 from prefetch._loader.fetching import Transform
-from prefetch._runtime.workers.staff import WorkerCount
+from prefetch._workers.options import WorkerCount
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

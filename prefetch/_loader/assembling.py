@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch import _torch
-from prefetch._batch.indexable import check_record
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import map_leaves
-from prefetch._batch.memory import ORDINARY, Memory
-from prefetch._batch.types import Batch
-from prefetch._core.batcher import Batcher
 from prefetch._errors import add_note
+from prefetch._interop import pytorch
+from prefetch._interop.indexable import check_record
 from prefetch._loader.fetching import EarlierSkip, Fetcher
 from prefetch._loader.rows import Rows, some_of
-from prefetch._runtime.workers.tasks import Failure, attempt
+from prefetch._memory.memory import ORDINARY, Memory
+from prefetch._types import Batch
+from prefetch._workers.tasks import Failure, attempt
 
 
 class Loaded(NamedTuple):
@@ -124,8 +124,8 @@ class Assembler:
 def _without_tensors(batch: Batch) -> Batch:
     """`batch` with torch's tensors as NumPy arrays. The same object, if it has none."""
     found: list[object] = []
-    if _torch.is_loaded():
+    if pytorch.is_loaded():
         map_leaves(found.append, batch)
-    if not any(map(_torch.is_tensor, found)):
+    if not any(map(pytorch.is_tensor, found)):
         return batch
-    return map_leaves(lambda x: _torch.tensor_to_numpy(x) if _torch.is_tensor(x) else x, batch)
+    return map_leaves(lambda x: pytorch.tensor_to_numpy(x) if pytorch.is_tensor(x) else x, batch)

@@ -11,7 +11,7 @@ from prefetch._loader.arguments import Arguments
 from prefetch._loader.building import Builder
 from prefetch._runtime.epochs import Chain, Epochs
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.workers.staff import WorkerCount
+from prefetch._workers.options import WorkerCount
 
 T = TypeVar("T")
 

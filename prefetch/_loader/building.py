@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Generator, Sequence
 from functools import partial
 
-from prefetch import _checks, _torch
+from prefetch import _checks
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.dataset import can_gather
-from prefetch._batch.types import Batch
-from prefetch._core.batcher import Batcher
-from prefetch._core.traits import Execution
 from prefetch._devices.hosts import Hosts
+from prefetch._interop import pytorch
 from prefetch._loader import checks, plans, streaming, turns, worker_start
 from prefetch._loader.arguments import Arguments, seed_of
 from prefetch._loader.layouts import Reference
@@ -18,12 +17,14 @@ from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
 from prefetch._loader.whole_batches import WholeBatch
 from prefetch._loader.work import EachRecord, Gather, Unbatched
+from prefetch._processes.availability import worker_options
 from prefetch._runtime.epochs import Chain, Epochs, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.workers.processes.availability import worker_options
-from prefetch._runtime.workers.staff import Staff
+from prefetch._runtime.traits import Execution
 from prefetch._stages import flow, sources
 from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._types import Batch
+from prefetch._workers.options import Staff
 
 
 class Builder:
@@ -54,7 +55,7 @@ class Builder:
             given.worker_init_kwargs,
             None if self.staff.is_auto else self.staff.count,
         )
-        self._copies = processes and _torch.expects_copies(given.dataset)
+        self._copies = processes and pytorch.expects_copies(given.dataset)
         if self._copies and self.staff.is_auto:
             raise ValueError(
                 "Each process reads its own copy of an iterable dataset, so the order depends on "
@@ -140,7 +141,7 @@ class Builder:
         plain = not self._sampled and given.collate_fn is None and given.transform is None
         if plain and can_gather(given.dataset):
             return Gather
-        return WholeBatch if _torch.has_getitems(given.dataset) else EachRecord
+        return WholeBatch if pytorch.has_getitems(given.dataset) else EachRecord
 
     def _execution(self, staff: Staff) -> Execution:
         if not staff.count:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from prefetch import _torch
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import varying_fields
-from prefetch._batch.indexable import check_indexable
-from prefetch._core.batcher import Batcher
 from prefetch._devices.hosts import Hosts
+from prefetch._interop import pytorch
+from prefetch._interop.indexable import check_indexable
 
 
 def is_indexed(dataset: object, sampled: bool) -> bool:
     has_records = hasattr(dataset, "__getitem__") and (sampled or hasattr(dataset, "__len__"))
-    if has_records and not _torch.is_iterable_dataset(dataset):
+    if has_records and not pytorch.is_iterable_dataset(dataset):
         check_indexable(dataset)
         return True
     if not isinstance(dataset, Iterable) and not callable(dataset):

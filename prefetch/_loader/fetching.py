@@ -11,11 +11,11 @@ from prefetch._batch import reuse
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
-from prefetch._core import draws
 from prefetch._errors import add_note
 from prefetch._loader.refills import RefillGuard, Verdict
 from prefetch._loader.rows import Rows, built_in
-from prefetch._runtime.workers.tasks import Failure, Seeder
+from prefetch._state import draws
+from prefetch._workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]

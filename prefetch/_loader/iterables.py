@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefetch._errors import add_note
-from prefetch._runtime.workers.tasks import Failure
+from prefetch._workers.tasks import Failure
 
 
 def with_failures(records: Iterator[Any]) -> Iterator[Any]:

@@ -11,11 +11,11 @@ import numpy as np
 
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._batch.memory import ORDINARY
-from prefetch._batch.types import Batch, DType, Shape
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.rows import Rows
 from prefetch._locks import Lock
+from prefetch._memory.memory import ORDINARY
+from prefetch._types import Batch, DType, Shape
 
 # For each array by its name, its shape and the dtype that it will have on the devices.
 Layout = dict[str, tuple[Shape, str]]

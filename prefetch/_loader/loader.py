@@ -12,7 +12,7 @@ from prefetch._loader.attributes import Attributes
 from prefetch._loader.building import Builder
 from prefetch._loader.fetching import Transform
 from prefetch._pipeline import Pipeline
-from prefetch._runtime.workers.staff import WorkerCount
+from prefetch._workers.options import WorkerCount
 
 if TYPE_CHECKING:  # Type checkers bring this module with them. Python has defaults from 3.13.
     import typing_extensions

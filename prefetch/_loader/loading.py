@@ -6,12 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from prefetch._batch.types import Batch
-from prefetch._core.batcher import Batcher
-from prefetch._core.cursor import Cursor, Pairs, epoch_of
-from prefetch._core.history import Mark, PassLog
-from prefetch._core.own_epoch import shown_epoch, takes_epoch
-from prefetch._core.traits import Execution, resumable
+from prefetch._batch.batcher import Batcher
+from prefetch._interop.own_epoch import shown_epoch, takes_epoch
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
 from prefetch._loader.layouts import LayoutCheck, Reference
@@ -21,12 +17,16 @@ from prefetch._loader.work import EachRecord, LoaderWork
 from prefetch._runtime import sharing
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.workers.pool import run_on_workers
-from prefetch._runtime.workers.staff import Staff
-from prefetch._runtime.workers.tasks import Failure, Task, Terms, attempt
+from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.batching import collated
 from prefetch._stages.epoch_relay import look_when_read, told_epoch
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._state.cursor import Cursor, Pairs, epoch_of
+from prefetch._state.history import Mark, PassLog
+from prefetch._types import Batch
+from prefetch._workers.feeding import run_on_workers
+from prefetch._workers.options import Staff
+from prefetch._workers.tasks import Failure, Task, Terms, attempt
 
 W = TypeVar("W", bound=LoaderWork)
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
-from prefetch._core.traits import Execution, Order, Output, resumable, size_setting
 from prefetch._devices.hosts import Hosts, Share
 from prefetch._loader.rows import Plan, Rows, built_in
 from prefetch._loader.weighting import Weights
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.traits import Execution, Order, Output, resumable, size_setting
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.grouping import Group, group_count, groups, open_groups
 from prefetch._stages.origin import Origin
 from prefetch._stages.splitting import own_positions
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
 
 _LONGEST_TALLY = 2**27
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from prefetch._batch import reuse
 from prefetch._batch.copies import copy_arrays, copy_writable
-from prefetch._core.fingerprint import fingerprint
 from prefetch._errors import log_warning
 from prefetch._locks import Lock, get_ident
+from prefetch._state.fingerprint import fingerprint
 
 _RECORDS_WATCHED = 16
 _WATCHED_IN_ONE_CALL = 8

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._batch.types import Array
-from prefetch._core import draws
 from prefetch._loader.weighting import Weights
+from prefetch._state import draws
+from prefetch._types import Array
 
 # Indices are computed for this many rows at once, since one batch's worth is mostly overhead.
 _BLOCK_ROWS = 8192

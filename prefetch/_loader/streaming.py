@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from prefetch._core import iterating
+from prefetch._interop import iterating
 from prefetch._loader.iterables import with_failures
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.workers.tasks import Failure
+from prefetch._workers.tasks import Failure
 
 
 def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:

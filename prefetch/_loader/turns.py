@@ -3,21 +3,21 @@
 import itertools
 from typing import Any
 
-from prefetch._batch.types import Batch
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop
-from prefetch._core.history import PassLog
-from prefetch._core.traits import Execution, Output, resumable
 from prefetch._loader import streaming
-from prefetch._loader.copies import OwnCopy, Played, Turn
+from prefetch._loader.iterable_work import OwnCopy, Played, Turn
 from prefetch._loader.loading import Loading, settled
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.workers.pool import run_on_workers
-from prefetch._runtime.workers.tasks import Failure, Task
+from prefetch._runtime.traits import Execution, Output, resumable
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.grouping import group_count
 from prefetch._stages.origin import Origin
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._state.history import PassLog
+from prefetch._types import Batch
+from prefetch._workers.feeding import run_on_workers
+from prefetch._workers.tasks import Failure, Task
 
 
 def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRelay) -> Stage[Turn]:

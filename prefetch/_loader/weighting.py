@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from prefetch._batch import leaves
-from prefetch._batch.types import Array
+from prefetch._types import Array
 
 
 class Weights:

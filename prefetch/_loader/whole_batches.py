@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import Collate
-from prefetch._batch.memory import Memory
-from prefetch._core.batcher import Batcher
 from prefetch._errors import add_note, log_warning
-from prefetch._loader import columns
+from prefetch._loader import bulk_columns
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
 from prefetch._loader.rows import Rows, some_of
 from prefetch._loader.work import EachRecord, with_python_indices
-from prefetch._runtime.workers.tasks import Failure, Task, attempt
+from prefetch._memory.memory import Memory
+from prefetch._workers.tasks import Failure, Task, attempt
 
 
 class _OneByOne(Rows):
@@ -76,7 +76,7 @@ class WholeBatch(EachRecord):
             return given
         count = len(rows.indices)
         has_one_each = isinstance(given, list | tuple) and len(given) == count
-        could_be_columns = columns.has_rows(given, count)
+        could_be_columns = bulk_columns.has_rows(given, count)
         if self._collates_it_itself() and (could_be_columns or not has_one_each):
             return _ReadyMade(given)
         if isinstance(given, tuple) and has_one_each != could_be_columns:
@@ -90,7 +90,7 @@ class WholeBatch(EachRecord):
         """Two pairs, or a pair of columns of two? Other batches, or the types, may show which."""
         are_columns = self._tuples_are_columns
         if are_columns is None:
-            are_columns = columns.are_columns_by_type(given)
+            are_columns = bulk_columns.are_columns_by_type(given)
         if are_columns is None:
             are_columns = all(hasattr(part, "shape") for part in given)
             self._tuples_are_columns = are_columns
@@ -114,8 +114,8 @@ class WholeBatch(EachRecord):
 
 
 def _examples_in(given: object, count: int) -> list[Any]:
-    if columns.has_rows(given, count):
-        return [columns.row_of(given, row) for row in range(count)]
+    if bulk_columns.has_rows(given, count):
+        return [bulk_columns.row_of(given, row) for row in range(count)]
     if isinstance(given, list | tuple):
         raise ValueError(
             f"__getitems__ gave {len(given)} examples for {count} indices. Return one for each."

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.dataset import gather
-from prefetch._batch.memory import Memory
 from prefetch._batch.padding import add_mask
-from prefetch._core.batcher import Batcher
-from prefetch._core.own_epoch import shown_epoch
+from prefetch._interop.own_epoch import shown_epoch
+from prefetch._interop.pytorch import innermost_dataset
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
 from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.rows import Rows, some_of
-from prefetch._runtime.workers.tasks import Seeder, Task, Work
-from prefetch._torch import innermost_dataset
+from prefetch._memory.memory import Memory
+from prefetch._workers.tasks import Seeder, Task, Work
 
 
 class LoaderWork(Work):

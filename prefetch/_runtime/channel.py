@@ -4,11 +4,11 @@ import collections
 import contextlib
 from typing import Generic, Self, TypeVar
 
-from prefetch._core.cursor import Pair, Pairs
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._state.cursor import Pair, Pairs
 
 T = TypeVar("T")
 

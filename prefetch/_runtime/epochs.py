@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prefetch._core.cursor import Cursor, epoch_of, start_of
 from prefetch._runtime.stage import Stage
+from prefetch._state.cursor import Cursor, epoch_of, start_of
 
 _MOST_KINDS_OF_CHAIN = 1024
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prefetch._core.traits import Execution
 from prefetch._devices.hosts import Share
+from prefetch._runtime.traits import Execution
 
 clock = time.perf_counter
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from prefetch._core.cursor import Pair, Pairs
 from prefetch._runtime.scope import Cancelled
 from prefetch._runtime.settings import Settings
+from prefetch._state.cursor import Pair, Pairs
 
 T = TypeVar("T")
 

@@ -10,8 +10,6 @@ from typing import Any, Generic, TypeVar, cast
 from absl import logging
 
 from prefetch import _interpreter
-from prefetch._core.cursor import Pair
-from prefetch._core.traits import Output
 from prefetch._errors import add_note
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
@@ -19,7 +17,9 @@ from prefetch._runtime.epochs import Position
 from prefetch._runtime.meter import Opened, Stopwatch, clock
 from prefetch._runtime.on_demand import OnDemand
 from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.traits import Output
 from prefetch._runtime.wakeup import in_turn, wait_for_turn
+from prefetch._state.cursor import Pair
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

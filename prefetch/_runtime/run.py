@@ -2,8 +2,8 @@
 
 import warnings
 
-from prefetch._core.history import History
 from prefetch._runtime.threads import ThreadGroup
+from prefetch._state.history import History
 
 
 class Run:

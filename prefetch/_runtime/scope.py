@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 from jax.profiler import TraceAnnotation
 
-from prefetch._batch.memory import ORDINARY, Memory
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, pop_mark
-from prefetch._core.history import History, PassLog
 from prefetch._devices.hosts import Hosts
+from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime.meter import Meter, clock
 from prefetch._runtime.run import Run
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop_mark
+from prefetch._state.history import History, PassLog
 
 
 class Cancelled(BaseException):

@@ -7,12 +7,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.history import History
-from prefetch._core.traits import HANDS_ON_MEMORY, Execution, Order, Output
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Node, Place, Scope
+from prefetch._runtime.traits import HANDS_ON_MEMORY, Execution, Order, Output
+from prefetch._state.cursor import Cursor, Pairs
+from prefetch._state.history import History
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")

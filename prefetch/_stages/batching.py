@@ -6,16 +6,16 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from prefetch._batch.stack_memory import StackMemory
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.stacking import stack_batches
-from prefetch._batch.types import Batch
-from prefetch._core.batcher import Batcher
-from prefetch._core.cursor import Cursor, Pair, Pairs
-from prefetch._core.traits import Output, resumable, size_setting
+from prefetch._memory.stack_memory import StackMemory
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.traits import Output, resumable, size_setting
 from prefetch._stages.grouping import Group, group_count, open_groups
 from prefetch._stages.window import Held, ReplayWindow
+from prefetch._state.cursor import Cursor, Pair, Pairs
+from prefetch._types import Batch
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch.ragged import common_dtype
-from prefetch._batch.types import Array
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import resumable
 from prefetch._stages.tokens import Example, ExampleChecker, Fill, make_rows
 from prefetch._stages.window import ReplayWindow
+from prefetch._state.cursor import Cursor, Pairs
+from prefetch._types import Array
 
 
 def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Stage[Example]:

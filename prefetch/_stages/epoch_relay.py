@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from prefetch import _torch
-from prefetch._core.cursor import Cursor, epoch_of, pop_mark
-from prefetch._core.history import History, Mark
-from prefetch._core.iterating import IN_MEMORY, has_records
-from prefetch._core.own_epoch import shown_epoch, takes_epoch
+from prefetch._interop import pytorch
+from prefetch._interop.iterating import IN_MEMORY, has_records
+from prefetch._interop.own_epoch import shown_epoch, takes_epoch
 from prefetch._runtime import sharing
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
 from prefetch._stages.epoch_watch import EpochWatch
+from prefetch._state.cursor import Cursor, epoch_of, pop_mark
+from prefetch._state.history import History, Mark
 
 _TOPIC = "e"
 
@@ -216,7 +216,7 @@ def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
     for source in sources:
         # One of ours counts its own epochs.
         if type(source) not in IN_MEMORY and not isinstance(source, Chain | type):
-            for part in (source, *_torch.parts_of(source)):
+            for part in (source, *pytorch.parts_of(source)):
                 if takes_epoch(part):
                     found[id(part)] = part
     return list(found.values())

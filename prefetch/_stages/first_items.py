@@ -1,9 +1,9 @@
 """A fingerprint of the first items of a source's pass, which a resume compares."""
 
-from prefetch._core.cursor import Cursor, epoch_of, pop_mark
-from prefetch._core.fingerprint import fingerprint
-from prefetch._core.history import Mark
 from prefetch._runtime.scope import Scope
+from prefetch._state.cursor import Cursor, epoch_of, pop_mark
+from prefetch._state.fingerprint import fingerprint
+from prefetch._state.history import Mark
 
 ITEMS_FINGERPRINTED = 8
 

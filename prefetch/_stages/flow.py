@@ -3,12 +3,12 @@
 import dataclasses
 from typing import TypeVar
 
-from prefetch._core.cursor import Cursor, Pairs, pop
-from prefetch._core.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, resumable
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, resumable
 from prefetch._stages.holding import watched
+from prefetch._state.cursor import Cursor, Pairs, pop
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from prefetch._batch.memory import Memory
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.history import PassLog
-from prefetch._core.traits import ENDLESS
+from prefetch._memory.memory import Memory
 from prefetch._runtime.scope import Scope
+from prefetch._runtime.traits import ENDLESS
 from prefetch._stages.holding import watched
+from prefetch._state.cursor import Cursor, Pairs
+from prefetch._state.history import PassLog
 
 T = TypeVar("T")
 

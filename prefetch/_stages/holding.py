@@ -4,8 +4,8 @@ import itertools
 from typing import TypeVar
 
 from prefetch._batch import reuse
-from prefetch._core.cursor import Pairs
 from prefetch._runtime.scope import Scope
+from prefetch._state.cursor import Pairs
 
 T = TypeVar("T")
 

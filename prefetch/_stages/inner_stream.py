@@ -7,10 +7,10 @@ a position, which a replay must arrive at again.
 from collections.abc import Iterator
 from typing import TypeVar
 
-from prefetch._core.cursor import Cursor, Frontier, digest, epoch_of, items_from_source, pop_mark
-from prefetch._core.history import Mark
 from prefetch._runtime.epochs import Position
 from prefetch._runtime.scope import Scope
+from prefetch._state.cursor import Cursor, Frontier, digest, epoch_of, items_from_source, pop_mark
+from prefetch._state.history import Mark
 
 T = TypeVar("T")
 

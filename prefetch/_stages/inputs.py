@@ -8,11 +8,9 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from prefetch._core import iterating
-from prefetch._core.cursor import Cursor, start_of
-from prefetch._core.fingerprint import fingerprint
-from prefetch._core.own_epoch import shown_epoch, takes_epoch
 from prefetch._errors import add_note
+from prefetch._interop import iterating
+from prefetch._interop.own_epoch import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
@@ -22,6 +20,8 @@ from prefetch._stages import origin
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.first_items import warn_of_other_items
 from prefetch._stages.sources import SourceOptions, source
+from prefetch._state.cursor import Cursor, start_of
+from prefetch._state.fingerprint import fingerprint
 
 # An input's index and how many items it has given. An iterable adds a fingerprint of its first
 # item. A pipeline adds a checksum of its recipe, and its own cursor.

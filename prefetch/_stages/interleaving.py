@@ -6,16 +6,16 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from prefetch._core.cursor import Cursor, Pairs, epoch_of
-from prefetch._core.traits import Execution, resumable
 from prefetch._runtime.channel import Channel
-from prefetch._runtime.read_ahead import BufferedInput, InputReaders
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.holding import first_few
 from prefetch._stages.inputs import Items, Opening, Place, read_input
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
 from prefetch._stages.window import Held, ReplayWindow
+from prefetch._state.cursor import Cursor, Pairs, epoch_of
+from prefetch._workers.input_readers import BufferedInput, InputReaders
 
 _SKIPS = "s"
 _INPUTS_WATCHED = 4

@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from prefetch._core.cursor import Cursor, Pairs, digest, epoch_of, pop
-from prefetch._core.history import Mark, PassLog
-from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
 from prefetch._errors import note_stage
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
-from prefetch._runtime.workers.pool import run_on_workers
-from prefetch._runtime.workers.staff import Staff
-from prefetch._runtime.workers.tasks import Failure, Task, Terms
+from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
 from prefetch._stages.holding import watched
 from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, pop
+from prefetch._state.history import Mark, PassLog
+from prefetch._workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
+from prefetch._workers.feeding import run_on_workers
+from prefetch._workers.options import Staff
+from prefetch._workers.tasks import Failure, Task, Terms
 
 T = TypeVar("T")
 U = TypeVar("U")

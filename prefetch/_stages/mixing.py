@@ -9,11 +9,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
-from prefetch._core.cursor import Cursor, Pair, Pairs, epoch_of, is_start, pop, start_of
-from prefetch._core.draws import draw, make_key
-from prefetch._core.traits import ENDLESS, Execution, Setting, joined, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import ENDLESS, Execution, Setting, joined, resumable
+from prefetch._state.cursor import Cursor, Pair, Pairs, epoch_of, is_start, pop, start_of
+from prefetch._state.draws import draw, make_key
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from absl import logging
 
-from prefetch import _torch
-from prefetch._core.cursor import start_of
-from prefetch._core.iterating import IN_MEMORY, is_indexed, iterate
+from prefetch._interop import pytorch
+from prefetch._interop.iterating import IN_MEMORY, is_indexed, iterate
 from prefetch._interpreter import is_shared
 from prefetch._runtime import sharing
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
+from prefetch._state.cursor import start_of
 
 _END = object()
 _OWN_EPOCHS = (
@@ -42,7 +42,7 @@ class Origin:
             )
         self.is_factory = callable(given)
         self.unresumable = "" if self.is_factory else why_unresumable(given)
-        sampler = _torch.random_sampler_in(given)
+        sampler = pytorch.random_sampler_in(given)
         self.draws = "" if sampler is None else f"torch's {type(sampler).__name__}"
         self.single_pass = isinstance(given, Iterator) and not _can_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
@@ -74,7 +74,7 @@ class Origin:
 
     def iterate(self, scope: Scope, box: list[Any], resuming: bool) -> Iterator[Any]:
         """The items of what `make` gave. Only a count of references says who else holds it."""
-        rewinds = _torch.is_from_torch(box[0])
+        rewinds = pytorch.is_from_torch(box[0])
         box[0] = iterate(box[0])
         shared = is_shared(box)
         if shared and not self.single_pass and not rewinds:
@@ -126,7 +126,7 @@ def _close(generator: Generator[Any, Any, Any], name: str) -> None:
 
 
 def _can_rewind(iterator: object) -> bool:
-    return callable(iterator) or _torch.is_from_torch(iterator)
+    return callable(iterator) or pytorch.is_from_torch(iterator)
 
 
 def why_unresumable(given: object) -> str:
@@ -137,7 +137,7 @@ def why_unresumable(given: object) -> str:
         )
     if isinstance(given, set | frozenset):
         return "its source is a set, whose order differs between processes. Sort it"
-    sampler = _torch.random_sampler_in(given)
+    sampler = pytorch.random_sampler_in(given)
     if sampler is not None:
         return (
             f"torch's {type(sampler).__name__} draws from a generator that a state cannot hold. "

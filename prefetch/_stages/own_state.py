@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 
-from prefetch import _torch
-from prefetch._core.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
-from prefetch._core.history import Mark
+from prefetch._interop import pytorch
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity
 from prefetch._stages import origin
 from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
+from prefetch._state.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
+from prefetch._state.history import Mark
 
 # Taking a state can cost more than many items do. So it is taken after this many items, or for a
 # slow source after fewer, and a resume reads again those since.
@@ -49,7 +49,7 @@ def read_by_own_state(
     first.go_on_from_saved()
     cursor, snapshot = pop(first.cursor, None)
     _, done = pop(cursor, 0)
-    if _torch.has_unsaved_draws(source):
+    if pytorch.has_unsaved_draws(source):
         scope.run.obstacle = origin.why_unresumable(source)
     source = _apart_from_other_readers(source)
     this_pass = _Reading()

@@ -5,12 +5,12 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import Setting, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import Setting, resumable
 from prefetch._stages.tokens import Example, ExampleChecker, Fill, cut, make_rows
 from prefetch._stages.window import Held, ReplayWindow
+from prefetch._state.cursor import Cursor, Pairs
 
 Overflow = Literal["error", "split", "truncate"]
 

@@ -4,22 +4,23 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 
-from prefetch._batch import padding, pieces, sharding
-from prefetch._batch.memory import Cuts, Memory
-from prefetch._batch.stack_memory import CutMemory
+from prefetch._batch import padding, sharding
 from prefetch._batch.tree import Path
-from prefetch._batch.types import Batch, Shape
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, Execution, Output
 from prefetch._devices import pinning
 from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
+from prefetch._memory import pieces
+from prefetch._memory.memory import Cuts, Memory
+from prefetch._memory.stack_memory import CutMemory
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.thread_pool import CopyThreads
+from prefetch._runtime.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, Execution, Output
+from prefetch._state.cursor import Cursor, Pairs
+from prefetch._types import Batch, Shape
+from prefetch._workers.thread_pool import CopyThreads
 
 
 def pad_and_mask(

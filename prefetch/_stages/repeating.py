@@ -4,10 +4,10 @@ import dataclasses
 import itertools
 from typing import Any, TypeVar
 
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
-from prefetch._core.traits import ENDLESS, HANDS_ON_MEMORY, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, resumable
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
 
 T = TypeVar("T")
 

@@ -4,12 +4,12 @@ import collections
 import dataclasses
 from typing import TypeVar
 
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.draws import draw, make_key
-from prefetch._core.traits import resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import resumable
 from prefetch._stages.window import Held, ReplayWindow
+from prefetch._state.cursor import Cursor, Pairs
+from prefetch._state.draws import draw, make_key
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 from absl import logging
 
-from prefetch._core.history import PassLog
 from prefetch._errors import add_note
 from prefetch._runtime.scope import Scope
+from prefetch._state.history import PassLog
 
 
 class Allowance:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._core import iterating
-from prefetch._core.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
-from prefetch._core.history import Mark
-from prefetch._core.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._errors import NamingErrors
+from prefetch._interop import iterating
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._stages import origin as origins
 from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._stages.inner_stream import InnerStream
 from prefetch._stages.origin import Origin
 from prefetch._stages.splitting import own_positions
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
+from prefetch._state.history import Mark
 
 Marks = tuple[Mark, ...]
 

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Iterator
 from typing import TypeVar
 
-from prefetch._core.cursor import Cursor, Pairs
-from prefetch._core.traits import ENDLESS, HANDS_ON_MEMORY, Setting, resumable
 from prefetch._devices.hosts import Hosts, Share
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, Setting, resumable
 from prefetch._stages.holding import watched
+from prefetch._state.cursor import Cursor, Pairs
 
 T = TypeVar("T")
 

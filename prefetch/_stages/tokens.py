@@ -8,7 +8,7 @@ import numpy as np
 from prefetch._batch import leaves
 from prefetch._batch.padding import filled
 from prefetch._batch.ragged import common_dtype
-from prefetch._batch.types import Array
+from prefetch._types import Array
 
 Example = dict[Any, Array]
 Fill = complex | Mapping[Any, complex]

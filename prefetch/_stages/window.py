@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from prefetch._core.cursor import Cursor, Frontier, Pairs, digest, epoch_of, pop
 from prefetch._runtime.scope import Scope
 from prefetch._stages.holding import watched
+from prefetch._state.cursor import Cursor, Frontier, Pairs, digest, epoch_of, pop
 
 T = TypeVar("T")
 

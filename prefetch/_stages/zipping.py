@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from prefetch._batch.masks import Zipped
-from prefetch._core.cursor import Cursor, Pair, Pairs, epoch_of, pop, start_of
-from prefetch._core.traits import Execution, joined, resumable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import Execution, joined, resumable
+from prefetch._state.cursor import Cursor, Pair, Pairs, epoch_of, pop, start_of
 
 
 def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]:

@@ -1,1 +1,1 @@
-"""The saved form of a position. docs/resume.md describes it."""
+"""Positions: cursors, histories, keyed draws, and the saved format of docs/resume.md."""

@@ -18,9 +18,9 @@ from torch.nn.utils import rnn
 
 import prefetch
 from prefetch import ArrayDataset, Collate, DataLoader, Pipeline, to_device
-from prefetch._batch import dlpack
-from prefetch._batch.memory import ORDINARY
-from prefetch._core.batcher import Batcher
+from prefetch._batch.batcher import Batcher
+from prefetch._interop import dlpack
+from prefetch._memory.memory import ORDINARY
 from tests.support import plain, read
 
 DEVICE = jax.devices()[0]

@@ -1,1 +1,0 @@
-"""What stages are described with: traits, cursors, histories and keyed draws."""

@@ -1,0 +1,69 @@
+"""Computes on JAX arrays where they lie, whatever mesh is set."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from prefetch._interop import lazy_jax
+from prefetch._types import AnyArray
+
+
+def in_place(fn: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
+    """`fn(*arrays)`, on the devices that hold them."""
+    jax = lazy_jax.module()
+    with jax.transfer_guard("allow"):
+        if _is_tracing():
+            return fn(*arrays)
+        with without_mesh():
+            explicit = next((x for x in arrays if _has_explicit_axes(x)), None)
+            if explicit is None:
+                return fn(*arrays)
+            # On an Explicit axis, JAX refuses to choose the sharding of the result.
+            result = fn(*map(_with_auto_axes, arrays))
+            return jax.device_put(result, _sharding_for(result, explicit))
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Under a mesh, JAX refuses to compute on an array that lies on other devices."""
+    jax = lazy_jax.module()
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    no_mesh = jax.sharding.Mesh(np.empty((), object), ())
+    return jax.set_mesh(no_mesh)  # type: ignore[no-any-return]
+
+
+def _is_tracing() -> bool:
+    """Inside `jit`, the mesh can be neither read nor set."""
+    try:
+        lazy_jax.module().sharding.get_mesh()
+    except ValueError:
+        return True
+    return False
+
+
+def _has_explicit_axes(array: AnyArray) -> bool:
+    jax = lazy_jax.module()
+    if not lazy_jax.is_array(array) or isinstance(array, jax.core.Tracer):
+        return False
+    return isinstance(array.sharding, jax.NamedSharding) and bool(array.sharding.mesh.explicit_axes)
+
+
+def _with_auto_axes(array: AnyArray) -> AnyArray:
+    if not _has_explicit_axes(array):
+        return array
+    jax = lazy_jax.module()
+    mesh = array.sharding.mesh
+    auto = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    return jax.device_put(array, array.sharding.update(mesh=auto))
+
+
+def _sharding_for(result: AnyArray, original: AnyArray) -> Any:
+    """The original's if that fits, and otherwise the result's own on the original's mesh."""
+    if result.ndim == original.ndim:
+        with contextlib.suppress(ValueError):  # Its devices cannot share the result equally.
+            original.sharding.shard_shape(result.shape)
+            return original.sharding
+    spec = getattr(result.sharding, "spec", lazy_jax.module().P())
+    return original.sharding.update(spec=spec)

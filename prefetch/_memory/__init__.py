@@ -1,0 +1,1 @@
+"""Where batches are written: buffers, their pool, and files that processes share."""

@@ -1,0 +1,253 @@
+"""Large blocks of memory that are used again, but only once every view of them has gone."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from prefetch._locks import Lock
+from prefetch._types import Array
+
+# Given an address and a size, pins them and returns what undoes that. None if it cannot.
+Pin = Callable[[int, int], Callable[[], None] | None]
+
+MAX_BYTES = 2**30
+MIN_BATCHES = 4
+
+
+class Buffer:
+    """A mapping that is lent as one array at a time.
+
+    Only a shared one is ever pinned. After a fork, a write would move a private page, and on some
+    kernels the device would go on reading the old one.
+    """
+
+    def __init__(self, mapping: mmap.mmap, *, is_shared: bool = True) -> None:
+        self.mapping = mapping
+        self.size = len(mapping)
+        self.is_shared = is_shared
+        self.is_pinned = False
+        self._bytes = np.frombuffer(mapping, np.uint8)  # While this lives, it cannot be closed.
+        self._lease: weakref.ref[_Lease] | None = None
+        self._lending = Lock()
+        self._pin_once = Lock()
+
+    def lend(self) -> Array:
+        """All its bytes. The buffer is in use until this array and every view of it have gone."""
+        block = self.lend_if_free()
+        if block is None:
+            raise RuntimeError("This buffer is still in use.")
+        return block
+
+    def lend_if_free(self) -> Array | None:
+        with self._lending:  # A pool that is closing and its heir may both be asking.
+            if not self.is_free():
+                return None
+            lease = _Lease(self, self._bytes)
+            self._lease = weakref.ref(lease)
+        return np.asarray(lease)
+
+    def is_free(self) -> bool:
+        return self._lease is None or self._lease() is None
+
+    def pin(self, pin: Pin) -> None:
+        """Pins the buffer for the rest of its life. Only the first call tries."""
+        if not self.is_shared or not self._pin_once.acquire(blocking=False):
+            return
+        unpin = pin(address_of(self._bytes), self.size)
+        if unpin is not None:
+            self.is_pinned = True
+            finalizer = weakref.finalize(self, _unpin, unpin, os.getpid(), self._bytes)
+            finalizer.atexit = False  # A transfer may still be reading it.
+
+
+class _Window:
+    """Stands between an array and views of it. NumPy keeps it alive as long as any of them."""
+
+    def __init__(self, array: Array) -> None:
+        self.base = array
+        self.__array_interface__ = array.__array_interface__
+
+
+class _Lease(_Window):
+    def __init__(self, buffer: Buffer, array: Array) -> None:
+        super().__init__(array)
+        self.buffer = buffer
+        self.offers_rows = False
+        self.joined: list[range] = []
+
+
+def new_buffer(size: int, *, is_shared: bool = False) -> Buffer:
+    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if is_shared else mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)  # As NumPy does: far fewer page faults.
+    return Buffer(mapping, is_shared=is_shared)
+
+
+class BufferPool:
+    """Lends buffers to any thread. It holds at most `max_bytes`, or four batches if that is more.
+
+    Args:
+        find_buffer: Gives a free buffer, from the least size that it must have and the most.
+        max_bytes: The bound.
+    """
+
+    def __init__(
+        self,
+        find_buffer: Callable[[int, int], Buffer] = lambda least, _: new_buffer(least),
+        max_bytes: int = MAX_BYTES,
+    ) -> None:
+        self.max_bytes = max_bytes
+        self._find_buffer = find_buffer
+        # Each buffer, with the size that it was found for. None once it is closed.
+        self._buffers: dict[Buffer, int] | None = {}
+        self._lock = Lock()
+
+    def take(self, nbytes: int) -> Array | None:
+        """`nbytes` bytes at the start of a free buffer, or None if the bound has been reached."""
+        self.expect_batch([nbytes])
+        with self._lock:
+            buffer = self._choose(nbytes)
+            block = None if buffer is None else buffer.lend_if_free()
+        return None if block is None else block[:nbytes]
+
+    def expect_batch(self, sizes: Sequence[int]) -> None:
+        """Raises the bound, if need be, to four batches with arrays of these sizes in bytes."""
+        with self._lock:
+            self.max_bytes = max(self.max_bytes, MIN_BATCHES * sum(map(size_class, sizes)))
+
+    def owns(self, buffer: Buffer | None) -> bool:
+        return buffer in (self._buffers or ())
+
+    def close(self) -> list[Buffer]:
+        """Lends no more, and gives up its buffers. One that is in use lasts with its views."""
+        buffers = self._buffers or {}
+        self._buffers = None  # With no lock, since a finalizer may call this inside `take`.
+        return list(buffers.copy())
+
+    def _choose(self, nbytes: int) -> Buffer | None:
+        buffers = self._buffers
+        if buffers is None:
+            return None
+        size = size_class(nbytes)
+        room = self.max_bytes - sum(buffer.size for buffer in buffers)
+        free = [buffer for buffer in buffers if buffer.is_free()]
+        best = _smallest(buffer for buffer in free if buffer.size >= nbytes)
+        # A buffer for far larger arrays is left for them, while there is room.
+        if best is not None and (buffers[best] <= 2 * size or room < size):
+            return best
+        if room + sum(buffer.size for buffer in free) < size:
+            return None
+        while room < size:
+            room += free[-1].size
+            del buffers[free.pop()]
+        found = self._find_buffer(size, room)
+        buffers[found] = size
+        return found
+
+
+class Spares:
+    """The pinned buffers of pools that have closed, kept for later ones.
+
+    It holds no more than the largest of those pools could. It has no lock, since a finalizer may
+    close a pool at any moment.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[Buffer, bool] = {}  # The oldest first.
+        self._max_bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._buffers)
+
+    def inherit(self, pool: BufferPool) -> None:
+        """Closes `pool`, and keeps its pinned buffers."""
+        self._max_bytes = max(self._max_bytes, pool.max_bytes)
+        self._buffers.update({buffer: True for buffer in pool.close() if buffer.is_pinned})
+        room = self._max_bytes
+        for buffer in reversed(self._buffers.copy()):
+            room -= buffer.size
+            if room < 0:
+                self._buffers.pop(buffer, False)
+
+    def take(self, least: int, most: int) -> Buffer | None:
+        """The smallest free one with a size in that range."""
+        while True:
+            free = [buffer for buffer in self._buffers.copy() if buffer.is_free()]
+            best = _smallest(buffer for buffer in free if least <= buffer.size <= most)
+            if best is None or self._buffers.pop(best, False):  # Atomic, so one thread wins.
+                return best
+
+
+def _smallest(buffers: Iterable[Buffer]) -> Buffer | None:
+    return min(buffers, key=lambda buffer: buffer.size, default=None)
+
+
+def size_class(nbytes: int) -> int:
+    """`nbytes` rounded up by at most a quarter, and to whole pages, so that like sizes are one."""
+    step = max(2 ** nbytes.bit_length() // 8, mmap.PAGESIZE)
+    return max(-(-nbytes // step), 1) * step
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def buffer_of(array: Array) -> Buffer | None:
+    """The buffer that `array` is a view of."""
+    lease = _lease_of(array)
+    return None if lease is None else lease.buffer
+
+
+def watched(array: Array) -> tuple[Array, weakref.ref[Any]]:
+    """A view of `array`, and a reference that dies with the last view made from that one."""
+    window = _Window(array.view(f"V{array.itemsize}"))  # The interface cannot name bfloat16.
+    return np.asarray(window).view(array.dtype), weakref.ref(window)
+
+
+def offer_rows(array: Array) -> None:
+    """Promises that each row in this loan of a buffer goes to one collation or stack alone."""
+    lease = _lease_of(array)
+    if lease is not None:
+        lease.offers_rows = True
+
+
+def join_rows(rows: Sequence[Array]) -> Array | None:
+    """`rows` stacked with no copy, if they are on offer and lie one after another."""
+    first = rows[0]
+    lease = _lease_of(first)
+    if lease is None or not lease.offers_rows:
+        return None
+    start = address_of(first)
+    for i, row in enumerate(rows):
+        alike = row.shape == first.shape and row.dtype == first.dtype and row.flags.c_contiguous
+        if not alike or address_of(row) != start + i * first.nbytes or _lease_of(row) is not lease:
+            return None
+    span = range(start, start + len(rows) * first.nbytes)
+    # Rows of a batch that has been delivered belong to whoever holds that batch.
+    if any(span.start < old.stop and old.start < span.stop for old in lease.joined):
+        return None
+    lease.joined.append(span)
+    offset = start - address_of(lease.base)
+    return np.ndarray((len(rows), *first.shape), first.dtype, np.asarray(lease), offset)
+
+
+def _lease_of(array: Array) -> _Lease | None:
+    owner: object = array
+    while owner is not None and not isinstance(owner, _Lease):
+        if isinstance(owner, memoryview):
+            owner = owner.obj
+        elif isinstance(owner, np.ndarray | _Window):
+            owner = owner.base
+        else:
+            return None
+    return owner
+
+
+def _unpin(unpin: Callable[[], None], process: int, keep_mapped: Array) -> None:
+    if os.getpid() == process:  # A forked child must not call its parent's driver.
+        unpin()

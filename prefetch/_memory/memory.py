@@ -1,0 +1,83 @@
+"""Where the library's own arrays are written."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from prefetch._batch.tree import Path
+from prefetch._types import Array, DType, Shape
+
+RunParts = Callable[[Sequence[Callable[[], None]]], None]
+
+Cut = tuple[range, ...]  # One device's part of an array: its range along each axis.
+Cuts = tuple[Cut, ...]
+
+# JAX on CPU takes a buffer at such an address as the device's memory, with no copy.
+_ALIGNMENT = 64
+
+# Bytes from which an array is worth a buffer that is pinned and used again.
+LARGE = 2**20
+
+# A copy is cut along its first axis of this length, since that gives each thread the longest runs.
+_ROWS_TO_SHARE = 32
+
+
+class Memory:
+    """Ordinary aligned memory, filled by one thread."""
+
+    feeds_device: bool = False
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        """A new array that nobody else holds."""
+        dtype = np.dtype(dtype)
+        block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, block, -block.ctypes.data % _ALIGNMENT)
+
+    def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
+        """Runs `work`, which writes `nbytes` in all, on slices that cover `range(rows)`."""
+        work(slice(0, rows))
+
+    def for_next_batch(self) -> "Memory":
+        """Where to write one batch. Whoever makes the batches asks for each, in their order."""
+        return self
+
+    def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
+        """The parts in which the devices will take this array of a batch, if that is known."""
+        return None
+
+
+ORDINARY = Memory()
+
+
+def copy_into(target: Array, source: Array, memory: Memory) -> None:
+    """Copies an array to another of the same shape, on as many threads as `memory` has."""
+    if target.nbytes < LARGE:
+        target[...] = source
+        return
+    # pmap's layout on one device has a single row, which threads could not share.
+    if target.flags.c_contiguous and source.flags.c_contiguous:
+        target = target.reshape(-1)
+        source = source.reshape(-1)
+    copy_each([target], [source], memory)
+
+
+def copy_each(targets: Sequence[Array], sources: Sequence[Array], memory: Memory) -> None:
+    """Copies arrays of one shape. Each thread takes the same part of every one."""
+    shape = targets[0].shape
+    axis = next((i for i, n in enumerate(shape) if n >= _ROWS_TO_SHARE), int(np.argmax(shape)))
+
+    def copy_part(part: slice) -> None:
+        index = (*[slice(None)] * axis, part)
+        for target, source in zip(targets, sources, strict=True):
+            np.copyto(target[index], source[index], casting="unsafe")
+
+    memory.share(copy_part, shape[axis], len(targets) * targets[0].nbytes)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

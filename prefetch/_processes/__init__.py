@@ -1,0 +1,1 @@
+"""Worker processes: the parent's side, the worker's, and what passes between them."""

@@ -1,0 +1,182 @@
+"""Sends a dataset to all the workers at once, with one copy of its arrays between them."""
+
+import collections
+import contextlib
+import itertools
+import mmap
+import os
+import weakref
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefetch._interop import pytorch
+from prefetch._memory import shared_files
+from prefetch._processes import pickling
+from prefetch._processes.pickling import Bytes, Packer, Packet, Span
+
+Array = np.ndarray[Any, Any]
+# The address and size of the array under some views.
+Owner = tuple[int, int]
+
+_LEAST_SHARED = 1024
+_SAMPLES = 16
+_SAMPLE_BYTES = 64
+
+
+class Shipment(NamedTuple):
+    """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches."""
+
+    pickled: Span
+    blobs: list[Span]
+    tokens: frozenset[int]
+
+
+class Arena:
+    """A file in memory that the parent writes, and that workers map copy-on-write."""
+
+    def __init__(self) -> None:
+        self.descriptor = shared_files.new_file(0)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+
+    def store(self, value: object) -> Shipment:
+        """Overwrites the last value, so that later epochs pay for no new pages."""
+        shipper = Shipper()
+        packet = shipper.pack(value)
+        if torn := shipper.torn():  # Rare enough to be worth a second pass.
+            shipper = Shipper(torn)
+            packet = shipper.pack(value)
+        spans = []
+        end = 0
+        for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
+            assert not isinstance(chunk, Span)
+            span = Span(shared_files.aligned(end), len(chunk))
+            self._write(chunk.data, span.offset)
+            spans.append(span)
+            end = span.offset + span.size
+        return Shipment(spans[0], spans[1:], frozenset(shipper.introduced))
+
+    def _write(self, data: memoryview, offset: int) -> None:
+        while len(data):
+            written = os.pwrite(self.descriptor, data[: 2**30], offset)
+            data = data[written:]
+            offset += written
+
+
+def map_privately(descriptor: int) -> Bytes:
+    """An arena's bytes. Changes to them stay in this process."""
+    # The system need not set memory aside for every worker to change every page.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+    return np.frombuffer(mmap.mmap(descriptor, 0, flags), np.uint8)
+
+
+def load(shipment: Shipment, arena: Bytes) -> Any:
+    pickled: Any = pickling.resolve(shipment.pickled, arena)
+    return pickling.unpack(Packet(pickled, shipment.blobs), arena)
+
+
+class Shipper(Packer):
+    """Sends views of a mapped file by its name, and overlapping views as the array under them.
+
+    Args:
+        as_wholes: Owners that are known to have views which overlap.
+    """
+
+    def __init__(self, as_wholes: Container[Owner] = ()) -> None:
+        super().__init__(_LEAST_SHARED, set())
+        self._as_wholes = as_wholes
+        self._apart: dict[Owner, list[Array]] = {}  # The views that have gone on their own.
+        self._bytes: collections.Counter[Owner] = collections.Counter()
+        self._wholes: dict[Owner, object] = {}
+
+    def torn(self) -> set[Owner]:
+        """The owners whose views share memory here, but would not in the packet."""
+        return {
+            key
+            for key, views in self._apart.items()
+            if key in self._wholes or (len(views) > 1 and _overlap(views))
+        }
+
+    def reduce_array(self, array: Array) -> Any:
+        owner = _owner(array)
+        ordinary = type(array) in (np.ndarray, np.memmap) and pickling.is_raw(array)
+        if not ordinary or not array.size or not owner.flags.forc or owner.dtype.hasobject:
+            return super().reduce_array(array)
+        start = owner.ctypes.data
+        key = (start, owner.nbytes)
+        if key not in self._bytes and (file := _mapped_file(owner)):
+            self._wholes[key] = file
+        self._bytes[key] += array.nbytes
+        if key not in self._wholes:
+            if self._bytes[key] <= owner.nbytes and key not in self._as_wholes:
+                self._apart.setdefault(key, []).append(array)
+                return super().reduce_array(array)
+            self._wholes[key] = _Whole(owner)
+        whole = self._wholes[key]
+        offset = array.ctypes.data - start
+        return _view, (whole, array.shape, array.dtype, offset, array.strides, type(array))
+
+    def reducer_override(self, value: Any) -> Any:
+        if pytorch.is_plain_tensor(value):
+            return pytorch.reduce_tensor(value, over_storage=True)
+        if isinstance(value, _Whole):
+            return super().reduce_array(value.flat)
+        return super().reducer_override(value)
+
+
+class _Whole:
+    """Unpickles as the bytes of an array."""
+
+    def __init__(self, owner: Array) -> None:
+        self.flat = np.asarray(owner).ravel("K").view(np.uint8)
+
+
+def _overlap(views: list[Array]) -> bool:
+    bounds = sorted(map(np.lib.array_utils.byte_bounds, views))
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(bounds))
+
+
+class _File(NamedTuple):
+    """Unpickles as the bytes of a file, mapped."""
+
+    path: str
+    mode: str
+    offset: int
+    size: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, (self.path, np.uint8, self.mode, self.offset, (self.size,))
+
+
+def _owner(array: Array) -> Array:
+    owner = array
+    base: Any = array.base
+    while base is not None:
+        if isinstance(base, np.ndarray):
+            owner = base
+        base = getattr(base, "base", None)  # A strided view has a plain object in its chain.
+    return owner
+
+
+def _mapped_file(owner: Array) -> _File | None:
+    """The file that `owner` maps, if it still has that name and `owner` holds no change to it."""
+    if not isinstance(owner, np.memmap) or not owner.filename or owner.mode == "c":
+        return None
+    path = os.path.abspath(owner.filename)
+    flat = np.asarray(owner).ravel("K").view(np.uint8)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for start in np.linspace(0, max(0, len(flat) - _SAMPLE_BYTES), _SAMPLES, dtype=np.int64):
+            sample = flat[start : start + _SAMPLE_BYTES].tobytes()
+            if os.pread(file.fileno(), len(sample), owner.offset + start) != sample:
+                return None
+        return _File(path, "r" if owner.mode == "r" else "r+", owner.offset, owner.nbytes)
+    return None
+
+
+def _view(whole: Array, shape: Any, dtype: Any, offset: int, strides: Any, kind: type) -> Array:
+    if kind is np.ndarray or not isinstance(whole, np.memmap):
+        return np.ndarray(shape, dtype, whole, offset, strides)
+    view: Any = np.ndarray.__new__(np.memmap, shape, dtype, whole, offset, strides)
+    view.__array_finalize__(whole)  # For `filename` and `flush`.
+    return view  # type: ignore[no-any-return]

@@ -1,0 +1,110 @@
+"""Saves the position of a run, and checks a saved one against the pipeline that is to resume it."""
+
+import itertools
+from typing import Any
+
+from absl import logging
+
+from prefetch._runtime.epochs import Position
+from prefetch._runtime.run import Run
+from prefetch._runtime.stage import Layout
+from prefetch._state import document, encoding, format_1
+from prefetch._state.cursor import epoch_of, is_start, start_of
+from prefetch._state.history import Span
+
+
+class Recipe:
+    """What a state is valid for: the stages that set the order. It does not keep them alive."""
+
+    def __init__(self, layout: Layout, run: Run) -> None:
+        orders = [(node.label, stage.order) for stage, node in layout.nodes]
+        self._run = run
+        self._descriptions = [text for _, order in orders if (text := order.describe())]
+        self._with_settings = [run.history(label) for label, order in orders if order.setting]
+        self._naming_epochs = [
+            run.history(label)
+            for label, order in orders
+            if order.setting and order.setting.is_epoch
+        ]
+        self._obstacle = next((order.unresumable for _, order in orders if order.unresumable), "")
+
+    def begin(self, epoch: int) -> None:
+        for history in self._naming_epochs:
+            if history.setting is None:
+                history.setting = epoch
+
+    def save(self, position: Position) -> dict[str, Any]:
+        _refuse(self._obstacle or self._run.obstacle)
+        ended = position.ended
+        cursor = start_of(position.next_epoch) if ended else position.cursor
+        keeps_old_rules = self._run.from_format_1 and not ended
+        fields = {
+            "recipe": self._descriptions,
+            "settings": [(history.name, history.setting) for history in self._with_settings],
+            "epoch": epoch_of(cursor),
+            "position": encoding.encode(cursor[1:]),
+            "history": encoding.encode_histories(cursor),
+            "shifts": [] if ended else sorted(self._run.shifts.items()),
+            "named": position.named,
+            "rules": 1 if keeps_old_rules else document.VERSION,
+        }
+        return document.seal(fields)
+
+    def load(self, state: object, layout: Layout) -> Position:
+        """The position in `state`. The rest of what it holds goes into the run."""
+        _refuse(self._obstacle)
+        version, fields = document.unseal(state)
+        if version == 1:
+            fields = format_1.migrate(fields)
+        for saved, own in itertools.zip_longest(fields["recipe"], self._descriptions):
+            if saved != own:
+                raise ValueError(
+                    f"The state is from another recipe: it has {saved or 'nothing'} where this "
+                    f"pipeline has {own or 'nothing'}. Build the pipeline as it was, or start "
+                    "afresh with iterate(epoch=n)."
+                )
+        cursor = (fields["epoch"], *encoding.decode(fields["position"], self._run.history))
+        encoding.recall_histories(fields["history"], cursor, self._run.history)
+        self._run.from_format_1 = fields["rules"] == 1
+        self._run.shifts = dict(fields["shifts"])
+        settings = dict(fields["settings"])
+        for change in self._change_settings(layout, settings, begun=not is_start(cursor)):
+            logging.warning("prefetch: on resume, %s.", change)
+        return Position(cursor, fields["named"])
+
+    def _change_settings(self, layout: Layout, settings: dict[str, Any], begun: bool) -> list[str]:
+        """Lets each saved setting hold for as far as the saved run had got."""
+        changes = []
+        for stage, node in layout.nodes:
+            setting = stage.order.setting
+            if setting is None or node.label not in settings:
+                continue
+            saved = settings[node.label]
+            history = self._run.history(node.label)
+            if setting.is_epoch:
+                history.setting = saved
+            if history.reached is not None:
+                history.earlier.append(Span(history.reached.step, saved))
+            change = setting.change_from(saved)
+            if not change:
+                continue
+            change = f"{node.meter.name} changes {change}"
+            if begun and node.place.replayed:
+                if not setting.replayable:
+                    raise _cannot_replay(change, "Change it at the start of an epoch")
+                if self._run.from_format_1 and history.reached is None:
+                    raise _cannot_replay(change, "Resume unchanged, take an item, and save again")
+            changes.append(change)
+        return changes
+
+
+def _cannot_replay(change: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"The state is from another recipe: {change}, but a later stage must read again the "
+        f"items that it held. {remedy}."
+    )
+
+
+def _refuse(obstacle: str) -> None:
+    if obstacle:
+        raise ValueError(f"This stream cannot be resumed: {obstacle}.")

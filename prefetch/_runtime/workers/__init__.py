@@ -1,1 +1,0 @@
-"""Runs tasks on workers, and gives their results in order."""

@@ -1,1 +1,0 @@
-"""What passes between a process and its workers, and how."""

@@ -1,0 +1,108 @@
+"""The position that travels with each item.
+
+A cursor is a tuple: the epoch, then one entry for each stage that has something to remember, the
+source's first. Entries are numbers, None, cursors and tuples of those. Marks may lie between them.
+"""
+
+import json
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from prefetch._state.history import History, Mark
+
+T = TypeVar("T")
+
+Cursor = tuple[Any, ...]
+Pair = tuple[T, Cursor]
+Pairs = Iterator[tuple[T, Cursor]]
+
+
+class Snapshot(NamedTuple):
+    """A source's own state after `items` items, as JSON text that only the source understands."""
+
+    items: int
+    text: str
+
+
+class Frontier(NamedTuple):
+    """The cursor of the last item that a stage had read. A replay must arrive at it again."""
+
+    cursor: Cursor
+
+
+class SavedFrontier(NamedTuple):
+    """What a state keeps of a `Frontier`."""
+
+    digest: int | None
+    marks: tuple[Mark, ...]
+
+
+def start_of(epoch: int) -> Cursor:
+    return (epoch,)
+
+
+def is_start(cursor: Cursor) -> bool:
+    return len(cursor) == 1
+
+
+def epoch_of(cursor: Cursor) -> int:
+    epoch: int = cursor[0]
+    return epoch
+
+
+def items_from_source(cursor: Cursor) -> int:
+    """How many items the source has given in this pass, which is the first entry."""
+    count: int = 0 if is_start(cursor) else cursor[1]
+    return count
+
+
+def pop(cursor: Cursor, initial: Any) -> tuple[Cursor, Any]:
+    """Splits a stage's own entry from its input's cursor. At the start, that is `initial`."""
+    while isinstance(cursor[-1], Mark):
+        cursor = cursor[:-1]
+    if is_start(cursor):
+        return cursor, initial
+    return cursor[:-1], cursor[-1]
+
+
+def pop_mark(cursor: Cursor, history: History) -> tuple[Cursor, Mark | None]:
+    """Takes out the mark of `history`, if it is among the marks that end the cursor."""
+    at = len(cursor) - 1
+    while isinstance(mark := cursor[at], Mark):
+        if mark.history.name == history.name:
+            return cursor[:at] + cursor[at + 1 :], mark
+        at -= 1
+    return cursor, None
+
+
+def marks_in(value: object, *, frontiers: bool) -> Iterator[Mark]:
+    """The marks in a cursor, with or without those in its frontiers."""
+    pending = [value]
+    seen = set()  # An anchor and a frontier share most of what lies behind them.
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mark):
+            yield value
+        elif isinstance(value, tuple) and id(value) not in seen:
+            seen.add(id(value))
+            if frontiers or not isinstance(value, Frontier | SavedFrontier):
+                pending.extend(value)
+
+
+def furthest_marks(value: object) -> dict[str, Mark]:
+    """For each history, its furthest mark in a cursor."""
+    marks = sorted(marks_in(value, frontiers=True), key=lambda mark: mark.step)
+    return {mark.history.name: mark for mark in marks}
+
+
+def digest(cursor: Cursor) -> int:
+    """Equal for cursors of one position, whatever else they carry."""
+    return zlib.crc32(json.dumps(_entries(cursor)).encode())
+
+
+def _entries(value: object) -> object:
+    if not isinstance(value, tuple):
+        return value
+    extras = Mark | Snapshot | Frontier | SavedFrontier
+    return [_entries(entry) for entry in value if not isinstance(entry, extras)]

@@ -1,0 +1,114 @@
+"""The work of `map` and `random_map`: one call for each task."""
+
+import reprlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prefetch._batch.copies import copy_arrays
+from prefetch._interop import iterating
+from prefetch._state import draws
+from prefetch._workers.tasks import Failure, Seeder, Work
+
+Keyed = tuple[object, tuple[object, ...]]
+
+
+class Call(Work):
+    """A task's data is the item."""
+
+    def __init__(self, fn: Callable[..., object]) -> None:
+        self.fn = fn
+
+    @property
+    def subject(self) -> object:
+        return self.fn
+
+    @property
+    def function(self) -> Callable[[Any], object]:
+        """What makes the result from a task's data."""
+        return self.fn
+
+    def run(self, data: Any, part: int) -> object:
+        return self.function(data)
+
+    def describe(self, data: Any, part: int | None) -> str:
+        return f"the item {reprlib.repr(data)}"
+
+
+class SeededCall(Call):
+    """A task's data is the item, and the key of its draws."""
+
+    _seeder: Seeder | None = None
+
+    @property
+    def function(self) -> Callable[[Any], object]:
+        return self._call
+
+    def use_seeder(self, seeder: Seeder) -> None:
+        self._seeder = seeder
+
+    def run(self, data: Keyed, part: int) -> object:
+        if self._seeder is not None:
+            self._seeder(draws.make_key("globals", *data[1]))
+        return self._call(data)
+
+    def describe(self, data: Keyed, part: int | None) -> str:
+        return super().describe(data[0], part)
+
+    def _call(self, data: Keyed) -> object:
+        return self.fn(data[0])
+
+
+class CallWithGenerator(SeededCall):
+    def _call(self, data: Keyed) -> object:
+        item, key = data
+        return self.fn(item, draws.generator(*key))
+
+
+class Listed:
+    """All the items of `fn(item)`, and after them a `Failure` if it raised."""
+
+    def __init__(self, source: str, items: list[object]) -> None:
+        self._source = source
+        self._items = items
+
+    def __iter__(self) -> Iterator[object]:
+        for item in self._items:
+            if type(item) is Failure:
+                raise item.error
+            yield item
+
+    def __repr__(self) -> str:
+        """Errors name an input by this."""
+        return self._source
+
+
+class Listing(SeededCall):
+    """The first half of a `flat_map` on a pool."""
+
+    def _call(self, data: Keyed) -> Listed:
+        items: list[object] = []
+        try:
+            _read_into(items, self._open(data[0]))
+        except Exception as error:
+            items.append(Failure(error))
+        return Listed(reprlib.repr(data[0]), items)
+
+    def _open(self, item: object) -> Any:
+        iterable = self.fn(item)
+        if isinstance(iterable, getattr(sys.modules.get("prefetch._runtime.epochs"), "Chain", ())):
+            raise TypeError(
+                'With processes=True or workers="auto", flat_map cannot read a Pipeline, which '
+                "would not know the epoch. Return a plain iterable, or use a number of threads."
+            )
+        return iterable
+
+
+def _read_into(items: list[object], iterable: object) -> None:
+    iterator = None
+    try:
+        iterator = iterating.iterate(iterable)
+        may_refill_an_array = type(iterable) not in iterating.IN_MEMORY
+        items.extend(map(copy_arrays, iterator) if may_refill_an_array else iterator)
+    finally:
+        iterating.close(iterable, iterator)

@@ -1,0 +1,133 @@
+"""Threads whose number follows the work."""
+
+import collections
+import contextlib
+import math
+import threading
+
+from prefetch._memory.memory import ORDINARY
+from prefetch._runtime.meter import clock
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._workers.look_ahead import LookAhead
+from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
+from prefetch._workers.tasks import Failure, Task, Work
+from prefetch._workers.thread_workers import SharedJob, ThreadWorkers
+
+# Parts to have at hand for each thread, so that one slow part does not leave the others idle.
+_PARTS_AHEAD = 16
+# Joining a job has a cost, so a thread is called in only for up to this many of its parts.
+_PARTS_PER_PLACE = 8
+_LOOK_SECONDS = 0.002
+
+# Here the queue only wakes a thread, which then looks for a job with parts left.
+_NO_JOB = SharedJob(Task(None, 0), ORDINARY)
+
+
+class SelfSizingWorkers(ThreadWorkers):
+    """Threads are started when first wanted. Those whose number is beyond the size then sleep."""
+
+    def __init__(
+        self, scope: Scope, work: Work, learned: LearnedSize, look_ahead: LookAhead
+    ) -> None:
+        count = learned.threads
+        self._learned = learned
+        self._look_ahead = look_ahead
+        self._sizer = Sizer(count)
+        self._size = count
+        self._places: collections.deque[SharedJob] = collections.deque()
+        self._parts_per_task = 1
+        self._recalls = [Wakeup(Awaited.WORK) for _ in range(count)]
+        self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
+        self._began = [0.0] * MOST  # When each worker began its present part.
+        self._parts = 0
+        self._busy_seconds = 0.0
+        self._next_look = 0.0
+        self._looking = threading.Lock()
+        super().__init__(scope, work, count)
+        scope.meter.workers = count
+
+    def submit(self, task: Task) -> SharedJob:
+        job = SharedJob(task, self._memory.for_next_batch())
+        if task.parts > self._parts_per_task or self._next_look == 0:
+            self._parts_per_task = task.parts
+            self._ask_for_tasks()
+        places = min(MOST, math.ceil(task.parts / self._parts_each))
+        self._places.extend([job] * places)
+        for _ in range(min(places, self._size - self._pool.queued())):
+            self._pool.put(_NO_JOB)
+        # Half of what is ahead may be done already, and the rest must keep every thread at work.
+        parts_at_hand = self._look_ahead.size * self._parts_per_task // 2
+        self._parts_each = min(_PARTS_PER_PLACE, max(1, parts_at_hand // self._size))
+        return job
+
+    def _take_jobs(self, worker: int) -> None:
+        if worker >= self._count and isinstance(outcome := self._starts.pop(worker), Failure):
+            self.failure = outcome.error
+            self.finished.ring()
+            return
+        while not self._scope.cancelled:
+            if worker >= self._size:
+                self._pool.put(_NO_JOB)  # It may have been woken in another's place.
+                while worker >= self._size and not self._scope.cancelled:
+                    self._recalls[worker].wait()
+            elif job := self._find_job():
+                self._began[worker] = clock()
+                self._join_in(worker, job)
+                if job.todo:  # It has been sent to sleep, or cancelled.
+                    self._places.appendleft(job)
+                del job
+            elif self._pool.take() is None:
+                return
+
+    def _find_job(self) -> SharedJob | None:
+        """The oldest with a free place. It takes no lock, for which many threads would queue."""
+        with contextlib.suppress(IndexError):
+            while True:
+                job = self._places.popleft()
+                if job.todo:
+                    return job
+        return None
+
+    def _goes_on(self, worker: int) -> bool:
+        now = clock()
+        self._tallies.append(now - self._began[worker])
+        self._began[worker] = now
+        if now >= self._next_look and self._looking.acquire(blocking=False):
+            try:
+                self._look(now)
+            finally:
+                self._looking.release()
+        return worker < self._size
+
+    def _look(self, now: float) -> None:
+        self._next_look = now + _LOOK_SECONDS
+        while self._tallies:
+            self._busy_seconds += self._tallies.popleft()
+            self._parts += 1
+        self._sizer.observe(Totals(now, self._parts, self._busy_seconds))
+        self._learned.threads = self._sizer.best
+        self._scope.meter.workers = self._sizer.best
+        if self._sizer.size != self._size:
+            self._resize(self._sizer.size)
+
+    def _resize(self, size: int) -> None:
+        self._size = size
+        self._ask_for_tasks()
+        for recall in self._recalls[:size]:
+            recall.ring()
+        while len(self._recalls) < size and not self._scope.cancelled:
+            self._recalls.append(Wakeup(Awaited.WORK))
+            try:
+                self._add_worker(len(self._recalls) - 1)
+            except RuntimeError:  # The system has no more threads, so more will gain nothing.
+                self._recalls.pop()
+                return
+
+    def _ask_for_tasks(self) -> None:
+        self._look_ahead.want(1 + math.ceil(_PARTS_AHEAD * self._size / self._parts_per_task))
+
+    def _wake(self) -> None:
+        super()._wake()
+        for recall in self._recalls.copy():
+            recall.ring()
