@@ -12,7 +12,7 @@ from prefetch._batch.sharding import Devices, device_count
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Placement
-from prefetch._processes.availability import worker_options
+from prefetch._processes.availability import choose_workers
 from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._stages import (
@@ -132,9 +132,9 @@ class Pipeline(Chain, Generic[T_co]):
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        staff = worker_options("workers", workers, processes)
+        worker_options = choose_workers("workers", workers, processes)
         max_errors = _checks.integer("max_errors", max_errors)
-        return self._with(maps.map_items(self._stage, fn, staff, max_errors, name))
+        return self._with(maps.map_items(self._stage, fn, worker_options, max_errors, name))
 
     def random_map(
         self,
@@ -153,8 +153,10 @@ class Pipeline(Chain, Generic[T_co]):
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        staff = worker_options("workers", workers, processes)
-        return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), staff, name))
+        worker_options = choose_workers("workers", workers, processes)
+        return self._with(
+            maps.random_map(self._stage, fn, _checks.seed(seed), worker_options, name)
+        )
 
     def flat_map(
         self,
@@ -183,12 +185,12 @@ class Pipeline(Chain, Generic[T_co]):
         _checks.optional_text("name", name)
         name = name or f"flat_map({name_of(fn)})"
         max_errors = _checks.integer("max_errors", max_errors)
-        staff = worker_options("workers", workers, processes)
+        worker_options = choose_workers("workers", workers, processes)
         stage = self._stage
-        readers = staff.count
+        readers = worker_options.count
         open_fn: Callable[[Any], Iterable[U]] = fn
-        if processes or staff.is_auto:
-            stage = maps.listed(stage, fn, staff, max_errors, name)
+        if processes or worker_options.is_auto:
+            stage = maps.listed(stage, fn, worker_options, max_errors, name)
             name = f"items of {name}"
             readers = 0
             open_fn = iter
@@ -367,7 +369,7 @@ class Pipeline(Chain, Generic[T_co]):
         return self._with(batching.bucket(self._stage, length_fn, limits, counts, batcher))
 
     def pack(
-        self, length: int, *, overflow: packing.Overflow = "error", fill: tokens.Fill = 0
+        self, length: int, *, overflow: packing.Overflow = "error", fill: tokens.TokenFill = 0
     ) -> "Pipeline[dict[str, Array]]":
         """Packs mappings of 1-D arrays, each whole, into rows of `length`.
 
@@ -387,11 +389,11 @@ class Pipeline(Chain, Generic[T_co]):
         """
         length = _checks.integer("length", length, 1)
         _checks.one_of("overflow", overflow, "error", "split", "truncate")
-        tokens.check_fill(fill)
+        tokens.check_token_fill(fill)
         return self._with(packing.pack(self._stage, length, overflow, fill))
 
     def chunk(
-        self, length: int, *, fill: tokens.Fill = 0, drop_last: bool = False
+        self, length: int, *, fill: tokens.TokenFill = 0, drop_last: bool = False
     ) -> "Pipeline[dict[str, Array]]":
         """Joins mappings of 1-D arrays end to end, and cuts rows of `length`, with `pack`'s fields.
 
@@ -409,7 +411,7 @@ class Pipeline(Chain, Generic[T_co]):
             drop_last: Whether to leave out a last row that is not full.
         """
         length = _checks.integer("length", length, 1)
-        tokens.check_fill(fill)
+        tokens.check_token_fill(fill)
         return self._with(chunking.chunk(self._stage, length, fill, bool(drop_last)))
 
     @staticmethod
@@ -462,12 +464,12 @@ class Pipeline(Chain, Generic[T_co]):
         """Applies `prefetch.pad_and_mask` to each batch."""
         size = _checks.integer("batch_size", batch_size, 1)
         padding.check_fill(fill)
-        return self._with(placing.pad_and_mask(self._stage, size, mask_key, fill))
+        return self._with(placing.padded(self._stage, size, mask_key, fill))
 
     def shard(self, devices: Devices = None, *, axis: int = 0) -> "Pipeline[Batch]":
         """Applies `prefetch.shard` to each batch. After `stack`, pass `axis=1`."""
         count = None if devices is None else device_count(devices)
-        return self._with(placing.shard(self._stage, count, _checks.integer("axis", axis)))
+        return self._with(placing.sharded(self._stage, count, _checks.integer("axis", axis)))
 
     def prefetch(self, size: int = 5, *, timeout: float | None = None) -> "Pipeline[T_co]":
         """Runs everything before it on a background thread.

@@ -10,7 +10,7 @@ from prefetch._runtime.reader import Reader, ReaderHandle
 from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Place, Scope
-from prefetch._runtime.stage import Layout, Stage
+from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._runtime.traits import ENDLESS, unknown_length
 from prefetch._state.cursor import epoch_of, is_start
 
@@ -36,7 +36,7 @@ class Stream(ReaderHandle[T_co]):
             if stage.check is not None:
                 stage.check()
         run = Run()
-        layout = Layout(last, run, Place())
+        layout = RunLayout(last, run, Place())
         self._recipe = Recipe(layout, run)
         saved = None if state is None else self._recipe.load(state, layout)
         start = epochs.begin(last, saved, epoch)

@@ -35,7 +35,7 @@ VIEWS = {
     "subclass": lambda x: x.view(np.recarray)[1:],
     "as a buffer": lambda x: np.ndarray((2,), np.int32, x, 8),
     "through a memoryview": lambda x: np.frombuffer(memoryview(x)[4:], np.int8),
-    "watched": lambda x: buffers.watched(x.view(jnp.float8_e5m2)[::3])[0],
+    "watched": lambda x: buffers.tracked_view(x.view(jnp.float8_e5m2)[::3])[0],
 }
 
 

@@ -21,7 +21,7 @@ from prefetch._runtime import threads
 from prefetch._runtime.epochs import stage_of
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Place, Scope
-from prefetch._runtime.stage import Layout
+from prefetch._runtime.stage import RunLayout
 from tests import support
 from tests.support import DEVICES, Boom, Tracked, read
 
@@ -622,7 +622,7 @@ def test_a_finaliser_leaves_closing_to_the_thread_that_reads():
     """On free-threaded Python it runs on the thread that opened the stage, at any moment."""
     source = Tracked(5)
     run = Run()
-    scope = Scope(run, Layout(stage_of(Pipeline(source)), run, Place()).root)
+    scope = Scope(run, RunLayout(stage_of(Pipeline(source)), run, Place()).root)
     pairs = scope.open((0,))
     next(pairs)
     del pairs

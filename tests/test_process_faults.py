@@ -14,7 +14,7 @@ import pytest
 from prefetch import DataLoader, Pipeline
 from prefetch._memory.shared_files import Status
 from prefetch._processes import launch
-from prefetch._processes.process_pool import Home
+from prefetch._processes.process_pool import ProcessPool
 from tests import light, support
 from tests.light import Computed
 from tests.support import read
@@ -212,13 +212,13 @@ def test_processes_outlive_a_dropped_pass_and_end_with_the_pipeline():
 
 
 def test_a_pass_waits_for_processes_that_are_in_the_middle_of_being_given_back():
-    home = Home()
-    group = home.lease(lambda: True)
+    pool = ProcessPool()
+    group = pool.lease(lambda: True)
     lock, group.in_use = group.in_use, mock.Mock()
-    home.give_back(group)  # All but the release, which comes only once somebody waits for it.
+    pool.give_back(group)  # All but the release, which comes only once somebody waits for it.
     group.in_use.acquire = lambda timeout: timeout > 0
     try:
-        assert home.lease(lambda: False) is group
+        assert pool.lease(lambda: False) is group
     finally:
         group.in_use = lock
         lock.release()

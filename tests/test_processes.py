@@ -18,7 +18,7 @@ import prefetch
 from prefetch import Collate, Concat, DataLoader, Pad, Pipeline
 from prefetch._memory.buffers import buffer_of
 from prefetch._processes.dispatcher import Dispatcher
-from prefetch._processes.schedule import Schedule
+from prefetch._processes.schedule import Scheduler
 from tests import light, support
 from tests.light import Computed
 from tests.recording_client import RecordingClient
@@ -304,7 +304,7 @@ def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
 
 
 def test_a_batch_that_is_planned_after_a_message_never_overtakes_it(gate, monkeypatch):
-    settle, assign, submit = Schedule.settle, Schedule.assign, Dispatcher.submit
+    settle, assign, submit = Scheduler.settle, Scheduler.assign, Dispatcher.submit
     settled, submitted, messages = [], [], []
 
     def assign_late(*args):
@@ -312,8 +312,8 @@ def test_a_batch_that_is_planned_after_a_message_never_overtakes_it(gate, monkey
             gate.block()
         assign(*args)
 
-    monkeypatch.setattr(Schedule, "assign", assign_late)
-    monkeypatch.setattr(Schedule, "settle", lambda *args: settled.append(settle(*args)))
+    monkeypatch.setattr(Scheduler, "assign", assign_late)
+    monkeypatch.setattr(Scheduler, "settle", lambda *args: settled.append(settle(*args)))
     monkeypatch.setattr(Dispatcher, "submit", lambda *args: submitted.append(submit(*args)))
     dataset = Computed(3, lambda _: len(messages))
     batches = loader(dataset, workers=1, worker_recv_fn=lambda data: messages.append(data))

@@ -15,7 +15,7 @@ from prefetch._runtime.epochs import stage_of
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.run import Run
 from prefetch._runtime.scope import Place
-from prefetch._runtime.stage import Layout
+from prefetch._runtime.stage import RunLayout
 from tests import support
 from tests.support import Tracked, read
 
@@ -43,7 +43,7 @@ def judge(pipeline, own, *, step=0.0, waited=1.0, cpu=0.0, items=None):
         meter.seconds = 0 if meter.buffer else below + seconds
         return meter.seconds
 
-    (meter,) = Layout(stage_of(pipeline), Run(), Place()).root.meter.inputs
+    (meter,) = RunLayout(stage_of(pipeline), Run(), Place()).root.meter.inputs
     fill_in(meter)
     counts = {each: each.counts() for each in meter.walk()}
     return figures.build(meter, figures.Period({}, {}, counts, waited, waited + step))

@@ -6,7 +6,7 @@ import pytest
 
 from prefetch import Pipeline
 from prefetch._runtime.epochs import stage_of
-from prefetch._runtime.stage import MAX_DEPTH
+from prefetch._runtime.stage import MAX_STAGES
 from tests import support
 from tests.support import Tracked
 
@@ -63,9 +63,9 @@ LINKS = {
 @pytest.mark.parametrize(("cost", "extend"), LINKS.values(), ids=LINKS)
 def test_the_longest_chain_runs_and_a_longer_one_is_refused_at_the_call(cost, extend):
     pipeline = Pipeline([1, 2])
-    for _ in range((MAX_DEPTH - 2) // cost):
+    for _ in range((MAX_STAGES - 2) // cost):
         pipeline = extend(pipeline)
-    with pytest.raises(ValueError, match=f"limit is {MAX_DEPTH} stages"):
+    with pytest.raises(ValueError, match=f"limit is {MAX_STAGES} stages"):
         extend(pipeline)
     with iter(pipeline) as stream:
         assert next(stream) == 1 and str(stream.report())

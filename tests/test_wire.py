@@ -33,7 +33,7 @@ def shipped(value):
     arena = shipping.Arena()
     shipment = arena.store(value)
     memory = shipping.map_privately(arena.descriptor)
-    return shipping.load(shipment, memory), len(memory)
+    return shipping.unpack_shipment(shipment, memory), len(memory)
 
 
 @strategies.composite
@@ -108,7 +108,7 @@ def test_a_change_to_a_shipped_array_is_private():
     arena = shipping.Arena()
     shipment = arena.store(np.ones(10_000))
     first, second = (
-        shipping.load(shipment, shipping.map_privately(arena.descriptor)) for _ in "ab"
+        shipping.unpack_shipment(shipment, shipping.map_privately(arena.descriptor)) for _ in "ab"
     )
     first /= 255
     assert second.min() == 1

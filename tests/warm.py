@@ -4,9 +4,9 @@ from unittest import mock
 
 from prefetch._processes import process_pool
 
-_HOME = process_pool.Home()
+_POOL = process_pool.ProcessPool()
 
 
 def on_processes(make, *args, **options):
-    with mock.patch.object(process_pool, "Home", lambda persistent: _HOME):
+    with mock.patch.object(process_pool, "ProcessPool", lambda persistent: _POOL):
         return make(*args, **options, processes=True)

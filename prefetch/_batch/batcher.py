@@ -7,7 +7,7 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch.collate import Collate, collate_into, is_library_collator
-from prefetch._batch.masking import Masker, filled
+from prefetch._batch.masking import Masker, with_fillers
 from prefetch._batch.padding import add_mask
 from prefetch._memory.memory import Memory
 from prefetch._types import Array, Batch
@@ -62,7 +62,7 @@ class Batcher:
             memory: Where the library's own collator writes.
         """
         if self.fresh:
-            batch = collate_into(self.collate_fn, filled(examples, real), memory)
+            batch = collate_into(self.collate_fn, with_fillers(examples, real), memory)
         else:
             batch, real = self._masker.collate(examples, real)
         return add_mask(batch, real, self.mask_key)

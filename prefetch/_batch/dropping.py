@@ -8,7 +8,7 @@ import numpy as np
 from prefetch._batch import collated
 from prefetch._batch.clones import copy_example
 from prefetch._batch.collated import Axis, Fields, is_inside, shape_of
-from prefetch._batch.tracing import Marks, readings, rows_along
+from prefetch._batch.tracing import ExampleEnds, row_splits, rows_along
 from prefetch._types import Collator, Shape
 
 _BEYOND_CHANCE = 3  # Examples whose values are found along one axis.
@@ -29,14 +29,14 @@ def has_plain_rows(fields: Fields, count: int) -> bool:
     return not shapes or min(set.intersection(*map(set, shapes))) == count
 
 
-def judge(fields: Fields, marks: Marks) -> Verdict:
-    """Whether the result of collating the examples that have these marks holds them all."""
-    fields = _without_insides_of_examples(fields, marks)
-    found = list(readings(fields, marks))
-    if any(marks.are_all_in(reading.rows) for reading in found):
+def verdict_on(fields: Fields, ends: ExampleEnds) -> Verdict:
+    """Whether the result of collating the examples that have these ends holds them all."""
+    fields = _without_insides_of_examples(fields, ends)
+    found = list(row_splits(fields, ends))
+    if any(ends.are_all_in(reading.rows) for reading in found):
         return Verdict.WHOLE
     shapes = _shapes(fields)
-    shown = _examples_by_short_length(fields, marks)
+    shown = _examples_by_short_length(fields, ends)
     by_rows = [each for each in found if each.axis in (0, None) and not each.is_doubtful]
     # Single numbers may be a constant, but an array for each example takes much to refute.
     if any(shape_of(each.rows[0]) and each.has_variety() for each in by_rows):
@@ -45,11 +45,11 @@ def judge(fields: Fields, marks: Marks) -> Verdict:
         return Verdict.DROPPED if is_refuted else Verdict.WHOLE
     if any(shown.values()) or _is_empty(shapes):
         return Verdict.DROPPED
-    if by_rows or all(min(shape) >= marks.count for shape in shapes):
+    if by_rows or all(min(shape) >= ends.count for shape in shapes):
         return Verdict.WHOLE
-    if not found and _has_fewer_rows(shapes, marks.count):
+    if not found and _has_fewer_rows(shapes, ends.count):
         return Verdict.DROPPED
-    is_time_major = found and any(shape[0] > marks.count for shape in shapes)
+    is_time_major = found and any(shape[0] > ends.count for shape in shapes)
     return Verdict.WHOLE if is_time_major else Verdict.UNKNOWN
 
 
@@ -99,27 +99,27 @@ def _shapes(fields: Fields) -> list[Shape]:
     return [shape_of(field) for path, field in fields.items() if path or not is_container]
 
 
-def _without_insides_of_examples(fields: Fields, marks: Marks) -> Fields:
+def _without_insides_of_examples(fields: Fields, ends: ExampleEnds) -> Fields:
     """In a list that has an entry for each example, the lengths inside an entry say nothing."""
     lists = {
         path
         for path, field in fields.items()
-        if isinstance(field, list | tuple) and len(field) < marks.count
-        if marks.count_in(field) > 1
+        if isinstance(field, list | tuple) and len(field) < ends.count
+        if ends.count_in(field) > 1
     }
     return {path: field for path, field in fields.items() if not is_inside(path, lists)}
 
 
-def _examples_by_short_length(fields: Fields, marks: Marks) -> dict[int, int]:
+def _examples_by_short_length(fields: Fields, ends: ExampleEnds) -> dict[int, int]:
     """For each length under the number of examples, the most that an axis of that length shows."""
     shown: dict[int, int] = {}
     for axis, length in collated.axis_lengths(fields).items():
-        if not 0 < length < marks.count:
+        if not 0 < length < ends.count:
             continue
         array = collated.as_numpy(fields[axis.path])
         # 0, 1, 2 and so on are in many a batch, whatever its examples.
         if array.dtype == object or not np.array_equal(array, np.arange(length)):
-            found = marks.count_in(rows_along(array, axis.number))
+            found = ends.count_in(rows_along(array, axis.number))
             shown[length] = max(found, shown.get(length, 0))
     return shown
 

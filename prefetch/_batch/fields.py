@@ -77,7 +77,7 @@ def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
     if isinstance(first, np.generic) and first.dtype.kind in "biufc":
         return np.fromiter(values, first.dtype, count)
     if pytorch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
-        stacked: Array | None = pytorch.stack(values, memory.empty)
+        stacked: Array | None = pytorch.stack_tensors(values, memory.empty)
         return stacked
     if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
         return None
@@ -103,7 +103,7 @@ def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
 
 def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
     """The arrays have one shape."""
-    in_place = buffers.join_rows(arrays)
+    in_place = buffers.stack_in_place(arrays)
     if in_place is not None:
         return in_place
     shape = arrays[0].shape

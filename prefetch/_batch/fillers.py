@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prefetch._batch.collated import Axis, Fields, content, is_inside, shape_of
-from prefetch._batch.tracing import Marks, Reading, readings
+from prefetch._batch.tracing import ExampleEnds, RowSplit, row_splits
 from prefetch._batch.tree import Path
 from prefetch._types import Array
 
@@ -30,13 +30,13 @@ class _Group(NamedTuple):
     slots: Array
 
 
-def find_real_rows(fields: Fields, marks: Marks, real: Array) -> Array | None:
+def find_real_rows(fields: Fields, ends: ExampleEnds, real: Array) -> Array | None:
     """The mask for a batch that was made of the examples in the `real` slots. None if unknown."""
-    found = list(readings(fields, marks))
+    found = list(row_splits(fields, ends))
     expected = ~real
     expected[np.flatnonzero(real)[-1]] = True
-    is_in_order = any(marks.are_in_order(reading.rows) for reading in found)
-    groups = _groups(found, marks, int(expected.sum()))
+    is_in_order = any(ends.are_in_order(reading.rows) for reading in found)
+    groups = _groups(found, ends, int(expected.sum()))
     copies = _common_slots(groups, int(expected.sum()))
     if copies is None:
         return real if is_in_order else None
@@ -54,9 +54,9 @@ def find_real_rows(fields: Fields, marks: Marks, real: Array) -> Array | None:
     return real if is_in_order and weight < _Weight.TELLING else None
 
 
-def movable_axes(fields: Fields, marks: Marks, mask: Array) -> set[Axis] | None:
+def movable_axes(fields: Fields, ends: ExampleEnds, mask: Array) -> set[Axis] | None:
     """The axis of examples of each field that is not a small constant. None if one is in doubt."""
-    found = [reading for reading in readings(fields, marks) if reading.axis is not None]
+    found = [reading for reading in row_splits(fields, ends) if reading.axis is not None]
     axes: set[Axis] = set()
     for path in sorted(fields, key=len):
         shape = shape_of(fields[path])
@@ -69,14 +69,14 @@ def movable_axes(fields: Fields, marks: Marks, mask: Array) -> set[Axis] | None:
     return axes
 
 
-def _repeats_real_rows(reading: Reading, mask: Array) -> bool:
+def _repeats_real_rows(reading: RowSplit, mask: Array) -> bool:
     rows = list(map(content, reading.rows))
     return set(rows) == set(itertools.compress(rows, mask))
 
 
-def _groups(found: list[Reading], marks: Marks, least: int) -> list[_Group]:
+def _groups(found: list[RowSplit], ends: ExampleEnds, least: int) -> list[_Group]:
     """The weightiest comes first."""
-    is_traced = [marks.are_all_in(reading.rows) for reading in found]
+    is_traced = [ends.are_all_in(reading.rows) for reading in found]
     traced = {reading.path for reading, is_it in zip(found, is_traced) if is_it}
     axes = collections.Counter(each.path for each in found if each.axis is not None)
     groups = []
@@ -98,7 +98,7 @@ def _groups(found: list[Reading], marks: Marks, least: int) -> list[_Group]:
     return sorted(outermost, key=lambda group: -group.weight)
 
 
-def _only_equal_rows(reading: Reading, least: int) -> Array | None:
+def _only_equal_rows(reading: RowSplit, least: int) -> Array | None:
     rows = list(map(content, reading.rows))
     repeated = [row for row, times in collections.Counter(rows).items() if times >= least]
     if len(repeated) != 1 or len(set(rows)) == 1:
@@ -119,7 +119,7 @@ def _common_slots(groups: list[_Group], least: int) -> Array | None:
     return common
 
 
-def _are_equal(found: list[Reading], slots: Array) -> bool:
+def _are_equal(found: list[RowSplit], slots: Array) -> bool:
     """Whether these rows are equal in every field, so that any may be the real one."""
     varied = [reading for reading in found if reading.has_variety()]
     paths = {reading.path for reading in varied}

@@ -89,7 +89,7 @@ class Arrays:
         scalars: Collection[Path] = (),
         is_host_field: Callable[[object], bool] | None = None,
     ) -> None:
-        self._build: tree.Builder
+        self._build: tree.Rebuild
         self._fields: list[tuple[Path, Any]] = []
         self.leaves: list[Leaf] = []
         flat = None if is_host_field else _split_if_flat(batch)

@@ -1,4 +1,4 @@
-"""Fills a short list of examples to a whole batch for a user's collator, and marks the real rows.
+"""Fills a short list of examples to a whole batch for a user's collator, and ends the real rows.
 
 The collator is called once, and the mask is read from its result. It is called again only if that
 proves that it drops examples, or that it has changed an object which the fillers share.
@@ -16,7 +16,7 @@ from prefetch._batch.collated import Axis, Fields
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.dropping import Verdict
 from prefetch._batch.fillers import find_real_rows, movable_axes
-from prefetch._batch.tracing import Marks
+from prefetch._batch.tracing import ExampleEnds
 from prefetch._errors import log_warning
 from prefetch._types import Array, Batch, Collator
 
@@ -72,7 +72,7 @@ class Masker:
         shapes = (size, *collated.axis_lengths(fields).items())
         if shapes in self._whole_shapes:
             return batch, mask
-        verdict = dropping.judge(fields, Marks(intact))
+        verdict = dropping.verdict_on(fields, ExampleEnds(intact))
         if verdict is Verdict.DROPPED:
             batch = copy_writable(batch)  # The collator may refill one buffer.
             axes, rows = self._find_kept(intact, fields)
@@ -87,12 +87,12 @@ class Masker:
 
     def _collate_short(self, examples: list[Any], real: Array) -> tuple[Batch, Array]:
         size = len(real)
-        marks = Marks(filled(examples, real))
+        ends = ExampleEnds(with_fillers(examples, real))
         originals = Originals(examples)
         batch = self._collate_filled(examples, originals, real)
         fields = collated.fields_of(batch)
         is_plain = dropping.has_plain_rows(fields, size)
-        verdict = Verdict.WHOLE if is_plain else dropping.judge(fields, marks)
+        verdict = Verdict.WHOLE if is_plain else dropping.verdict_on(fields, ends)
         if verdict is Verdict.DROPPED:
             batch = copy_writable(batch)
             fields = collated.fields_of(batch)
@@ -103,13 +103,13 @@ class Masker:
                     rows = _most_rows(collated.fields_of(batch), axes)
                 return _refill(batch, axes, rows, size)
         is_alone = len(examples) == 1 and verdict is Verdict.WHOLE
-        mask = real if is_alone else find_real_rows(fields, marks, real)
+        mask = real if is_alone else find_real_rows(fields, ends, real)
         if mask is None:
             self._warn(_UNKNOWN_ORDER)
         if mask is None or np.array_equal(mask, real):
             return batch, real
         # The real rows come first, as with any other collator, wherever they can all be moved.
-        movable = None if collated.has_joined_field(batch) else movable_axes(fields, marks, mask)
+        movable = None if collated.has_joined_field(batch) else movable_axes(fields, ends, mask)
         if movable is None:
             return batch, mask
         return collated.take_along(batch, movable, np.flatnonzero(mask)[_sources(real)]), real
@@ -150,7 +150,7 @@ class Masker:
             self._said.add(message)
 
 
-def filled(examples: list[Any], real: Array) -> list[Any]:
+def with_fillers(examples: list[Any], real: Array) -> list[Any]:
     """The examples in the `real` slots, and the last of them in the others."""
     if len(examples) == len(real):
         return examples

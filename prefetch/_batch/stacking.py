@@ -87,7 +87,7 @@ def _stack(column: list[object], memory: Memory) -> object:
         if cuts is not None and pieces.are_strided(cuts, whole):
             dtype = ragged.common_dtype(first.name, arrays)
             return pieces.cut_stack([np.asarray(x) for x in arrays], cuts, dtype, memory)
-    stacked = buffers.join_rows(arrays)
+    stacked = buffers.stack_in_place(arrays)
     if stacked is None:
         dtype = ragged.common_dtype(first.name, arrays)
         stacked = memory.empty(whole, dtype)

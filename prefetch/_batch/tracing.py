@@ -14,7 +14,7 @@ from prefetch._interop import pytorch
 from prefetch._types import Array
 
 
-class Reading(NamedTuple):
+class RowSplit(NamedTuple):
     """One way to read a field as one row for each example.
 
     Attributes:
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
         return any(content(row) != first for row in self.rows)
 
 
-class Marks:
+class ExampleEnds:
     """The first and last value of each field of each example, which a collator often passes on.
 
     Attributes:
@@ -67,31 +67,31 @@ class Marks:
         return len(found) if are_examples else 0
 
 
-def readings(fields: Fields, marks: Marks) -> Iterator[Reading]:
-    count = marks.count
+def row_splits(fields: Fields, ends: ExampleEnds) -> Iterator[RowSplit]:
+    count = ends.count
     parts = collections.defaultdict(list)
     for path, field in fields.items():
         array = as_numpy(field)
         length, *rest = shape_of(field)
         for axis, size in enumerate([length, *rest]):
             if size == count:
-                yield Reading(path, axis, rows_along(array, axis))
+                yield RowSplit(path, axis, rows_along(array, axis))
         joined = array[0] if length == 1 and rest else array
-        for *starts, end in marks.bounds:
+        for *starts, end in ends.bounds:
             if end == len(joined) > count:
-                yield Reading(path, None, np.split(joined, starts))
+                yield RowSplit(path, None, np.split(joined, starts))
         if length > count and length % count == 0:  # Several views of each example.
-            yield Reading(path, None, [array[row::count] for row in range(count)])
-            yield Reading(path, None, np.split(array, count))
+            yield RowSplit(path, None, [array[row::count] for row in range(count)])
+            yield RowSplit(path, None, np.split(array, count))
         if 1 < length < count and rest and length * rest[0] == count:
-            yield Reading(path, None, [row for block in array for row in block], is_doubtful=True)
+            yield RowSplit(path, None, [row for block in array for row in block], is_doubtful=True)
         if length < count and (path or array.dtype != object):
             parts[array.shape[1:], array.dtype].append((path, array))
     for alike in parts.values():
         if sum(len(array) for _, array in alike) == count:
             rows = [row for _, array in alike for row in array]
             are_equal = len({len(array) for _, array in alike}) == 1
-            yield Reading(alike[0][0], None, rows, is_doubtful=are_equal)
+            yield RowSplit(alike[0][0], None, rows, is_doubtful=are_equal)
 
 
 def rows_along(array: Array, axis: int) -> list[Any]:

@@ -23,7 +23,7 @@ from prefetch._interop import lazy_jax
 MAX_DEPTH = 100
 
 Path = tuple[Any, ...]
-Builder = Callable[[Iterator[Any]], Any]
+Rebuild = Callable[[Iterator[Any]], Any]
 
 
 class Attribute(str):
@@ -112,7 +112,7 @@ def flatten(
     path: Path = (),
     *,
     for_jax: bool = False,
-) -> Builder:
+) -> Rebuild:
     """Appends to `leaves`, and returns what rebuilds `value` from an iterator of new ones.
 
     With `for_jax`, mappings that JAX cannot look into are rebuilt as dicts.

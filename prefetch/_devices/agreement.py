@@ -52,7 +52,7 @@ def layout(arrays: Arrays) -> str:
     )
 
 
-def digest(text: str) -> int:
+def text_digest(text: str) -> int:
     return int.from_bytes(
         hashlib.blake2b(text.encode(), digest_size=4).digest(), "big", signed=True
     )

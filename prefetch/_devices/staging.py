@@ -98,7 +98,7 @@ class StagingMemory(Memory):
             self._count(array.nbytes, buffer is not None)
         if buffer is None:
             return array
-        view, held_by_jax = buffers.watched(array)
+        view, held_by_jax = buffers.tracked_view(array)
         if not self._pool.owns(buffer):
             self._wait_to_borrow(buffer)
             self._borrowed.setdefault(id(buffer), []).append(held_by_jax)

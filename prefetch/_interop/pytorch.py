@@ -138,7 +138,7 @@ def is_plain_tensor(value: Any) -> bool:
     return bool(value.is_cpu and not unusual and dtype_name(value) in _PLAIN_DTYPES)
 
 
-def stack(tensors: list[Any], empty: Callable[..., T]) -> T | None:
+def stack_tensors(tensors: list[Any], empty: Callable[..., T]) -> T | None:
     """Tensors like the first, which is plain, in an array from `empty`. None if they are not."""
     torch = sys.modules["torch"]
     first = tensors[0]
@@ -193,13 +193,13 @@ def prepare_worker() -> None:
     torch.set_num_threads(1)
     worker: Any = importlib.import_module("torch.utils.data._utils.worker")
     collators = importlib.import_module("torch.utils.data._utils.collate").default_collate_fn_map
-    stack = collators[torch.Tensor]
+    stack_tensors = collators[torch.Tensor]
 
     def stack_privately(*args: Any, **kwargs: Any) -> Any:
         info = worker._worker_info
         worker._worker_info = None
         try:
-            return stack(*args, **kwargs)
+            return stack_tensors(*args, **kwargs)
         finally:
             worker._worker_info = info
 

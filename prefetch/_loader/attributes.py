@@ -88,14 +88,14 @@ class Attributes(Chain):
 
     def __getstate__(self) -> dict[str, Any]:
         """Stages are closures, so a copy builds its own from the arguments."""
-        state = {**vars(self), "_messages": self._builder.staff.messages}
+        state = {**vars(self), "_messages": self._builder.worker_options.messages}
         del state["_stage"], state["_builder"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._builder = Builder(self._arguments)
-        self._builder.staff.messages.extend(vars(self).pop("_messages"))
+        self._builder.worker_options.messages.extend(vars(self).pop("_messages"))
         self._stage = self._builder.stage()
 
     def _is_a_subclasses(self, name: str) -> bool:
@@ -115,7 +115,7 @@ class Attributes(Chain):
                 f"{name} cannot change, since a pipeline that was made from this loader would go "
                 "on with the old value. Assign it first, or make a new DataLoader."
             )
-        builder.staff.messages.extend(self._builder.staff.messages)
+        builder.worker_options.messages.extend(self._builder.worker_options.messages)
         builder.warn()
         epochs = builder.epochs()
         if isinstance(arguments.dataset, Chain) or isinstance(self._arguments.dataset, Chain):

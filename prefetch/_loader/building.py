@@ -17,14 +17,14 @@ from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
 from prefetch._loader.whole_batches import WholeBatch
 from prefetch._loader.work import EachRecord, Gather, Unbatched
-from prefetch._processes.availability import worker_options
+from prefetch._processes.availability import choose_workers
 from prefetch._runtime.epochs import Chain, Epochs, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution
 from prefetch._stages import flow, sources
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._types import Batch
-from prefetch._workers.options import Staff
+from prefetch._workers.options import WorkerOptions
 
 
 class Builder:
@@ -36,11 +36,13 @@ class Builder:
         self._given = given
         processes = given.processes if given.multiprocessing_context is None else True
         persistent = bool(given.persistent_workers)
-        self.staff = worker_options("num_workers", given.num_workers, processes, persistent)
+        self.worker_options = choose_workers(
+            "num_workers", given.num_workers, processes, persistent
+        )
         factor = 2 if given.prefetch_factor is None else given.prefetch_factor
         self._factor = _checks.integer("prefetch_factor", factor, 1)
         self._timeout = _checks.timeout(given.timeout or None)
-        if self._timeout and not self.staff.count:
+        if self._timeout and not self.worker_options.count:
             raise ValueError("A timeout needs a thread to wait for. Pass num_workers=1 or more.")
         self._size = _checks.optional_integer("batch_size", given.batch_size, 1)
         self._seed = seed_of(given)
@@ -49,20 +51,20 @@ class Builder:
         if not isinstance(self._hosts, Hosts):
             raise TypeError(f"hosts must be a prefetch.Hosts, not {self._hosts!r}.")
         self.batcher = Batcher(given.collate_fn, given.drop_last, given.pad_last, given.mask_key)
-        worker_start.check(
+        worker_start.check_worker_init(
             given.worker_init_fn,
             given.worker_init_args,
             given.worker_init_kwargs,
-            None if self.staff.is_auto else self.staff.count,
+            None if self.worker_options.is_auto else self.worker_options.count,
         )
         self._copies = processes and pytorch.expects_copies(given.dataset)
-        if self._copies and self.staff.is_auto:
+        if self._copies and self.worker_options.is_auto:
             raise ValueError(
                 "Each process reads its own copy of an iterable dataset, so the order depends on "
                 'their number. Pass a number for num_workers, not "auto".'
             )
         self._sampled = given.sampler is not None or given.batch_sampler is not None
-        self._indexed = checks.is_indexed(given.dataset, self._sampled)
+        self._indexed = checks.is_map_style(given.dataset, self._sampled)
         self._check_together()
         _checks.optional_flag("relay_epoch", given.relay_epoch)
         self.relay = EpochRelay(
@@ -80,11 +82,11 @@ class Builder:
 
     def stage(self) -> Stage[Batch]:
         loading = self._loading()
-        execution = self._execution(self.staff)
+        execution = self._execution(self.worker_options)
         if self._copies:
             size = self._size or 1
             in_turn = turns.turns(
-                loading.dataset, self.staff.count, size, self.batcher.drop_last, self.relay
+                loading.dataset, self.worker_options.count, size, self.batcher.drop_last, self.relay
             )
             stage = turns.load_copies(in_turn, loading, execution)
         elif not self._indexed:
@@ -97,12 +99,16 @@ class Builder:
                 loading = dataclasses.replace(loading, shared_layout=Reference())
             rows = plans.planned(planner, self.relay)
             stage = load(rows, loading, self._fastest_work(), execution)
-        return flow.buffer(stage, "DataLoader", 1, self._timeout) if self.staff.count else stage
+        return (
+            flow.buffer(stage, "DataLoader", 1, self._timeout)
+            if self.worker_options.count
+            else stage
+        )
 
     @property
     def reads_in_parent(self) -> bool:
         """Whether the caller's own dataset is read, rather than only copies of it."""
-        return not self.staff.processes or not (self._indexed or self._copies)
+        return not self.worker_options.processes or not (self._indexed or self._copies)
 
     def warn(self) -> None:
         """Of arguments that may lose data."""
@@ -110,13 +116,13 @@ class Builder:
         if self._indexed or self._copies or isinstance(given.dataset, Chain):
             return
         can_be_split = not isinstance(given.dataset, Generator | Sequence)
-        if can_be_split and given.worker_init_fn is not None and self.staff.count > 1:
+        if can_be_split and given.worker_init_fn is not None and self.worker_options.count > 1:
             streaming.warn_of_one_reader()
 
     def _loading(self) -> Loading:
         given = self._given
         on_start = None
-        if given.worker_init_fn is not None and self.staff.count:
+        if given.worker_init_fn is not None and self.worker_options.count:
             on_start = worker_start.WorkerStart(
                 given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs
             )
@@ -130,7 +136,7 @@ class Builder:
             on_start=on_start,
             worker_recv_fn=given.worker_recv_fn,
             shared_layout=None,
-            staff=self.staff,
+            worker_options=self.worker_options,
             relays_epoch=given.relay_epoch is not False,
         )
 
@@ -143,13 +149,13 @@ class Builder:
             return Gather
         return WholeBatch if pytorch.has_getitems(given.dataset) else EachRecord
 
-    def _execution(self, staff: Staff) -> Execution:
-        if not staff.count:
-            return staff.execution(ahead=0)
+    def _execution(self, worker_options: WorkerOptions) -> Execution:
+        if not worker_options.count:
+            return worker_options.execution(ahead=0)
         # Threads that size themselves ask for more as they need it.
-        workers = 2 if staff.sizes_itself else self.staff.count
+        workers = 2 if worker_options.sizes_itself else self.worker_options.count
         # The buffer at the end holds one of the batches that are ahead.
-        return staff.execution(ahead=max(1, self._factor * workers - 1))
+        return worker_options.execution(ahead=max(1, self._factor * workers - 1))
 
     def _check_together(self) -> None:
         given = self._given
@@ -189,7 +195,7 @@ class Builder:
         if sampler is None:
             sampler = given.sampler
             size = self._size or 1
-        has_draws = given.transform is not None or self.staff.processes
+        has_draws = given.transform is not None or self.worker_options.processes
         return plans.sampled(
             given.dataset, sampler, size, self.batcher.drop_last, has_draws, self.relay
         )
@@ -204,15 +210,19 @@ class Builder:
             records = sources.source(
                 dataset, sources.SourceOptions(on_open=self.relay.tell, wrap=wrap)
             )
-        staff = self.staff
+        worker_options = self.worker_options
         start = None
-        if staff.processes:
+        if worker_options.processes:
             loading = dataclasses.replace(loading, dataset=None)
         elif loading.on_start is not None:
             # The thread that iterates needs a worker's state too, so it is worker 0.
             start = partial(loading.on_start, 0)
-            staff = staff if staff.is_auto else Staff(staff.argument, staff.count - 1)
+            worker_options = (
+                worker_options
+                if worker_options.is_auto
+                else WorkerOptions(worker_options.argument, worker_options.count - 1)
+            )
             others = partial(loading.on_start, first=1)
-            loading = dataclasses.replace(loading, on_start=others, staff=staff)
+            loading = dataclasses.replace(loading, on_start=others, worker_options=worker_options)
         rows = plans.streamed(records, self._size or 1, self.batcher.drop_last, start)
-        return load(rows, loading, EachRecord, self._execution(staff))
+        return load(rows, loading, EachRecord, self._execution(worker_options))

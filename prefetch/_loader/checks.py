@@ -9,7 +9,7 @@ from prefetch._interop import pytorch
 from prefetch._interop.indexable import check_indexable
 
 
-def is_indexed(dataset: object, sampled: bool) -> bool:
+def is_map_style(dataset: object, sampled: bool) -> bool:
     has_records = hasattr(dataset, "__getitem__") and (sampled or hasattr(dataset, "__len__"))
     if has_records and not pytorch.is_iterable_dataset(dataset):
         check_indexable(dataset)

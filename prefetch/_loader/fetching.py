@@ -12,7 +12,7 @@ from prefetch._batch.copies import copy_writable
 from prefetch._batch.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
 from prefetch._errors import add_note
-from prefetch._loader.refills import RefillGuard, Verdict
+from prefetch._loader.refills import RefillFindings, RefillGuard
 from prefetch._loader.rows import Rows, built_in
 from prefetch._state import draws
 from prefetch._workers.tasks import Failure, Seeder
@@ -37,7 +37,7 @@ class Fetcher:
     Args:
         decodes: Whether to decode lazy images as they are read, so that a fault is their own.
         branch: Where the loader is in its pipeline, for the keys of its draws.
-        verdict: What earlier passes have found out about refills.
+        findings: What earlier passes have found out about refills.
         threads: How many workers share the dataset.
 
     Attributes:
@@ -51,7 +51,7 @@ class Fetcher:
         seed: int,
         decodes: bool,
         branch: Branch,
-        verdict: Verdict,
+        findings: RefillFindings,
         threads: int,
     ) -> None:
         self.dataset = dataset
@@ -65,10 +65,10 @@ class Fetcher:
         self._decodes = decodes
         self._transformed = reuse.Watcher()
         self._copies = transform is not None and not can_gather(dataset)
-        self._verdict = verdict
+        self._findings = findings
         if can_gather(dataset) or type(dataset) in (list, tuple, range, dict, np.ndarray):
-            verdict.trusted = True
-        self.guard = RefillGuard(dataset, verdict, threads, holds=transform is None)
+            findings.trusted = True
+        self.guard = RefillGuard(dataset, findings, threads, holds=transform is None)
 
     def read(self, rows: Rows, row: int) -> Any:
         """One example, or a `Failure`."""
@@ -82,7 +82,7 @@ class Fetcher:
                 if type(example) is Failure:
                     return example
                 example = self._take(example)
-            elif self._verdict.trusted:
+            elif self._findings.trusted:
                 example = self._take(self.dataset[index])
             else:
                 example = self.guard.read(index, self._take)
@@ -94,7 +94,7 @@ class Fetcher:
         """Every example in turn. It stops short if `scope` is cancelled."""
         scope = scope or _NeverCancelled()
         has_more_to_do = self.transform or self._decodes or rows.skipped or rows.examples
-        if has_more_to_do or self.seeder or not self._verdict.trusted:
+        if has_more_to_do or self.seeder or not self._findings.trusted:
             return [self.read(rows, row) for row in range(len(rows.indices)) if not scope.cancelled]
         dataset = self.dataset
         results = []

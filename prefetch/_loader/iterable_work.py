@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     repeated: bool
 
 
-class Played(NamedTuple):
+class TurnResult(NamedTuple):
     """What came of a turn.
 
     Attributes:
@@ -50,7 +50,7 @@ class Played(NamedTuple):
     drawn_from: tuple[str, ...] = ()
 
 
-class OwnCopy(LoaderWork):
+class IterableWork(LoaderWork):
     """A task's data is a `Turn`.
 
     Records are not seeded one by one, since the iterator's draws run on from each to the next.
@@ -79,13 +79,13 @@ class OwnCopy(LoaderWork):
             records.append(record if self._has_just_failed else copy_arrays(record))
         return records
 
-    def join(self, data: Turn, results: list[Any], memory: Memory) -> Played:
+    def join(self, data: Turn, results: list[Any], memory: Memory) -> TurnResult:
         (records,) = results
         if isinstance(records, Failure):
             raise records.error
         count = len(records)
         if not count or (data.drop_last and count < data.size):
-            return Played(data, None, cut_short=self._has_just_failed)
+            return TurnResult(data, None, cut_short=self._has_just_failed)
         first_records = _beginning(records) if self._position == 0 else None
         positions = range(self._position, self._position + count)
         self._position += count
@@ -93,7 +93,7 @@ class OwnCopy(LoaderWork):
         loaded = self.assembler.assemble(rows, self.fetcher.read_all(rows), memory)
         if data.repeated:
             loaded = Loaded([], [])
-        return Played(data, loaded, first_records, drawn_from=self._drawn_from())
+        return TurnResult(data, loaded, first_records, drawn_from=self._drawn_from())
 
     def describe(self, data: Turn, part: int | None) -> str:
         return "a record of its copy of the iterable dataset, which no other worker can go on with"

@@ -170,7 +170,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         """
         if self._arguments.worker_recv_fn is None:
             raise ValueError("There is nothing to send to. Pass worker_recv_fn to the DataLoader.")
-        if self._builder.staff.pool is not None:
-            self._builder.staff.pool.send(data)
+        if self._builder.worker_options.pool is not None:
+            self._builder.worker_options.pool.send(data)
         if self._builder.reads_in_parent:
             self._arguments.worker_recv_fn(data)

@@ -11,7 +11,7 @@ from prefetch._interop.own_epoch import shown_epoch, takes_epoch
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
 from prefetch._loader.layouts import LayoutCheck, Reference
-from prefetch._loader.refills import Verdict
+from prefetch._loader.refills import RefillFindings
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import EachRecord, LoaderWork
 from prefetch._runtime import sharing
@@ -20,13 +20,13 @@ from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.batching import collated
 from prefetch._stages.epoch_relay import look_when_read, told_epoch
-from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, epoch_of
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.feeding import run_on_workers
-from prefetch._workers.options import Staff
-from prefetch._workers.tasks import Failure, Task, Terms, attempt
+from prefetch._workers.options import WorkerOptions
+from prefetch._workers.tasks import Failure, PassOptions, Task, attempt
 
 W = TypeVar("W", bound=LoaderWork)
 
@@ -50,17 +50,17 @@ class Loading:
     on_start: Callable[..., object] | None
     worker_recv_fn: Callable[[Any], object] | None
     shared_layout: Reference | None
-    staff: Staff
+    worker_options: WorkerOptions
     relays_epoch: bool
-    verdict: Verdict = dataclasses.field(default_factory=Verdict)
+    findings: RefillFindings = dataclasses.field(default_factory=RefillFindings)
 
     def work(self, scope: Scope, kind: type[W]) -> W:
         """For one pass."""
         decodes = bool(self.max_errors) and self.batcher.fresh
         branch = (scope.place.branch, scope.place.nesting)
-        threads = 0 if self.staff.processes else self.staff.count
+        threads = 0 if self.worker_options.processes else self.worker_options.count
         fetcher = Fetcher(
-            self.dataset, self.transform, self.seed, decodes, branch, self.verdict, threads
+            self.dataset, self.transform, self.seed, decodes, branch, self.findings, threads
         )
         work = kind(fetcher, self.batcher, self.max_errors)
         work.on_start = self.on_start
@@ -74,11 +74,13 @@ class Loading:
             )
         return work
 
-    def terms(self, scope: Scope, cursor: Cursor) -> Terms:
+    def pass_options(self, scope: Scope, cursor: Cursor) -> PassOptions:
         # An iterable dataset that only draws at random must not give every host the same records.
         host = jax.process_index() if jax.distributed.is_initialized() else 0
         key = (self.seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
-        return Terms(key, self.max_errors, single_items=False, news=self._dataset_epoch)
+        return PassOptions(
+            key, self.max_errors, single_items=False, dataset_epoch=self._dataset_epoch
+        )
 
     def _dataset_epoch(self) -> int | None:
         if not self.relays_epoch or not takes_epoch(self.dataset):
@@ -121,15 +123,17 @@ def load(
         work = loading.work(scope, kind)
         tasks = _tasks(work, scope.open(cursor), log)
         if execution.workers:
-            terms = loading.terms(scope, cursor)
-            return deliver(scope, run_on_workers(scope, loading.staff, work, tasks, terms), log)
+            pass_options = loading.pass_options(scope, cursor)
+            return deliver(
+                scope, run_on_workers(scope, loading.worker_options, work, tasks, pass_options), log
+            )
         return deliver(scope, _run_here(scope, work, tasks), log)
 
     def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
-        allowance = Allowance(scope, log, loading.max_errors)
+        budget = ErrorBudget(scope, log, loading.max_errors)
         first = log.first
         for outcome, after in outcomes:
-            for batch in settled(scope, allowance, outcome, first):
+            for batch in settled(scope, budget, outcome, first):
                 yield batch, after
             if log.kept:
                 mark: Mark = after[-1]
@@ -139,13 +143,13 @@ def load(
 
 
 def settled(
-    scope: Scope, allowance: Allowance, outcome: Loaded | Failure, first: int
+    scope: Scope, budget: ErrorBudget, outcome: Loaded | Failure, first: int
 ) -> list[Batch]:
     """The batches, once their errors are spent. `first` is the step of their first record."""
     if isinstance(outcome, Failure):
         raise outcome.error
     for row, error in outcome.errors:
-        allowance.spend(error, first + row)
+        budget.spend(error, first + row)
     if outcome.disagreement:
         scope.run.warn_once("layout", outcome.disagreement)
     return outcome.batches

@@ -17,7 +17,7 @@ from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution, Order, Output, resumable, size_setting
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.grouping import Group, group_count, groups, open_groups
-from prefetch._stages.origin import Origin
+from prefetch._stages.origin import SourceOpener
 from prefetch._stages.splitting import own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
 
@@ -119,19 +119,19 @@ def sampled(
     A sampler may be random in ways that we cannot see. So the cursor carries a checksum of its
     indices so far, and a resume that draws others fails rather than repeat or lose examples.
     """
-    origin = Origin(sampler)
+    opener = SourceOpener(sampler)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        with origin.one_pass(scope):
+        with opener.one_pass(scope):
             yield from one_pass(scope, cursor)
 
     def one_pass(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         epoch = epoch_of(cursor)
-        box = origin.make(epoch)
+        box = opener.make(epoch)
         cursor, marks = relay.tell(scope, cursor, box[0], dataset)
         cursor, log = scope.log(cursor)
         _, entry = pop(cursor, (0, 0, 0))
-        drawn = origin.iterate(scope, box, resuming=False)
+        drawn = opener.iterate(scope, box, resuming=False)
         del box
         tally = _Tally(dataset, size is not None, has_draws and not scope.run.from_format_1)
         _draw_again(scope, drawn, tally, entry)
@@ -147,7 +147,7 @@ def sampled(
             yield rows, log.marked(after, tally.count)
 
     def length() -> float | None:
-        count = origin.length()
+        count = opener.length()
         return count if count is None or size is None else group_count(count, size, drop_last)
 
     def describe() -> str:
@@ -157,7 +157,7 @@ def sampled(
 
     setting = None if size is None else size_setting("its batch size", size)
     order = Order(
-        describe, origin.unresumable, setting, single_pass=origin.single_pass, draws=origin.draws
+        describe, opener.unresumable, setting, single_pass=opener.single_pass, draws=opener.draws
     )
     return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
 

@@ -26,7 +26,7 @@ Address = tuple[str, int]
 
 
 @dataclasses.dataclass
-class Verdict:
+class RefillFindings:
     """What a loader's passes have found out about its dataset."""
 
     trusted: bool = False
@@ -61,8 +61,8 @@ class RefillGuard:
         holds: Whether an example is needed until its batch is made. A transform's is not.
     """
 
-    def __init__(self, dataset: Any, verdict: Verdict, threads: int, holds: bool) -> None:
-        self.verdict = verdict
+    def __init__(self, dataset: Any, findings: RefillFindings, threads: int, holds: bool) -> None:
+        self.findings = findings
         self._dataset = dataset
         self._threads = threads
         self._holds = holds
@@ -79,7 +79,7 @@ class RefillGuard:
         self._alone = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RefillGuard, (self._dataset, self.verdict, self._threads, self._holds)
+        return RefillGuard, (self._dataset, self.findings, self._threads, self._holds)
 
     def read(self, index: object, take: Callable[[Any], Any]) -> Any:
         """`take(dataset[index])`."""
@@ -87,7 +87,7 @@ class RefillGuard:
         self._readers.add(reader)
         self._latest_reader = reader
         try:
-            if self.verdict.refills:
+            if self.findings.refills:
                 self._readers.discard(reader)
                 return take(self._read_alone(index))
             was_alone = len(self._readers) == 1
@@ -122,7 +122,7 @@ class RefillGuard:
         """The results of a batch that is about to be made, with any spoilt ones replaced."""
         self._judge()
         self._is_between_batches = True
-        refills = self.verdict.refills
+        refills = self.findings.refills
         if not refills and not self._is_whole:
             return results
         mended = list(results)
@@ -144,14 +144,14 @@ class RefillGuard:
 
     def _is_watching(self) -> bool:
         """Memory that one thread refills in good time may yet be returned on another."""
-        if self.verdict.trusted:
+        if self.findings.trusted:
             return False
         reused = self._reused.copy().values()
         return self._left_to_watch > 0 or any(sighting.has_changed for sighting in reused)
 
     def _read_alone(self, index: object) -> Any:
         with self._alone:
-            while self._readers:  # Only those that began before the verdict stay long.
+            while self._readers:  # Only those that began before the finding stay long.
                 time.sleep(0.0001)
             example = copy_arrays(self._dataset[index])
             self._spare_copies.pop(repr(index), None)
@@ -184,11 +184,11 @@ class RefillGuard:
         self._left_to_watch -= 1
         if self._left_to_watch <= 0:
             self._sightings = {}
-            self.verdict.trusted = not (self._reused or self.verdict.refills)
+            self.findings.trusted = not (self._reused or self.findings.refills)
 
     def _judge(self) -> None:
         for sighting in self._reused.copy().values():
-            if self.verdict.refills:
+            if self.findings.refills:
                 return
             if not sighting.has_changed:
                 sighting.has_changed = _contents(sighting.holder) != sighting.contents
@@ -196,8 +196,8 @@ class RefillGuard:
                 self._condemn(self._has_delivered_in_doubt or sighting.is_delivered)
 
     def _condemn(self, is_too_late: bool) -> None:
-        self.verdict.refills = True
-        self.verdict.trusted = False
+        self.findings.refills = True
+        self.findings.trusted = False
         finding = (
             "The dataset refills an example that is still in use. From here on its records are "
             "read one at a time and copied, and spoilt ones are read again."

@@ -36,13 +36,13 @@ class WholeBatch(EachRecord):
     def run(self, data: Rows, part: int) -> object:
         if isinstance(data, _OneByOne):
             return super().run(data, part)
-        verdict = self.fetcher.guard.verdict
-        given = None if data.skipped or verdict.refills else self._read_at_once(data)
+        findings = self.fetcher.guard.findings
+        given = None if data.skipped or findings.refills else self._read_at_once(data)
         if isinstance(given, _ReadyMade):
             return given
         if isinstance(given, Failure):
             return self._find_bad_records(data, given)
-        if given is None or verdict.refills:
+        if given is None or findings.refills:
             return self.fetcher.read_all(data)
         return self.fetcher.read_all(data._replace(examples=given))
 

@@ -46,10 +46,9 @@ class LoaderWork(Work):
         if self.on_start is not None:
             self.on_start(worker)
 
-    def catch_up(self, news: object) -> None:
-        """The news is the epoch of the parent's dataset."""
-        if news != shown_epoch(self.dataset):
-            self.dataset.set_epoch(news)
+    def catch_up(self, dataset_epoch: object) -> None:
+        if dataset_epoch != shown_epoch(self.dataset):
+            self.dataset.set_epoch(dataset_epoch)
 
     def receive(self, message: object) -> None:
         assert self.worker_recv_fn is not None

@@ -24,7 +24,7 @@ class WorkerStart:
         self.worker_init_fn(worker, *args, **kwargs)
 
 
-def check(fn: object, args: Args, kwargs: Kwargs, workers: int | None) -> None:
+def check_worker_init(fn: object, args: Args, kwargs: Kwargs, workers: int | None) -> None:
     """`workers` is None for "auto"."""
     _checks.function("worker_init_fn", fn, optional=True)
     _check_entries("worker_init_args", args, "tuple", list | tuple, fn, workers)

@@ -203,7 +203,7 @@ def buffer_of(array: Array) -> Buffer | None:
     return None if lease is None else lease.buffer
 
 
-def watched(array: Array) -> tuple[Array, weakref.ref[Any]]:
+def tracked_view(array: Array) -> tuple[Array, weakref.ref[Any]]:
     """A view of `array`, and a reference that dies with the last view made from that one."""
     window = _Window(array.view(f"V{array.itemsize}"))  # The interface cannot name bfloat16.
     return np.asarray(window).view(array.dtype), weakref.ref(window)
@@ -216,7 +216,7 @@ def offer_rows(array: Array) -> None:
         lease.offers_rows = True
 
 
-def join_rows(rows: Sequence[Array]) -> Array | None:
+def stack_in_place(rows: Sequence[Array]) -> Array | None:
     """`rows` stacked with no copy, if they are on offer and lie one after another."""
     first = rows[0]
     lease = _lease_of(first)

@@ -12,7 +12,7 @@ from prefetch._memory.memory import Cut, Cuts, Memory, copy_each
 from prefetch._types import Array, DType, Shape
 
 
-class Place(NamedTuple):
+class RowOfStack(NamedTuple):
     """Where a batch lies in the block of a stack: at `block[:, row]`."""
 
     block: Array
@@ -25,7 +25,9 @@ class Pieces:
     Only the library's own stages see one, on the way to the devices.
     """
 
-    def __init__(self, shape: Shape, cuts: Cuts, block: Array, place: Place | None = None) -> None:
+    def __init__(
+        self, shape: Shape, cuts: Cuts, block: Array, place: RowOfStack | None = None
+    ) -> None:
         self.shape = shape
         self.cuts = cuts
         self.block = block

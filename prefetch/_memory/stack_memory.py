@@ -9,7 +9,7 @@ from prefetch._batch.tree import Path
 from prefetch._locks import Lock
 from prefetch._memory import buffers, pieces
 from prefetch._memory.memory import LARGE, Cuts, Memory
-from prefetch._memory.pieces import Pieces, Place
+from prefetch._memory.pieces import Pieces, RowOfStack
 from prefetch._types import Array, DType, Shape
 
 
@@ -106,7 +106,7 @@ class _Row(_Within):
         self._fields += 1
         block = self._blocks.block(self._fields, (count, n, shape[0] // count, *shape[1:]), dtype)
         cuts = tuple(cut[1:] for cut in wanted)
-        return Pieces(shape, cuts, block[:, self._row], Place(block, self._row))
+        return Pieces(shape, cuts, block[:, self._row], RowOfStack(block, self._row))
 
 
 def empty_pieces(memory: Memory, path: Path, shape: Shape, dtype: DType) -> Pieces | None:

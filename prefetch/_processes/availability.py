@@ -3,23 +3,23 @@
 import importlib.util
 import os
 
-from prefetch._workers.options import Staff, WorkerCount
+from prefetch._workers.options import WorkerCount, WorkerOptions
 
 
-def worker_options(
+def choose_workers(
     argument: str, count: WorkerCount, processes: bool, persistent: bool = False
-) -> Staff:
+) -> WorkerOptions:
     """Checks the user's arguments. `argument` is the name of the one that gave `count`."""
     if not isinstance(processes, bool):
         raise TypeError(
             f"processes must be True or False, not {processes!r}. {argument} says how many."
         )
     if not processes:
-        return Staff.checked(argument, count, None)
+        return WorkerOptions.checked(argument, count, None)
     _check_processes_can_run()
-    from prefetch._processes.process_pool import Home
+    from prefetch._processes.process_pool import ProcessPool
 
-    return Staff.checked(argument, count, Home(persistent))
+    return WorkerOptions.checked(argument, count, ProcessPool(persistent))
 
 
 def _check_processes_can_run() -> None:

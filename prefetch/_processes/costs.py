@@ -2,8 +2,8 @@
 
 import math
 
-from prefetch._processes.pickling import Span
-from prefetch._processes.protocol import Reply, Rows
+from prefetch._processes.pickling import Extent
+from prefetch._processes.protocol import Reply, RowLayout
 
 # A request costs about a tenth of a millisecond, so cheap tasks go several to one of this length.
 _REQUEST_SECONDS = 0.002
@@ -66,10 +66,10 @@ class Costs:
     def learn_rows(self, reply: Reply, parts: int) -> None:
         assert reply.packets
         if not self.buffer_bytes:  # A good guess, until a task has been joined.
-            self.buffer_bytes = Rows(reply.sizes, parts).end()
+            self.buffer_bytes = RowLayout(reply.sizes, parts).end()
         self.row_sizes = reply.sizes
         loose = 0
         for packet in reply.packets:
-            sizes = tuple(b.size if isinstance(b, Span) else len(b) for b in packet.blobs)
+            sizes = tuple(b.size if isinstance(b, Extent) else len(b) for b in packet.blobs)
             loose += len(packet.pickled) if sizes == reply.sizes else packet.size()
         self._loose_bytes = loose / len(reply.packets)

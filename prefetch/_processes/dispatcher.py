@@ -14,12 +14,12 @@ from absl import logging
 from prefetch._memory.shared_files import IDLE, JOINING, Status
 from prefetch._processes import launch, pickling, protocol
 from prefetch._processes.protocol import Reply
-from prefetch._processes.schedule import Schedule
+from prefetch._processes.schedule import Scheduler
 from prefetch._processes.tickets import Ticket
-from prefetch._processes.worker_set import Group, Member
+from prefetch._processes.worker_set import WorkerProcess, WorkerSet
 from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Terms, Work
+from prefetch._workers.tasks import PassOptions, Work
 
 # A cancelled worker has this long to finish its record. Then it is killed.
 _GRACE_SECONDS = 1.0
@@ -31,7 +31,7 @@ class Setup(NamedTuple):
 
     name: str
     workers: int
-    terms: Terms
+    pass_options: PassOptions
     look_ahead: LookAhead
     persistent: bool
     messages: list[pickling.Packet]
@@ -49,9 +49,9 @@ class Dispatcher:
         self._work = work
         self._setup = setup
         self._on_ready = on_ready
-        self._schedule = Schedule(work, setup.workers, setup.terms, setup.look_ahead)
+        self._schedule = Scheduler(work, setup.workers, setup.pass_options, setup.look_ahead)
         self._submitted: collections.deque[Ticket] = collections.deque()
-        self._members: dict[int, Member] = {}
+        self._members: dict[int, WorkerProcess] = {}
         self._starting: set[int] = set()
         self._idle_deaths = 0
         self._joins_tried_again: set[str] = set()
@@ -79,9 +79,9 @@ class Dispatcher:
             for process in busy[:_MOST_STACKS]
         )
 
-    def run(self, group: Group) -> None:
+    def run(self, worker_set: WorkerSet) -> None:
         """Returns once cancelled. Raises what makes the whole pass fail."""
-        self._group = group
+        self._worker_set = worker_set
         with contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._bell, alarm = socket.socketpair()
@@ -107,33 +107,39 @@ class Dispatcher:
     def _start(self) -> None:
         if self._cancelled:
             return
-        group = self._group
+        worker_set = self._worker_set
         # They start up while the work is pickled.
-        members = [group.member(worker) for worker in range(self._setup.workers)]
-        terms = self._setup.terms
-        news = terms.news() if terms.news and self._setup.persistent else None
-        self._begin = protocol.Begin(None, launch.context(), 0, len(members), terms.key, news)
-        if group.shipment is None or not self._setup.persistent:
-            group.ship(self._work)
+        members = [worker_set.member(worker) for worker in range(self._setup.workers)]
+        pass_options = self._setup.pass_options
+        dataset_epoch = (
+            pass_options.dataset_epoch()
+            if pass_options.dataset_epoch and self._setup.persistent
+            else None
+        )
+        self._begin = protocol.Begin(
+            None, launch.context(), 0, len(members), pass_options.key, dataset_epoch
+        )
+        if worker_set.shipment is None or not self._setup.persistent:
+            worker_set.ship(self._work)
         for member in members:
             self._enlist(member)
 
-    def _enlist(self, member: Member) -> None:
-        group = self._group
+    def _enlist(self, member: WorkerProcess) -> None:
+        worker_set = self._worker_set
         self._members[member.worker] = member
         self._starting.add(member.worker)
         self._selector.register(member.process.connection.socket, selectors.EVENT_READ, member)
         member.process.status.numbers[Status.CANCELLED] = False
         begin = self._begin._replace(worker=member.worker)
-        assert group.shipment is not None
-        member.tokens = set(group.shipment.tokens)
+        assert worker_set.shipment is not None
+        member.tokens = set(worker_set.shipment.tokens)
         if member.has_copy and self._setup.persistent:
             member.post(begin, begin)
             return
         member.has_copy = False
         member.messages = 0
-        begin = begin._replace(shipment=group.shipment)
-        member.post(begin, begin, descriptor=group.arena.descriptor)
+        begin = begin._replace(shipment=worker_set.shipment)
+        member.post(begin, begin, descriptor=worker_set.arena.descriptor)
 
     def _send(self) -> None:
         # Before the messages are looked at, or a task could overtake one that was sent before it.
@@ -149,12 +155,12 @@ class Dispatcher:
             for depth in (0, 1):  # Idle workers first.
                 for member in members:
                     if len(member.pending) == depth and member.worker not in self._starting:
-                        self._schedule.assign(self._group, member)
+                        self._schedule.assign(self._worker_set, member)
                         self._flush(member)
         for member in members:
             self._flush(member)
 
-    def _flush(self, member: Member) -> None:
+    def _flush(self, member: WorkerProcess) -> None:
         connection = member.process.connection
         try:
             blocked = not connection.flush()
@@ -183,7 +189,7 @@ class Dispatcher:
             if received is not None:
                 self._on_reply(key.data, received.message)
 
-    def _on_reply(self, member: Member, reply: Reply) -> None:
+    def _on_reply(self, member: WorkerProcess, reply: Reply) -> None:
         pending = member.pending.popleft()
         is_begin = isinstance(pending.purpose, protocol.Begin)
         if is_begin:
@@ -192,21 +198,21 @@ class Dispatcher:
         if self._cancelled:
             return
         if not is_begin and pending.purpose is not protocol.Notify:
-            self._schedule.settle(self._group, pending, reply)
+            self._schedule.settle(self._worker_set, pending, reply)
         elif reply.error is not None:
             raise pickling.unpack(reply.error)
         elif not self._starting and not self.ready:
             self.ready = True
             self._on_ready()
 
-    def _on_death(self, member: Member) -> None:
+    def _on_death(self, member: WorkerProcess) -> None:
         process = member.process
         who = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name}"
         what = f"{who} {process.cause_of_death()}"
         advice = process.last_words()
         _, request, position, part = process.status.numbers[:4]
         self._dismiss(member)
-        if self._cancelled or self._group.closed:
+        if self._cancelled or self._worker_set.closed:
             self._cancelled = True
             return
         if member.worker in self._starting:
@@ -214,7 +220,7 @@ class Dispatcher:
         if not self._work.replaceable:
             where = self._schedule.whereabouts(member, request, position, part)
             raise RuntimeError(f"{what} on {where or 'no record'}.{advice}")
-        if part == JOINING and self._idle_deaths < self._setup.terms.max_errors:
+        if part == JOINING and self._idle_deaths < self._setup.pass_options.max_errors:
             # No record is to blame, and it may have been killed from outside. So it is tried again.
             where = self._schedule.whereabouts(member, request, position, part)
             if where not in self._joins_tried_again:
@@ -222,16 +228,16 @@ class Dispatcher:
                 part = IDLE
         if part == IDLE:
             self._idle_deaths += 1
-            if self._idle_deaths > self._setup.terms.max_errors:
+            if self._idle_deaths > self._setup.pass_options.max_errors:
                 raise RuntimeError(f"{what} between two records.{advice}")
             logging.warning("prefetch: %s outside any record, and has been replaced.", what)
         self._schedule.recover(member, request, position, part, (what, advice))
-        self._enlist(self._group.member(member.worker))
+        self._enlist(self._worker_set.member(member.worker))
 
-    def _dismiss(self, member: Member) -> None:
+    def _dismiss(self, member: WorkerProcess) -> None:
         self._selector.unregister(member.process.connection.socket)
         del self._members[member.worker]
-        self._group.remove(member.worker)
+        self._worker_set.remove(member.worker)
 
     def _wind_down(self) -> None:
         """Leaves each worker idle, or else dead."""
@@ -255,4 +261,4 @@ class Dispatcher:
         self._members.clear()
         self._submitted.clear()
         self._schedule.clear()
-        self._group.memory.trim(self._setup.look_ahead.size + self._setup.workers)
+        self._worker_set.memory.trim(self._setup.look_ahead.size + self._setup.workers)

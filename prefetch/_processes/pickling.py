@@ -30,7 +30,7 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _adopted: dict[int, type] = {}
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """Bytes that lie in shared memory, and need no sending."""
 
     offset: int
@@ -39,11 +39,11 @@ class Span(NamedTuple):
 
 class Packet(NamedTuple):
     pickled: bytes
-    blobs: Sequence[Bytes | Span]
+    blobs: Sequence[Bytes | Extent]
 
     def size(self) -> int:
         """The bytes that go through a socket."""
-        return len(self.pickled) + sum(len(b) for b in self.blobs if not isinstance(b, Span))
+        return len(self.pickled) + sum(len(b) for b in self.blobs if not isinstance(b, Extent))
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -153,8 +153,8 @@ def name_script_classes() -> None:
             setattr(sys.modules["__main__"], kind.__name__, kind)
 
 
-def resolve(blob: Bytes | Span, shared: Bytes | None) -> Bytes:
-    if not isinstance(blob, Span):
+def resolve(blob: Bytes | Extent, shared: Bytes | None) -> Bytes:
+    if not isinstance(blob, Extent):
         return blob
     assert shared is not None
     return shared[blob.offset : blob.offset + blob.size]

@@ -10,18 +10,18 @@ from typing import Any
 from prefetch._processes.dispatcher import Dispatcher, Setup
 from prefetch._processes.pickling import Packer, Packet
 from prefetch._processes.tickets import Ticket
-from prefetch._processes.worker_set import Group, unsendable
+from prefetch._processes.worker_set import WorkerSet, unsendable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Job, Task, Terms, Work
+from prefetch._workers.tasks import Job, PassOptions, Task, Work
 
 # How long a pass waits for a cancelled one to give its processes back, before it starts its own.
 _HANDOVER_SECONDS = 2.0
 
 
-class Home:
-    """Owns the groups of one recipe: usually one, and more if passes run at the same time.
+class ProcessPool:
+    """Owns the worker_sets of one recipe: usually one, and more if passes run at the same time.
 
     Attributes:
         persistent: Whether workers keep their copies of the work from one pass to the next.
@@ -31,12 +31,12 @@ class Home:
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
         self.messages: list[Packet] = []
-        self._groups: dict[int, list[Group]] = {}  # By process, since a fork copies this.
-        weakref.finalize(self, _close_all, self._groups)
+        self._worker_sets: dict[int, list[WorkerSet]] = {}  # By process, since a fork copies this.
+        weakref.finalize(self, _close_all, self._worker_sets)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a recipe has processes of its own."""
-        return Home, (self.persistent,), {"messages": list(self.messages)}
+        return ProcessPool, (self.persistent,), {"messages": list(self.messages)}
 
     def send(self, message: object) -> None:
         packer = Packer(sys.maxsize, self._shipped_tokens())
@@ -46,53 +46,68 @@ class Home:
             raise unsendable(message, "data", error) from error
 
     def for_pass(
-        self, scope: Scope, work: Work, terms: Terms, look_ahead: LookAhead
+        self, scope: Scope, work: Work, pass_options: PassOptions, look_ahead: LookAhead
     ) -> "ProcessWorkers":
-        return ProcessWorkers(scope, self, work, terms, look_ahead)
+        return ProcessWorkers(scope, self, work, pass_options, look_ahead)
 
-    def lease(self, is_leaving: Callable[[], bool]) -> Group:
-        """A group, until `give_back`. `is_leaving` says whether that is about to happen."""
-        groups = self._groups.setdefault(os.getpid(), [])
-        for group in groups[:]:
-            wait = _HANDOVER_SECONDS if group.user_is_leaving() else 0
-            if group.in_use.acquire(timeout=wait):
+    def lease(self, is_leaving: Callable[[], bool]) -> WorkerSet:
+        """A worker_set, until `give_back`. `is_leaving` says whether that is about to happen."""
+        worker_sets = self._worker_sets.setdefault(os.getpid(), [])
+        for worker_set in worker_sets[:]:
+            wait = _HANDOVER_SECONDS if worker_set.user_is_leaving() else 0
+            if worker_set.in_use.acquire(timeout=wait):
                 break
         else:
-            group = Group()
-            group.in_use.acquire()
-            groups.append(group)
-        group.user_is_leaving = is_leaving
-        return group
+            worker_set = WorkerSet()
+            worker_set.in_use.acquire()
+            worker_sets.append(worker_set)
+        worker_set.user_is_leaving = is_leaving
+        return worker_set
 
-    def give_back(self, group: Group) -> None:
-        group.user_is_leaving = lambda: True  # The user's own would keep its pass alive.
-        group.in_use.release()
+    def give_back(self, worker_set: WorkerSet) -> None:
+        worker_set.user_is_leaving = lambda: True  # The user's own would keep its pass alive.
+        worker_set.in_use.release()
 
     def _shipped_tokens(self) -> set[int]:
         """The classes that the work has brought, and that a message must not overwrite."""
-        groups = self._groups.get(os.getpid(), [])
-        return {token for group in groups if group.shipment for token in group.shipment.tokens}
+        worker_sets = self._worker_sets.get(os.getpid(), [])
+        return {
+            token
+            for worker_set in worker_sets
+            if worker_set.shipment
+            for token in worker_set.shipment.tokens
+        }
 
 
-def _close_all(groups: dict[int, list[Group]]) -> None:
-    for group in groups.pop(os.getpid(), []):
-        group.close()
+def _close_all(worker_sets: dict[int, list[WorkerSet]]) -> None:
+    for worker_set in worker_sets.pop(os.getpid(), []):
+        worker_set.close()
 
 
 class ProcessWorkers:
     """One thread of the stream's drives them."""
 
     def __init__(
-        self, scope: Scope, home: Home, work: Work, terms: Terms, look_ahead: LookAhead
+        self,
+        scope: Scope,
+        pool: ProcessPool,
+        work: Work,
+        pass_options: PassOptions,
+        look_ahead: LookAhead,
     ) -> None:
         self.finished = Wakeup(Awaited.ITEM)
         self.failure: BaseException | None = None
         self._scope = scope
         self._started = Wakeup(Awaited.WORK)
         setup = Setup(
-            scope.meter.name, scope.meter.workers, terms, look_ahead, home.persistent, home.messages
+            scope.meter.name,
+            scope.meter.workers,
+            pass_options,
+            look_ahead,
+            pool.persistent,
+            pool.messages,
         )
-        self._home = home
+        self._pool = pool
         self._dispatcher = Dispatcher(work, setup, self._started.ring)
         self._first = True
         scope.on_cancel(self._wake)
@@ -116,11 +131,11 @@ class ProcessWorkers:
 
     def _drive(self) -> None:
         try:
-            group = self._home.lease(self._dispatcher.is_cancelled)
+            worker_set = self._pool.lease(self._dispatcher.is_cancelled)
             try:
-                self._dispatcher.run(group)
+                self._dispatcher.run(worker_set)
             finally:
-                self._home.give_back(group)
+                self._pool.give_back(worker_set)
         except BaseException as error:
             self.failure = error
             self._wake()

@@ -38,7 +38,7 @@ class Begin(NamedTuple):
     worker: int
     workers: int
     key: tuple[Any, ...]
-    news: object
+    dataset_epoch: object
 
 
 class End(NamedTuple):
@@ -59,11 +59,11 @@ class Whole(NamedTuple):
     crashes: Mapping[int, BaseException]
 
 
-class Run(NamedTuple):
+class RunTasks(NamedTuple):
     tasks: Sequence[Whole]
 
 
-class Rows(NamedTuple):
+class RowLayout(NamedTuple):
     """Room for `length` examples whose large arrays have these sizes, one array after another."""
 
     sizes: tuple[int, ...]
@@ -73,12 +73,12 @@ class Rows(NamedTuple):
         return sum(aligned(size * self.length) for size in self.sizes)
 
 
-class RunParts(NamedTuple):
+class RunShare(NamedTuple):
     """Some parts of a task that several workers share."""
 
     data: Packet
     parts: range
-    rows: Rows
+    rows: RowLayout
 
 
 class Join(NamedTuple):
@@ -86,10 +86,10 @@ class Join(NamedTuple):
 
     data: Packet
     results: Sequence[Packet]
-    rows: Rows
+    rows: RowLayout
 
 
-Request = Begin | End | Notify | Run | RunParts | Join
+Request = Begin | End | Notify | RunTasks | RunShare | Join
 
 
 class Envelope(NamedTuple):

@@ -7,11 +7,11 @@ import numpy as np
 
 from prefetch._memory.memory import Memory
 from prefetch._memory.shared_files import aligned
-from prefetch._processes.pickling import Bytes, Packer, Packet, Span
-from prefetch._processes.protocol import LEAST_ROW, LEAST_SHARED, Rows
+from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
+from prefetch._processes.protocol import LEAST_ROW, LEAST_SHARED, RowLayout
 
 
-class Output(Memory):
+class ResultMemory(Memory):
     """Hands out the buffer from front to back. What does not fit goes through the socket.
 
     Attributes:
@@ -40,26 +40,26 @@ class Output(Memory):
         packet = Packer(LEAST_SHARED).pack(value)
         return packet._replace(blobs=[self._place(blob) for blob in packet.blobs])
 
-    def pack_row(self, example: object, rows: Rows, row: int) -> Packet:
+    def pack_row(self, example: object, rows: RowLayout, row: int) -> Packet:
         """Collating arrays that lie in consecutive rows takes no copy."""
         packet = Packer(LEAST_ROW).pack(example)
         fits = rows.end() <= len(self._buffer)
-        blobs: list[Bytes | Span] = []
+        blobs: list[Bytes | Extent] = []
         start = 0
         for i, blob in enumerate(packet.blobs):
-            assert not isinstance(blob, Span)
+            assert not isinstance(blob, Extent)
             size = rows.sizes[i] if i < len(rows.sizes) else 0
             if fits and len(blob) == size:
-                blobs.append(self._write(blob, Span(start + row * size, size)))
+                blobs.append(self._write(blob, Extent(start + row * size, size)))
             else:
                 blobs.append(blob.copy())  # The next record may refill the same array.
             start = aligned(start + rows.length * size)
         return packet._replace(blobs=blobs)
 
-    def _place(self, blob: Any) -> Bytes | Span:
+    def _place(self, blob: Any) -> Bytes | Extent:
         address = blob.ctypes.data
         if 0 <= address - self._address < len(self._buffer):
-            return Span(address - self._address, len(blob))
+            return Extent(address - self._address, len(blob))
         if address in self._overflow:
             self._overflow.remove(address)
             return blob  # type: ignore[no-any-return]
@@ -67,11 +67,11 @@ class Output(Memory):
             return self._write(blob, span)
         return blob.copy()  # type: ignore[no-any-return]
 
-    def _take(self, size: int) -> Span | None:
+    def _take(self, size: int) -> Extent | None:
         offset = aligned(self.needed)
         self.needed = offset + size
-        return Span(offset, size) if self.needed <= len(self._buffer) else None
+        return Extent(offset, size) if self.needed <= len(self._buffer) else None
 
-    def _write(self, blob: Bytes, span: Span) -> Span:
+    def _write(self, blob: Bytes, span: Extent) -> Extent:
         self._buffer[span.offset : span.offset + span.size] = blob
         return span

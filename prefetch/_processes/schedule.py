@@ -8,10 +8,10 @@ from prefetch._processes import pickling, protocol
 from prefetch._processes.batch_memory import Loan
 from prefetch._processes.pickling import Packet
 from prefetch._processes.protocol import Reply
-from prefetch._processes.tickets import Share, Sharing, Ticket, ticket_at
-from prefetch._processes.worker_set import Group, Member, Pending
+from prefetch._processes.tickets import SharedTask, TaskShare, Ticket, ticket_at
+from prefetch._processes.worker_set import Pending, WorkerProcess, WorkerSet
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Failure, Task, Terms, Work
+from prefetch._workers.tasks import Failure, PassOptions, Task, Work
 
 # A task that carries more than this, as examples do, costs too much to send to several workers.
 _MOST_SHARED_DATA = 2**16
@@ -22,49 +22,51 @@ _MOST_TASKS = 32
 _SPARE_BUFFERS = 12
 
 
-class Schedule:
+class Scheduler:
     """Only the dispatcher's thread uses it."""
 
-    def __init__(self, work: Work, workers: int, terms: Terms, look_ahead: LookAhead) -> None:
+    def __init__(
+        self, work: Work, workers: int, pass_options: PassOptions, look_ahead: LookAhead
+    ) -> None:
         self._work = work
         self._workers = workers
         self._look_ahead = look_ahead
         self._most_buffers = look_ahead.size + _SPARE_BUFFERS
-        self._single_items = terms.single_items
-        self._max_errors = terms.max_errors
+        self._single_items = pass_options.single_items
+        self._max_errors = pass_options.max_errors
         self._waiting: collections.deque[Ticket] = collections.deque()
         self._addressed = [collections.deque[Ticket]() for _ in range(workers)]
-        self._shares: collections.deque[Share] = collections.deque()
+        self._shares: collections.deque[TaskShare] = collections.deque()
 
     def add(self, ticket: Ticket) -> None:
         self._queue_of(ticket).append(ticket)
 
-    def assign(self, group: Group, member: Member) -> None:
+    def assign(self, worker_set: WorkerSet, member: WorkerProcess) -> None:
         """Posts a request to `member`, if there is one that it should have now."""
-        if member.pending and not self._may_queue(group, member):
+        if member.pending and not self._may_queue(worker_set, member):
             return
         queue = self._addressed[member.worker] or self._waiting
         if queue and self._work.shareable and not self._shares:
-            self._share_out(group, member, queue)
+            self._share_out(worker_set, member, queue)
         while self._shares:
             share = self._shares.popleft()
             if not share.sharing.abandoned:
                 self._post_share(member, share)
                 return
         if queue:
-            self._post_whole(group, member, queue)
+            self._post_whole(worker_set, member, queue)
 
-    def settle(self, group: Group, pending: Pending, reply: Reply) -> None:
+    def settle(self, worker_set: WorkerSet, pending: Pending, reply: Reply) -> None:
         purpose = pending.purpose
-        if isinstance(purpose, Share):
-            self._settle_share(group, purpose, reply)
+        if isinstance(purpose, TaskShare):
+            self._settle_share(worker_set, purpose, reply)
         elif reply.error is not None:
             raise pickling.unpack(reply.error)
         else:
-            group.costs.learn_time(reply.seconds, sum(ticket.task.parts for ticket in purpose))
-            self._deliver(group, purpose, reply, pending.loan)
+            worker_set.costs.learn_time(reply.seconds, sum(ticket.task.parts for ticket in purpose))
+            self._deliver(worker_set, purpose, reply, pending.loan)
 
-    def whereabouts(self, member: Member, request: int, position: int, part: int) -> str:
+    def whereabouts(self, member: WorkerProcess, request: int, position: int, part: int) -> str:
         """What a dead worker's status says that it was doing, or "" if nothing."""
         ticket = ticket_at(member, request, position, part)
         if ticket is None:
@@ -72,16 +74,21 @@ class Schedule:
         return self._work.describe(ticket.task.data, None if part == JOINING else part)
 
     def recover(
-        self, member: Member, request: int, position: int, part: int, news: tuple[str, str]
+        self,
+        member: WorkerProcess,
+        request: int,
+        position: int,
+        part: int,
+        crash_message: tuple[str, str],
     ) -> None:
         """Puts a dead worker's tasks back, less the part that it died on."""
         ticket = ticket_at(member, request, position, part)
         if ticket is not None:
-            what, advice = news
+            what, advice = crash_message
             where = self.whereabouts(member, request, position, part)
             self._note_crash(ticket, part, RuntimeError(f"{what} on {where}.{advice}"))
         for pending in reversed(member.pending):
-            if isinstance(pending.purpose, Share):
+            if isinstance(pending.purpose, TaskShare):
                 self._abandon(pending.purpose.sharing)
             elif isinstance(pending.purpose, list):
                 self._waiting.extendleft(reversed(pending.purpose))
@@ -105,36 +112,38 @@ class Schedule:
         worker = ticket.task.worker
         return self._waiting if worker is None else self._addressed[worker]
 
-    def _may_queue(self, group: Group, member: Member) -> bool:
+    def _may_queue(self, worker_set: WorkerSet, member: WorkerProcess) -> bool:
         """Whether a busy worker should get its next request now, to save it a wait."""
         if len(member.pending) > 1:
             return False
         purpose = member.pending[0].purpose
-        if isinstance(purpose, Share):
+        if isinstance(purpose, TaskShare):
             if self._shares and self._shares[0].sharing is purpose.sharing:
                 return False  # With two shares of one task, it would leave another worker idle.
             # The last worker to finish its share of the first task must be free to join it.
             parts = len(purpose.parts or ())
-            return not purpose.sharing.ticket.first and group.costs.is_brief(parts)
+            return not purpose.sharing.ticket.first and worker_set.costs.is_brief(parts)
         if not isinstance(purpose, list):
             return False
-        return group.costs.is_brief(sum(ticket.task.parts for ticket in purpose))
+        return worker_set.costs.is_brief(sum(ticket.task.parts for ticket in purpose))
 
-    def _share_out(self, group: Group, member: Member, queue: collections.deque[Ticket]) -> None:
+    def _share_out(
+        self, worker_set: WorkerSet, member: WorkerProcess, queue: collections.deque[Ticket]
+    ) -> None:
         ticket = queue[0]
         parts = ticket.task.parts
-        count = group.costs.shares(parts, self._workers, ticket.first)
+        count = worker_set.costs.shares(parts, self._workers, ticket.first)
         if count < 2 or not ticket.may_share or ticket.done or not _is_light(ticket.task):
             return
         queue.popleft()
-        rows = protocol.Rows(group.costs.row_sizes, parts)
-        size = max(group.costs.buffer_bytes, rows.end())
-        sharing = Sharing(ticket, rows, group.memory.lend(size, member.mapped))
+        rows = protocol.RowLayout(worker_set.costs.row_sizes, parts)
+        size = max(worker_set.costs.buffer_bytes, rows.end())
+        sharing = SharedTask(ticket, rows, worker_set.memory.lend(size, member.mapped))
         for i in range(count):
             some = range(i * parts // count, (i + 1) * parts // count)
-            self._shares.append(Share(sharing, some))
+            self._shares.append(TaskShare(sharing, some))
 
-    def _post_share(self, member: Member, share: Share) -> None:
+    def _post_share(self, member: WorkerProcess, share: TaskShare) -> None:
         sharing = share.sharing
         task = sharing.ticket.task
         data = member.pack(task.data, "item")
@@ -143,11 +152,13 @@ class Schedule:
             results = [sharing.results[part] for part in range(task.parts)]
             request = protocol.Join(data, results, sharing.rows)
         else:
-            request = protocol.RunParts(data, share.parts, sharing.rows)
+            request = protocol.RunShare(data, share.parts, sharing.rows)
         member.post(request, share, sharing.loan)
 
-    def _post_whole(self, group: Group, member: Member, queue: collections.deque[Ticket]) -> None:
-        most = self._tasks_per_request(group, queue[0].task.parts)
+    def _post_whole(
+        self, worker_set: WorkerSet, member: WorkerProcess, queue: collections.deque[Ticket]
+    ) -> None:
+        most = self._tasks_per_request(worker_set, queue[0].task.parts)
         tickets: list[Ticket] = []
         wholes = []
         while queue and len(tickets) < most:
@@ -162,47 +173,49 @@ class Schedule:
             tickets.append(ticket)
             wholes.append(protocol.Whole(data, ticket.task.parts, dict(ticket.crashes)))
         if tickets:
-            loan = group.memory.lend(group.costs.buffer_bytes * len(tickets), member.mapped)
-            member.post(protocol.Run(wholes), tickets, loan)
+            loan = worker_set.memory.lend(
+                worker_set.costs.buffer_bytes * len(tickets), member.mapped
+            )
+            member.post(protocol.RunTasks(wholes), tickets, loan)
 
-    def _tasks_per_request(self, group: Group, parts: int) -> int:
-        wanted = min(group.costs.tasks_per_request(parts), _MOST_TASKS)
+    def _tasks_per_request(self, worker_set: WorkerSet, parts: int) -> int:
+        wanted = min(worker_set.costs.tasks_per_request(parts), _MOST_TASKS)
         if not self._single_items:
             return max(1, min(wanted, self._look_ahead.size // (2 * self._workers)))
         # Each worker has two requests, and the channel is refilled when it is half empty.
         self._look_ahead.want(4 * self._workers * wanted)
         return max(1, min(wanted, self._look_ahead.size // (4 * self._workers)))
 
-    def _settle_share(self, group: Group, share: Share, reply: Reply) -> None:
+    def _settle_share(self, worker_set: WorkerSet, share: TaskShare, reply: Reply) -> None:
         sharing = share.sharing
         if sharing.abandoned:
             return
         if reply.packets is None:  # An example that cannot be sent, say, though its batch can.
             self._abandon(sharing)
         elif share.parts is None:
-            self._deliver(group, [sharing.ticket], reply, sharing.loan)
+            self._deliver(worker_set, [sharing.ticket], reply, sharing.loan)
         else:
-            group.costs.learn_time(reply.seconds, len(share.parts))
-            group.costs.learn_rows(reply, sharing.ticket.task.parts)
+            worker_set.costs.learn_time(reply.seconds, len(share.parts))
+            worker_set.costs.learn_rows(reply, sharing.ticket.task.parts)
             sharing.ticket.seconds += reply.seconds
             sharing.ticket.cpu += reply.cpu
             sharing.results.update(zip(share.parts, reply.packets))
             if len(sharing.results) == sharing.ticket.task.parts:
-                self._shares.appendleft(Share(sharing, None))
+                self._shares.appendleft(TaskShare(sharing, None))
 
-    def _abandon(self, sharing: Sharing) -> None:
+    def _abandon(self, sharing: SharedTask) -> None:
         if not sharing.abandoned:
             sharing.abandoned = True
             sharing.ticket.may_share = False
             self._waiting.appendleft(sharing.ticket)
 
     def _deliver(
-        self, group: Group, tickets: list[Ticket], reply: Reply, loan: Loan | None
+        self, worker_set: WorkerSet, tickets: list[Ticket], reply: Reply, loan: Loan | None
     ) -> None:
         assert reply.packets is not None
-        group.costs.learn_size(reply.needed, len(tickets))
+        worker_set.costs.learn_size(reply.needed, len(tickets))
         shared = loan.array if loan else None
-        scarce = loan is not None and group.memory.in_use() > self._most_buffers
+        scarce = loan is not None and worker_set.memory.in_use() > self._most_buffers
         for ticket, packet in zip(tickets, reply.packets):
             if scarce:
                 copies = [pickling.resolve(blob, shared).copy() for blob in packet.blobs]

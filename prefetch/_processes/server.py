@@ -17,9 +17,9 @@ from prefetch._memory.shared_files import IDLE, JOINING, Status
 from prefetch._processes import blame, lifeline, pickling, protocol, shipping
 from prefetch._processes.connection import Connection
 from prefetch._processes.leftovers import Leftovers
-from prefetch._processes.pickling import Bytes, Packer, Packet, Span
+from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
 from prefetch._processes.protocol import Reply
-from prefetch._processes.result_memory import Output
+from prefetch._processes.result_memory import ResultMemory
 from prefetch._processes.seeds import Generators
 from prefetch._processes.surroundings import Surroundings
 from prefetch._state import draws
@@ -92,10 +92,10 @@ class _Server:
                 self._buffers[envelope.buffer] = mmap.mmap(descriptors[0], 0)
             buffer = Buffer(self._buffers[envelope.buffer]).lend()
         match envelope.request:
-            case protocol.Run() as request:
-                return self._run(request, Output(buffer))
-            case protocol.RunParts() as request:
-                return self._run_parts(request, Output(buffer))
+            case protocol.RunTasks() as request:
+                return self._run(request, ResultMemory(buffer))
+            case protocol.RunShare() as request:
+                return self._run_parts(request, ResultMemory(buffer))
             case protocol.Join() as request:
                 return self._join(request, buffer)
             case protocol.Begin() as request:
@@ -114,8 +114,8 @@ class _Server:
             pickling.name_script_classes()
             self._generators.spare_none()
             self._work.use_seeder(self._generators)
-        if request.news is not None:
-            self._work.catch_up(request.news)
+        if request.dataset_epoch is not None:
+            self._work.catch_up(request.dataset_epoch)
         self._seed_and_identify(request)
         if request.shipment is not None:
             pytorch.shard_datapipe(self._work.dataset, request.workers, request.worker)
@@ -136,7 +136,7 @@ class _Server:
             self._leftovers.watch(arena)
         gc.disable()  # It would walk a large dataset many times over, and find nothing.
         try:
-            return shipping.load(shipment, arena)
+            return shipping.unpack_shipment(shipment, arena)
         except ImportError as error:
             error.add_note(
                 "A worker process imports your modules by name. Put this one on sys.path, or "
@@ -161,7 +161,7 @@ class _Server:
             self._surroundings.identify(None)
             self._leftovers.collect()
 
-    def _run(self, request: protocol.Run, output: Output) -> Reply:
+    def _run(self, request: protocol.RunTasks, output: ResultMemory) -> Reply:
         packets = []
         for position, task in enumerate(request.tasks):
             self._status[Status.TASK] = position
@@ -179,14 +179,14 @@ class _Server:
             packets.append(self._finish(data, results, output))
         return Reply(packets, needed=output.needed)
 
-    def _run_parts(self, request: protocol.RunParts, output: Output) -> Reply:
+    def _run_parts(self, request: protocol.RunShare, output: ResultMemory) -> Reply:
         self._status[Status.TASK] = 0
         data = pickling.unpack(request.data)
         packets = [
             output.pack_row(self._run_part(data, part), request.rows, part)
             for part in request.parts
         ]
-        sizes = tuple(b.size if isinstance(b, Span) else len(b) for b in packets[0].blobs)
+        sizes = tuple(b.size if isinstance(b, Extent) else len(b) for b in packets[0].blobs)
         return Reply(packets, sizes=sizes)
 
     def _join(self, request: protocol.Join, buffer: Bytes | None) -> Reply:
@@ -196,7 +196,7 @@ class _Server:
         start = 0 if buffer is None else request.rows.end()
         if buffer is not None:
             offer_rows(buffer)
-        output = Output(buffer, start)
+        output = ResultMemory(buffer, start)
         results = [pickling.unpack(packet, buffer) for packet in request.results]
         return Reply([self._finish(data, results, output)], needed=output.needed)
 
@@ -209,7 +209,7 @@ class _Server:
         except BaseException as error:
             return Failure(error)
 
-    def _finish(self, data: Any, results: list[object], output: Output) -> Packet:
+    def _finish(self, data: Any, results: list[object], output: ResultMemory) -> Packet:
         self._status[Status.PART] = JOINING
         try:
             outcome = self._work.join(data, results, output)

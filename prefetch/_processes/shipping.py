@@ -14,11 +14,11 @@ import numpy as np
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
 from prefetch._processes import pickling
-from prefetch._processes.pickling import Bytes, Packer, Packet, Span
+from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
 
 Array = np.ndarray[Any, Any]
 # The address and size of the array under some views.
-Owner = tuple[int, int]
+OwnerKey = tuple[int, int]
 
 _LEAST_SHARED = 1024
 _SAMPLES = 16
@@ -28,8 +28,8 @@ _SAMPLE_BYTES = 64
 class Shipment(NamedTuple):
     """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches."""
 
-    pickled: Span
-    blobs: list[Span]
+    pickled: Extent
+    blobs: list[Extent]
     tokens: frozenset[int]
 
 
@@ -50,8 +50,8 @@ class Arena:
         spans = []
         end = 0
         for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
-            assert not isinstance(chunk, Span)
-            span = Span(shared_files.aligned(end), len(chunk))
+            assert not isinstance(chunk, Extent)
+            span = Extent(shared_files.aligned(end), len(chunk))
             self._write(chunk.data, span.offset)
             spans.append(span)
             end = span.offset + span.size
@@ -71,7 +71,7 @@ def map_privately(descriptor: int) -> Bytes:
     return np.frombuffer(mmap.mmap(descriptor, 0, flags), np.uint8)
 
 
-def load(shipment: Shipment, arena: Bytes) -> Any:
+def unpack_shipment(shipment: Shipment, arena: Bytes) -> Any:
     pickled: Any = pickling.resolve(shipment.pickled, arena)
     return pickling.unpack(Packet(pickled, shipment.blobs), arena)
 
@@ -83,14 +83,14 @@ class Shipper(Packer):
         as_wholes: Owners that are known to have views which overlap.
     """
 
-    def __init__(self, as_wholes: Container[Owner] = ()) -> None:
+    def __init__(self, as_wholes: Container[OwnerKey] = ()) -> None:
         super().__init__(_LEAST_SHARED, set())
         self._as_wholes = as_wholes
-        self._apart: dict[Owner, list[Array]] = {}  # The views that have gone on their own.
-        self._bytes: collections.Counter[Owner] = collections.Counter()
-        self._wholes: dict[Owner, object] = {}
+        self._apart: dict[OwnerKey, list[Array]] = {}  # The views that have gone on their own.
+        self._bytes: collections.Counter[OwnerKey] = collections.Counter()
+        self._wholes: dict[OwnerKey, object] = {}
 
-    def torn(self) -> set[Owner]:
+    def torn(self) -> set[OwnerKey]:
         """The owners whose views share memory here, but would not in the packet."""
         return {
             key

@@ -1,4 +1,4 @@
-"""What a request is for: a list of `Ticket`s, or a `Share` of one."""
+"""What a request is for: a list of `Ticket`s, or a `TaskShare` of one."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from prefetch._memory.shared_files import IDLE
 from prefetch._processes import protocol
 from prefetch._processes.batch_memory import Loan
 from prefetch._processes.pickling import Packet
-from prefetch._processes.worker_set import Member
+from prefetch._processes.worker_set import WorkerProcess
 from prefetch._workers.tasks import Task
 
 
@@ -31,29 +31,29 @@ class Ticket:
 
 
 @dataclasses.dataclass(eq=False)
-class Sharing:
+class SharedTask:
     """A task that several workers share. After any trouble it is abandoned, and done by one."""
 
     ticket: Ticket
-    rows: protocol.Rows
+    rows: protocol.RowLayout
     loan: Loan | None
     results: dict[int, Packet] = dataclasses.field(default_factory=dict)
     abandoned: bool = False
 
 
 @dataclasses.dataclass(eq=False)
-class Share:
+class TaskShare:
     """Some parts of a shared task, or with none its join."""
 
-    sharing: Sharing
+    sharing: SharedTask
     parts: range | None
 
 
-def ticket_at(member: Member, request: int, position: int, part: int) -> Ticket | None:
+def ticket_at(member: WorkerProcess, request: int, position: int, part: int) -> Ticket | None:
     if part == IDLE:  # Then `position` may be left from an earlier request.
         return None
     for pending in member.pending:
-        if pending.number == request and isinstance(pending.purpose, Share):
+        if pending.number == request and isinstance(pending.purpose, TaskShare):
             return pending.purpose.sharing.ticket
         if pending.number == request and isinstance(pending.purpose, list):
             tickets: list[Ticket] = pending.purpose

@@ -21,7 +21,7 @@ class Pending(NamedTuple):
     loan: Loan | None
 
 
-class Member:
+class WorkerProcess:
     """A worker process, and what it has been sent.
 
     Attributes:
@@ -74,11 +74,11 @@ class Member:
             self.pending.append(Pending(self._sent, purpose, loan))
 
 
-class Group:
+class WorkerSet:
     """Processes and their shared memory. One pass uses them at a time."""
 
     def __init__(self) -> None:
-        self.members: dict[int, Member] = {}
+        self.members: dict[int, WorkerProcess] = {}
         self.memory = BatchMemory()
         self.costs = Costs()
         self.arena = Arena()
@@ -87,12 +87,12 @@ class Group:
         self.in_use = threading.Lock()
         self.closed = False
 
-    def member(self, worker: int) -> Member:
+    def member(self, worker: int) -> WorkerProcess:
         """The worker of that number, started anew if it has died."""
         if worker in self.members and not self.members[worker].process.is_alive():
             self.remove(worker)
         if worker not in self.members:
-            self.members[worker] = Member(worker, self.memory)
+            self.members[worker] = WorkerProcess(worker, self.memory)
         return self.members[worker]
 
     def remove(self, worker: int) -> None:

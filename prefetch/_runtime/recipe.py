@@ -7,7 +7,7 @@ from absl import logging
 
 from prefetch._runtime.epochs import Position
 from prefetch._runtime.run import Run
-from prefetch._runtime.stage import Layout
+from prefetch._runtime.stage import RunLayout
 from prefetch._state import document, encoding, format_1
 from prefetch._state.cursor import epoch_of, is_start, start_of
 from prefetch._state.history import Span
@@ -16,7 +16,7 @@ from prefetch._state.history import Span
 class Recipe:
     """What a state is valid for: the stages that set the order. It does not keep them alive."""
 
-    def __init__(self, layout: Layout, run: Run) -> None:
+    def __init__(self, layout: RunLayout, run: Run) -> None:
         orders = [(node.label, stage.order) for stage, node in layout.nodes]
         self._run = run
         self._descriptions = [text for _, order in orders if (text := order.describe())]
@@ -50,7 +50,7 @@ class Recipe:
         }
         return document.seal(fields)
 
-    def load(self, state: object, layout: Layout) -> Position:
+    def load(self, state: object, layout: RunLayout) -> Position:
         """The position in `state`. The rest of what it holds goes into the run."""
         _refuse(self._obstacle)
         version, fields = document.unseal(state)
@@ -72,7 +72,9 @@ class Recipe:
             logging.warning("prefetch: on resume, %s.", change)
         return Position(cursor, fields["named"])
 
-    def _change_settings(self, layout: Layout, settings: dict[str, Any], begun: bool) -> list[str]:
+    def _change_settings(
+        self, layout: RunLayout, settings: dict[str, Any], begun: bool
+    ) -> list[str]:
         """Lets each saved setting hold for as far as the saved run had got."""
         changes = []
         for stage, node in layout.nodes:

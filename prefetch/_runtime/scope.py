@@ -18,7 +18,7 @@ class Cancelled(BaseException):
     """Unwinds the stages of a cancelled scope. It never passes through the user's code."""
 
 
-class Buffer(Protocol):
+class TimeoutTaker(Protocol):
     def stall(self, message: str) -> None: ...
 
 
@@ -40,7 +40,7 @@ class Place:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class StageNode:
     """One stage in one run. It lasts over all the stage's passes.
 
     Attributes:
@@ -49,7 +49,7 @@ class Node:
     """
 
     run: "Callable[[Scope, Cursor], Pairs[Any]]"
-    inputs: tuple["Node", ...]
+    inputs: tuple["StageNode", ...]
     meter: Meter
     label: str
     place: Place
@@ -68,7 +68,9 @@ class Scope:
         own_buffer: The buffer that this stage's inputs are read into.
     """
 
-    def __init__(self, run: Run, node: Node, downstream_buffer: Buffer | None = None) -> None:
+    def __init__(
+        self, run: Run, node: StageNode, downstream_buffer: TimeoutTaker | None = None
+    ) -> None:
         self.run = run
         self.meter = node.meter
         self.label = node.label
@@ -76,7 +78,7 @@ class Scope:
         self.cancelled = False
         self.memory: Memory = ORDINARY
         self.only_for: Hosts | None = None
-        self.own_buffer: Buffer | None = None
+        self.own_buffer: TimeoutTaker | None = None
         self._downstream_buffer = downstream_buffer
         self._histories = node.histories
         self._inputs = node.inputs
@@ -108,7 +110,7 @@ class Scope:
         child.on_close(getattr(pairs, "close", _nothing))
         return _metered(child, pairs) if metered else pairs
 
-    def add_guest(self, node: Node) -> "Scope":
+    def add_guest(self, node: StageNode) -> "Scope":
         """A scope that is cancelled with this one, but that whoever reads it must close."""
         return self._add(node, self._guests)
 
@@ -183,7 +185,7 @@ class Scope:
         if not self._inputs_on_thread:
             self._close_inputs()
 
-    def _add(self, node: Node, family: set["Scope"]) -> "Scope":
+    def _add(self, node: StageNode, family: set["Scope"]) -> "Scope":
         buffer = self._downstream_buffer
         if family is self._children and self.own_buffer is not None:
             buffer = self.own_buffer

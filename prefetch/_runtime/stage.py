@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.run import Run
-from prefetch._runtime.scope import Node, Place, Scope
+from prefetch._runtime.scope import Place, Scope, StageNode
 from prefetch._runtime.traits import HANDS_ON_MEMORY, Execution, Order, Output
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._state.history import History
@@ -18,7 +18,7 @@ T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 # Each stage takes up to three of Python's 1,000 frames, and one that sets the order twice that.
-MAX_DEPTH = 300
+MAX_STAGES = 300
 
 _UNKNOWN_ORDER = Order()
 _ON_THE_READING_THREAD = Execution()
@@ -58,9 +58,9 @@ class Stage(Generic[T_co]):
             )
         depth = max((stage.depth for stage in self.inputs), default=0)
         depth += 2 if self.order.description else 1
-        if depth > MAX_DEPTH:
+        if depth > MAX_STAGES:
             raise ValueError(
-                f"{self.name} makes the chain too long to run. The limit is {MAX_DEPTH} stages, "
+                f"{self.name} makes the chain too long to run. The limit is {MAX_STAGES} stages, "
                 "where each that sets the order counts twice. Join several maps into one function."
             )
         object.__setattr__(self, "depth", depth)
@@ -98,7 +98,7 @@ class Stage(Generic[T_co]):
         return self.name
 
 
-class Layout:
+class RunLayout:
     """A chain of stages, made ready for one run.
 
     A label is the number of stages that set the order, up to and including this one. So buffers,
@@ -110,7 +110,7 @@ class Layout:
     """
 
     def __init__(self, last: Stage[Any], run: Run, place: Place, prefix: str = "") -> None:
-        self.nodes: list[tuple[Stage[Any], Node]] = []
+        self.nodes: list[tuple[Stage[Any], StageNode]] = []
         self._run = run
         self._prefix = prefix
         self._ordered = 0
@@ -118,9 +118,9 @@ class Layout:
         self._names: collections.Counter[str] = collections.Counter()
         node = self._lay_out(last, place)
         meter = Meter("caller", HANDS_ON_MEMORY, [node.meter])
-        self.root = Node(node.run, (node,), meter, prefix, place, {})
+        self.root = StageNode(node.run, (node,), meter, prefix, place, {})
 
-    def _lay_out(self, stage: Stage[Any], place: Place) -> Node:
+    def _lay_out(self, stage: Stage[Any], place: Place) -> StageNode:
         inputs = []
         for which, each in enumerate(stage.inputs):
             inputs.append(self._lay_out(each, _place_of_input(stage, place, which)))
@@ -130,7 +130,7 @@ class Layout:
         if stage.order.setting is not None:
             histories[label] = self._history(label)
             histories[label].setting = stage.order.setting.value()
-        node = Node(stage.run, tuple(inputs), meter, label, place, histories)
+        node = StageNode(stage.run, tuple(inputs), meter, label, place, histories)
         self.nodes.append((stage, node))
         return node
 

@@ -9,13 +9,13 @@ from prefetch._batch.ragged import common_dtype
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import resumable
-from prefetch._stages.tokens import Example, ExampleChecker, Fill, make_rows
+from prefetch._stages.tokens import Example, ExampleChecker, TokenFill, make_rows
 from prefetch._stages.window import ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._types import Array
 
 
-def chunk(upstream: Stage[Any], length: int, fill: Fill, drop_last: bool) -> Stage[Example]:
+def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -> Stage[Example]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
         return rows(scope, ReplayWindow(scope, cursor))
 
@@ -89,7 +89,7 @@ class _OpenRow:
         self._clear()
         return row
 
-    def take_padded(self, fill: Fill) -> Example:
+    def take_padded(self, fill: TokenFill) -> Example:
         examples = [dict(zip(self._pieces, arrays)) for arrays in zip(*self._pieces.values())]
         (row,) = make_rows([examples], self._length, fill)
         self._clear()

@@ -15,7 +15,7 @@ from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Layout, Stage
+from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._stages import origin
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.first_items import warn_of_other_items
@@ -25,8 +25,8 @@ from prefetch._state.fingerprint import fingerprint
 
 # An input's index and how many items it has given. An iterable adds a fingerprint of its first
 # item. A pipeline adds a checksum of its recipe, and its own cursor.
-Place = tuple[Any, ...]
-Items = Generator[tuple[Any, Place], None, None]
+InputPosition = tuple[Any, ...]
+Items = Generator[tuple[Any, InputPosition], None, None]
 
 _END = object()
 _SHORT = reprlib.Repr()
@@ -42,7 +42,7 @@ class Opening(NamedTuple):
     """
 
     item: Any
-    place: Place
+    place: InputPosition
     first_epoch: int
     epoch: int
 
@@ -74,7 +74,9 @@ def _is_to_follow_epoch(made: object) -> bool:
     return takes_epoch(made) and shown_epoch(made) is not None and not iterating.has_records(made)
 
 
-def _read_iterable(scope: Scope, made: Any, opening: Opening) -> Iterator[tuple[Any, Place]]:
+def _read_iterable(
+    scope: Scope, made: Any, opening: Opening
+) -> Iterator[tuple[Any, InputPosition]]:
     if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
         raise TypeError(
             f"The function of {scope.meter.name} returned {type(made).__name__}. Return an "
@@ -137,7 +139,7 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
                 scope.meter.nested_skips.append(skips)
 
 
-def _checksum_of(layout: Layout) -> int:
+def _checksum_of(layout: RunLayout) -> int:
     """Its earlier settings are not saved, so those that a replay needs must not change."""
     parts = []
     for stage, node in layout.nodes:
@@ -148,7 +150,7 @@ def _checksum_of(layout: Layout) -> int:
     return zlib.crc32("".join(parts).encode())
 
 
-def _lay_out(scope: Scope, last: Stage[Any], opening: Opening) -> Layout:
+def _lay_out(scope: Scope, last: Stage[Any], opening: Opening) -> RunLayout:
     for stage in last.walk():
         if stage.execution.collective:
             raise ValueError(f"An input of {scope.meter.name} has sync_hosts. Make that the last.")
@@ -158,4 +160,4 @@ def _lay_out(scope: Scope, last: Stage[Any], opening: Opening) -> Layout:
             stage.check()
     index = opening.place[0]
     place = dataclasses.replace(scope.place, nesting=(*scope.place.nesting, index))
-    return Layout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")
+    return RunLayout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")

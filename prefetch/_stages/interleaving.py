@@ -11,8 +11,8 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.holding import first_few
-from prefetch._stages.inputs import Items, Opening, Place, read_input
-from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
+from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._stages.window import Held, ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs, epoch_of
 from prefetch._workers.input_readers import BufferedInput, InputReaders
@@ -20,7 +20,7 @@ from prefetch._workers.input_readers import BufferedInput, InputReaders
 _SKIPS = "s"
 _INPUTS_WATCHED = 4
 
-Input = Items | BufferedInput[tuple[Any, Place]]
+Input = Items | BufferedInput[tuple[Any, InputPosition]]
 
 
 class Turns(NamedTuple):
@@ -70,13 +70,13 @@ class _Cycle:
         keep_only_if_skipping(self._skips, max_errors)
         self._scope = scope
         self._turns = turns
-        self._allowance = Allowance(scope, self._skips, max_errors)
+        self._budget = ErrorBudget(scope, self._skips, max_errors)
         self._window: ReplayWindow[Input | None] = ReplayWindow(scope, cursor)
         self._steps = self._skips.first
         turn, taken, places = self._window.stage_state or (0, 0, ())
         self._turn: int = turn
         self._taken: int = taken  # In this turn.
-        self._places: list[Place | None] = list(places)
+        self._places: list[InputPosition | None] = list(places)
         self._slots: list[Held[Any] | None] = [None] * len(places)
         self._oldest: Held[Any] | None = None
         self._window.pairs = _opened(scope, open_fn, self._window, places)
@@ -127,7 +127,7 @@ class _Cycle:
                 cursor = self._skips.marked(cursor, self._steps)
             yield item, cursor
 
-    def _next_from(self, items: Input) -> tuple[Any, Place] | None:
+    def _next_from(self, items: Input) -> tuple[Any, InputPosition] | None:
         """None once the input is over, and closed. After an error, the rest of it is skipped."""
         step = self._steps
         self._steps += 1
@@ -137,7 +137,7 @@ class _Cycle:
             except StopIteration:
                 pass
             except Exception as error:
-                self._allowance.spend(error, step)
+                self._budget.spend(error, step)
         items.close()
         return None
 
@@ -164,11 +164,11 @@ def _opened(
     scope: Scope,
     open_fn: Callable[[Any], Any],
     window: ReplayWindow[Any],
-    open_at_save: tuple[Place | None, ...],
+    open_at_save: tuple[InputPosition | None, ...],
 ) -> Pairs[Input | None]:
     """An input for each item, or None for one that had been read to its end before the save."""
     places = {place[0]: place for place in open_at_save if place}
-    readers: InputReaders[tuple[Any, Place]] | None = None
+    readers: InputReaders[tuple[Any, InputPosition]] | None = None
     if scope.meter.workers:
         readers = InputReaders(scope, open_fn)
 

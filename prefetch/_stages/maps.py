@@ -11,13 +11,13 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
 from prefetch._stages.holding import watched
-from prefetch._stages.skipping import Allowance, keep_only_if_skipping
+from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, pop
 from prefetch._state.history import Mark, PassLog
 from prefetch._workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
 from prefetch._workers.feeding import run_on_workers
-from prefetch._workers.options import Staff
-from prefetch._workers.tasks import Failure, Task, Terms
+from prefetch._workers.options import WorkerOptions
+from prefetch._workers.tasks import Failure, PassOptions, Task
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -52,7 +52,7 @@ def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None)
 def map_items(
     upstream: Stage[T],
     fn: Callable[[T], U],
-    staff: Staff,
+    worker_options: WorkerOptions,
     max_errors: int,
     name: str | None,
 ) -> Stage[U]:
@@ -65,17 +65,17 @@ def map_items(
         if log.kept:
             pairs = _less_earlier_skips(pairs, log)
         call = Call(fn)
-        if staff.processes:
+        if worker_options.processes:
             call = SeededCall(fn)
             pairs = _keyed(scope, pairs, upstream.output)
-        return _results(scope, staff, call, pairs, log, max_errors, given_name)
+        return _results(scope, worker_options, call, pairs, log, max_errors, given_name)
 
     length = unknown_length if max_errors else upstream.output.length
     output = upstream.output.remade()
     output = dataclasses.replace(output, length=length, indexed=upstream.output.indexed)
     name = name or f"map({name_of(fn)})"
     return upstream.then(
-        name, run, order=PASSES_CURSORS_ON, execution=_execution(staff), output=output
+        name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options), output=output
     )
 
 
@@ -83,7 +83,7 @@ def random_map(
     upstream: Stage[T],
     fn: Callable[[T, np.random.Generator], U],
     seed: int,
-    staff: Staff,
+    worker_options: WorkerOptions,
     name: str | None,
 ) -> Stage[U]:
     given_name = name
@@ -98,28 +98,34 @@ def random_map(
             ((item, (*key, epoch_of(after), position)), (*after, position + 1))
             for position, (item, after) in enumerate(scope.open(cursor), done)
         )
-        return _results(scope, staff, CallWithGenerator(fn), keyed, log, None, given_name)
+        return _results(scope, worker_options, CallWithGenerator(fn), keyed, log, None, given_name)
 
     name = name or f"random_map({name_of(fn)})"
     order = resumable(f"random_map(seed={seed})", numbered=True, draws=name)
     output = dataclasses.replace(upstream.output.remade(), length=upstream.output.length)
-    return upstream.then(name, run, order=order, execution=_execution(staff), output=output)
+    return upstream.then(
+        name, run, order=order, execution=_execution(worker_options), output=output
+    )
 
 
 def listed(
-    upstream: Stage[T], fn: Callable[[T], Iterable[U]], staff: Staff, max_errors: int, name: str
+    upstream: Stage[T],
+    fn: Callable[[T], Iterable[U]],
+    worker_options: WorkerOptions,
+    max_errors: int,
+    name: str,
 ) -> Stage[Any]:
     """The first half of a `flat_map` on a pool: for each item, all that `fn` makes of it."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         pairs = _keyed(scope, scope.open(cursor), upstream.output)
-        outcomes = _on_workers(scope, staff, Listing(fn), pairs, max_errors)
+        outcomes = _on_workers(scope, worker_options, Listing(fn), pairs, max_errors)
         return ((as_listed(outcome), after) for outcome, after in outcomes)
 
     def as_listed(outcome: Listed | Failure) -> Listed:
         return Listed("an item", [outcome]) if isinstance(outcome, Failure) else outcome
 
-    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(staff))
+    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options))
 
 
 def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
@@ -130,7 +136,7 @@ def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
 
 def _results(
     scope: Scope,
-    staff: Staff,
+    worker_options: WorkerOptions,
     call: Call,
     pairs: Pairs[Any],
     log: PassLog,
@@ -138,13 +144,13 @@ def _results(
     given_name: str | None,
 ) -> Pairs[Any]:
     """`max_errors` is None for a stage that never skips, and whose cursors have no mark."""
-    allowance = Allowance(scope, log, max_errors or 0)
+    budget = ErrorBudget(scope, log, max_errors or 0)
     marked = log.kept and max_errors is not None
 
     def skip(error: BaseException, after: Cursor) -> None:
         note_stage(error, given_name)
         mark: Mark = after[-1]
-        allowance.spend(error, mark.steps - 1 if marked else 0)
+        budget.spend(error, mark.steps - 1 if marked else 0)
 
     def here() -> Pairs[Any]:
         fn = call.function
@@ -165,15 +171,15 @@ def _results(
 
     if not scope.meter.workers:
         return here()
-    return settled(_on_workers(scope, staff, call, pairs, max_errors or 0))
+    return settled(_on_workers(scope, worker_options, call, pairs, max_errors or 0))
 
 
 def _on_workers(
-    scope: Scope, staff: Staff, call: Call, pairs: Pairs[Any], max_errors: int
+    scope: Scope, worker_options: WorkerOptions, call: Call, pairs: Pairs[Any], max_errors: int
 ) -> Pairs[Any]:
     tasks = ((Task(item), after) for item, after in watched(scope, pairs))
-    terms = Terms((scope.label,), max_errors, single_items=True)
-    return run_on_workers(scope, staff, call, tasks, terms)
+    pass_options = PassOptions((scope.label,), max_errors, single_items=True)
+    return run_on_workers(scope, worker_options, call, tasks, pass_options)
 
 
 def _keyed(scope: Scope, pairs: Pairs[T], output: Output) -> Pairs[tuple[T, tuple[object, ...]]]:
@@ -184,5 +190,5 @@ def _keyed(scope: Scope, pairs: Pairs[T], output: Output) -> Pairs[tuple[T, tupl
     return (((item, (key, digest(after))), after) for item, after in pairs)
 
 
-def _execution(staff: Staff) -> Execution:
-    return staff.execution(ahead=staff.count * _AHEAD_PER_WORKER)
+def _execution(worker_options: WorkerOptions) -> Execution:
+    return worker_options.execution(ahead=worker_options.count * _AHEAD_PER_WORKER)

@@ -24,7 +24,7 @@ _OWN_EPOCHS = (
 )
 
 
-class Origin:
+class SourceOpener:
     """A factory or an iterable. It refuses a second pass over an iterator.
 
     Attributes:

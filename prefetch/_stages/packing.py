@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Setting, resumable
-from prefetch._stages.tokens import Example, ExampleChecker, Fill, cut, make_rows
+from prefetch._stages.tokens import Example, ExampleChecker, TokenFill, cut, make_rows
 from prefetch._stages.window import Held, ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs
 
@@ -37,7 +37,7 @@ class _Block:
     count: int = 0  # Empty examples included.
 
 
-def pack(upstream: Stage[Any], length: int, overflow: Overflow, fill: Fill) -> Stage[Example]:
+def pack(upstream: Stage[Any], length: int, overflow: Overflow, fill: TokenFill) -> Stage[Example]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
         return rows(scope, ReplayWindow(scope, cursor))
 

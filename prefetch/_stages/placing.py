@@ -23,7 +23,7 @@ from prefetch._types import Batch, Shape
 from prefetch._workers.thread_pool import CopyThreads
 
 
-def pad_and_mask(
+def padded(
     upstream: Stage[Batch], size: int, mask_key: Hashable, fill: padding.Fill
 ) -> Stage[Batch]:
     def pad(batch: Batch, memory: Memory) -> Batch:
@@ -33,7 +33,7 @@ def pad_and_mask(
     return _reshape(upstream, "pad_and_mask", pad, output, lambda path, shape: None)
 
 
-def shard(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
+def sharded(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch]:
     devices = cache(partial(sharding.device_count, count))  # Not yet, since it starts a backend.
 
     def split(batch: Batch, memory: Memory) -> Batch:

@@ -7,7 +7,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._state.history import PassLog
 
 
-class Allowance:
+class ErrorBudget:
     """Counts errors against `max_errors`, for one pass of a stage."""
 
     def __init__(self, scope: Scope, log: PassLog, max_errors: int) -> None:

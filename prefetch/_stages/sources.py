@@ -15,7 +15,7 @@ from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._stages import origin as origins
 from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._stages.inner_stream import InnerStream
-from prefetch._stages.origin import Origin
+from prefetch._stages.origin import SourceOpener
 from prefetch._stages.splitting import own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
 from prefetch._state.history import Mark
@@ -42,12 +42,12 @@ class SourceOptions(NamedTuple):
 
 
 def source(given: object, options: SourceOptions) -> Stage[Any]:
-    origin = Origin(given, takes_epoch=options.takes_epoch)
+    opener = SourceOpener(given, takes_epoch=options.takes_epoch)
     has_own_state = options.read_by_own_state is not None
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        with origin.one_pass(scope), NamingErrors(options.name):
-            box = origin.make(epoch_of(cursor))
+        with opener.one_pass(scope), NamingErrors(options.name):
+            box = opener.make(epoch_of(cursor))
             marks: Marks = ()
             if options.on_open is not None:
                 cursor, marks = options.on_open(scope, cursor, box[0])
@@ -56,7 +56,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             if options.read_by_own_state is not None:
                 pairs = options.read_by_own_state(scope, cursor, box.pop(), marks)
             else:
-                pairs = _Pass(scope, cursor, origin, marks).pairs(box)
+                pairs = _Pass(scope, cursor, opener, marks).pairs(box)
             del box
             if options.length is not None and scope.only_for is None:
                 pairs = _of_length(pairs, cursor, options.length, scope.meter.name)
@@ -65,21 +65,21 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
     def describe() -> str:
         if has_own_state:
             return "source(own_state=True)"
-        length = origin.length()
+        length = opener.length()
         return "source" if length is None else f"source(length={length})"
 
     def check() -> None:
-        if options.length is not None and origin.length() not in (None, options.length):
+        if options.length is not None and opener.length() not in (None, options.length):
             raise ValueError(
-                f"The source has {origin.length()} items, but length={options.length}. "
+                f"The source has {opener.length()} items, but length={options.length}. "
                 "Leave length out."
             )
 
     name = options.name or f"source({name_of(given)})"
-    order = Order(describe, "" if has_own_state else origin.unresumable)
-    order = dataclasses.replace(order, single_pass=origin.single_pass, draws=origin.draws)
-    length = origin.length if options.length is None else lambda: options.length
-    indexed = origin.indexed and not has_own_state and options.wrap is None
+    order = Order(describe, "" if has_own_state else opener.unresumable)
+    order = dataclasses.replace(order, single_pass=opener.single_pass, draws=opener.draws)
+    length = opener.length if options.length is None else lambda: options.length
+    indexed = opener.indexed and not has_own_state and options.wrap is None
     output = dataclasses.replace(_known_of(given), length=length, indexed=indexed)
     return Stage(name, run, (), order, Execution(), output, check)
 
@@ -112,22 +112,22 @@ def _known_of(given: object) -> Output:
 class _Pass:
     """One pass of a source that resumes by its position."""
 
-    def __init__(self, scope: Scope, cursor: Cursor, origin: Origin, marks: Marks) -> None:
+    def __init__(self, scope: Scope, cursor: Cursor, opener: SourceOpener, marks: Marks) -> None:
         self._first = FirstItems(scope, cursor)
         self._epoch = epoch_of(cursor)
         _, self._done = pop(self._first.cursor, 0)
         self._scope = scope
-        self._origin = origin
+        self._opener = opener
         self._marks = marks
         self._inner: InnerStream | None = None
 
     def pairs(self, box: list[Any]) -> Pairs[Any]:
         indexed = iterating.is_indexed(box[0])
         in_memory = type(box[0]) in iterating.IN_MEMORY
-        fingerprinted = not self._origin.unresumable and type(box[0]) is not range
+        fingerprinted = not self._opener.unresumable and type(box[0]) is not range
         if indexed and not in_memory:
             # A dataset that was given as it is has one order. A factory may shuffle it each time.
-            fingerprinted = self._origin.is_factory and not self._scope.place.nesting
+            fingerprinted = self._opener.is_factory and not self._scope.place.nesting
         hosts = self._scope.only_for
         read_in_any_case = ITEMS_FINGERPRINTED if fingerprinted and not in_memory else 0
         jumps = indexed and (hosts is not None or self._done > read_in_any_case)
@@ -141,10 +141,10 @@ class _Pass:
                 raise origins.ends_early(self._done, total)
             indices, counts = own_positions(self._done, total, hosts)
             return zip(iterating.by_index(box[0], indices), self._cursors(counts))
-        items = self._origin.iterate(self._scope, box, resuming=self._done > 0)
+        items = self._opener.iterate(self._scope, box, resuming=self._done > 0)
         if in_memory:
             return zip(items, self._cursors(itertools.count(1)))
-        reader = None if self._origin.unresumable else reader_of(box[0])
+        reader = None if self._opener.unresumable else reader_of(box[0])
         # One that has run before counts epochs of its own, so its positions differ on resume.
         if reader is not None and reader.position.cursor == start_of(0):
             self._inner = InnerStream(self._scope, self._first.cursor, reader.position)

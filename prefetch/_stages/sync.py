@@ -26,7 +26,7 @@ class _Report(NamedTuple):
 
     @property
     def has_had_no_batch(self) -> bool:
-        return self.layout == agreement.digest("")
+        return self.layout == agreement.text_digest("")
 
 
 def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
@@ -132,7 +132,7 @@ def _advance_or_tell_others(host: _Host) -> tuple[int, Batch | None]:
 
 
 def _exchange(status: int, layout: str) -> list[_Report]:
-    reports = [_Report(*each) for each in agreement.exchange(status, agreement.digest(layout))]
+    reports = [_Report(*each) for each in agreement.exchange(status, agreement.text_digest(layout))]
     for host, report in enumerate(reports):
         if report.status == _FAILED:
             raise RuntimeError(
@@ -152,7 +152,7 @@ def _check_all_have_begun(reports: list[_Report]) -> None:
 
 def _check_layouts(reports: list[_Report], layout: str) -> None:
     for host, report in enumerate(reports):
-        if report.layout != agreement.digest(layout):
+        if report.layout != agreement.text_digest(layout):
             raise ValueError(
                 f"Shapes differ between hosts: this one has {layout}, unlike host {host}. "
                 "Pad every batch to one shape, with pad_and_mask or Pad(sizes=[size])."

@@ -11,10 +11,10 @@ from prefetch._batch.ragged import common_dtype
 from prefetch._types import Array
 
 Example = dict[Any, Array]
-Fill = complex | Mapping[Any, complex]
+TokenFill = complex | Mapping[Any, complex]
 
 
-def check_fill(fill: object) -> None:
+def check_token_fill(fill: object) -> None:
     values = fill.values() if isinstance(fill, Mapping) else [fill]
     if not all(isinstance(value, leaves.NUMBERS) for value in values):
         raise TypeError(f"fill must be a number, or map keys to numbers, not {fill!r}.")
@@ -23,7 +23,7 @@ def check_fill(fill: object) -> None:
 class ExampleChecker:
     """Turns each example into 1-D arrays, with any scalar repeated for each token."""
 
-    def __init__(self, stage: str, fill: Fill) -> None:
+    def __init__(self, stage: str, fill: TokenFill) -> None:
         self._stage = stage
         self._fill = fill
         self._keys: KeysView[Hashable] | None = None
@@ -93,7 +93,7 @@ def cut(example: Example, start: int, stop: int) -> Example:
     return {key: array[start:stop] for key, array in example.items()}
 
 
-def make_rows(members: Sequence[Sequence[Example]], length: int, fill: Fill) -> list[Example]:
+def make_rows(members: Sequence[Sequence[Example]], length: int, fill: TokenFill) -> list[Example]:
     """A row for each list of examples. All are made at once, since one alone is mostly overhead."""
     examples = [example for row in members for example in row]
     counts = np.array([len(row) for row in members])

@@ -7,9 +7,9 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._state.cursor import Pairs
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.options import Staff, Workers
+from prefetch._workers.options import WorkerOptions, Workers
 from prefetch._workers.self_sizing import SelfSizingWorkers
-from prefetch._workers.tasks import Job, Task, Terms, Work
+from prefetch._workers.tasks import Job, PassOptions, Task, Work
 from prefetch._workers.thread_workers import ThreadWorkers
 
 # After the first, every result with a number that is a multiple of this is weighed.
@@ -17,21 +17,25 @@ _WEIGH_EVERY = 32
 
 
 def run_on_workers(
-    scope: Scope, staff: Staff, work: Work, tasks: Pairs[Task], terms: Terms
+    scope: Scope,
+    worker_options: WorkerOptions,
+    work: Work,
+    tasks: Pairs[Task],
+    pass_options: PassOptions,
 ) -> Pairs[Any]:
     """The result of each task, or a `Failure`."""
     jobs: Channel[Job] = Channel(scope, scope.meter.execution.buffer)
     scope.on_close(jobs.close)
-    look_ahead = LookAhead(jobs, scope.meter, terms.single_items)
+    look_ahead = LookAhead(jobs, scope.meter, pass_options.single_items)
     workers: Workers
-    if staff.pool is not None:
-        workers = staff.pool.for_pass(scope, work, terms, look_ahead)
-    elif staff.sizes_itself:
-        workers = SelfSizingWorkers(scope, work, staff.learned, look_ahead)
+    if worker_options.pool is not None:
+        workers = worker_options.pool.for_pass(scope, work, pass_options, look_ahead)
+    elif worker_options.sizes_itself:
+        workers = SelfSizingWorkers(scope, work, worker_options.learned, look_ahead)
     else:
-        workers = ThreadWorkers(scope, work, staff.count)
-    submitted = _submitted(workers, tasks, copies_work=staff.processes)
-    return _results(scope, staff, workers, jobs.feed(submitted), look_ahead)
+        workers = ThreadWorkers(scope, work, worker_options.count)
+    submitted = _submitted(workers, tasks, copies_work=worker_options.processes)
+    return _results(scope, worker_options, workers, jobs.feed(submitted), look_ahead)
 
 
 def _submitted(workers: Workers, tasks: Pairs[Task], copies_work: bool) -> Pairs[Job]:
@@ -48,10 +52,14 @@ def _submitted(workers: Workers, tasks: Pairs[Task], copies_work: bool) -> Pairs
 
 
 def _results(
-    scope: Scope, staff: Staff, workers: Workers, jobs: Pairs[Job], look_ahead: LookAhead
+    scope: Scope,
+    worker_options: WorkerOptions,
+    workers: Workers,
+    jobs: Pairs[Job],
+    look_ahead: LookAhead,
 ) -> Pairs[Any]:
     meter = scope.meter
-    may_grow = staff.sizes_itself or staff.processes
+    may_grow = worker_options.sizes_itself or worker_options.processes
     for number, (job, cursor) in enumerate(jobs):
         while not job.outcome:
             scope.check()

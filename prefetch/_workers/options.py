@@ -10,7 +10,7 @@ from prefetch._runtime.traits import Execution
 from prefetch._runtime.wakeup import Wakeup
 from prefetch._workers import sizing
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Job, Task, Terms, Work
+from prefetch._workers.tasks import Job, PassOptions, Task, Work
 
 WorkerCount = int | Literal["auto"]
 
@@ -40,12 +40,12 @@ class Processes(Protocol):
     def send(self, message: object) -> None: ...
 
     def for_pass(
-        self, scope: Scope, work: Work, terms: Terms, look_ahead: LookAhead
+        self, scope: Scope, work: Work, pass_options: PassOptions, look_ahead: LookAhead
     ) -> Workers: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Staff:
+class WorkerOptions:
     """They belong to a recipe.
 
     Attributes:
@@ -61,7 +61,7 @@ class Staff:
     learned: sizing.LearnedSize = dataclasses.field(default_factory=sizing.LearnedSize)
 
     @classmethod
-    def checked(cls, argument: str, count: WorkerCount, pool: Processes | None) -> "Staff":
+    def checked(cls, argument: str, count: WorkerCount, pool: Processes | None) -> "WorkerOptions":
         if not isinstance(count, str):
             least = 0 if pool is None else 1
             return cls(argument, max(_checks.workers(argument, count), least), False, pool)

@@ -34,20 +34,20 @@ class Task(NamedTuple):
     worker: int | None = None
 
 
-class Terms(NamedTuple):
+class PassOptions(NamedTuple):
     """How one pass uses its workers.
 
     Attributes:
         key: What the draws of a process that is starting depend on.
         max_errors: How many dead processes to replace.
         single_items: Whether tasks are items, which are best moved in bursts, and not batches.
-        news: Gives what a persistent copy must know of this pass, as plain data, or None.
+        dataset_epoch: Gives the epoch that a persistent copy is to be put in, or None.
     """
 
     key: tuple[object, ...]
     max_errors: int
     single_items: bool
-    news: Callable[[], object] | None = None
+    dataset_epoch: Callable[[], object] | None = None
 
 
 class Job:
@@ -104,7 +104,7 @@ class Work(abc.ABC):
         """The same task in smaller pieces, to find out which of them ends its worker."""
         return None
 
-    def catch_up(self, news: object) -> None:
+    def catch_up(self, dataset_epoch: object) -> None:
         """Runs on each persistent copy as a pass starts."""
         return
 
