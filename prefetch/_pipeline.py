@@ -25,7 +25,6 @@ from prefetch._stages import (
     mixing,
     packing,
     placing,
-    repeating,
     shuffling,
     sources,
     splitting,
@@ -267,7 +266,7 @@ class Pipeline(Chain, Generic[T_co]):
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
         """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends it."""
         epochs = _checks.optional_integer("epochs", epochs)
-        return self._with(repeating.repeat(self._stage, epochs))
+        return self._with(flow.repeat(self._stage, epochs))
 
     def cache(self, *, max_bytes: int | None = None) -> "Pipeline[T_co]":
         """Keeps in memory the first pass that runs to its end, and serves later ones from it.

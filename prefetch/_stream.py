@@ -8,8 +8,7 @@ from prefetch._report.report import Report
 from prefetch._runtime.epochs import Epochs
 from prefetch._runtime.reader import Reader, ReaderHandle
 from prefetch._runtime.recipe import Recipe
-from prefetch._runtime.run import Run
-from prefetch._runtime.scope import Place, Scope
+from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._runtime.traits import ENDLESS, unknown_length
 from prefetch._state.cursor import epoch_of, is_start

@@ -16,3 +16,7 @@ AnyArray: TypeAlias = Any
 Batch: TypeAlias = Any
 
 Collator: TypeAlias = Callable[[list[Any]], Batch]
+
+
+# The keys that lead from a batch to one of its parts.
+Path: TypeAlias = tuple[Any, ...]

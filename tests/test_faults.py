@@ -19,8 +19,7 @@ import prefetch
 from prefetch import DataLoader, Pipeline, prefetch_to_device, py_prefetch
 from prefetch._runtime import threads
 from prefetch._runtime.epochs import stage_of
-from prefetch._runtime.run import Run
-from prefetch._runtime.scope import Place, Scope
+from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import RunLayout
 from tests import support
 from tests.support import DEVICES, Boom, Tracked, read

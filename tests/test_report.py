@@ -13,8 +13,7 @@ from prefetch._report import advice as advising
 from prefetch._report import figures
 from prefetch._runtime.epochs import stage_of
 from prefetch._runtime.reader import reader_of
-from prefetch._runtime.run import Run
-from prefetch._runtime.scope import Place
+from prefetch._runtime.scope import Place, Run
 from prefetch._runtime.stage import RunLayout
 from tests import support
 from tests.support import Tracked, read
@@ -104,8 +103,13 @@ def test_workers_that_cannot_run_at_once_are_not_told_to_multiply(
 def spend(monkeypatch):
     """A clock that moves only when told to."""
     now = [1.0]
-    for module in ("meter", "scope", "reader", "workers.threads"):
-        monkeypatch.setattr(f"prefetch._runtime.{module}.clock", lambda: now[0])
+    for module in (
+        "_runtime.meter",
+        "_runtime.scope",
+        "_runtime.reader",
+        "_workers.thread_workers",
+    ):
+        monkeypatch.setattr(f"prefetch.{module}.clock", lambda: now[0])
 
     def spend(seconds, value=None):
         now[0] += seconds

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from prefetch import ArrayDataset, DataLoader, Pipeline, prefetch_to_device, py_prefetch
-from prefetch._runtime.epochs import Position
+from prefetch._state.cursor import Position
 from tests import saved_recipes, support
 from tests.support import Tracked, read, via_json
 from tests.test_loader import Records

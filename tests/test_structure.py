@@ -1,6 +1,7 @@
 """The rules of the inside: what a forgetful stage gets, and what modules may know of each other."""
 
 import ast
+import re
 
 import pytest
 
@@ -74,7 +75,7 @@ def test_the_longest_chain_runs_and_a_longer_one_is_refused_at_the_call(cost, ex
 
 MODULES = sorted((support.ROOT / "prefetch").rglob("*.py"))
 # Where a private name of Python's or of torch's is used, each for a reason that it gives.
-BORROWERS = {"_interpreter.py", "_torch.py"}
+BORROWERS = {"_interpreter.py", "pytorch.py"}
 OF_NAMED_TUPLES = {"_replace", "_make", "_fields", "_asdict"}
 
 
@@ -102,3 +103,8 @@ def test_nothing_depends_on_the_name_or_the_text_of_a_function():
     for path in (*MODULES, support.ROOT / "tests" / "support.py"):
         for word in ("co_name", "co_qualname", "getline", "getsource"):
             assert word not in path.read_text(), path
+
+
+def test_only_two_modules_start_threads():
+    starters = {path.name for path in MODULES if re.search(r"\bThread\(", path.read_text())}
+    assert starters == {"threads.py", "lifeline.py"}

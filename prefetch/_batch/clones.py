@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from prefetch._batch import leaves, tree
 from prefetch._batch.collated import content
 from prefetch._batch.copies import copy_writable
+from prefetch._types import Path
 
 _LARGEST_ATTRIBUTE = 2**26  # Bytes. A larger one is shared: it is the dataset, not an example.
 
@@ -65,7 +66,7 @@ def _copy(example: Any, replace_shared: Callable[[Any], Any]) -> Any:
             return replace_shared(leaf)
         return _clone(leaf) if _split(leaf) else _copy_data(leaf)
 
-    found: list[tuple[tree.Path, Any]] = []
+    found: list[tuple[Path, Any]] = []
     with contextlib.suppress(ValueError):  # It contains itself.
         build = tree.flatten(example, lambda x: leaves.is_leaf(x) or _is_shared(x), found)
         return build(iter([copy_leaf(leaf) for _, leaf in found]))

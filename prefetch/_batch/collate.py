@@ -10,11 +10,11 @@ import numpy as np
 from prefetch._batch import leaves, ragged, tree
 from prefetch._batch.fields import dotted, field_name, numpy_arrays, stack_values
 from prefetch._batch.ragged import Concat, Pad
-from prefetch._batch.tree import Path
+from prefetch._batch.tree import has_only_built_ins
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import ORDINARY, Memory
-from prefetch._memory.pieces import Pieces, may_lie_in
-from prefetch._types import Array, Batch
+from prefetch._memory.pieces import Pieces
+from prefetch._types import Array, Batch, Path
 
 Mode = str | Pad | Concat
 
@@ -72,7 +72,7 @@ def collate_into(collate: Collate, examples: Sequence[Any], memory: Memory) -> B
     """What `collate` gives, with its arrays written to `memory`."""
     if len(examples) == 0:
         raise ValueError("There are no examples to collate. Pass at least one.")
-    if stack_memory.is_for_stack(memory) and not may_lie_in(examples[0], leaves.is_leaf):
+    if stack_memory.is_for_stack(memory) and not has_only_built_ins(examples[0], leaves.is_leaf):
         memory = stack_memory.without_pieces(memory)
     return _Collation(collate._guide, memory).field(list(examples), ())
 

@@ -7,18 +7,18 @@ import numpy as np
 
 from prefetch._batch import leaves, tree
 from prefetch._interop import lazy_jax, pytorch
-from prefetch._types import Array, Batch, Shape
+from prefetch._types import Array, Batch, Path, Shape
 
 _OBJECT_LEVELS = 2  # How far to look into objects of the user's own classes.
 _MOST_LEVELS = 8  # A value may contain itself.
 
-Fields = dict[tree.Path, Any]
+Fields = dict[Path, Any]
 
 
 class Axis(NamedTuple):
     """One axis of an array in a batch. A list or a tuple counts as an array of rank one."""
 
-    path: tree.Path
+    path: Path
     rank: int
     number: int
 
@@ -27,7 +27,7 @@ def fields_of(batch: Batch) -> Fields:
     """Every array, list and tuple, less those that `Concat` joined."""
     fields: Fields = {}
 
-    def note(value: Any, path: tree.Path) -> Any:
+    def note(value: Any, path: Path) -> Any:
         if shape_of(value) and not leaves.is_joined(value):
             fields[path] = value
         return value
@@ -40,7 +40,7 @@ def has_joined_field(batch: Batch) -> bool:
     """Whether it has one that `Concat` joined or torch packed, whose rows cannot be moved."""
     found: list[object] = []
 
-    def note(value: Any, path: tree.Path) -> Any:
+    def note(value: Any, path: Path) -> Any:
         if leaves.is_joined(value) or pytorch.is_opaque(value):
             found.append(value)
         return value
@@ -61,7 +61,7 @@ def axis_lengths(fields: Fields) -> dict[Axis, int]:
 def take_along(batch: Batch, axes: set[Axis], sources: Array) -> Batch:
     """The batch with `sources` taken along each of `axes`. An empty array is filled with zeros."""
 
-    def take(value: Any, path: tree.Path) -> Any:
+    def take(value: Any, path: Path) -> Any:
         for number in [axis.number for axis in axes if axis.path == path]:
             shape = list(shape_of(value))
             if shape[number]:
@@ -88,7 +88,7 @@ def content(value: Any, levels: int = _MOST_LEVELS) -> Hashable:
     return tuple(content(child, levels - 1) for child in node.children)
 
 
-def is_inside(path: tree.Path, others: set[tree.Path]) -> bool:
+def is_inside(path: Path, others: set[Path]) -> bool:
     return any(path[:end] in others for end in range(len(path)))
 
 
@@ -112,9 +112,9 @@ def as_numpy(field: Any) -> Array:
 
 
 def _map_nodes(
-    fn: Callable[[Any, tree.Path], Any],
+    fn: Callable[[Any, Path], Any],
     value: Any,
-    path: tree.Path = (),
+    path: Path = (),
     levels: int = _OBJECT_LEVELS,
 ) -> Any:
     """Applies `fn` to every leaf and then to its container, with the path of each."""

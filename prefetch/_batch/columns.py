@@ -11,11 +11,10 @@ import numpy as np
 from prefetch._batch import foreign, leaves
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
-from prefetch._batch.tree import Path
 from prefetch._interop import lazy_jax
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import LARGE, Memory
-from prefetch._types import AnyArray, Array, Batch
+from prefetch._types import AnyArray, Array, Batch, Path
 
 _LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from prefetch._batch import leaves, tree
 from prefetch._interop import lazy_jax, pytorch
+from prefetch._types import Path
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def copy_whole(item: T) -> T:
     return leaves.map_leaves(_copy_all_of_leaf, item)  # type: ignore[no-any-return]
 
 
-def _copied(value: Any, path: tree.Path) -> Any:
+def _copied(value: Any, path: Path) -> Any:
     """What `map_leaves` gives. It is far faster on the built-in containers."""
     kind = type(value)
     if kind in _UNCHANGING:

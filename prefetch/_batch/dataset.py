@@ -4,10 +4,10 @@ import warnings
 from typing import Any
 
 from prefetch._batch import columns, leaves
-from prefetch._batch.tree import Path, describe, flatten, split
-from prefetch._memory import pieces, stack_memory
+from prefetch._batch.tree import describe, flatten, has_only_built_ins, split
+from prefetch._memory import stack_memory
 from prefetch._memory.memory import ORDINARY, Memory
-from prefetch._types import Array, Batch, Shape
+from prefetch._types import Array, Batch, Path, Shape
 
 
 class ArrayDataset:
@@ -31,7 +31,7 @@ class ArrayDataset:
         found: list[tuple[Path, Any]] = []
         settled = _settle_lists(tree, _rows_outside_lists(tree))
         self._build = flatten(settled, _is_column, found)
-        self._may_hold_pieces = pieces.may_lie_in(settled, _is_column)
+        self._may_hold_pieces = has_only_built_ins(settled, _is_column)
         self._columns = [columns.as_column(value, path) for path, value in found]
         self._paths = [path for path, _ in found]
         self._length = _common_length(found, self._columns)

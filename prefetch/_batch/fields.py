@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import leaves, ragged
-from prefetch._batch.tree import Path
-from prefetch._interop import computing, lazy_jax, pytorch
+from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Memory
-from prefetch._types import AnyArray, Array, DType
+from prefetch._types import AnyArray, Array, DType, Path
 
 _LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that other threads can run beside.
 
@@ -57,7 +56,7 @@ def stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
         return leaves.from_numbers(values, path)
     if lazy_jax.is_key(values[0]):
-        return computing.in_place(lambda *keys: lazy_jax.module().numpy.stack(keys), *values)
+        return lazy_jax.in_place(lambda *keys: lazy_jax.module().numpy.stack(keys), *values)
     if kinds == {np.ndarray} and all(map(leaves.is_numeric, {x.dtype for x in values})):
         arrays = values
     else:

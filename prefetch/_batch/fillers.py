@@ -12,8 +12,7 @@ import numpy as np
 
 from prefetch._batch.collated import Axis, Fields, content, is_inside, shape_of
 from prefetch._batch.tracing import ExampleEnds, RowSplit, row_splits
-from prefetch._batch.tree import Path
-from prefetch._types import Array
+from prefetch._types import Array, Path
 
 
 class _Weight(enum.IntEnum):

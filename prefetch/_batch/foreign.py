@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import tree
-from prefetch._batch.tree import Path
 from prefetch._interop import dlpack, pytorch
-from prefetch._types import Array
+from prefetch._types import Array, Path
 
 _EXACT_IN_FLOAT32 = 2**24
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import leaves, tree
-from prefetch._batch.tree import Path
 from prefetch._interop import lazy_jax
-from prefetch._types import Array, Batch
+from prefetch._types import Array, Batch, Path
 
 _NOTHING = object()
 

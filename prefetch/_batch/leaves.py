@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefetch._batch import foreign, tree
-from prefetch._batch.tree import Path
 from prefetch._interop import dlpack, lazy_jax, pytorch
 from prefetch._memory.pieces import Pieces
-from prefetch._types import AnyArray, Array, Batch, DType
+from prefetch._types import AnyArray, Array, Batch, DType, Path
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)

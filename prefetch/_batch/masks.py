@@ -8,9 +8,8 @@ import numpy as np
 
 from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._batch.padding import DEFAULT_MASK_KEY
-from prefetch._batch.tree import Path
 from prefetch._interop import lazy_jax
-from prefetch._types import AnyArray, Batch
+from prefetch._types import AnyArray, Batch, Path
 
 # What the stages have done, in order: each entry is a `mask_key`, or a `Zipped`.
 Masks = tuple[Hashable, ...]

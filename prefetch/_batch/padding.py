@@ -9,7 +9,7 @@ import numpy as np
 from prefetch import _checks
 from prefetch._batch import host_fields, tree
 from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, as_array, is_joined
-from prefetch._interop import computing, lazy_jax
+from prefetch._interop import lazy_jax
 from prefetch._interop.lazy_jax import is_key
 from prefetch._memory.memory import ORDINARY, Memory, copy_into
 from prefetch._types import AnyArray, Array, Batch, DType, Shape
@@ -98,7 +98,7 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
                 stacklevel=2,
             )
         if is_key(leaf.array):
-            return computing.in_place(lambda keys: keys[keep], leaf.array)
+            return lazy_jax.in_place(lambda keys: keys[keep], leaf.array)
         return np.asarray(leaf.array)[keep]
 
     def is_host_field(value: Any) -> bool:
@@ -162,14 +162,14 @@ def pad_rows(leaf: Leaf, size: int, fill: Fill = 0, memory: Memory = ORDINARY) -
         if not rows:
             raise ValueError(f"{leaf.name} has no row to repeat. Filter out empty batches.")
         if lazy_jax.is_array(array):
-            return computing.in_place(lambda x: x[np.minimum(np.arange(size), rows - 1)], array)
+            return lazy_jax.in_place(lambda x: x[np.minimum(np.arange(size), rows - 1)], array)
         array = np.asarray(array)
         filler = array[-1]
     else:
         filler = _fill_value(leaf.name, array.dtype, fill)
     if lazy_jax.is_array(array):
         extra = np.broadcast_to(filler, (size - rows, *array.shape[1:]))
-        return computing.in_place(lambda x: lazy_jax.module().numpy.concatenate([x, extra]), array)
+        return lazy_jax.in_place(lambda x: lazy_jax.module().numpy.concatenate([x, extra]), array)
     padded = memory.empty((size, *array.shape[1:]), array.dtype)
     copy_into(padded[:rows], np.asarray(array), memory)
     padded[rows:] = filler
@@ -204,4 +204,4 @@ def _zero_but_for(real: Array, weights: AnyArray) -> AnyArray:
     zero = np.zeros((), weights.dtype)
     if not lazy_jax.is_array(weights):
         return np.where(keep, weights, zero)
-    return computing.in_place(lambda x: lazy_jax.module().numpy.where(keep, x, zero), weights)
+    return lazy_jax.in_place(lambda x: lazy_jax.module().numpy.where(keep, x, zero), weights)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import tree
-from prefetch._batch.tree import Path
 from prefetch._interop import pytorch
-from prefetch._types import Array
+from prefetch._types import Array, Path
 
 ITEMS_WATCHED = 4
 

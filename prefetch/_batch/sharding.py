@@ -7,7 +7,7 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch.leaves import Arrays, Leaf, Ragged, is_joined
-from prefetch._interop import computing, lazy_jax
+from prefetch._interop import lazy_jax
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._memory.pieces import Pieces, even_cuts
 from prefetch._types import AnyArray, Batch
@@ -76,7 +76,7 @@ def split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
         raise ValueError(uneven_rows(leaf.name, rows, count))
     if isinstance(array, np.ndarray):
         return _split(array, count, axis)
-    return computing.in_place(lambda x: _split(x, count, axis), array)
+    return lazy_jax.in_place(lambda x: _split(x, count, axis), array)
 
 
 def _split(array: AnyArray, count: int, axis: int) -> AnyArray:
@@ -95,7 +95,7 @@ def join_rows(leaf: Leaf) -> AnyArray:
         )
     devices, rows, *rest = leaf.array.shape
     if lazy_jax.is_array(leaf.array):
-        return computing.in_place(lambda x: x.reshape(devices * rows, *rest), leaf.array)
+        return lazy_jax.in_place(lambda x: x.reshape(devices * rows, *rest), leaf.array)
     return leaf.array.reshape(devices * rows, *rest)
 
 

@@ -5,11 +5,12 @@ import numpy as np
 from prefetch._batch import leaves, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, Ragged
 from prefetch._batch.masks import Masks, find_masks
-from prefetch._interop import computing, lazy_jax
+from prefetch._batch.tree import has_only_built_ins
+from prefetch._interop import lazy_jax
 from prefetch._memory import buffers, pieces
 from prefetch._memory.memory import LARGE, Memory, copy_into
 from prefetch._memory.stack_memory import without_pieces
-from prefetch._types import AnyArray, Batch
+from prefetch._types import AnyArray, Batch, Path
 
 
 def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Batch:
@@ -26,7 +27,7 @@ def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) ->
         group += [_fully_masked(batches, n, masks, memory)] * (n - len(group))
     fields = [arrays.fields() for arrays in group]
     _check_alike(batches, fields)
-    if memory.feeds_device and not pieces.may_lie_in(batches[0], leaves.is_column):
+    if memory.feeds_device and not has_only_built_ins(batches[0], leaves.is_column):
         memory = without_pieces(memory)
     columns = ([each[path] for each in fields] for path in fields[0])
     return group[0].rebuild(_stack(column, memory) for column in columns)
@@ -51,7 +52,7 @@ def _fully_masked(batches: list[Batch], n: int, masks: Masks, memory: Memory) ->
     return Arrays(arrays.map(masked))
 
 
-def _check_alike(batches: list[Batch], fields: list[dict[tree.Path, object]]) -> None:
+def _check_alike(batches: list[Batch], fields: list[dict[Path, object]]) -> None:
     for i, each in enumerate(fields):
         for path in each.keys() ^ fields[0].keys():
             raise ValueError(
@@ -80,7 +81,7 @@ def _stack(column: list[object], memory: Memory) -> object:
         return joined
     arrays = [np.asarray(x) if isinstance(x, pieces.Pieces) else x for x in arrays]
     if any(map(lazy_jax.is_array, arrays)):
-        return computing.in_place(lambda *rows: lazy_jax.module().numpy.stack(rows), *arrays)
+        return lazy_jax.in_place(lambda *rows: lazy_jax.module().numpy.stack(rows), *arrays)
     whole = (len(arrays), *first.array.shape)
     if len(arrays) * first.array.nbytes >= LARGE and not isinstance(first.array, Ragged):
         cuts = memory.cuts_of(first.path, whole)

@@ -11,7 +11,7 @@ import numpy as np
 from prefetch._batch import leaves, tree
 from prefetch._batch.collated import Fields, as_numpy, content, shape_of
 from prefetch._interop import pytorch
-from prefetch._types import Array
+from prefetch._types import Array, Path
 
 
 class RowSplit(NamedTuple):
@@ -22,7 +22,7 @@ class RowSplit(NamedTuple):
         is_doubtful: Whether fewer examples might well have given the same shapes.
     """
 
-    path: tree.Path
+    path: Path
     axis: int | None
     rows: Sequence[Any]
     is_doubtful: bool = False
@@ -98,8 +98,8 @@ def rows_along(array: Array, axis: int) -> list[Any]:
     return list(np.moveaxis(array, axis, 0))
 
 
-def _leaves(example: Any) -> dict[tree.Path, Any]:
-    found: list[tuple[tree.Path, Any]] = []
+def _leaves(example: Any) -> dict[Path, Any]:
+    found: list[tuple[Path, Any]] = []
     with contextlib.suppress(ValueError):  # It contains itself.
         tree.flatten(example, leaves.is_leaf, found)
     return dict(found)

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefetch._interop import lazy_jax
+from prefetch._types import Path
 
 MAX_DEPTH = 100
 
-Path = tuple[Any, ...]
 Rebuild = Callable[[Iterator[Any]], Any]
 
 
@@ -246,3 +246,14 @@ def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
     for name, value in zip(names, values):
         object.__setattr__(new, str(name), value)
     return new
+
+
+def has_only_built_ins(value: Any, is_leaf: Callable[[Any], bool], path: Path = ()) -> bool:
+    """Whether it has only built-in containers. Another's constructor may expect real arrays."""
+    node = None if is_leaf(value) else split(value)
+    if node is None:
+        return True
+    check_depth(path)
+    children = zip(node.keys, node.children)
+    is_built_in = type(value) in (dict, list, tuple)
+    return is_built_in and all(has_only_built_ins(x, is_leaf, (*path, key)) for key, x in children)

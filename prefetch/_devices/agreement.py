@@ -1,15 +1,23 @@
-"""Lets hosts tell each other how they stand. Only the caller's thread may come here."""
+"""Lets hosts tell each other how they stand, and lend each other a batch.
+
+Only the caller's thread may come here.
+"""
 
 import hashlib
+import io
+import pickle
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._devices import portable, transfer
-from prefetch._types import AnyArray, Batch
+from prefetch._devices import mesh, transfer
+from prefetch._interop.lazy_jax import is_key
+from prefetch._types import AnyArray, Array, Batch, Shape
 
 _WORD = 4  # Bytes in an int32, which every backend can send.
 
@@ -31,7 +39,7 @@ def borrow_model(model: Batch | None, donor: int) -> Batch | None:
     with transfer.without_mesh(), jax.transfer_guard("allow"):
         if is_donor:
             try:
-                data = portable.dumps(model)
+                data = dumps(model)
             except Exception as error:  # The others are waiting, and must be told.
                 problem = error
         (size,) = exchange(-(-len(data) // _WORD))[donor]
@@ -42,7 +50,7 @@ def borrow_model(model: Batch | None, donor: int) -> Batch | None:
             ) from problem
         words = np.frombuffer(data.ljust(size * _WORD, b"\0"), np.int32)
         received = multihost_utils.broadcast_one_to_all(words, is_source=is_donor)
-        return portable.loads(np.asarray(received, np.int32).tobytes()) if model is None else model
+        return loads(np.asarray(received, np.int32).tobytes()) if model is None else model
 
 
 def layout(arrays: Arrays) -> str:
@@ -65,3 +73,88 @@ def clone(leaf: Leaf, *, zeros: bool = False) -> AnyArray:
         return np.zeros_like(array) if zeros else array.copy()
     with jax.transfer_guard("allow"):
         return transfer.map_shards(jnp.zeros_like if zeros else jnp.copy, array)
+
+
+class _Place(NamedTuple):
+    """A sharding, with numbers for devices."""
+
+    devices: Array  # Positions among the host's own devices if `is_local`, or else among all.
+    is_local: bool
+    axis_names: tuple[str, ...]
+    axis_types: Any
+    spec: jax.sharding.PartitionSpec | None  # None for a single device.
+    memory_kind: str | None
+
+
+def dumps(batch: Batch) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(batch)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Batch:
+    """Only for bytes from another process of the same program."""
+    return pickle.loads(data)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, jax.Array):
+            return NotImplemented
+        place = _describe(value.sharding)
+        shards = {_corner(shard.index): shard.data for shard in value.addressable_shards}
+        blocks = [shards[corner] for corner in sorted(shards)]
+        if not is_key(value):
+            return _build, (value.shape, place, [np.asarray(block) for block in blocks])
+        with transfer.without_mesh():
+            data = [np.asarray(jax.random.key_data(block)) for block in blocks]
+        shape = (*value.shape, *data[0].shape[value.ndim :])
+        return _build_keys, (shape, place, data, jax.random.key_impl(value))
+
+
+def _describe(sharding: Sharding) -> _Place:
+    is_local = sharding.is_fully_addressable
+    position = np.vectorize(_devices(is_local).index)
+    if isinstance(sharding, NamedSharding):
+        grid: Any = sharding.mesh
+        devices = position(grid.devices)
+        return _Place(
+            devices, is_local, grid.axis_names, grid.axis_types, sharding.spec, sharding.memory_kind
+        )
+    if sharding.num_devices > 1:
+        raise TypeError(f"{sharding} is not a NamedSharding.")
+    devices = position(np.array(list(sharding.device_set)))
+    return _Place(devices, is_local, (), (), None, sharding.memory_kind)
+
+
+def _sharding(place: _Place) -> Sharding:
+    devices = np.array(_devices(place.is_local))[place.devices]
+    if place.spec is None:
+        return mesh.on_device(devices[0])
+    grid = Mesh(devices, place.axis_names, axis_types=place.axis_types)
+    return NamedSharding(grid, place.spec, memory_kind=place.memory_kind)
+
+
+def _build(shape: Shape, place: _Place, blocks: list[Array]) -> jax.Array:
+    """This host's first block is the other's first, and so on."""
+    sharding = _sharding(place)
+    indices = sharding.addressable_devices_indices_map(shape).values()
+    corners = sorted({_corner(index) for index in indices})
+
+    def block_at(index: Any) -> Array:
+        return blocks[corners.index(_corner(index)) % len(blocks)]
+
+    return jax.make_array_from_callback(shape, sharding, block_at)
+
+
+def _build_keys(shape: Shape, place: _Place, blocks: list[Array], impl: Any) -> jax.Array:
+    keys: jax.Array = jax.random.wrap_key_data(_build(shape, place, blocks), impl=impl)
+    return keys
+
+
+def _devices(is_local: bool) -> list[Any]:
+    return jax.local_devices() if is_local else jax.devices()
+
+
+def _corner(index: Any) -> tuple[int, ...]:
+    return tuple(part.start or 0 for part in index)

@@ -13,7 +13,7 @@ from prefetch._batch.leaves import Leaf
 from prefetch._batch.sharding import uneven_rows
 from prefetch._devices.hosts import Hosts, part_along
 from prefetch._devices.mesh import spec_axes
-from prefetch._interop import narrowing
+from prefetch._interop import lazy_jax
 from prefetch._interop.lazy_jax import is_key
 from prefetch._memory.memory import Cut, Cuts
 from prefetch._types import DType, Shape
@@ -50,7 +50,7 @@ def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
     if batch_axis < array.ndim and not sharding.is_fully_addressable and not spans_hosts(array):
         hosts = Hosts(*part_along(sharding, batch_axis))
         shape[batch_axis] *= hosts.count
-    dtype = array.dtype if is_key(array) else narrowing.jax_dtype(array.dtype)
+    dtype = array.dtype if is_key(array) else lazy_jax.jax_dtype(array.dtype)
     return Route(
         target=target,
         sharding=sharding,
@@ -58,7 +58,7 @@ def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
         batch_axis=batch_axis,
         hosts=hosts,
         dtype=dtype,
-        may_wrap=not is_key(array) and array.size > 0 and narrowing.may_wrap(array.dtype, dtype),
+        may_wrap=not is_key(array) and array.size > 0 and lazy_jax.may_wrap(array.dtype, dtype),
     )
 
 

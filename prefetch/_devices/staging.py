@@ -6,13 +6,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from threading import Lock
 from typing import Any
 
 import jax
 import numpy as np
 
 from prefetch._devices import pinning
-from prefetch._locks import Lock
 from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Memory, RunParts, usable_cores
 from prefetch._types import Array, DType, Shape

@@ -12,9 +12,9 @@ from prefetch._batch.leaves import Leaf, Weak
 from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
 from prefetch._devices.staging import StagingMemory
-from prefetch._interop import lazy_jax, narrowing
-from prefetch._interop.computing import without_mesh as without_mesh
+from prefetch._interop import lazy_jax
 from prefetch._interop.lazy_jax import is_key
+from prefetch._interop.lazy_jax import without_mesh as without_mesh
 from prefetch._memory import pieces
 from prefetch._memory.memory import LARGE, ORDINARY, copy_into
 from prefetch._memory.pieces import Pieces
@@ -89,7 +89,7 @@ def _from_host(
     # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
     if array.nbytes >= LARGE and pieces.are_strided(routes.cuts_of(route), array.shape):
         if route.may_wrap:
-            narrowing.check_range(leaf.name, array, array.dtype, route.dtype)
+            lazy_jax.check_range(leaf.name, array, array.dtype, route.dtype)
         block = pieces.cut_array(array, routes.cuts_of(route), route.dtype, memory or ORDINARY)
         return _send_pieces(block if memory is None else memory.prepare(block), route)
     array = _on_host(leaf, array, route, memory, owner)
@@ -111,7 +111,7 @@ def _on_host(
     device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
     """
     if route.may_wrap:
-        narrowing.check_range(leaf.name, array, array.dtype, route.dtype)
+        lazy_jax.check_range(leaf.name, array, array.dtype, route.dtype)
     if array.nbytes < _WORTH_ALIGNING and owner is Owner.CALLER:
         return array.astype(route.dtype, order="C")
     if array.dtype != route.dtype or _needs_copy(array, memory, owner):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._interop import lazy_jax, narrowing, pytorch
+from prefetch._interop import lazy_jax, pytorch
 from prefetch._types import AnyArray
 
 # DLPack's codes. JAX refuses managed memory.
@@ -55,9 +55,9 @@ def _is_managed(value: Any) -> bool:
 def _checked_clone(value: Any, name: str) -> Any:
     is_tensor = pytorch.is_tensor(value)
     given = np.dtype(pytorch.dtype_name(value) if is_tensor else value.dtype)
-    dtype = narrowing.jax_dtype(given)
-    if narrowing.may_wrap(given, dtype) and 0 not in value.shape:
+    dtype = lazy_jax.jax_dtype(given)
+    if lazy_jax.may_wrap(given, dtype) and 0 not in value.shape:
         # torch has no minimum or maximum for uint64.
         checked = pytorch.tensor_to_numpy(value) if is_tensor and given.kind == "u" else value
-        narrowing.check_range(name, checked, given, dtype)
+        lazy_jax.check_range(name, checked, given, dtype)
     return pytorch.dense_clone(value, dtype.name) if is_tensor else value.astype(dtype, order="C")

@@ -1,11 +1,17 @@
-"""Reads the user's iterables, some of which are really read by index."""
+"""The habits of the user's iterables: being read by index, and having an epoch of their own."""
 
+import contextlib
+import inspect
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 IN_MEMORY = (list, tuple, range, np.ndarray)
+
+
+_ATTRIBUTES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 
 
 def has_records(thing: object) -> bool:
@@ -46,3 +52,47 @@ def close(iterable: Any, iterator: Any = None) -> None:
 def _is_read_by_index(iterable: object) -> bool:
     has_own_iter = getattr(type(iterable), "__iter__", Sequence.__iter__) is not Sequence.__iter__
     return has_records(iterable) and not has_own_iter
+
+
+def takes_epoch(thing: object) -> bool:
+    """Whether it has a `set_epoch` that needs nothing but the epoch."""
+    method = getattr(thing, "set_epoch", None)
+    if not callable(method):
+        return False
+    try:
+        inspect.signature(method).bind(0)
+    except TypeError:
+        return False
+    except ValueError:  # A compiled method may not say what it takes.
+        pass
+    return True
+
+
+def shown_epoch(thing: object) -> int | None:
+    for name in _ATTRIBUTES:
+        with contextlib.suppress(AttributeError, TypeError):
+            value = getattr(thing, name)
+            return 0 if value is None else max(0, operator.index(value))
+    return None
+
+
+def check_indexable(dataset: object) -> None:
+    """Fails for a pandas or pyarrow table."""
+    kind = type(dataset)
+    is_pandas = hasattr(kind, "iloc") and hasattr(kind, "itertuples")
+    if is_pandas or hasattr(kind, "itercolumns"):
+        names = "table.columns" if is_pandas else "table.column_names"
+        raise TypeError(
+            f"Indexing a {kind.__name__} gives its columns, not its rows. Pass "
+            f"ArrayDataset({{name: table[name] for name in {names}}})."
+        )
+
+
+def check_record(dataset: object, example: object, index: object) -> None:
+    """Fails for the None with which a grain dataset marks a record that it has filtered out."""
+    if example is None and hasattr(dataset, "to_iter_dataset"):
+        raise ValueError(
+            f"The record at index {index!r} is None, as a grain dataset gives for one that it has "
+            "filtered out. Read it with Pipeline(dataset.to_iter_dataset()).batch(size), or "
+            "filter the data before it is indexed."
+        )

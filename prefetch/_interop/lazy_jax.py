@@ -1,8 +1,18 @@
-"""JAX, for modules that must not import it. Until it is loaded, nothing is one of its types."""
+"""JAX's types, dtypes and meshes, for modules that must not import it.
 
+Until it is loaded, nothing is one of its types.
+"""
+
+import contextlib
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+
+from prefetch._interop import lazy_jax
+from prefetch._types import AnyArray, DType
 
 
 def module() -> Any:
@@ -26,3 +36,82 @@ def is_container(value: object) -> bool:
     """Whether JAX looks inside `value`."""
     tree_util = getattr(sys.modules.get("jax"), "tree_util", None)
     return tree_util is not None and not tree_util.all_leaves([value])
+
+
+def jax_dtype(dtype: DType) -> DType:
+    narrowed: DType = lazy_jax.module().dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+    return np.dtype(narrowed)
+
+
+def may_wrap(given: DType, dtype: DType) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize < given.itemsize
+
+
+def check_range(name: str, array: AnyArray, given: DType, dtype: DType) -> None:
+    """Fails if `array`, which is not empty, holds an integer that `dtype` cannot."""
+    limits = np.iinfo(dtype)
+    for value in (int(array.min()), int(array.max())):
+        if not limits.min <= value <= limits.max:
+            raise ValueError(
+                f"{name} is {given.name} and holds {value}, which would wrap in JAX's {dtype}. "
+                "Turn on jax_enable_x64, or keep this field on the host."
+            )
+
+
+def in_place(fn: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
+    """`fn(*arrays)`, on the devices that hold them."""
+    jax = lazy_jax.module()
+    with jax.transfer_guard("allow"):
+        if _is_tracing():
+            return fn(*arrays)
+        with without_mesh():
+            explicit = next((x for x in arrays if _has_explicit_axes(x)), None)
+            if explicit is None:
+                return fn(*arrays)
+            # On an Explicit axis, JAX refuses to choose the sharding of the result.
+            result = fn(*map(_with_auto_axes, arrays))
+            return jax.device_put(result, _sharding_for(result, explicit))
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Under a mesh, JAX refuses to compute on an array that lies on other devices."""
+    jax = lazy_jax.module()
+    if jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    no_mesh = jax.sharding.Mesh(np.empty((), object), ())
+    return jax.set_mesh(no_mesh)  # type: ignore[no-any-return]
+
+
+def _is_tracing() -> bool:
+    """Inside `jit`, the mesh can be neither read nor set."""
+    try:
+        lazy_jax.module().sharding.get_mesh()
+    except ValueError:
+        return True
+    return False
+
+
+def _has_explicit_axes(array: AnyArray) -> bool:
+    jax = lazy_jax.module()
+    if not lazy_jax.is_array(array) or isinstance(array, jax.core.Tracer):
+        return False
+    return isinstance(array.sharding, jax.NamedSharding) and bool(array.sharding.mesh.explicit_axes)
+
+
+def _with_auto_axes(array: AnyArray) -> AnyArray:
+    if not _has_explicit_axes(array):
+        return array
+    jax = lazy_jax.module()
+    mesh = array.sharding.mesh
+    auto = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+    return jax.device_put(array, array.sharding.update(mesh=auto))
+
+
+def _sharding_for(result: AnyArray, original: AnyArray) -> Any:
+    """The original's if that fits, and otherwise the result's own on the original's mesh."""
+    if result.ndim == original.ndim:
+        with contextlib.suppress(ValueError):  # Its devices cannot share the result equally.
+            original.sharding.shard_shape(result.shape)
+            return original.sharding
+    spec = getattr(result.sharding, "spec", lazy_jax.module().P())
+    return original.sharding.update(spec=spec)

@@ -1,13 +1,20 @@
-"""The arguments of `DataLoader`."""
+"""The arguments of `DataLoader`, and which of them go together."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from prefetch import _checks
+from prefetch._batch.batcher import Batcher
+from prefetch._batch.collate import varying_fields
 from prefetch._devices.hosts import Hosts
+from prefetch._interop import pytorch
+from prefetch._interop.iterating import check_indexable
 from prefetch._loader.fetching import Transform
 from prefetch._workers.options import WorkerCount
+
+Args = Sequence[Sequence[Any]] | None
+Kwargs = Sequence[Mapping[str, Any]] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,3 +65,100 @@ def seed_of(given: Arguments) -> int:
     if seed:
         raise ValueError("seed and generator each set the seed. Pass only one.")
     return int(given.generator.initial_seed())
+
+
+def is_map_style(dataset: object, sampled: bool) -> bool:
+    has_records = hasattr(dataset, "__getitem__") and (sampled or hasattr(dataset, "__len__"))
+    if has_records and not pytorch.is_iterable_dataset(dataset):
+        check_indexable(dataset)
+        return True
+    if not isinstance(dataset, Iterable) and not callable(dataset):
+        raise TypeError(
+            f"A dataset needs __len__ and __getitem__, or __iter__, which "
+            f"{type(dataset).__name__} lacks."
+        )
+    return False
+
+
+def check_order(orders: list[str], indexed: bool, size: int | None, batcher: Batcher) -> None:
+    """`orders` names those of the arguments that set the order which were given."""
+    if orders and not indexed:
+        raise ValueError(
+            f"{orders[0]} needs a dataset with __len__ and __getitem__. To shuffle an iterable "
+            "one, use Pipeline(dataset).shuffle(buffer_size).batch(size)."
+        )
+    if len(orders) > 1:
+        raise ValueError(f"{' and '.join(orders)} each set the order. Pass only one.")
+    if "batch_sampler" in orders and size != 1:
+        raise ValueError("batch_sampler sets the size of each batch. Leave batch_size out.")
+    if (size is None or "batch_sampler" in orders) and (batcher.drop_last or batcher.pad_last):
+        raise ValueError(
+            "drop_last and pad_last need a batch_size, and no batch_sampler. "
+            "To pad a batch_sampler's batches, add .pad_and_mask(size)."
+        )
+
+
+def check_hosts(
+    hosts: Hosts,
+    orders: list[str],
+    indexed: bool,
+    size: int | None,
+    batcher: Batcher,
+    max_errors: int,
+) -> None:
+    """JAX checks nothing across hosts, so whatever could differ between them is refused."""
+    if not indexed:
+        fault = (
+            "an iterable dataset cannot be split into batches. Use Pipeline(dataset)"
+            ".for_host(hosts), and end with sync_hosts()"
+        )
+    elif orders not in ([], ["shuffle"], ["weights"]):
+        fault = f"a {orders[0]} could give each another order. Use shuffle=True or weights="
+    elif size is None:
+        fault = "batch_size=None has no batch to share. Leave hosts out, and add .for_host(hosts)"
+    elif size % hosts.count:
+        fault = f"batch_size={size} cannot be shared equally. Use a multiple of {hosts.count}"
+    elif max_errors and not batcher.pad_last:
+        fault = "max_errors would shorten one host's batch. Pass pad_last=True, to mask the row"
+    elif fields := varying_fields(batcher.collate_fn):
+        fault = f"the shape of {fields[0]!r} could differ. Give its Pad or Concat exactly one size"
+    else:
+        return
+    raise ValueError(f"With {hosts.count} hosts, {fault}.")
+
+
+class WorkerStart:
+    """What each worker calls first, with its id."""
+
+    def __init__(self, fn: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+        self.worker_init_fn = fn
+        self.worker_init_args = args
+        self.worker_init_kwargs = kwargs
+
+    def __call__(self, number: int, first: int = 0) -> None:
+        worker = first + number
+        args = self.worker_init_args[worker] if self.worker_init_args else ()
+        kwargs = self.worker_init_kwargs[worker] if self.worker_init_kwargs else {}
+        self.worker_init_fn(worker, *args, **kwargs)
+
+
+def check_worker_init(fn: object, args: Args, kwargs: Kwargs, workers: int | None) -> None:
+    """`workers` is None for "auto"."""
+    _checks.function("worker_init_fn", fn, optional=True)
+    _check_entries("worker_init_args", args, "tuple", list | tuple, fn, workers)
+    _check_entries("worker_init_kwargs", kwargs, "dict", Mapping, fn, workers)
+
+
+def _check_entries(
+    name: str, entries: Sequence[Any] | None, entry: str, kind: Any, fn: object, workers: int | None
+) -> None:
+    if entries is None:
+        return
+    if fn is None:
+        raise ValueError(f"{name} has no effect without a worker_init_fn.")
+    if workers is None:
+        raise ValueError(f'{name} needs a fixed number of workers, not "auto". Pass that number.')
+    if workers and (len(entries) != workers or not all(isinstance(e, kind) for e in entries)):
+        raise ValueError(
+            f"{name} needs one {entry} for each of the {workers} workers, but is {entries!r:.80}."
+        )

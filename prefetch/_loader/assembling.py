@@ -8,7 +8,7 @@ from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import map_leaves
 from prefetch._errors import add_note
 from prefetch._interop import pytorch
-from prefetch._interop.indexable import check_record
+from prefetch._interop.iterating import check_record
 from prefetch._loader.fetching import EarlierSkip, Fetcher
 from prefetch._loader.rows import Rows, some_of
 from prefetch._memory.memory import ORDINARY, Memory

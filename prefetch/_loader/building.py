@@ -9,7 +9,7 @@ from prefetch._batch.batcher import Batcher
 from prefetch._batch.dataset import can_gather
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import pytorch
-from prefetch._loader import checks, plans, streaming, turns, worker_start
+from prefetch._loader import arguments, plans, streaming
 from prefetch._loader.arguments import Arguments, seed_of
 from prefetch._loader.layouts import Reference
 from prefetch._loader.loading import Loading, load
@@ -51,7 +51,7 @@ class Builder:
         if not isinstance(self._hosts, Hosts):
             raise TypeError(f"hosts must be a prefetch.Hosts, not {self._hosts!r}.")
         self.batcher = Batcher(given.collate_fn, given.drop_last, given.pad_last, given.mask_key)
-        worker_start.check_worker_init(
+        arguments.check_worker_init(
             given.worker_init_fn,
             given.worker_init_args,
             given.worker_init_kwargs,
@@ -64,7 +64,7 @@ class Builder:
                 'their number. Pass a number for num_workers, not "auto".'
             )
         self._sampled = given.sampler is not None or given.batch_sampler is not None
-        self._indexed = checks.is_map_style(given.dataset, self._sampled)
+        self._indexed = arguments.is_map_style(given.dataset, self._sampled)
         self._check_together()
         _checks.optional_flag("relay_epoch", given.relay_epoch)
         self.relay = EpochRelay(
@@ -85,10 +85,10 @@ class Builder:
         execution = self._execution(self.worker_options)
         if self._copies:
             size = self._size or 1
-            in_turn = turns.turns(
+            in_turn = streaming.turns(
                 loading.dataset, self.worker_options.count, size, self.batcher.drop_last, self.relay
             )
-            stage = turns.load_copies(in_turn, loading, execution)
+            stage = streaming.load_copies(in_turn, loading, execution)
         elif not self._indexed:
             stage = self._streamed(loading)
         elif self._sampled:
@@ -123,7 +123,7 @@ class Builder:
         given = self._given
         on_start = None
         if given.worker_init_fn is not None and self.worker_options.count:
-            on_start = worker_start.WorkerStart(
+            on_start = arguments.WorkerStart(
                 given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs
             )
         return Loading(
@@ -166,11 +166,11 @@ class Builder:
             "weights": given.weights,
         }
         orders = [name for name, value in named.items() if value is not None]
-        checks.check_order(orders, self._indexed, self._size, self.batcher)
+        arguments.check_order(orders, self._indexed, self._size, self.batcher)
         if given.num_samples is not None and given.weights is None:
             raise ValueError("num_samples has no effect without weights. Pass both, or use take.")
         if self._hosts.count > 1:
-            checks.check_hosts(
+            arguments.check_hosts(
                 self._hosts, orders, self._indexed, self._size, self.batcher, self._max_errors
             )
 

@@ -1,12 +1,13 @@
-"""The work of a worker process that reads its own copy of a torch iterable dataset."""
+"""Reads an iterable dataset: past its errors, and as a worker process's own copy."""
 
 import itertools
+import types
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._loader import iterables
+from prefetch._errors import add_note
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import LoaderWork
@@ -110,7 +111,7 @@ class IterableWork(LoaderWork):
     def _open(self) -> Iterator[Any]:
         """A generator, since an iterator that has ended may start again if it is asked."""
         if self.max_errors:
-            yield from iterables.with_failures(iter(self.dataset))
+            yield from with_failures(iter(self.dataset))
         else:
             yield from self.dataset
 
@@ -121,3 +122,23 @@ def _beginning(records: list[Any]) -> int | None:
     for record in records[:_RECORDS_COMPARED]:
         checksum = fingerprint(record, checksum)
     return checksum or None
+
+
+def with_failures(records: Iterator[Any]) -> Iterator[Any]:
+    """`records`, with a `Failure` for each error that they can go on after."""
+    while True:
+        try:
+            record = next(records)
+        except StopIteration:
+            break
+        except Exception as error:
+            if isinstance(records, types.GeneratorType):
+                add_note(
+                    error,
+                    "max_errors cannot skip this: a generator ends when it raises, so the rest of "
+                    "the data would be lost. Catch the error inside it, or do the work that can "
+                    "fail in `transform`.",
+                )
+                raise
+            record = Failure(error)
+        yield record

@@ -5,6 +5,7 @@ A host whose batch still differs warns. So unless all hosts agree, at least one 
 """
 
 import contextlib
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.rows import Rows
-from prefetch._locks import Lock
 from prefetch._memory.memory import ORDINARY
 from prefetch._types import Batch, DType, Shape
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from prefetch._batch.batcher import Batcher
-from prefetch._interop.own_epoch import shown_epoch, takes_epoch
+from prefetch._interop.iterating import shown_epoch, takes_epoch
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Fetcher, Transform
 from prefetch._loader.layouts import LayoutCheck, Reference

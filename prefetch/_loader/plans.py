@@ -15,9 +15,9 @@ from prefetch._loader.weighting import Weights
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution, Order, Output, resumable, size_setting
+from prefetch._stages.batching import Group, group_count, groups, open_groups
 from prefetch._stages.epoch_relay import EpochRelay
-from prefetch._stages.grouping import Group, group_count, groups, open_groups
-from prefetch._stages.origin import SourceOpener
+from prefetch._stages.sources import SourceOpener
 from prefetch._stages.splitting import own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
 

@@ -8,6 +8,7 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from threading import Lock, get_ident
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ import numpy as np
 from prefetch._batch import reuse
 from prefetch._batch.copies import copy_arrays, copy_writable
 from prefetch._errors import log_warning
-from prefetch._locks import Lock, get_ident
 from prefetch._state.fingerprint import fingerprint
 
 _RECORDS_WATCHED = 16

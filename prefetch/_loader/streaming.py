@@ -1,13 +1,113 @@
-"""Warnings about iterable datasets whose records may be lost or repeated."""
+"""The stages of an iterable dataset, which torch reads as a copy in each worker process."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from prefetch._interop import iterating
-from prefetch._loader.iterables import with_failures
+from prefetch._loader import streaming
+from prefetch._loader.iterable_work import IterableWork, Turn, TurnResult, with_failures
+from prefetch._loader.loading import Loading, settled
 from prefetch._runtime.scope import Scope
-from prefetch._workers.tasks import Failure
+from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import Execution, Output, resumable
+from prefetch._stages.batching import group_count
+from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
+from prefetch._stages.sources import SourceOpener
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._state.history import PassLog
+from prefetch._types import Batch
+from prefetch._workers.feeding import run_on_workers
+from prefetch._workers.tasks import Failure, Task
+
+
+def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRelay) -> Stage[Turn]:
+    """They never end, and on resume they start from the first, since the copies must."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Turn]:
+        cursor, marks = relay.tell(scope, cursor, dataset)
+        _, done = pop(cursor, 0)
+        epoch = epoch_of(cursor)
+        for number in itertools.count():
+            turn = Turn(epoch, number, number % workers, size, drop_last, number < done)
+            yield turn, (epoch, number + 1, *marks)
+
+    def length() -> float | None:
+        """As in torch, this leaves out that each worker may end on a short batch."""
+        count = SourceOpener(dataset).length()
+        return None if count is None else group_count(count, size, drop_last)
+
+    order = resumable(f"turns(num_workers={workers}, batch_size={size}, drop_last={drop_last})")
+    return Stage("turns", run, (), order, Execution(), Output(length))
+
+
+def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -> Stage[Batch]:
+    pool = loading.worker_options.pool
+    starts_once = pool is not None and pool.persistent and loading.on_start is not None
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        cursor, log = scope.log(cursor)
+        if not starts_once:  # Or else the log must tell when a later stage reads this one again.
+            keep_only_if_skipping(log, loading.max_errors)
+        work = loading.work(scope, IterableWork)
+        reading = set(range(execution.workers))
+        unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
+        tasks = (
+            (Task(turn, worker=turn.worker), after)
+            for turn, after in unfinished
+            if turn.worker in reading
+        )
+        outcomes = run_on_workers(
+            scope, loading.worker_options, work, tasks, loading.pass_options(scope, cursor)
+        )
+        if starts_once:
+            outcomes = _watch_resume(scope, outcomes, log)
+        return _deliver(scope, outcomes, reading, log, loading.max_errors)
+
+    return loading.stage(upstream, run, execution)
+
+
+def _watch_resume(
+    scope: Scope, outcomes: Pairs[TurnResult | Failure], log: PassLog
+) -> Pairs[TurnResult | Failure]:
+    """Warns if turns that are played again depend on draws that ran on from earlier passes."""
+    for result, after in outcomes:
+        if isinstance(result, TurnResult) and result.drawn_from:
+            turn = result.turn
+            if turn.repeated or turn.number * turn.size < log.replay_until:
+                streaming.warn_of_inexact_resume(scope, result.drawn_from)
+        yield result, after
+
+
+def _deliver(
+    scope: Scope,
+    outcomes: Pairs[TurnResult | Failure],
+    reading: set[int],
+    log: PassLog,
+    max_errors: int,
+) -> Pairs[Batch]:
+    """Takes each worker out of `reading` as it runs out."""
+    budget = ErrorBudget(scope, log, max_errors)
+    beginnings = []
+    for result, after in outcomes:
+        if isinstance(result, Failure):
+            raise result.error
+        turn = result.turn
+        if result.cut_short:
+            streaming.warn_of_lost_records(scope)
+        if result.loaded is None:
+            reading.discard(turn.worker)
+            continue
+        if result.first_records is not None:
+            beginnings.append(result.first_records)
+            if len(beginnings) == scope.meter.workers > 1 and len(set(beginnings)) == 1:
+                streaming.warn_of_duplicates(scope)
+        first = turn.number * turn.size
+        new_errors = [each for each in result.loaded.errors if first + each[0] not in log.recalled]
+        for batch in settled(scope, budget, result.loaded._replace(errors=new_errors), first):
+            yield batch, log.marked(after, first + turn.size)
 
 
 def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:

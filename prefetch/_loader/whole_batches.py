@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import Collate
 from prefetch._errors import add_note, log_warning
-from prefetch._loader import bulk_columns
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
 from prefetch._loader.rows import Rows, some_of
@@ -76,7 +75,7 @@ class WholeBatch(EachRecord):
             return given
         count = len(rows.indices)
         has_one_each = isinstance(given, list | tuple) and len(given) == count
-        could_be_columns = bulk_columns.has_rows(given, count)
+        could_be_columns = has_rows(given, count)
         if self._collates_it_itself() and (could_be_columns or not has_one_each):
             return _ReadyMade(given)
         if isinstance(given, tuple) and has_one_each != could_be_columns:
@@ -90,7 +89,7 @@ class WholeBatch(EachRecord):
         """Two pairs, or a pair of columns of two? Other batches, or the types, may show which."""
         are_columns = self._tuples_are_columns
         if are_columns is None:
-            are_columns = bulk_columns.are_columns_by_type(given)
+            are_columns = are_columns_by_type(given)
         if are_columns is None:
             are_columns = all(hasattr(part, "shape") for part in given)
             self._tuples_are_columns = are_columns
@@ -114,8 +113,8 @@ class WholeBatch(EachRecord):
 
 
 def _examples_in(given: object, count: int) -> list[Any]:
-    if bulk_columns.has_rows(given, count):
-        return [bulk_columns.row_of(given, row) for row in range(count)]
+    if has_rows(given, count):
+        return [row_of(given, row) for row in range(count)]
     if isinstance(given, list | tuple):
         raise ValueError(
             f"__getitems__ gave {len(given)} examples for {count} indices. Return one for each."
@@ -127,3 +126,44 @@ def _examples_in(given: object, count: int) -> list[Any]:
         f"__getitems__ gave {fault}. Return a list of examples, or a dict or tuple of columns. Or "
         "pass a collate_fn that takes this, with no transform and no pad_last."
     )
+
+
+def has_rows(columns: object, count: int) -> bool:
+    """Whether `columns` is a mapping or tuple of columns of that length, however nested."""
+    if isinstance(columns, Mapping):
+        columns = tuple(columns.values())
+    if not isinstance(columns, tuple) or not columns:
+        return False
+    return all(_is_column(each, count) for each in columns)
+
+
+def are_columns_by_type(square: tuple[Any, ...]) -> bool | None:
+    """A column has one type throughout, and examples are like each other. None if both hold."""
+    if hasattr(square, "_fields"):
+        return True
+    types = [[_type_of(_cell(part, i)) for i in range(len(square))] for part in square]
+    parts_are_even = all(part == part[:1] * len(part) for part in types)
+    parts_are_alike = all(part == types[0] for part in types)
+    return None if parts_are_even == parts_are_alike else parts_are_even
+
+
+def row_of(columns: Any, row: int) -> Any:
+    if isinstance(columns, Mapping):
+        return {key: _cell(column, row) for key, column in columns.items()}
+    cells = [_cell(column, row) for column in columns]
+    return columns._make(cells) if hasattr(columns, "_make") else tuple(cells)
+
+
+def _is_column(value: Any, count: int) -> bool:
+    if isinstance(value, Mapping):
+        return has_rows(value, count)
+    is_array = len(getattr(value, "shape", ())) > 0
+    return (is_array or isinstance(value, list | tuple)) and len(value) == count
+
+
+def _cell(column: Any, row: int) -> Any:
+    return row_of(column, row) if isinstance(column, Mapping) else column[row]
+
+
+def _type_of(cell: object) -> tuple[object, ...]:
+    return type(cell), str(getattr(cell, "dtype", "")), len(getattr(cell, "shape", ()))

@@ -8,7 +8,7 @@ import numpy as np
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.dataset import gather
 from prefetch._batch.padding import add_mask
-from prefetch._interop.own_epoch import shown_epoch
+from prefetch._interop.iterating import shown_epoch
 from prefetch._interop.pytorch import innermost_dataset
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher

@@ -5,11 +5,11 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from prefetch._locks import Lock
 from prefetch._types import Array
 
 # Given an address and a size, pins them and returns what undoes that. None if it cannot.

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from prefetch._batch.tree import Path
-from prefetch._types import Array, DType, Shape
+from prefetch._types import Array, DType, Path, Shape
 
 RunParts = Callable[[Sequence[Callable[[], None]]], None]
 

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._batch import tree
-from prefetch._batch.tree import Path
 from prefetch._memory.memory import Cut, Cuts, Memory, copy_each
 from prefetch._types import Array, DType, Shape
 
@@ -35,7 +33,10 @@ class Pieces:
         self.dtype = block.dtype
         self.ndim = len(shape)
         self.size = math.prod(shape)
-        self.nbytes = block.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.block.nbytes
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -69,17 +70,6 @@ class Pieces:
         cuts = even_cuts(self.block.shape, len(self.block), 0)
         assert cuts is not None
         return Pieces(self.block.shape, cuts, self.block[:, None], self.place)
-
-
-def may_lie_in(value: Any, is_leaf: Callable[[Any], bool], path: Path = ()) -> bool:
-    """Whether it has only built-in containers. Another's constructor may expect real arrays."""
-    node = None if is_leaf(value) else tree.split(value)
-    if node is None:
-        return True
-    tree.check_depth(path)
-    children = zip(node.keys, node.children)
-    is_built_in = type(value) in (dict, list, tuple)
-    return is_built_in and all(may_lie_in(x, is_leaf, (*path, key)) for key, x in children)
 
 
 def join(rows: Sequence[object]) -> Pieces | None:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable
+from threading import Lock
 
 import numpy as np
 
-from prefetch._batch.tree import Path
-from prefetch._locks import Lock
 from prefetch._memory import buffers, pieces
 from prefetch._memory.memory import LARGE, Cuts, Memory
 from prefetch._memory.pieces import Pieces, RowOfStack
-from prefetch._types import Array, DType, Shape
+from prefetch._types import Array, DType, Path, Shape
 
 
 class _Within(Memory):

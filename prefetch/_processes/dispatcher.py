@@ -14,8 +14,7 @@ from absl import logging
 from prefetch._memory.shared_files import IDLE, JOINING, Status
 from prefetch._processes import launch, pickling, protocol
 from prefetch._processes.protocol import Reply
-from prefetch._processes.schedule import Scheduler
-from prefetch._processes.tickets import Ticket
+from prefetch._processes.schedule import Scheduler, Ticket
 from prefetch._processes.worker_set import WorkerProcess, WorkerSet
 from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._workers.look_ahead import LookAhead

@@ -4,19 +4,20 @@ import functools
 import io
 import linecache
 import marshal
+import os
 import pickle
 import random
 import sys
+import traceback
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from prefetch._interop import pytorch
-from prefetch._processes import exceptions
 from prefetch._processes.seeds import global_generators
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -83,7 +84,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if id(value) in self.errors_seen:
                 raise pickle.PicklingError("The exception refers to itself.")
             self.errors_seen.add(id(value))
-            return exceptions.reduce(value, self._survives, in_worker=self._known is None)
+            return reduce(value, self._survives, in_worker=self._known is None)
         if isinstance(value, types.CodeType):
             return _reduce_code(value)
         if _would_change(value):
@@ -239,3 +240,51 @@ def _global_generator(library: str) -> object:
 
 # What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.
 _BY_NAME = frozenset(map(id, (_array, pytorch.rebuild_tensor, np.dtype)))
+
+
+def reduce(
+    error: BaseException, survives: Callable[[object], bool], in_worker: bool
+) -> tuple[Any, ...]:
+    """A recipe for `error`, with a worker's traceback as a note. `survives` tries out a value."""
+    kind = type(error)
+    notes = list(getattr(error, "__notes__", ()))
+    if in_worker and error.__traceback__ is not None:  # Without one, it is only passing through.
+        notes.append(_traceback_note(error))
+    base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    if not survives(kind):
+        return _rebuild, (base, base, (f"{kind.__qualname__}: {error}",), {}, notes)
+    # The usual recipe calls `kind(*args)`, which fails, or garbles the message, for any class
+    # whose constructor takes other arguments than it passes up.
+    _, arguments, *state = base.__reduce__(error)
+    attributes = dict(*state)
+    slots = object.__getstate__(error)
+    if isinstance(slots, tuple):
+        attributes.update(slots[1])
+
+    def sendable(value: object) -> object:
+        return value if survives(value) else repr(value)
+
+    arguments = tuple(map(sendable, arguments))
+    attributes = {name: sendable(value) for name, value in attributes.items()}
+    return _rebuild, (kind, base, arguments, attributes, notes)
+
+
+def _traceback_note(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    summary.__notes__ = None
+    return f"In worker process {os.getpid()}:\n{''.join(summary.format()).rstrip()}"
+
+
+def _rebuild(
+    kind: Any, base: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], notes: list[str]
+) -> Any:
+    try:
+        error = base.__new__(kind, *arguments)
+    except TypeError:  # A class written in C has its own `__new__`.
+        error = kind.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    if notes:
+        attributes["__notes__"] = notes
+    for name, value in attributes.items():
+        BaseException.__setattr__(error, name, value)  # The class may be a frozen dataclass.
+    return error

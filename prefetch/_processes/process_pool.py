@@ -9,7 +9,7 @@ from typing import Any
 
 from prefetch._processes.dispatcher import Dispatcher, Setup
 from prefetch._processes.pickling import Packer, Packet
-from prefetch._processes.tickets import Ticket
+from prefetch._processes.schedule import Ticket
 from prefetch._processes.worker_set import WorkerSet, unsendable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup

@@ -1,14 +1,15 @@
 """Turns tasks into requests, and replies and crashes into outcomes. It does no waiting."""
 
 import collections
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-from prefetch._memory.shared_files import JOINING
+from prefetch._memory.shared_files import IDLE, JOINING
 from prefetch._processes import pickling, protocol
 from prefetch._processes.batch_memory import Loan
 from prefetch._processes.pickling import Packet
 from prefetch._processes.protocol import Reply
-from prefetch._processes.tickets import SharedTask, TaskShare, Ticket, ticket_at
 from prefetch._processes.worker_set import Pending, WorkerProcess, WorkerSet
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.tasks import Failure, PassOptions, Task, Work
@@ -20,6 +21,56 @@ _MOST_TASKS = 32
 # Beyond the read-ahead, batches may lie in this many buffers: enough for a device stage. Once the
 # caller keeps more, the next ones are copied out, since each buffer takes file descriptors.
 _SPARE_BUFFERS = 12
+
+
+@dataclasses.dataclass(eq=False)
+class Ticket:
+    """A task on its way. `deliver` takes its outcome, its time, and its time on a core."""
+
+    task: Task
+    deliver: Callable[[object, float, float], None]
+    first: bool = False
+    may_share: bool = True
+    done: bool = False
+    crashes: dict[int, BaseException] = dataclasses.field(default_factory=dict)
+    seconds: float = 0.0
+    cpu: float = 0.0
+
+    def finish(self, outcome: object) -> None:
+        if not self.done:
+            self.done = True
+            self.deliver(outcome, self.seconds, self.cpu)
+
+
+@dataclasses.dataclass(eq=False)
+class SharedTask:
+    """A task that several workers share. After any trouble it is abandoned, and done by one."""
+
+    ticket: Ticket
+    rows: protocol.RowLayout
+    loan: Loan | None
+    results: dict[int, Packet] = dataclasses.field(default_factory=dict)
+    abandoned: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class TaskShare:
+    """Some parts of a shared task, or with none its join."""
+
+    sharing: SharedTask
+    parts: range | None
+
+
+def ticket_at(member: WorkerProcess, request: int, position: int, part: int) -> Ticket | None:
+    if part == IDLE:  # Then `position` may be left from an earlier request.
+        return None
+    for pending in member.pending:
+        if pending.number == request and isinstance(pending.purpose, TaskShare):
+            return pending.purpose.sharing.ticket
+        if pending.number == request and isinstance(pending.purpose, list):
+            tickets: list[Ticket] = pending.purpose
+            return tickets[position]
+    return None
 
 
 class Scheduler:

@@ -15,8 +15,8 @@ from prefetch._interop import pytorch
 from prefetch._memory import shared_files
 from prefetch._processes import pickling
 from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
+from prefetch._types import Array
 
-Array = np.ndarray[Any, Any]
 # The address and size of the array under some views.
 OwnerKey = tuple[int, int]
 

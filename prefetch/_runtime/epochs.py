@@ -7,28 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from prefetch._runtime.stage import Stage
-from prefetch._state.cursor import Cursor, epoch_of, start_of
+from prefetch._state.cursor import Position, epoch_of, start_of
 
 _MOST_KINDS_OF_CHAIN = 1024
-
-
-class Position:
-    """How far the caller has got in one run. It outlives the stream, and holds nothing else."""
-
-    def __init__(self, cursor: Cursor, named: bool = False) -> None:
-        self.cursor = cursor
-        self.ended = False
-        self._first_epoch = epoch_of(cursor)
-        self._named = named
-
-    @property
-    def named(self) -> bool:
-        """Whether the program has picked an epoch or gone through several, here or before."""
-        return self._named or epoch_of(self.cursor) > self._first_epoch
-
-    @property
-    def next_epoch(self) -> int:
-        return epoch_of(self.cursor) + 1
 
 
 class Start(NamedTuple):

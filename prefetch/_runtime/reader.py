@@ -13,20 +13,49 @@ from prefetch import _interpreter
 from prefetch._errors import add_note
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
-from prefetch._runtime.epochs import Position
 from prefetch._runtime.meter import Opened, Stopwatch, clock
-from prefetch._runtime.on_demand import OnDemand
 from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.threads import Settings
 from prefetch._runtime.traits import Output
 from prefetch._runtime.wakeup import in_turn, wait_for_turn
-from prefetch._state.cursor import Pair
+from prefetch._state.cursor import Pair, Pairs, Position
 
 T = TypeVar("T")
+
+
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 CLOSE_SECONDS = 1.5
 _END_SECONDS = 0.25  # Less, since the caller is waiting to hear of the end or the error.
+
+
+class OnDemand(Generic[T]):
+    """Stands in for a `Channel`: `wait` makes the item, rather than wait for it."""
+
+    def __init__(self, pairs: Pairs[T], settings: Settings) -> None:
+        self.items: collections.deque[Pair[T]] = collections.deque()
+        self.error: BaseException | None = None
+        self._in_context = settings.variables.run
+        self._next: Callable[[], Pair[T]] = pairs.__next__
+        # Comparing JAX's settings takes longer than a cheap stage does, so it is done once.
+        if settings.differences():
+            self._next = partial(settings.call, self._next)
+
+    def wait(self) -> bool:
+        try:
+            if not self.items:
+                self.items.append(self._in_context(self._next))
+        except StopIteration:
+            pass
+        except BaseException as error:  # It has passed through the generators, and ended them.
+            self.error = error
+        if isinstance(self.error, Cancelled):
+            raise Cancelled
+        return bool(self.items) and self.error is None
+
+    def taken(self) -> None:
+        pass
 
 
 class Reader(Generic[T]):

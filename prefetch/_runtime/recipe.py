@@ -5,11 +5,10 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._runtime.epochs import Position
-from prefetch._runtime.run import Run
+from prefetch._runtime.scope import Run
 from prefetch._runtime.stage import RunLayout
-from prefetch._state import document, encoding, format_1
-from prefetch._state.cursor import epoch_of, is_start, start_of
+from prefetch._state import document, format_1
+from prefetch._state.cursor import Position, epoch_of, is_start, start_of
 from prefetch._state.history import Span
 
 
@@ -42,8 +41,8 @@ class Recipe:
             "recipe": self._descriptions,
             "settings": [(history.name, history.setting) for history in self._with_settings],
             "epoch": epoch_of(cursor),
-            "position": encoding.encode(cursor[1:]),
-            "history": encoding.encode_histories(cursor),
+            "position": document.encode(cursor[1:]),
+            "history": document.encode_histories(cursor),
             "shifts": [] if ended else sorted(self._run.shifts.items()),
             "named": position.named,
             "rules": 1 if keeps_old_rules else document.VERSION,
@@ -63,8 +62,8 @@ class Recipe:
                     f"pipeline has {own or 'nothing'}. Build the pipeline as it was, or start "
                     "afresh with iterate(epoch=n)."
                 )
-        cursor = (fields["epoch"], *encoding.decode(fields["position"], self._run.history))
-        encoding.recall_histories(fields["history"], cursor, self._run.history)
+        cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
+        document.recall_histories(fields["history"], cursor, self._run.history)
         self._run.from_format_1 = fields["rules"] == 1
         self._run.shifts = dict(fields["shifts"])
         settings = dict(fields["settings"])

@@ -1,6 +1,7 @@
 """A tree of scopes, one for each running stage, owns cancellation, clean-up and counting."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -9,9 +10,42 @@ from jax.profiler import TraceAnnotation
 from prefetch._devices.hosts import Hosts
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime.meter import Meter, clock
-from prefetch._runtime.run import Run
+from prefetch._runtime.threads import ThreadGroup
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop_mark
 from prefetch._state.history import History, PassLog
+
+
+class Run:
+    """One run of a pipeline. It does not refer to the stages, the source or the stream.
+
+    Attributes:
+        threads: Every thread that it has started.
+        epoch_named: Whether the program has picked an epoch or gone through several, up to now.
+        from_format_1: Whether it goes on from a state of format 1. Then it keeps that release's
+            ways where today's would give other items.
+        shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
+        histories: Those of its stages, and any others that were in that state.
+        obstacle: A reason, found while running, why no position in it can be restored.
+        hint: A note for an error that comes before the first item.
+    """
+
+    def __init__(self) -> None:
+        self.threads = ThreadGroup()
+        self.epoch_named = False
+        self.from_format_1 = False
+        self.shifts: dict[str, int] = {}
+        self.histories: dict[str, History] = {}
+        self.obstacle = ""
+        self.hint = ""
+        self._warnings: dict[str, object] = {}
+
+    def history(self, name: str) -> History:
+        return self.histories.setdefault(name, History(name))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        claim = object()
+        if self._warnings.setdefault(topic, claim) is claim:  # Atomic, so one thread wins.
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class Cancelled(BaseException):

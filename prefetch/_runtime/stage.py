@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from prefetch._runtime.meter import Meter
-from prefetch._runtime.run import Run
-from prefetch._runtime.scope import Place, Scope, StageNode
+from prefetch._runtime.scope import Place, Run, Scope, StageNode
 from prefetch._runtime.traits import HANDS_ON_MEMORY, Execution, Order, Output
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._state.history import History

@@ -9,7 +9,7 @@ from prefetch._batch.tree import size_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Setting, resumable
-from prefetch._stages.window import Held, ReplayWindow, saved_counts
+from prefetch._stages.holding import Held, ReplayWindow, saved_counts
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop, start_of
 
 T = TypeVar("T")

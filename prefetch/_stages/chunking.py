@@ -9,8 +9,8 @@ from prefetch._batch.ragged import common_dtype
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import resumable
+from prefetch._stages.holding import ReplayWindow
 from prefetch._stages.tokens import Example, ExampleChecker, TokenFill, make_rows
-from prefetch._stages.window import ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._types import Array
 

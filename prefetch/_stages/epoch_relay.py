@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from absl import logging
 
 from prefetch._interop import pytorch
-from prefetch._interop.iterating import IN_MEMORY, has_records
-from prefetch._interop.own_epoch import shown_epoch, takes_epoch
+from prefetch._interop.iterating import IN_MEMORY, has_records, shown_epoch, takes_epoch
 from prefetch._runtime import sharing
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope

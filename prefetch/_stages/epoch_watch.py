@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._interop.iterating import has_records
-from prefetch._interop.own_epoch import shown_epoch
+from prefetch._interop.iterating import has_records, shown_epoch
 from prefetch._runtime.scope import Scope
 
 _MOST_WRAPPERS = 3

@@ -1,16 +1,21 @@
-"""Stages that decide when items move, and leave the items alone."""
+"""Stages that decide when and how often items move, and leave the items alone."""
 
 import dataclasses
-from typing import TypeVar
+import itertools
+from typing import Any, TypeVar
 
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, resumable
+from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, PASSES_CURSORS_ON, resumable
 from prefetch._stages.holding import watched
-from prefetch._state.cursor import Cursor, Pairs, pop
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
 
 T = TypeVar("T")
+
+
+# One empty pass may be a random filter's doing. This many in a row are not.
+_MOST_EMPTY_PASSES = 1000
 
 
 def buffer(
@@ -40,3 +45,72 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
     output = output.counted(upstream.output, lambda length: min(length, n))
     order = resumable("take", count=n)
     return upstream.then(f"take({n})", run, order=order, execution=HANDS_ON_MEMORY, output=output)
+
+
+def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
+    count = ENDLESS if epochs is None else epochs
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
+        cursor, done = pop(cursor, 0)
+        if done >= count:
+            return iter(())
+        return passes(scope, scope.open(cursor), cursor, done)
+
+    def passes(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int) -> Pairs[T]:
+        patience = _Patience(scope, upstream, endless=count == ENDLESS)
+        for done in itertools.count(first):
+            for item, cursor in pairs:
+                yield item, (*cursor, done)
+            if done + 1 >= count or patience.runs_out(done, was_empty=is_start(cursor)):
+                return
+            cursor = start_of(epoch_of(cursor) + 1)
+            pairs = scope.open(cursor)
+
+    def length(once: float) -> float:
+        return once * count if once and count else 0
+
+    name = "repeat" if epochs is None else f"repeat({epochs})"
+    output = dataclasses.replace(upstream.output, indexed=False, repeats=count)
+    output = output.counted(upstream.output, length)
+    order = resumable("repeat", count=count)
+    return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
+
+
+class _Patience:
+    """Decides whether another pass is worth trying after one that gave nothing."""
+
+    def __init__(self, scope: Scope, upstream: Stage[Any], endless: bool) -> None:
+        self._scope = scope
+        self._upstream = upstream
+        self._endless = endless
+        self._earlier_stages = list(scope.meter.inputs[0].walk())
+        self._empty_passes = 0
+        self._items_read = 0
+
+    def runs_out(self, number: int, was_empty: bool) -> bool:
+        """To be called after every pass."""
+        read_before = self._items_read
+        self._items_read = sum(meter.items for meter in self._earlier_stages)
+        if not was_empty:
+            self._empty_passes = 0
+            return False
+        self._empty_passes += 1
+        if self._scope.run.from_format_1 and (self._endless or number == 0):
+            return True
+        if self._can_never_give():
+            return True
+        is_exhausted = self._empty_passes >= _MOST_EMPTY_PASSES
+        if self._items_read == read_before:  # An empty source is how an endless repeat ends.
+            return self._endless or is_exhausted
+        if is_exhausted:
+            self._scope.run.warn_once(
+                "empty",
+                f"{self._scope.meter.name} ends here: its source has items, but none has got "
+                f"through in {self._empty_passes} passes. Check the filters, and that the data "
+                "fills a batch.",
+            )
+        return is_exhausted
+
+    def _can_never_give(self) -> bool:
+        single_pass = any(stage.order.single_pass for stage in self._upstream.walk())
+        return single_pass or self._upstream.output.length() == 0

@@ -1,13 +1,113 @@
-"""Notices an input that overwrites an item which a stage could still be holding."""
+"""The input of a stage that holds items: the way back to them, and a watch for refills."""
 
 import itertools
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 from prefetch._batch import reuse
 from prefetch._runtime.scope import Scope
-from prefetch._state.cursor import Pairs
+from prefetch._state.cursor import Cursor, Frontier, Pairs, digest, epoch_of, pop
 
 T = TypeVar("T")
+
+# An item's index, the cursor before it, and the item.
+Held = tuple[int, Cursor, T]
+
+
+class ReplayWindow(Generic[T]):
+    """A state holds no data. It has the cursor before the oldest item held, the number of items
+    read, and a little of the stage's own. On resume, the items since the oldest come again.
+
+    Attributes:
+        epoch: The epoch in which the stage started.
+        read: How many items have been read, which is the index of the next.
+        read_at_save: How many had been read when the state was saved.
+        stage_state: What the stage gave to `cursor` then, or None if it held nothing.
+        pairs: The input. A stage may wrap it before the first item is read.
+    """
+
+    def __init__(self, scope: Scope, cursor: Cursor) -> None:
+        cursor, self._log = scope.log(cursor)
+        _, entry = pop(cursor, (epoch_of(cursor), cursor, 0, 0, None, False, None))
+        epoch, anchor, oldest, read_at_save, stage_state, ended, frontier = entry
+        self.epoch: int = epoch
+        self.read: int = oldest
+        self.read_at_save: int = read_at_save
+        self.stage_state: Any = stage_state if oldest < read_at_save else None
+        self._scope = scope
+        self._latest: Cursor = anchor
+        self._frontier = Frontier(anchor)
+        self._marked_at = -1
+        self._marks: Cursor = ()
+        self._ended = False
+        self._ended_at_save: bool = ended
+        self._exhausted = False
+        self._saved_frontier = frontier
+        self._earlier_ends = self._log.recalled | ({read_at_save} if ended else set())
+        self.pairs: Pairs[Any] = watched(scope, scope.open(anchor))
+
+    def segments(self) -> Iterator[Iterator[Held[T]]]:
+        """Runs of items. After each, the stage must hand out all that it holds.
+
+        There are several only if the input has grown since the state was saved, as when `repeat`
+        has a higher count. What had begun to be handed out at its old end is then finished first.
+        """
+        while not self._exhausted:
+            self._ended = False
+            yield self._segment()
+
+    def cursor(self, oldest: Held[Any] | None, stage_state: object) -> Cursor:
+        """The position of an output, after which the stage holds no item older than `oldest`."""
+        latest = self._latest
+        if self._frontier.cursor is not latest:
+            self._frontier = Frontier(latest)
+        index, anchor, _ = oldest or (self.read, latest, None)
+        entry = (self.epoch, anchor, index, self.read, stage_state, self._ended, self._frontier)
+        # The end counts as a step, so that a state has it only once an output has followed it.
+        steps = self.read + self._ended
+        if steps != self._marked_at:
+            self._marked_at = steps
+            self._marks = self._log.marked((), steps)
+        return (latest[0], entry, *self._marks)
+
+    def _segment(self) -> Iterator[Held[T]]:
+        for item, cursor in self.pairs:
+            held = self.read, self._latest, item
+            self._latest = cursor
+            self.read += 1
+            if self.read == self.read_at_save:
+                self._check_replay()
+                self._ended = self._ended_at_save
+            yield held
+            if self.read in self._earlier_ends:
+                break
+        else:
+            self._exhausted = True
+        if self.read < self.read_at_save:
+            raise ValueError(
+                f"The state is {self.read_at_save} items into data that now ends after "
+                f"{self.read}. Resume on the data that the state was saved with."
+            )
+        self._ended = True
+        self._log.note(self.read)
+
+    def _check_replay(self) -> None:
+        frontier = self._saved_frontier
+        expected = digest(frontier.cursor) if isinstance(frontier, Frontier) else frontier.digest
+        if expected is not None and digest(self._latest) != expected:
+            self._scope.run.warn_once(
+                "replay",
+                f"{self._scope.meter.name} has read again the items that it held when the state "
+                "was saved, and the replay differs, so some will be lost and others repeated. "
+                "Make every filter and source before it deterministic, and leave them unchanged "
+                "until the epoch ends.",
+            )
+
+
+def saved_counts(entry: tuple[Any, ...]) -> tuple[int, int]:
+    """The epoch in which a window had started, and how many items it had read."""
+    epoch, _, _, read, *_ = entry
+    return epoch, read
 
 
 def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from prefetch._errors import add_note
 from prefetch._interop import iterating
-from prefetch._interop.own_epoch import shown_epoch, takes_epoch
+from prefetch._interop.iterating import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import RunLayout, Stage
-from prefetch._stages import origin
+from prefetch._stages import sources
 from prefetch._stages.epoch_relay import EpochRelay
-from prefetch._stages.first_items import warn_of_other_items
+from prefetch._stages.replay_checks import warn_of_other_items
 from prefetch._stages.sources import SourceOptions, source
 from prefetch._state.cursor import Cursor, start_of
 from prefetch._state.fingerprint import fingerprint
@@ -93,7 +93,7 @@ def _read_iterable(
             items = iterating.iterate(made)
             item = next(items, _END)
             if item is _END:
-                origin.skip(scope, items, 0, done)
+                sources.skip(scope, items, 0, done)
                 return
             first = fingerprint(item)
             if not done:
@@ -102,7 +102,7 @@ def _read_iterable(
             elif jumps:
                 items = iterating.by_index(made, range(done, len(made)))
             else:
-                origin.skip(scope, items, 1, done)
+                sources.skip(scope, items, 1, done)
             del item
         if len(saved) == 1 and saved[0] != first:
             warn_of_other_items(scope)
@@ -131,7 +131,7 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
         try:
             pairs = guest.open(cursor)
             if not has_cursor:
-                origin.skip(scope, pairs, 0, done)
+                sources.skip(scope, pairs, 0, done)
             for count, (item, after) in enumerate(pairs, done + 1):
                 yield item, (index, count, recipe, after)
         finally:

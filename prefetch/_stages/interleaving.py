@@ -10,10 +10,9 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
-from prefetch._stages.holding import first_few
+from prefetch._stages.holding import Held, ReplayWindow, first_few
 from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
-from prefetch._stages.window import Held, ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs, epoch_of
 from prefetch._workers.input_readers import BufferedInput, InputReaders
 

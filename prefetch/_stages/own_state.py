@@ -12,8 +12,8 @@ from prefetch._interop import pytorch
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity
-from prefetch._stages import origin
-from prefetch._stages.first_items import ITEMS_FINGERPRINTED, FirstItems
+from prefetch._stages import sources
+from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._state.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
 from prefetch._state.history import Mark
 
@@ -50,7 +50,7 @@ def read_by_own_state(
     cursor, snapshot = pop(first.cursor, None)
     _, done = pop(cursor, 0)
     if pytorch.has_unsaved_draws(source):
-        scope.run.obstacle = origin.why_unresumable(source)
+        scope.run.obstacle = sources.why_unresumable(source)
     source = _apart_from_other_readers(source)
     this_pass = _Reading()
     _newest.set(source, this_pass)
@@ -60,7 +60,7 @@ def read_by_own_state(
         return access.holder is source and _newest.get(source) is not this_pass
 
     snapshots = _Snapshots(scope, snapshot, access, is_superseded)
-    origin.skip(scope, items, snapshot.items if snapshot else 0, done)
+    sources.skip(scope, items, snapshot.items if snapshot else 0, done)
     for count, item in zip(itertools.count(done + 1), items):
         if count <= ITEMS_FINGERPRINTED:
             first.add(item)

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Setting, resumable
+from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._stages.tokens import Example, ExampleChecker, TokenFill, cut, make_rows
-from prefetch._stages.window import Held, ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs
 
 Overflow = Literal["error", "split", "truncate"]

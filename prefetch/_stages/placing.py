@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from functools import cache, partial
 
 from prefetch._batch import padding, sharding
-from prefetch._batch.tree import Path
 from prefetch._devices import pinning
 from prefetch._devices.hosts import Share
 from prefetch._devices.placement import Placement
@@ -19,7 +18,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, Execution, Output
 from prefetch._state.cursor import Cursor, Pairs
-from prefetch._types import Batch, Shape
+from prefetch._types import Batch, Path, Shape
 from prefetch._workers.thread_pool import CopyThreads
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import resumable
-from prefetch._stages.window import Held, ReplayWindow
+from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._state.draws import draw, make_key
 

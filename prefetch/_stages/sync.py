@@ -6,14 +6,13 @@ import jax
 
 from prefetch._batch.leaves import Arrays
 from prefetch._batch.masks import Masks, find_masks
-from prefetch._batch.tree import Path
 from prefetch._devices import agreement
 from prefetch._runtime import threads
 from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
 from prefetch._state.cursor import Cursor, Pairs, pop
-from prefetch._types import Batch
+from prefetch._types import Batch, Path
 
 _BATCH, _FINISHED, _FAILED = range(3)
 

@@ -106,3 +106,22 @@ def _entries(value: object) -> object:
         return value
     extras = Mark | Snapshot | Frontier | SavedFrontier
     return [_entries(entry) for entry in value if not isinstance(entry, extras)]
+
+
+class Position:
+    """How far the caller has got in one run. It outlives the stream, and holds nothing else."""
+
+    def __init__(self, cursor: Cursor, named: bool = False) -> None:
+        self.cursor = cursor
+        self.ended = False
+        self._first_epoch = epoch_of(cursor)
+        self._named = named
+
+    @property
+    def named(self) -> bool:
+        """Whether the program has picked an epoch or gone through several, here or before."""
+        return self._named or epoch_of(self.cursor) > self._first_epoch
+
+    @property
+    def next_epoch(self) -> int:
+        return epoch_of(self.cursor) + 1

@@ -1,9 +1,13 @@
-"""A state as plain data: its fields, its checksum, and the forms that it may come back in."""
+"""A state as plain data: its cursor, histories and checksum, and the forms it comes back in."""
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+from prefetch._state import cursor as cursors
+from prefetch._state.cursor import Cursor, Frontier, SavedFrontier, Snapshot
+from prefetch._state.history import History, Mark, Span, Step
 
 VERSION = 2
 
@@ -82,3 +86,78 @@ def _restored(value: Any) -> Any:
 
 def _checksum(text: str) -> str:
     return f"{zlib.crc32(text.encode()):08x}"
+
+
+def encode(value: object) -> Any:
+    """No entry begins with a string, so one says which of the other kinds a list stands for."""
+    if isinstance(value, Frontier):
+        marks = tuple(mark for _, mark in sorted(cursors.furthest_marks(value.cursor).items()))
+        value = SavedFrontier(cursors.digest(value.cursor), marks)
+    if isinstance(value, SavedFrontier):
+        return ["frontier", value.digest, *map(encode, value.marks)]
+    if isinstance(value, Mark):
+        return ["mark", value.history.name, value.epoch, value.steps, *_encode_check(value.check)]
+    if isinstance(value, Snapshot):
+        return ["snapshot", *value]
+    if isinstance(value, tuple):
+        return [encode(entry) for entry in value]
+    return value
+
+
+def decode(value: Any, history_of: Callable[[str], History]) -> Any:
+    match value:
+        case ("frontier", digest, *marks):
+            return SavedFrontier(digest, tuple(decode(mark, history_of) for mark in marks))
+        case ("mark", name, epoch, steps, *check):
+            return Mark(history_of(name), epoch, steps, *check)
+        case ("snapshot", items, text):
+            return Snapshot(items, text)
+        case tuple():
+            return tuple([decode(entry, history_of) for entry in value])
+    return value
+
+
+def encode_histories(cursor: Cursor) -> list[Any]:
+    """The part of each history that a replay from `cursor` will go through."""
+    marks = sorted(cursors.marks_in(cursor, frontiers=False), key=lambda mark: mark.step)
+    earliest = {mark.history.name: mark.step for mark in reversed(marks)}
+    beginning = (min(_opening_epochs(cursor), default=0), 0)
+    saved = []
+    for name, furthest in sorted(cursors.furthest_marks(cursor).items()):
+        # A cache is filled again from the start of its own epoch, which may be an earlier one.
+        first = earliest.get(name, min(beginning, (furthest.epoch, 0)))
+        events = furthest.history.events_between(_one_before(first), furthest.step)
+        spans = furthest.history.spans_after(first)
+        if events or spans:
+            saved.append([name, events, spans])
+    return saved
+
+
+def recall_histories(saved: Any, cursor: Cursor, history_of: Callable[[str], History]) -> None:
+    for name, mark in cursors.furthest_marks(cursor).items():
+        history_of(name).reached = mark
+    for name, events, spans in saved:
+        history_of(name).recalled = frozenset(events)
+        history_of(name).earlier = [Span(*span) for span in spans]
+
+
+def _encode_check(check: object) -> list[object]:
+    if isinstance(check, Frontier):  # A digest for every item would cost too much.
+        return [cursors.digest(check.cursor)]
+    return [] if check is None else [check]
+
+
+def _one_before(step: Step) -> Step:
+    """A stage that is handing out what it held at its input's end has counted that end."""
+    epoch, steps = step
+    return epoch, steps - 1
+
+
+def _opening_epochs(value: object) -> Iterator[int]:
+    """The epochs from whose start a replay may go. A start has no marks to say so."""
+    match value:
+        case (int(epoch),):
+            yield epoch
+        case tuple() if type(value) is tuple:
+            for entry in value:
+                yield from _opening_epochs(entry)

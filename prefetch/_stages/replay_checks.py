@@ -1,0 +1,99 @@
+"""Notices a source that gives other items on resume than it did before."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from prefetch._runtime.scope import Scope
+from prefetch._state.cursor import (
+    Cursor,
+    Frontier,
+    Position,
+    digest,
+    epoch_of,
+    items_from_source,
+    pop_mark,
+)
+from prefetch._state.fingerprint import fingerprint
+from prefetch._state.history import Mark
+
+ITEMS_FINGERPRINTED = 8
+
+
+T = TypeVar("T")
+
+_TOPIC = "i"
+
+
+class FirstItems:
+    """A fingerprint of the first items of one pass, which a resume compares.
+
+    Attributes:
+        cursor: The pass's cursor, less the mark that this has taken from it.
+        marks: What to put in the cursor of each item.
+    """
+
+    def __init__(self, scope: Scope, cursor: Cursor) -> None:
+        self._scope = scope
+        self._history = scope.history()
+        self.cursor, self._saved = pop_mark(cursor, self._history)
+        self.marks: tuple[Mark, ...] = ()
+        self._epoch = epoch_of(cursor)
+        reached = self._history.reached
+        self._expected = reached if reached and reached.epoch == self._epoch else self._saved
+
+    def go_on_from_saved(self) -> None:
+        """For a pass that does not read its first items again."""
+        self.marks = () if self._saved is None else (self._saved,)
+
+    def add(self, item: object) -> None:
+        count = 1
+        checksum = 0
+        if self.marks:
+            count += self.marks[0].steps
+            checksum = self.marks[0].check
+        mark = Mark(self._history, self._epoch, count, fingerprint(item, checksum))
+        self.marks = (mark,)
+        expected = self._expected
+        if expected and expected.steps == count and expected.check != mark.check:
+            warn_of_other_items(self._scope)
+
+
+def warn_of_other_items(scope: Scope) -> None:
+    scope.run.warn_once(
+        "replay",
+        f"The replay of {scope.meter.name} differs: its first items are not those that it gave "
+        "before the state was saved, so items may be lost or repeated. Make the source "
+        "deterministic, or let it depend on the epoch with Pipeline.per_epoch.",
+    )
+
+
+class InnerStream:
+    """For one pass of a source that is itself a stream of ours, made by a factory.
+
+    Such a source resumes by a count of items, and its own skips and weights are in no state. But it
+    has a position, which a replay must arrive at again.
+    """
+
+    def __init__(self, scope: Scope, cursor: Cursor, position: Position) -> None:
+        self._scope = scope
+        self._position = position
+        self._history = scope.history(_TOPIC)
+        _, saved = pop_mark(cursor, self._history)
+        marks = filter(None, (saved, self._history.reached))
+        self._digests = {mark.steps: mark.check for mark in marks if mark.epoch == epoch_of(cursor)}
+
+    def checked(self, items: Iterator[T]) -> Iterator[T]:
+        for count, item in enumerate(items, 1):
+            if count in self._digests and self._digests[count] != digest(self._position.cursor):
+                self._scope.run.warn_once(
+                    "replay",
+                    f"The replay of {self._scope.meter.name} differs: the pipeline that it returns "
+                    "has made other skips, or has other weights or sizes, so items may be lost or "
+                    "repeated. Pass the pipeline itself, not a function that returns it.",
+                )
+            yield item
+
+    def marked(self, cursor: Cursor) -> Cursor:
+        """`cursor` is that of the item which has just been read."""
+        reached = Frontier(self._position.cursor)
+        return (*cursor, Mark(self._history, epoch_of(cursor), items_from_source(cursor), reached))
