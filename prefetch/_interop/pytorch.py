@@ -1,7 +1,6 @@
 """torch's special cases. It is never imported: if it is not loaded, nothing is a tensor."""
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -117,19 +116,6 @@ def expects_copies(dataset: object) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
 
 
-def shard_datapipe(dataset: object, workers: int, worker: int) -> None:
-    """Tells a DataPipe's `sharding_filter` which items are this worker's."""
-    if _is_datapipe(dataset):
-        _graph_settings().apply_sharding(dataset, workers, worker)
-
-
-def seed_datapipe(dataset: object, seed: int) -> None:
-    """Every worker needs the same `seed`, or a shuffle before the filter would lose items."""
-    if _is_datapipe(dataset):
-        generator = sys.modules["torch"].Generator().manual_seed(seed)
-        _graph_settings().apply_random_seed(dataset, generator)
-
-
 def is_plain_tensor(value: Any) -> bool:
     """Whether its bytes, shape and dtype are all there is to it."""
     if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None) or is_opaque(value):
@@ -154,71 +140,5 @@ def stack_tensors(tensors: list[Any], empty: Callable[..., T]) -> T | None:
     return array
 
 
-def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]:
-    """Pickles a plain tensor as a NumPy array, where torch would copy its whole storage.
-
-    With `over_storage` the array's base is that storage, so that views of it can be told.
-    """
-    torch = sys.modules["torch"]
-    name = dtype_name(tensor)
-    array = (tensor.view(torch.int16) if name == "bfloat16" else tensor).numpy()
-    if over_storage and array.size and array.nbytes != tensor.untyped_storage().nbytes():
-        storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-        offset = tensor.storage_offset() * array.itemsize
-        array = np.ndarray(array.shape, array.dtype, storage.numpy(), offset, array.strides)
-    return rebuild_tensor, (array, name)
-
-
-def settings() -> dict[str, Any]:
-    """What a forked worker would inherit, and would give other values without."""
-    torch = sys.modules.get("torch")
-    return {"dtype": str(torch.get_default_dtype()).removeprefix("torch.")} if torch else {}
-
-
-def apply_settings(values: dict[str, Any]) -> None:
-    torch = sys.modules["torch"]
-    if values:
-        torch.set_default_dtype(getattr(torch, values["dtype"]))
-
-
-def set_worker_info(fields: dict[str, Any] | None) -> None:
-    """Sets what `get_worker_info` returns in this process. torch has no public way to."""
-    module: Any = importlib.import_module("torch.utils.data._utils.worker")
-    module._worker_info = fields and module.WorkerInfo(**fields)
-
-
-def prepare_worker() -> None:
-    """Keeps `default_collate` out of /dev/shm, which it uses if it finds itself in a worker."""
-    torch = sys.modules["torch"]
-    torch.set_num_threads(1)
-    worker: Any = importlib.import_module("torch.utils.data._utils.worker")
-    collators = importlib.import_module("torch.utils.data._utils.collate").default_collate_fn_map
-    stack_tensors = collators[torch.Tensor]
-
-    def stack_privately(*args: Any, **kwargs: Any) -> Any:
-        info = worker._worker_info
-        worker._worker_info = None
-        try:
-            return stack_tensors(*args, **kwargs)
-        finally:
-            worker._worker_info = info
-
-    collators[torch.Tensor] = stack_privately
-
-
-def rebuild_tensor(array: Any, dtype: str) -> Any:
-    torch = sys.modules.get("torch") or importlib.import_module("torch")
-    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
-    return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
-
-
 def _is_any_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _is_datapipe(dataset: object) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterDataPipe", ()))
-
-
-def _graph_settings() -> Any:
-    return importlib.import_module("torch.utils.data.graph_settings")

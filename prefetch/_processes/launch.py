@@ -19,9 +19,8 @@ from pathlib import Path
 
 import jax
 
-from prefetch._interop import pytorch
 from prefetch._memory.shared_files import Status
-from prefetch._processes import boot
+from prefetch._processes import boot, torch_worker
 from prefetch._processes.connection import Connection
 from prefetch._processes.protocol import Context
 
@@ -75,7 +74,9 @@ def context() -> Context:
         directory = ""
     jax_settings = {name: getattr(jax.config, name) for name in _JAX_SETTINGS}
     authkey = bytes(multiprocessing.current_process().authkey)
-    return Context(directory, _path(), _environment(), jax_settings, pytorch.settings(), authkey)
+    return Context(
+        directory, _path(), _environment(), jax_settings, torch_worker.settings(), authkey
+    )
 
 
 class Process:

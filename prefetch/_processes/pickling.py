@@ -18,6 +18,7 @@ import cloudpickle
 import numpy as np
 
 from prefetch._interop import pytorch
+from prefetch._processes import torch_worker
 from prefetch._processes.seeds import global_generators
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -94,7 +95,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is _CACHED_FUNCTION and _is_unimportable(value):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         if pytorch.is_plain_tensor(value):
-            return pytorch.reduce_tensor(value)
+            return torch_worker.reduce_tensor(value)
         if type(value).__name__ in ("Random", "RandomState", "Generator"):
             # `from random import randint` binds the global generator, which each worker seeds.
             for library, generator in global_generators().items():
@@ -239,7 +240,7 @@ def _global_generator(library: str) -> object:
 
 
 # What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.
-_BY_NAME = frozenset(map(id, (_array, pytorch.rebuild_tensor, np.dtype)))
+_BY_NAME = frozenset(map(id, (_array, torch_worker.rebuild_tensor, np.dtype)))
 
 
 def reduce(

@@ -11,10 +11,9 @@ import sys
 import time
 from typing import Any
 
-from prefetch._interop import pytorch
 from prefetch._memory.buffers import Buffer, offer_rows
 from prefetch._memory.shared_files import IDLE, JOINING, Status
-from prefetch._processes import blame, lifeline, pickling, protocol, shipping
+from prefetch._processes import blame, lifeline, pickling, protocol, shipping, torch_worker
 from prefetch._processes.connection import Connection
 from prefetch._processes.leftovers import Leftovers
 from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
@@ -118,7 +117,7 @@ class _Server:
             self._work.catch_up(request.dataset_epoch)
         self._seed_and_identify(request)
         if request.shipment is not None:
-            pytorch.shard_datapipe(self._work.dataset, request.workers, request.worker)
+            torch_worker.shard_datapipe(self._work.dataset, request.workers, request.worker)
             self._work.start(request.worker)
 
     def _seed_and_identify(self, request: protocol.Begin) -> None:
@@ -126,7 +125,7 @@ class _Server:
         seed = draws.make_key(request.key) % 2**31 + request.worker
         self._generators(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
         if self._work.dataset is not None:
-            pytorch.seed_datapipe(self._work.dataset, draws.make_key("datapipe", request.key))
+            torch_worker.seed_datapipe(self._work.dataset, draws.make_key("datapipe", request.key))
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._surroundings.identify({**identity, "dataset": self._work.dataset})
 

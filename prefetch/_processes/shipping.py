@@ -13,7 +13,7 @@ import numpy as np
 
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
-from prefetch._processes import pickling
+from prefetch._processes import pickling, torch_worker
 from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
 from prefetch._types import Array
 
@@ -119,7 +119,7 @@ class Shipper(Packer):
 
     def reducer_override(self, value: Any) -> Any:
         if pytorch.is_plain_tensor(value):
-            return pytorch.reduce_tensor(value, over_storage=True)
+            return torch_worker.reduce_tensor(value, over_storage=True)
         if isinstance(value, _Whole):
             return super().reduce_array(value.flat)
         return super().reducer_override(value)

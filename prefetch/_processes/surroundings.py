@@ -5,7 +5,7 @@ import os
 import sys
 from typing import Any
 
-from prefetch._interop import pytorch
+from prefetch._processes import torch_worker
 from prefetch._processes.imports import after_import
 from prefetch._processes.protocol import Context
 
@@ -38,7 +38,7 @@ class Surroundings:
         """Sets the fields of what torch's `get_worker_info` returns."""
         self._identity = identity
         if "torch" in self._libraries:
-            pytorch.set_worker_info(identity)
+            torch_worker.set_worker_info(identity)
 
     def _adopt_jax(self) -> None:
         self._libraries.add("jax")
@@ -46,8 +46,8 @@ class Surroundings:
 
     def _adopt_torch(self) -> None:
         self._libraries.add("torch")
-        pytorch.prepare_worker()
-        pytorch.set_worker_info(self._identity)
+        torch_worker.prepare_worker()
+        torch_worker.set_worker_info(self._identity)
         self._apply()
 
     def _adopt_multiprocessing(self) -> None:
@@ -61,4 +61,4 @@ class Surroundings:
             for name, value in self._context.jax_settings.items():
                 sys.modules["jax"].config.update(name, value)
         if self._context and "torch" in self._libraries:
-            pytorch.apply_settings(self._context.torch_settings)
+            torch_worker.apply_settings(self._context.torch_settings)
