@@ -33,6 +33,7 @@ threads.Thread.start = support.start_and_remember
 def pytest_configure(config):
     config.addinivalue_line("markers", "eight_devices: skipped with any other number of devices")
     config.addinivalue_line("markers", "cpu_backend: relies on JAX keeping arrays in host memory")
+    config.addinivalue_line("markers", "subprocess: starts a process, which may be a worker")
 
 
 def pytest_runtest_setup(item):
@@ -59,6 +60,34 @@ def stand_in(monkeypatch):
     yield client
     client.finish_all()
     assert client.violations == []
+
+
+@pytest.fixture
+def client(monkeypatch):
+    """A GPU's client, with the real threshold for staging."""
+    client = recording_client.RecordingClient(monkeypatch, lag=2)
+    yield client
+    client.finish_all()
+    assert client.violations == []
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """A clock that moves only when told to."""
+    now = [1.0]
+    for module in (
+        "_runtime.meter",
+        "_runtime.scope",
+        "_runtime.reader",
+        "_workers.thread_workers",
+    ):
+        monkeypatch.setattr(f"prefetch.{module}.clock", lambda: now[0])
+
+    def spend(seconds, value=None):
+        now[0] += seconds
+        return value
+
+    return spend
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import harness, suites, tables
 from tests import support
-from tests.integration.test_examples import FASHION_MNIST
+from tests.integration.support import FASHION_MNIST
 
 # `python -m benchmarks`, as if nothing were installed beyond jax, flax, optax and torch.
 BARE = """
@@ -26,6 +26,7 @@ def smoke(tmp_path, *arguments):
     return {title: set(result["samples"]) for title, result in workloads.items()}
 
 
+@pytest.mark.subprocess
 def test_the_gpu_rows_need_only_flax_optax_and_torch(tmp_path):
     runners = smoke(tmp_path, "-c", BARE, "--gpu")
     assert len(runners) == len(suites.ON_GPU)
@@ -33,6 +34,7 @@ def test_the_gpu_rows_need_only_flax_optax_and_torch(tmp_path):
     assert "grain" not in runners["ResNet-50"]
 
 
+@pytest.mark.subprocess
 def test_the_other_suites_run_and_are_charted(tmp_path):
     others = [name for name in suites.ALL if name not in suites.ON_GPU]
     chart = tmp_path / "chart.png"
@@ -42,6 +44,7 @@ def test_the_other_suites_run_and_are_charted(tmp_path):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.subprocess
 def test_an_earlier_revision_takes_its_turns(tmp_path):
     runners = smoke(tmp_path, "-m", "benchmarks", "--only=packing", "--peers=", "--baseline=HEAD")
     assert runners == {"Packing": {"prefetch", "prefetch, at HEAD"}}

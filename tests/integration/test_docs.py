@@ -2,7 +2,7 @@ import pytest
 from mypy import api
 
 from tests import support
-from tests.test_docs import NEED_OTHER_LIBRARIES, run_page
+from tests.whole.pages import NEED_OTHER_LIBRARIES, run_page
 
 USER_CODE = """
 from collections.abc import Iterator

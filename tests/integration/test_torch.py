@@ -1,17 +1,61 @@
 import collections
+import importlib
+import itertools
+import random
 import warnings
 
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import rnn
 from torch.utils import data
+from torch.utils.data.datapipes.iter import IterableWrapper
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import prefetch
-from prefetch import DataLoader, Pipeline
-from tests import support
-from tests.support import plain, read
+from prefetch import DataLoader, Pipeline, to_device
+from prefetch._batch.batcher import Batcher
+from prefetch._interop import dlpack
+from prefetch._memory.memory import ORDINARY
+from tests import light, support
+from tests.integration.support import DEVICE, STREAMED, Counted
+from tests.light import Computed
+from tests.stages.support import run_for
+from tests.support import plain, read, via_json
+
+
+@pytest.mark.cpu_backend
+def test_a_tensor_is_exported_with_its_own_gpu_current(monkeypatch):
+    current = [0]
+
+    def exchange(index):
+        before, current[0] = current[0], index
+        return before
+
+    class OnSecondGpu(torch.Tensor):
+        is_cuda = True
+        device = torch.device("cuda:1")
+
+        def get_device(self):
+            return 1
+
+    def from_dlpack(tensor):
+        tensor.__dlpack__(stream=-1)
+        return jax.numpy.asarray(tensor.as_subclass(torch.Tensor).numpy())
+
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        monkeypatch.setattr(torch.cuda, name, exchange)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[0])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.numpy, "from_dlpack", from_dlpack)
+    tensor = torch.arange(3.0).as_subclass(OnSecondGpu)
+    with pytest.raises(BufferError, match="different CUDA device"):
+        from_dlpack(tensor)
+    assert plain(to_device(tensor, sharding=jax.devices()[0])) == [0, 1, 2] and current == [0]
+
 
 Example = collections.namedtuple("Example", "x y")
 TENSORS = data.TensorDataset(torch.arange(22.0).reshape(11, 2), torch.arange(11))
@@ -90,6 +134,7 @@ CALLS = {
 }
 
 
+@pytest.mark.subprocess
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loader_gives_what_torchs_does(call, workers):
@@ -120,6 +165,7 @@ def test_a_seeded_sampler_resumes_and_a_random_one_says_that_it_cannot():
     assert iter(Pipeline(data.DataLoader(TENSORS))).state()["epoch"] == 0
 
 
+@pytest.mark.subprocess
 def test_a_generator_gives_the_seed():
     loader = DataLoader(TENSORS, 11, True, generator=torch.Generator().manual_seed(2**63 + 5))
     assert read(loader) == read(DataLoader(TENSORS, 11, True, seed=2**63 + 5))
@@ -129,6 +175,7 @@ def test_a_generator_gives_the_seed():
         DataLoader(Counting(), num_workers="auto", processes=True)
 
 
+@pytest.mark.subprocess
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_collator_may_return_what_only_torch_can_use(workers):
     def collate(examples):
@@ -181,3 +228,392 @@ def test_a_refilled_tensor():
             prefetch.prefetch_to_device(source),
         ):
             assert [float(batch.max()) for batch in list(stream)] == list(range(6))
+
+
+@pytest.mark.subprocess
+def test_datasets_that_threads_get_wrong(tmp_path):
+    class Lazy(data.Dataset):
+        file = store = None
+
+        def __init__(self):
+            self.pixels = torch.full((40, 2000), 255.0)
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, i):
+            self.file = self.file or open(tmp_path / "bytes", "rb")  # noqa: SIM115
+            self.store = self.store or h5py.File(tmp_path / "store.h5")
+            self.file.seek(i)
+            x = self.pixels[i]
+            x /= 255
+            seed = np.random.randint(2**31)
+            torch.manual_seed(seed)
+            image = torch.rand(3)
+            torch.manual_seed(seed)
+            return self.file.read(1)[0], x, image, torch.rand(3), self.store["names"][i]
+
+    (tmp_path / "bytes").write_bytes(bytes(range(40)))
+    with h5py.File(tmp_path / "store.h5", "w") as store:
+        store["names"] = [f"n{i}" for i in range(40)]
+    loader = DataLoader(Lazy(), 40, num_workers=2, multiprocessing_context="spawn")
+    for _ in range(2):
+        ((read_, x, image, mask, names),) = loader
+        assert read_.tolist() == [*range(40)] and names == [f"n{i}".encode() for i in range(40)]
+        assert (x == 1).all() and np.array_equal(image, mask) and len(np.unique(image)) == 120
+
+
+@pytest.mark.subprocess
+def test_torch_is_seeded_for_each_record_even_if_the_record_imports_it():
+    def draw(i):
+        import torch
+
+        return i, torch.rand(()).item()
+
+    def by_index(loader):
+        return {i: x for batch in read(loader) for i, x in zip(*batch)}
+
+    late = DataLoader(Computed(8, draw), 8, processes=True)
+    subset = data.Subset(data.Subset(Computed(8, draw), range(8)), range(8))
+    early = DataLoader(subset, 3, shuffle=True, num_workers=2, processes=True)
+    epochs = [by_index(late), by_index(late)]
+    assert [by_index(early), by_index(early)] == epochs
+    assert len({x for epoch in epochs for x in epoch.values()}) == 16
+
+
+@pytest.mark.subprocess
+def test_worker_info_settings_and_collators_are_as_in_torch():
+    def init(worker):
+        info = data.get_worker_info()
+        assert info.id == worker and torch.initial_seed() == info.seed
+        info.dataset.started = True
+
+    class Records(data.Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, i):
+            assert self.started and data.get_worker_info().num_workers == 2
+            assert torch.get_num_threads() == 1
+            return torch.ones(1 + i % 3, 2) * i
+
+    def collate(examples):
+        stacked = data.default_collate([x[0] for x in examples])
+        assert not stacked.is_shared() and data.get_worker_info()  # Not in /dev/shm.
+        packed = torch.nn.utils.rnn.pack_sequence(examples, enforce_sorted=False)
+        return stacked, packed, torch.eye(2).to_sparse(), stacked.bfloat16()
+
+    loader = DataLoader(
+        Records(), 3, num_workers=2, processes=True, worker_init_fn=init, collate_fn=collate
+    )
+    torch.set_default_dtype(torch.float64)
+    try:
+        _, (stacked, packed, sparse, small) = loader
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert stacked.dtype == np.float64 and stacked[:, 0].tolist() == [3, 4, 5]
+    assert torch.nn.utils.rnn.pad_packed_sequence(packed)[1].tolist() == [1, 2, 3]
+    assert torch.equal(sparse.to_dense().float(), torch.eye(2)) and small.dtype.name == "bfloat16"
+
+
+@pytest.mark.subprocess
+def test_tensors_go_to_a_map_and_come_back_as_tensors():
+    whole = torch.arange(60_000.0).reshape(200, 300)
+    tensors = [
+        whole.T,
+        whole[5, 7],
+        whole[:0],
+        whole > 9,
+        whole.bfloat16()[::2],
+        whole.flatten().unfold(0, 50, 1),
+        torch.ones(3, requires_grad=True),
+    ]
+    pipeline = Pipeline(list(enumerate(tensors))).map(
+        lambda x: (x[1], tensors[x[0]]), processes=True
+    )
+    for copies, tensor in zip(pipeline, tensors, strict=True):
+        for each in copies:
+            assert each.dtype == tensor.dtype and torch.equal(each, tensor)
+            assert each.requires_grad == tensor.requires_grad
+
+
+def shards():
+    class Shards(data.IterableDataset):
+        """Worker 0 has 7 items, and worker 1 has 3."""
+
+        epoch = 0
+        split = True
+        fail_at = None
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            worker = data.get_worker_info().id if self.split else 0
+            for i in range(7 - 4 * worker):
+                if (worker, i) == self.fail_at:
+                    raise KeyError(i)
+                yield 100 * self.epoch + 10 * worker + i
+
+    return Shards()
+
+
+@pytest.mark.subprocess
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_each_worker_reads_its_own_copy_of_an_iterable_dataset_in_torchs_order():
+    dataset = shards()
+    loader = DataLoader(dataset, 2, num_workers=2, processes=True)
+    expected = [[0, 1], [10, 11], [2, 3], [12], [4, 5], [6]]
+    assert (
+        read(loader) == expected == [x.tolist() for x in data.DataLoader(dataset, 2, num_workers=2)]
+    )
+
+    later = [[x + 300 for x in batch] for batch in expected]
+    for done in range(7):
+        stream = loader.iterate(epoch=3)
+        assert read(stream, done) == later[:done]
+        state = via_json(stream.state())
+        stream.close()
+        dataset.set_epoch(0)
+        assert read(loader.iterate(state)) == later[done:]
+    with pytest.raises(ValueError, match="num_workers"):
+        DataLoader(dataset, 2, num_workers=3, processes=True).iterate(state)
+
+    dataset.fail_at = (1, 2)
+    stream = loader.iterate(epoch=3)
+    assert read(stream, 3) == later[:3]
+    with pytest.raises(KeyError):
+        next(stream)
+
+    dataset.fail_at = None
+    dataset.split = False
+    with pytest.warns(RuntimeWarning, match="same items") as caught:
+        assert len(read(loader)) == 8
+    assert len(caught) == 1
+
+    dataset.split = True
+    loader.drop_last = True
+    assert read(loader.iterate(epoch=3)) == [batch for batch in later if len(batch) == 2]
+
+
+@pytest.mark.subprocess
+def test_persistent_copies_of_an_iterable_dataset_are_told_the_epoch_and_draw_anew():
+    loader = DataLoader(
+        shards(),
+        None,
+        processes=True,
+        persistent_workers=True,
+        transform=lambda x, rng: (x, rng.random(), random.random()),
+    )
+    items = read(loader.repeat(2))
+    assert [x for x, *_ in items] == [*range(7), *range(100, 107)]
+    assert len({draw for _, *draws in items for draw in draws}) == 28
+    assert read(loader.iterate(epoch=1)) == items[7:]
+
+
+def shuffled_by(library, init):
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            items = list(range(20))
+            importlib.import_module(library).shuffle(items)
+            return iter(items)
+
+    return DataLoader(Shuffled(), 2, processes=True, persistent_workers=True, worker_init_fn=init)
+
+
+def stopped(stream, count):
+    """Its first batches, and the state after them."""
+    with stream:
+        return read(stream, count), via_json(stream.state())
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize(
+    ("library", "init"), [("numpy.random", abs), ("random", lambda worker: np.random.seed(worker))]
+)
+def test_persistent_copies_resume_exactly_if_init_leaves_their_generator_alone(library, init):
+    loader = shuffled_by(library, init)
+    first, second = read(loader), read(loader)
+    seen, state = stopped(loader.iterate(epoch=1), 4)
+    assert seen + read(loader.iterate(state)) == second != first
+
+
+@pytest.mark.subprocess
+def test_a_generator_that_init_has_seeded_runs_on_and_a_resume_says_so():
+    loader = shuffled_by("random", lambda _: random.seed(7))
+    expected = random.Random(7)
+    for _ in range(2):
+        items = list(range(20))
+        expected.shuffle(items)
+        assert np.concatenate(list(loader)).tolist() == items
+    for pipeline in (loader, loader.shuffle(100, seed=0)):
+        _, state = stopped(pipeline.iterate(epoch=2), 4)
+        with pytest.warns(RuntimeWarning, match="may lose and repeat.*from random,") as caught:
+            read(pipeline.iterate(state))
+        assert len(caught) == 1
+
+
+@pytest.mark.subprocess
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_datapipe_is_split_as_in_torch():
+    pipe = IterableWrapper(range(9)).sharding_filter()
+    expected = [x.tolist() for x in data.DataLoader(pipe, 3, num_workers=2)]
+    assert read(DataLoader(pipe, 3, num_workers=2, processes=True)) == expected
+
+
+@pytest.mark.subprocess
+def test_the_copies_of_a_datapipe_shuffle_alike_and_anew_each_epoch():
+    pipe = IterableWrapper(range(20)).shuffle().sharding_filter().map(lambda x: x + 1)
+    loader = DataLoader(pipe, None, num_workers=2, processes=True, persistent_workers=True)
+    first, second = read(loader), read(loader)
+    assert sorted(first) == sorted(second) == [*range(1, 21)] and first != second
+    seen, state = stopped(loader.iterate(epoch=1), 5)
+    assert seen + read(loader.iterate(state)) == second
+
+
+@pytest.mark.subprocess
+def test_a_copy_of_an_iterable_dataset_may_skip_records_but_not_crash():
+    class Flaky(data.IterableDataset):
+        crashes = False
+
+        def __iter__(self):
+            self.numbers = iter(range(6))
+            return self
+
+        def __next__(self):
+            number = next(self.numbers)
+            if number == 3 and self.crashes:
+                light.get_killed()
+            return 12 // (number - 1)
+
+    loader = DataLoader(Flaky(), 2, processes=True, max_errors=1)
+    stream = iter(loader)
+    assert read(stream, 2) == [[-12], [12, 6]]
+    assert read(loader.iterate(stream.state())) == read(stream) == [[4, 3]]
+    Flaky.crashes = True
+    with pytest.raises(RuntimeError, match="SIGKILL on a record of its copy"):
+        list(loader)
+
+
+def test_packed_and_sparse_tensors_stay_untouched_on_the_host():
+    special = {
+        "packed": rnn.pack_sequence([torch.ones(2), torch.ones(1)]),
+        "sparse": torch.eye(2).to_sparse(),
+    }
+    loader = DataLoader(range(2), 2, collate_fn=lambda x: {"y": torch.tensor(x), **special})
+    (batch,) = loader.pad_and_mask(8).shard().prefetch_to_device()
+    assert all(batch[name] is value for name, value in special.items())
+    (copied,) = Pipeline([special], copy=True)
+    assert isinstance(copied["packed"], rnn.PackedSequence) and copied["sparse"].is_sparse
+    assert copied["packed"].data.data_ptr() != special["packed"].data.data_ptr()
+
+
+def test_pad_last_with_torchs_collators():
+    sequences = [torch.full((n,), n) for n in (1, 2, 3)]
+
+    def run(collate):
+        return Batcher(collate, False, True)(sequences, 5, ORDINARY)
+
+    def longest_first(examples):
+        return sorted(examples, key=len, reverse=True)
+
+    def packed(examples):
+        lengths = torch.tensor([len(example) for example in examples])
+        return rnn.pack_sequence(examples, enforce_sorted=False), lengths
+
+    tokens, mask = run(lambda examples: rnn.pad_sequence(longest_first(examples)))
+    assert isinstance(tokens, torch.Tensor) and tokens[0, mask > 0].tolist() == [3, 2, 1]
+    assert run(packed)[0][0].batch_sizes[0] == 5
+    (_, lengths), mask = run(lambda examples: packed(longest_first(examples)))
+    assert lengths[mask > 0].tolist() == [3, 2, 1]
+
+
+BASE = torch.arange(24.0).reshape(4, 6)
+KINDS_OF_TENSOR = {
+    "plain": lambda: BASE.clone(),
+    "transposed": lambda: BASE.clone().T,
+    "sliced": lambda: BASE.clone()[1:, ::2],
+    "expanded": lambda: BASE.clone()[:1].expand(4, 6),
+    "with a gradient": lambda: BASE.clone().requires_grad_(),
+    "bfloat16": lambda: BASE.bfloat16(),
+    "float64": lambda: BASE.double(),
+    "int64": lambda: BASE.long(),
+    "uint64": lambda: BASE.to(torch.uint64),
+    "bool": lambda: BASE > 3,
+    "conjugate": lambda: (BASE * 1j).conj(),
+    "empty": lambda: BASE.long()[:0],
+}
+
+
+@pytest.mark.parametrize("make", KINDS_OF_TENSOR.values(), ids=KINDS_OF_TENSOR)
+def test_the_route_for_a_tensor_on_a_gpu_gives_what_the_one_through_the_host_does(
+    make, monkeypatch
+):
+    tensor = make().cuda() if torch.cuda.is_available() else make()
+    expected = to_device(tensor, sharding=DEVICE)
+    monkeypatch.setattr(dlpack, "can_import", torch.is_tensor)
+    monkeypatch.setattr("prefetch._devices.transfer._on_accelerator", lambda _: True)
+    monkeypatch.setattr("prefetch._batch.foreign.to_numpy", None)
+    placed = to_device(tensor, sharding=DEVICE)
+    tensor.untyped_storage().fill_(0)
+    assert placed.dtype == expected.dtype and plain(placed) == plain(expected)
+
+
+def test_dlpack_alone_would_wrap_and_share_but_the_route_does_neither(monkeypatch):
+    monkeypatch.setattr(dlpack, "can_import", torch.is_tensor)
+    large = torch.tensor([2**32 + 5])
+    assert jnp.from_dlpack(large).tolist() == [5]
+    with pytest.raises(ValueError, match="is int64 and holds 4294967301"):
+        to_device(large, sharding=DEVICE)
+    tensor = torch.zeros(64)
+    shared = jnp.from_dlpack(tensor)
+    private = dlpack.to_jax(tensor, "tensor")
+    tensor += 1
+    assert np.asarray(shared).all() and not np.asarray(private).any()
+
+
+@pytest.mark.parametrize("in_factory", [False, True])
+def test_own_state_does_not_excuse_a_random_sampler_of_torchs(in_factory):
+    loader = StatefulDataLoader(Counted(), sampler=data.RandomSampler(range(STREAMED)))
+    stream = iter(Pipeline((lambda: loader) if in_factory else loader, own_state=True))
+    next(stream)
+    with pytest.raises(ValueError, match="RandomSampler draws from a generator"):
+        stream.state()
+
+
+def distributed():
+    return data.DistributedSampler(range(20), num_replicas=1, rank=0)
+
+
+WITH_EPOCHS = {
+    "stream": (lambda stream_of: stream_of().take(20).shuffle(seed=0), Pipeline),
+    "sampler": (lambda _: distributed(), lambda x: DataLoader(range(20), None, sampler=x)),
+    "batch sampler": (
+        lambda _: distributed(),
+        lambda x: DataLoader(
+            range(20), batch_sampler=data.BatchSampler(x, 1, False), collate_fn=sum
+        ),
+    ),
+    "torch's loader": (
+        lambda _: distributed(),
+        lambda x: Pipeline(data.DataLoader(range(20), None, sampler=x)),
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "use"), WITH_EPOCHS.values(), ids=WITH_EPOCHS)
+def test_set_epoch_is_reached_by_repeat_and_by_a_resume(make, use, stream_of):
+    def order(epoch):
+        thing = make(stream_of)
+        thing.set_epoch(epoch)
+        return list(thing)
+
+    expected = [*itertools.chain(order(0), order(1), order(2))]
+    assert order(0) != order(1)
+    head, state = run_for(use(make(stream_of)).repeat(3), 25)
+    assert head + read(use(make(stream_of)).repeat(3).iterate(state)) == expected
+    thing = make(stream_of)
+    pipeline = use(thing)
+    for epoch in (4, 0, 0):
+        thing.set_epoch(epoch)
+        assert read(pipeline) == order(epoch)

@@ -1,0 +1,52 @@
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from prefetch import ArrayDataset, Collate, DataLoader
+from prefetch._batch.dataset import gather
+from tests import support
+from tests.batch.support import Audio, Pair, clones
+
+
+def test_changing_an_example_leaves_the_dataset_as_it_was():
+    def spoil(example, rng):
+        for array in example.values():
+            array += 1
+        return example
+
+    objects = np.empty(4, object)
+    objects[:] = [np.zeros(2) for _ in range(4)]
+    columns = {"x": np.zeros((4, 2)), "list": [np.zeros(2) for _ in range(4)], "objects": objects}
+    dataset = ArrayDataset(columns)
+    spoil(dataset[0], None)
+    dataset[1:3]["x"][...] = 7
+    for _ in range(2):
+        assert support.read(DataLoader(dataset, 4, transform=spoil)) == [
+            dict.fromkeys(columns, [[1, 1]] * 4)
+        ]
+
+
+@hypothesis.given(
+    st.lists(st.integers(-6, 5), min_size=1, max_size=8),
+    st.sampled_from([1, 2**10, 2**17]),
+    st.sampled_from([1, 2]),
+)
+def test_a_gather_equals_collating_the_rows(indices, width, step):
+    dataset = ArrayDataset(
+        {"x": np.arange(6 * width * step).reshape(6, -1)[:, ::step], "s": list("abcdef")}
+    )
+    batch = gather(dataset, np.array(indices))
+    expected = Collate()([dataset[index] for index in indices])
+    assert np.array_equal(batch["x"], expected["x"]) and batch["s"] == expected["s"]
+    with pytest.raises(IndexError):
+        gather(ArrayDataset(dataset[:]["x"]), np.array([*indices, 6]))
+
+
+@clones
+def test_an_array_dataset_can_be_copied(clone):
+    dataset = ArrayDataset(
+        {"b": Pair(np.arange(3), None), "a": Audio(np.eye(3), 8), "s": list("xyz")}
+    )
+    assert support.read(DataLoader(clone(dataset), 2)) == support.read(DataLoader(dataset, 2))
+    assert list(clone(dataset)[0]) == ["b", "a", "s"]

@@ -1,0 +1,93 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
+
+import prefetch
+from prefetch import Pipeline, prefetch_to_device, to_device
+from prefetch._devices import routes
+from tests import support
+from tests.devices.support import MESH, TARGETS, P
+from tests.support import DEVICES, plain
+
+
+def test_a_spec_uses_the_mesh_of_the_stream_or_else_of_the_call():
+    with jax.set_mesh(MESH):
+        pipeline = Pipeline([np.ones(8)]).prefetch_to_device(sharding=P("data"))
+    assert next(iter(pipeline)).sharding.mesh == MESH
+    with jax.set_mesh(support.mesh()):
+        stream = iter(pipeline)
+    assert next(stream).sharding.mesh == support.mesh()
+    with pytest.raises(ValueError, match="set_mesh"):
+        iter(Pipeline([]).prefetch_to_device(sharding=P("data")))
+
+
+@pytest.mark.parametrize("devices", [None, min(3, DEVICES), jax.devices()[::-2]])
+def test_row_i_goes_to_device_i(devices):
+    chosen = jax.devices()[:devices] if not isinstance(devices, list) else devices
+    placed = to_device(np.arange(len(chosen)), devices)
+    assert {s.device: int(s.data[0]) for s in placed.addressable_shards} == {
+        device: i for i, device in enumerate(chosen)
+    }
+    with jax.transfer_guard("disallow_explicit"):
+        jax.pmap(lambda x: x + 1, devices=chosen)(placed)
+
+
+@pytest.mark.eight_devices
+def test_a_tree_prefix_of_shardings():
+    batch = {"in": {"a": np.ones((4, 2)), "b": np.ones(4)}, "out": (np.ones(3), "text")}
+    with jax.set_mesh(MESH):
+        placed = to_device(batch, sharding={"in": P("data"), "out": (jax.devices()[5], None)})
+        assert placed["in"]["a"].sharding == placed["in"]["b"].sharding == TARGETS["rows"]
+        assert placed["out"][0].devices() == {jax.devices()[5]}
+        with pytest.raises(ValueError, match=r"none for batch\['out'\]\[0\]"):
+            to_device(batch, sharding={"in": P()})
+        with pytest.raises(ValueError, match=r"(?s)batch\['out'\]\[0\] has 3 rows.*batch, 4\)"):
+            to_device(batch, sharding=P("data"))
+        with pytest.raises(ValueError, match=r"batch\['b'\] has shape \(4,\).*axis 1"):
+            to_device(batch["in"], sharding=P("data", "model"))
+
+
+def test_a_format_sets_the_layout():
+    x = np.arange(24.0).reshape(8, 3)
+    target = Format(Layout((1, 0)), TARGETS["rows"])
+    placed = to_device({"x": x}, sharding={"x": target})["x"]
+    assert placed.format.layout.major_to_minor == (1, 0)
+    assert placed.sharding == TARGETS["rows"] and plain(placed) == x.tolist()
+    with pytest.raises(TypeError, match="has no sharding"):
+        to_device(x, sharding=Format())
+
+
+def test_a_spec_with_reduced_axes():
+    explicit = jax.sharding.AxisType.Explicit
+    grid = jax.make_mesh(MESH.devices.shape, ("data", "model"), (explicit, explicit))
+    sharding = jax.NamedSharding(grid, P("data", reduced={"model"}))
+    assert to_device(np.arange(8), sharding=sharding).sharding == sharding
+    assert prefetch.Hosts.of(sharding) == prefetch.Hosts(0, 1)
+
+
+def test_a_scalar_is_placed_only_where_it_is_named_and_the_spec_applies():
+    batch = {"x": np.ones(8), "step": np.int64(3), "rate": 0.5, "rows": 4, "in": {"n": 1}, "s": "a"}
+    specs = {"x": P("data"), "step": P(), "rate": P(), "rows": P("data"), "in": P(), "s": P()}
+    with jax.set_mesh(MESH):
+        placed = to_device(batch, sharding=specs)
+        with pytest.raises(ValueError, match=r"batch\['step'\] is int64 and holds 4294967296"):
+            to_device({**batch, "step": 2**32}, sharding=specs)
+    assert placed["step"].sharding == placed["rate"].sharding == TARGETS["replicated"]
+    assert (placed["rate"] * jnp.ones(2, jnp.bfloat16)).dtype == jnp.bfloat16
+    assert plain([placed["step"], placed["rate"]]) == [3, 0.5]
+    assert type(placed["rows"]) is type(placed["in"]["n"]) is int and placed["s"] == "a"
+
+
+def test_each_layout_is_planned_once_and_every_batch_is_checked(monkeypatch):
+    planned = []
+    plan = routes.plan
+    monkeypatch.setattr(routes, "plan", lambda *args: planned.append(args) or plan(*args))
+    good = [np.ones(2, int), np.ones(3, int), np.ones(2, np.float32)] * 4
+    stream = prefetch_to_device([*good, np.full(2, 2**40)], 0, sharding=jax.devices()[0])
+    placed = [next(stream) for _ in good]
+    assert [(x.shape, x.dtype.kind) for x in placed] == [(x.shape, x.dtype.kind) for x in good]
+    with pytest.raises(ValueError, match="would wrap"):
+        next(stream)
+    assert len(planned) == 3

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from prefetch import DataLoader
+from tests.loader.support import Bulk
+from tests.support import read
+
+
+def test_getitems_must_agree_with_its_indices_and_its_own_errors_are_kept():
+    dataset = Bulk(4)
+    for getitems, error, message in (
+        (lambda indices: [{}], ValueError, "1 examples for 2 indices"),
+        (lambda indices: {"i": indices, "j": [0]}, TypeError, "do not all have 2 rows"),
+        (set, TypeError, "gave a set. Return a list"),
+        (lambda indices: 1 / 0, ZeroDivisionError, r"indices \[0, 1\]"),
+    ):
+        dataset.__getitems__ = getitems
+        with pytest.raises(error, match=message):
+            list(DataLoader(dataset, 2))
+    dataset.__getitems__ = np.array
+    assert read(DataLoader(dataset, 2, collate_fn=lambda batch: batch)) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_getitems_may_return_columns(size):
+    def batches(getitems, **options):
+        dataset = Bulk(5)
+        dataset.__getitems__ = getitems
+        return read(DataLoader(dataset, size, **options))
+
+    def columns(indices):
+        return np.array(indices), -np.array(indices)
+
+    pairs = [(i, -i) for i in range(5)]
+    expected = read(DataLoader(pairs, size))
+    assert batches(columns) == expected
+    assert batches(columns, collate_fn=lambda given: given) == expected
+    assert batches(lambda indices: tuple(pairs[i] for i in indices)) == expected
+    nested = batches(lambda indices: {"a": {"b": indices}}, transform=lambda x, _: x["a"]["b"])
+    assert nested == [first for first, _ in expected]
+
+
+def test_a_square_tuple_from_getitems_is_told_by_its_types_with_no_further_call():
+    calls = []
+    pairs = [(i, i / 2) for i in range(4)]
+
+    def examples(indices):
+        calls.append(indices)
+        return tuple(pairs[i] for i in indices)
+
+    for getitems in (examples, lambda indices: tuple(zip(*examples(indices)))):
+        dataset = Bulk(4)
+        dataset.__getitems__ = getitems
+        assert read(DataLoader(dataset, 2)) == read(DataLoader(pairs, 2))
+    assert calls == [[0, 1], [2, 3]] * 2

@@ -1,0 +1,57 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from prefetch import DataLoader
+from prefetch._processes import shipping
+from prefetch._processes.pickling import Packer, unpack
+from tests import support
+from tests.light import Computed
+from tests.support import read
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def pids_in(folder, count):
+    support.wait_until(lambda: len(os.listdir(folder)) >= count)
+    return [int(name) for name in os.listdir(folder)]
+
+
+def failing_at(bad, fail, n=12):
+    return Computed(n, lambda i: fail() if i in bad else i)
+
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+
+
+def loader(dataset, batch_size=1, workers=2, **options):
+    return DataLoader(dataset, batch_size, num_workers=workers, processes=True, **options)
+
+
+def flat(batches):
+    return [x for batch in read(batches) for x in batch]
+
+
+def packed(value, least=16):
+    return unpack(Packer(least).pack(value))
+
+
+def shipped(value):
+    """A copy, and the bytes that the workers would share for it."""
+    arena = shipping.Arena()
+    shipment = arena.store(value)
+    memory = shipping.map_privately(arena.descriptor)
+    return shipping.unpack_shipment(shipment, memory), len(memory)
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+        self.itself = self

@@ -1,0 +1,31 @@
+import os
+import socket
+
+import numpy as np
+import pytest
+
+from prefetch._memory import shared_files
+from prefetch._processes.connection import Connection
+
+
+def test_messages_larger_than_the_socket_arrive_in_order_with_their_descriptors():
+    ends = socket.socketpair()
+    sender, receiver = map(Connection, ends)
+    for end in ends:
+        end.setblocking(False)
+    sent = [np.full(size, 7, np.uint8) for size in (0, 10**7, 3, 10**6)]
+    for array in sent:
+        descriptor = shared_files.new_file(len(array))
+        sender.post({"array": array}, descriptor)
+        os.close(descriptor)
+    for array in sent:
+        while (received := receiver.receive()) is None:
+            sender.flush()
+        (descriptor,) = received.descriptors
+        assert np.array_equal(received.message["array"], array)
+        assert os.fstat(descriptor).st_size == len(array)
+        os.close(descriptor)
+    sender.close()
+    with pytest.raises(EOFError):
+        receiver.receive()
+    receiver.close()

@@ -1,0 +1,54 @@
+import pytest
+
+from prefetch import DataLoader, _interpreter
+from prefetch._report import advice as advising
+from tests.report.support import SOURCE, augment, decode, judge
+
+
+def test_a_serial_stage_is_named_before_a_slower_one_on_many_workers():
+    pipeline = SOURCE.map(decode).map(augment, workers=8).prefetch()
+    verdict = judge(pipeline, {"map(decode)": 8, "map(augment)": 16})
+    assert verdict.bottleneck == "map(decode)" and "workers=2" in verdict.advice
+    assert [s.seconds_per_item for s in verdict.stages] == pytest.approx([0, 0.008, 0.016, 0])
+    verdict = judge(pipeline, {"map(decode)": 1, "map(augment)": 16})
+    assert verdict.bottleneck == "map(augment)" and "workers=16" in verdict.advice
+
+
+def test_no_stage_is_named_when_the_caller_is_the_slow_side():
+    verdict = judge(SOURCE.map(decode).prefetch(), {"map(decode)": 5}, step=10, waited=0.01)
+    assert verdict.bottleneck is None and "keeps up" in verdict.advice
+    verdict = judge(SOURCE.map(decode), {"map(decode)": 1}, step=10, waited=1)
+    assert verdict.bottleneck is None and "prefetch() as the last" in verdict.advice
+    verdict = judge(SOURCE.map(decode).prefetch(), {"map(decode)": 1}, step=10, waited=1)
+    assert verdict.bottleneck is None and "larger buffer" in verdict.advice
+
+
+def test_the_advice_fits_the_stage():
+    both = {"source(list)": 5, "filter(decode)": 4}
+    assert "prefetch() after source(list)" in judge(SOURCE.filter(decode).prefetch(), both).advice
+    assert "map(fn, workers=" in judge(SOURCE.prefetch(), both).advice
+    assert "num_workers=2" in judge(DataLoader([1]), {"load(list)": 5}).advice
+
+
+@pytest.mark.parametrize(
+    ("cores", "gil", "cpu", "advice"),
+    [
+        (8, True, 0.25, "contending for the GIL. Do that work with processes=True"),
+        (8, False, 0.25, "workers=8"),
+        (8, True, 0.01, "workers=8"),
+        (8, True, 1.0, "workers=8"),
+        (2, True, 0.5, "fill every core"),
+    ],
+)
+def test_workers_that_cannot_run_at_once_are_not_told_to_multiply(
+    cores, gil, cpu, advice, monkeypatch
+):
+    monkeypatch.setattr(advising, "usable_cores", lambda: cores)
+    monkeypatch.setattr(_interpreter, "has_gil", lambda: gil)
+    assert advice in judge(SOURCE.map(decode, workers=4), {"map(decode)": 9}, cpu=cpu).advice
+
+
+def test_the_advice_knows_of_transfers_caches_and_pools_that_size_themselves():
+    assert "fewer bytes" in judge(SOURCE.prefetch_to_device(), {"to_device": 5}).advice
+    assert "cache()" in judge(SOURCE.prefetch(), {"source(list)": 5}).advice
+    assert 'workers="auto"' in judge(SOURCE.map(decode), {"map(decode)": 5}).advice

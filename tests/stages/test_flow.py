@@ -1,0 +1,99 @@
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+from prefetch import Pipeline, py_prefetch
+from tests import support
+from tests.stages.support import arrivals, holders, run_for
+from tests.support import Tracked, read
+
+
+def test_repeat_goes_on_after_a_pass_that_a_filter_has_emptied():
+    late = Pipeline.per_epoch(lambda epoch: [epoch]).filter(lambda epoch: epoch % 100 == 99)
+    assert list(late.repeat(300).iterate(epoch=0)) == [99, 199, 299]
+    assert list(late.repeat().take(2).iterate(epoch=0)) == [99, 199]
+    passes = itertools.count()
+    rare = Pipeline([1]).cache().filter(lambda _: next(passes) % 5 == 0)
+    assert len(list(rare.repeat().take(9))) == 9
+    assert list(Pipeline.per_epoch(range).repeat(3)) == [0, 0, 1]
+
+
+def test_repeat_gives_up_on_data_that_never_comes():
+    with pytest.warns(RuntimeWarning, match="none has got through in 1000 passes"):
+        assert list(Pipeline([1]).batch(2, drop_last=True).map(abs, max_errors=1).repeat()) == []
+    assert list(Pipeline(list).repeat(10**12)) == list(Pipeline(iter([])).repeat(5)) == []
+
+
+@pytest.mark.parametrize("stop", ["first", "all"])
+@pytest.mark.parametrize("count", [None, 5])
+def test_an_input_that_is_empty_under_repeat_does_not_end_a_mix_in_silence(stop, count):
+    inputs = [Pipeline([1]).repeat(), Pipeline(Tracked(0)).repeat(count).map(abs).take(9)]
+    with pytest.warns(RuntimeWarning, match="Input 1 of the mix is empty") as caught:
+        list(Pipeline.mix(inputs, stop=stop).take(50))
+    assert len(caught) == 1
+
+
+def test_start_reaches_buffers_anywhere_in_the_chain():
+    source = Tracked(99)
+    chain = Pipeline(source).prefetch(3).filter(bool).shuffle(2).repeat().take(50).batch(2)
+    with iter(Pipeline.mix([chain])).start():
+        support.wait_until(lambda: source.made == 3)
+
+
+def test_the_factory_runs_on_the_named_thread():
+    name = next(py_prefetch(lambda: [threading.current_thread().name], thread_name="input"))
+    assert name == "input"
+
+
+def test_take_reads_no_more_than_it_gives():
+    for n in (0, 3):
+        source = Tracked(9)
+        assert list(Pipeline(source).take(n)) == list(range(n))
+        assert source.made == n
+
+
+def test_repeat():
+    assert list(Pipeline([1, 2]).repeat(2)) == [1, 2, 1, 2]
+    assert list(Pipeline([1, 2]).repeat(0)) == []
+    assert list(Pipeline([1, 2]).repeat().take(5)) == [1, 2, 1, 2, 1]
+    assert list(Pipeline([]).repeat()) == list(Pipeline([]).repeat(10**12)) == []
+    passes = iter([[1], [], [3]])
+    assert list(Pipeline(lambda: next(passes)).repeat(3)) == [1, 3]
+
+
+def test_repeating_a_buffer_does_not_pile_up_threads():
+    with iter(Pipeline(itertools.count).prefetch().take(1).repeat()) as stream:
+        read(stream, 200)
+        support.wait_until(lambda: len(support.our_threads()) <= 1)
+
+
+GROWING = {
+    "repeat": lambda n: Pipeline(range(30)).repeat(n),
+    "take": lambda n: Pipeline(range(30)).repeat().take(30 * n),
+    "mix": lambda n: Pipeline.mix(
+        [Pipeline(range(5)).repeat(n), Pipeline(range(5, 30)).repeat(n)], stop="all"
+    ),
+}
+
+
+@holders
+@pytest.mark.parametrize("source", GROWING.values(), ids=GROWING)
+def test_a_run_that_is_extended_gives_every_example_the_right_number_of_times(hold, source):
+    total = len(read(hold(source(2))))
+    for position in {total, total - 1, total - 3, total // 2}:
+        head, state = run_for(hold(source(2)), position)
+        rest = read(hold(source(3)).iterate(state))
+        assert arrivals(head + rest) == dict.fromkeys(range(30), 3)
+        for steps in (1, 4):
+            middle, later = run_for(hold(source(3)), min(steps, len(rest)), state)
+            assert middle + read(hold(source(3)).iterate(later)) == rest
+
+
+def test_the_finished_run_of_the_manual_can_be_extended():
+    def build(epochs):
+        return Pipeline(range(5000)).repeat(epochs).shuffle(1000).batch(100)
+
+    head, state = run_for(build(2), 100)
+    assert np.bincount(np.ravel(head + read(build(3).iterate(state)))).tolist() == [3] * 5000

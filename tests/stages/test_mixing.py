@@ -1,0 +1,112 @@
+import itertools
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from prefetch import DataLoader, Pipeline
+from tests.stages.support import HOLDERS, arrivals, draw, run_for, whole
+from tests.support import Tracked, read
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seed: DataLoader(range(9), None, True, seed=seed),
+        lambda seed: DataLoader(range(9), None, transform=draw, seed=seed),
+        lambda seed: DataLoader(range(9), None, weights=np.ones(9), seed=seed),
+        lambda seed: Pipeline(range(9)).shuffle(9, seed=seed),
+    ],
+)
+def test_inputs_of_a_mix_that_share_a_seed_warn(make):
+    with pytest.warns(RuntimeWarning, match="Inputs 0 and 2 of the mix.*seed=") as caught:
+        Pipeline.mix([make(0), make(1), make(0)])
+    assert len(caught) == 1 and caught[0].filename == __file__
+    Pipeline.mix([make(0), make(1)])
+
+
+def mixed(weights):
+    inputs = [Pipeline(range(1000 * i, 1000 * i + 40)) for i in range(3)]
+    return Pipeline.mix(inputs, weights, stop="all")
+
+
+EVERY_INPUT = dict.fromkeys([1000 * i + x for i in range(3) for x in range(40)], 1)
+WEIGHTS = st.lists(st.sampled_from([0, 1, 5]), min_size=3, max_size=3).filter(any)
+
+
+@hypothesis.settings(max_examples=150)
+@hypothesis.given(
+    st.sampled_from(["none", *HOLDERS]), st.lists(st.tuples(WEIGHTS, st.integers(0, 3)), max_size=4)
+)
+def test_weights_may_change_at_every_resume(holder, changes):
+    hold = HOLDERS.get(holder, lambda p: p.map(whole))
+    got, state = [], None
+    for weights, steps in changes:
+        items, state = run_for(hold(mixed(weights)), steps, state)
+        got += items
+    got += read(hold(mixed([1, 1, 1])).iterate(state))
+    assert arrivals(got) == EVERY_INPUT
+
+
+def test_new_weights_take_effect_and_are_logged(caplog):
+    head, state = run_for(mixed([1, 1, 0]), 10)
+    assert not caplog.text
+    rest = list(mixed([0, 1, 1]).iterate(state))
+    assert "mix changes its weights from [0.5, 0.5, 0] to [0, 0.5, 0.5]" in caplog.text
+    assert min(rest) >= 1000
+    assert [x for x in head + rest if 1000 <= x < 2000] == list(range(1000, 1040))
+
+
+def test_a_schedule_sets_the_weights_of_each_draw():
+    def annealed(n):
+        return [n < 10, 10 <= n < 15, n >= 15]
+
+    assert [x // 1000 for x in mixed(annealed).take(20)] == [0] * 10 + [1] * 5 + [2] * 5
+    with pytest.raises(ValueError, match="2 weights for 3"):
+        list(mixed(lambda n: [1, 1]))
+
+
+def test_a_schedule_may_change_only_where_no_replay_needs_it():
+    def first(n):
+        return [1 + n, 20, 5]
+
+    head, state = run_for(mixed(first).shuffle(20), 5)
+    for other in ([0, 0, 1], lambda n: [0, 1, n]):
+        with pytest.raises(ValueError, match="24 items in.*Keep the old schedule"):
+            next(mixed(other).shuffle(20).iterate(state))
+    rest = list(mixed(lambda n: first(n) if n < 24 else [1, 1, 1]).shuffle(20).iterate(state))
+    assert sorted(head + rest) == sorted(EVERY_INPUT)
+
+
+def letters(**options):
+    inputs = [Pipeline(letter).repeat().prefetch() for letter in "abc"]
+    return "".join(Pipeline.mix(inputs, **options).take(4000))
+
+
+def test_mix_follows_the_weights_and_the_seed():
+    drawn = letters(weights=[3, 0, 1])
+    assert "b" not in drawn and abs(drawn.count("a") - 3000) < 100
+    assert drawn == letters(weights=np.array([0.75, 0, 0.25])) != letters(weights=[3, 0, 1], seed=1)
+    assert abs(letters().count("b") - 4000 / 3) < 100
+
+
+def test_mix_stops_with_the_first_input_or_with_all():
+    unread = Tracked(5)
+    inputs = [Pipeline(range(3)), Pipeline(range(100, 200)), Pipeline([]), Pipeline(unread)]
+    everything = Pipeline.mix(inputs, [1, 1, 1, 0], stop="all")
+    out = list(everything)
+    assert [x for x in out if x < 100] == [0, 1, 2] and sorted(out)[3:] == list(range(100, 200))
+    assert len(everything) == 103 and unread.opened == 0
+    assert list(everything) != out
+    first = list(Pipeline.mix(inputs[:2]))
+    assert {0, 1, 2} <= set(first) and len(first) < 30
+    assert list(Pipeline.mix([Pipeline([])])) == []
+    endless = Pipeline.mix([Pipeline([]), Pipeline(itertools.count)], stop="all")
+    assert list(endless.take(3)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("weights", [{0: 1.0, 1: 0.0}, {1, 2}])
+def test_a_mix_refuses_weights_that_are_in_no_order(weights):
+    with pytest.raises(TypeError, match="list in the order of the pipelines"):
+        Pipeline.mix([Pipeline("a"), Pipeline("b")], weights)

@@ -1,0 +1,81 @@
+"""Every code block and docstring example runs, and the public names stay as they are."""
+
+import doctest
+import inspect
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import prefetch
+from docs import write_api
+from tests import support
+from tests.whole.pages import NEED_OTHER_LIBRARIES, run_page
+
+PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name not in NEED_OTHER_LIBRARIES], ids=lambda page: page.name
+)
+def test_a_page_runs(page):
+    run_page(page)
+
+
+def test_the_commands_and_files_that_the_docs_name_exist():
+    text = "\n".join(page.read_text() for page in PAGES)
+    targets = re.findall(r"^([\w-]+):", (support.ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) == set(targets)
+    paths = re.findall(r"\b(?:examples|tests|docs|benchmarks)/[\w/]+\.\w+", text)
+    assert paths and [path for path in paths if not (support.ROOT / path).exists()] == []
+
+
+def public():
+    """Each public name, and each public member of a class."""
+    for name in prefetch.__all__:
+        yield name, (thing := getattr(prefetch, name))
+        for member in dir(thing) if inspect.isclass(thing) else ():
+            inherited = name == "DataLoader" and hasattr(prefetch.Pipeline, member)
+            if not member.startswith("_") and not inherited:
+                yield f"{name}.{member}", getattr(thing, member)
+
+
+DOCUMENTED = {name: x for name, x in public() if callable(x) and ">>>" in (x.__doc__ or "")}
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_docstring_example_runs(name):
+    names = {"jax": jax, "np": np, "prefetch": prefetch}
+    test = doctest.DocTestParser().get_doctest(DOCUMENTED[name].__doc__, names, name, None, 0)
+    assert doctest.DocTestRunner(verbose=False).run(test).failed == 0
+
+
+def describe(name, thing):
+    if not callable(thing) or name == "Stream":  # Users do not construct a stream.
+        return name
+    signature = inspect.signature(thing)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
+
+
+def test_every_released_call_still_works():
+    """A signature may gain optional arguments at its end. Nothing else in it may change."""
+    current = {name: describe(name, thing) for name, thing in public()}
+    for released in (support.ROOT / "tests" / "public_api_released.txt").read_text().splitlines():
+        now = current[released.partition("(")[0]]
+        assert now.startswith(released.removesuffix(")"))
+        added = now[len(released) - 1 :].removesuffix(")").split(", ")[1:]
+        assert all("=" in argument or argument == "*" for argument in added)
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    pinned = (support.ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    assert [describe(name, thing) for name, thing in public()] == pinned
+    assert sorted(name for name in vars(prefetch) if name[0] != "_") == sorted(prefetch.__all__)
+
+
+def test_the_api_page_is_made_from_todays_docstrings():
+    page = (support.ROOT / "docs" / "api.md").read_text()
+    assert page == write_api.page(), "Run: python -m docs.write_api"
+    assert sorted(re.findall(r"^### (\w+)$", page, re.MULTILINE)) == sorted(prefetch.__all__)
