@@ -21,6 +21,7 @@ from prefetch._stages import (
     chunking,
     flow,
     interleaving,
+    joining,
     maps,
     mixing,
     packing,
@@ -30,7 +31,6 @@ from prefetch._stages import (
     splitting,
     sync,
     tokens,
-    zipping,
 )
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.own_state import read_by_own_state
@@ -455,7 +455,7 @@ class Pipeline(Chain, Generic[T_co]):
             strict: Whether unequal lengths are an error. If not, it ends with the shortest.
         """
         inputs, epochs = _inputs("zip", pipelines)
-        return _pipeline(zipping.zipped(inputs, bool(strict)), epochs)
+        return _pipeline(joining.zipped(inputs, bool(strict)), epochs)
 
     def pad_and_mask(
         self, batch_size: int, *, mask_key: Hashable = None, fill: padding.Fill = 0
