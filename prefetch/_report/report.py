@@ -1,6 +1,8 @@
 """`Report` and its rows, as users see them."""
 
 import dataclasses
+import html
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,13 @@ class Report:
                 if value is not None:
                     metrics[f"{stage.name}/{figure}"] = value
         return metrics
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """What IPython and notebooks show."""
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
         width = max(len(stage.name) for stage in self.stages)

@@ -1,3 +1,4 @@
+import html
 import itertools
 
 import pytest
@@ -33,3 +34,9 @@ def test_threads_are_named_for_their_stages():
             "prefetch: map(decode) worker 1",
             "prefetch: source(count)",
         ]
+
+
+def test_a_notebook_shows_the_table():
+    report = iter(Pipeline(range(3)).map(lambda x: x)).report()
+    assert html.unescape(report._repr_html_()) == f"<pre>{report}</pre>"
+    assert "<lambda>" not in report._repr_html_()
