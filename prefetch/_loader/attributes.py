@@ -80,7 +80,7 @@ class Attributes(Chain):
         if name not in _NAMES or "_builder" not in vars(self) or self._is_a_subclasses(name):
             super().__setattr__(name, value)
             return
-        if not _is_same(value, _shown(name, vars(self))):
+        if not _is_same(value, _shown(name, vars(self))) or self._has_changed_within(name):
             self._rebuild(name, value)
         vars(self).pop(name, None)
         if not hasattr(type(self), name):
@@ -105,6 +105,13 @@ class Attributes(Chain):
         if self._in_subclass_init and name in _FUNCTIONS and getattr(self._arguments, name):
             return True  # It has passed up a wrapper, and keeps the function that is inside.
         return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
+
+    def _has_changed_within(self, name: str) -> bool:
+        """Weights and a generator are read once, and may since have been changed in place."""
+        if name not in ("weights", "generator"):
+            return False
+        stages = zip(Builder(self._arguments).stage().walk(), self._stage.walk())
+        return any(new.order.describe() != old.order.describe() for new, old in stages)
 
     def _rebuild(self, name: str, value: Any) -> None:
         arguments = dataclasses.replace(self._arguments, **{name: value})

@@ -64,15 +64,18 @@ class Plan:
     def rows(self, epoch: int, starts: range, size: int, host: int) -> Iterator[Rows]:
         """For the global batches of `size` that begin at `starts`."""
         share = size // self.host_count
+        width = min(share, self.length)  # A batch may be far larger than the data.
         order = self._order(epoch)
         block = max(1, _BLOCK_ROWS // share)
         for first in range(0, len(starts), block):
             some = starts[first : first + block]
-            own_starts = np.arange(some.start, some.stop, some.step) + host * share
+            own_starts = np.minimum(
+                np.fromiter(some, np.int64) + min(host * share, self.length), self.length
+            )
             # Past the end, every host's filler is the epoch's last example.
-            positions = np.minimum(own_starts[:, None] + np.arange(share), self.length - 1)
-            indices = order(positions.ravel()).reshape(-1, share)
-            reals = np.clip(self.length - own_starts, 0, share).tolist()
+            positions = np.minimum(own_starts[:, None] + np.arange(width), self.length - 1)
+            indices = order(positions.ravel()).reshape(-1, width)
+            reals = np.clip(self.length - own_starts, 0, width).tolist()
             for i, start, real in zip(itertools.count(), some, reals):
                 repeats = None if self.weights is None else (positions[i] + 1).tolist()
                 yield Rows(epoch, indices[i, : real or 1], real, share, None, repeats, start)

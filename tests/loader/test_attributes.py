@@ -60,3 +60,14 @@ def test_a_subclass_may_pass_up_a_wrapper_and_keep_the_collator_that_is_inside()
     assert list(loader) == [103]
     loader.collate_fn = max
     assert list(loader) == [2]
+
+
+def test_assigning_weights_that_were_changed_in_place_takes_effect():
+    weights = np.ones(4)
+    loader = DataLoader(range(4), 200, weights=weights, num_samples=200)
+    chain = loader.prefetch()
+    loader.weights = weights  # Nothing has changed, so the chain is no obstacle.
+    del chain
+    weights[3] = 0
+    loader.weights = weights
+    assert set(next(iter(loader)).tolist()) == {0, 1, 2}
