@@ -13,11 +13,13 @@ from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.holding import Held, ReplayWindow, first_few
 from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
-from prefetch._state.cursor import Cursor, Pairs, epoch_of
+from prefetch._state.cursor import Cursor, Pairs, Revision, epoch_of, expanded
 from prefetch._workers.input_readers import BufferedInput, InputReaders
 
 _SKIPS = "s"
 _INPUTS_WATCHED = 4
+# A later stage may hold a cursor for each item. With more inputs than this, they share parts.
+_MOST_COPIED = 16
 
 Input = Items | BufferedInput[tuple[Any, InputPosition]]
 
@@ -75,10 +77,12 @@ class _Cycle:
         turn, taken, places = self._window.stage_state or (0, 0, ())
         self._turn: int = turn
         self._taken: int = taken  # In this turn.
-        self._places: list[InputPosition | None] = list(places)
-        self._slots: list[Held[Any] | None] = [None] * len(places)
+        self._places: list[InputPosition | None] = list(expanded(places))
+        self._slots: list[Held[Any] | None] = [None] * len(self._places)
         self._oldest: Held[Any] | None = None
-        self._window.pairs = _opened(scope, open_fn, self._window, places)
+        self._base: tuple[InputPosition | None, ...] = ()
+        self._changes: list[tuple[int, InputPosition | None]] = []
+        self._window.pairs = _opened(scope, open_fn, self._window, tuple(self._places))
 
     def items(self) -> Pairs[Any]:
         try:
@@ -108,6 +112,8 @@ class _Cycle:
     def _in_turns(self, segment: Iterator[Held[Any]]) -> Pairs[Any]:
         places = self._places
         block = self._turns.block
+        is_long = len(places) > _MOST_COPIED
+        self._base = ()
         while self._oldest is not None:
             if self._taken == block:
                 self._move_on()
@@ -121,10 +127,19 @@ class _Cycle:
                 continue
             item, places[self._turn] = pair
             self._taken += 1
-            cursor = self._window.cursor(self._oldest, (self._turn, self._taken, tuple(places)))
+            positions = self._revision() if is_long else tuple(places)
+            cursor = self._window.cursor(self._oldest, (self._turn, self._taken, positions))
             if self._skips.kept:
                 cursor = self._skips.marked(cursor, self._steps)
             yield item, cursor
+
+    def _revision(self) -> Revision:
+        """The positions now, just after that of the input in turn has changed."""
+        if len(self._changes) >= len(self._base):
+            self._base = tuple(self._places)
+            self._changes = []
+        self._changes.append((self._turn, self._places[self._turn]))
+        return Revision(self._base, self._changes, len(self._changes))
 
     def _next_from(self, items: Input) -> tuple[Any, InputPosition] | None:
         """None once the input is over, and closed. After an error, the rest of it is skipped."""
@@ -143,6 +158,8 @@ class _Cycle:
     def _replace(self, held: Held[Any] | None) -> None:
         self._slots[self._turn] = held
         self._places[self._turn] = None if held is None else (held[0], 0)
+        if self._base:
+            self._changes.append((self._turn, self._places[self._turn]))
         self._find_oldest()
 
     def _move_on(self) -> None:

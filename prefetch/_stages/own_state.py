@@ -2,10 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 from absl import logging
 
 from prefetch._interop import pytorch
@@ -15,6 +14,7 @@ from prefetch._runtime.sharing import ByIdentity
 from prefetch._stages import sources
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._state.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
+from prefetch._state.document import json_fault, json_text
 from prefetch._state.history import Mark
 
 # Taking a state can cost more than many items do. So it is taken after this many items, or for a
@@ -157,26 +157,11 @@ def _access_to(thing: object) -> _Access | None:
 def _state_text(scope: Scope, access: _Access) -> str:
     """A state that cannot be saved stops `state()`, but not a run that never asks for one."""
     state = access.take()
-    fault = _not_json(state, "state")
+    fault = json_fault(state)
     if fault:
         scope.run.obstacle = (
             f"JSON cannot hold the state of {scope.meter.name}, since {fault}. Leave own_state "
             "out, or wrap the source so that its state is plain data"
         )
         return ""
-    return json.dumps(state, default=lambda x: x.item(), separators=(",", ":"))
-
-
-def _not_json(value: object, path: str) -> str:
-    """What in `value` would not come back from JSON, or "" if all would."""
-    if isinstance(value, dict):
-        for key in value:
-            if not isinstance(key, str):
-                return f"{path} has the key {key!r}, which would come back as a string"
-    if isinstance(value, dict | list | tuple):
-        entries = value.items() if isinstance(value, Mapping) else enumerate(value)
-        faults = (_not_json(entry, f"{path}[{key!r}]") for key, entry in entries)
-        return next(filter(None, faults), "")
-    if value is None or isinstance(value, str | int | float | np.integer | np.floating | np.bool_):
-        return ""
-    return f"{path} is of type {type(value).__name__}"
+    return json_text(state)

@@ -38,6 +38,24 @@ class SavedFrontier(NamedTuple):
     marks: tuple[Mark, ...]
 
 
+class Revision(NamedTuple):
+    """Stands for a long tuple: `base`, after the first few `changes`. Many cursors share both."""
+
+    base: tuple[Any, ...]
+    changes: list[tuple[int, Any]]
+    changed: int
+
+
+def expanded(value: Any) -> Any:
+    """`value`, or the tuple that it stands for."""
+    if type(value) is not Revision:
+        return value
+    entries = list(value.base)
+    for index, entry in value.changes[: value.changed]:
+        entries[index] = entry
+    return tuple(entries)
+
+
 def start_of(epoch: int) -> Cursor:
     return (epoch,)
 
@@ -87,7 +105,7 @@ def marks_in(value: object, *, frontiers: bool) -> Iterator[Mark]:
         elif isinstance(value, tuple) and id(value) not in seen:
             seen.add(id(value))
             if frontiers or not isinstance(value, Frontier | SavedFrontier):
-                pending.extend(value)
+                pending.extend(expanded(value))
 
 
 def furthest_marks(value: object) -> dict[str, Mark]:
@@ -105,7 +123,7 @@ def _entries(value: object) -> object:
     if not isinstance(value, tuple):
         return value
     extras = Mark | Snapshot | Frontier | SavedFrontier
-    return [_entries(entry) for entry in value if not isinstance(entry, extras)]
+    return [_entries(entry) for entry in expanded(value) if not isinstance(entry, extras)]
 
 
 class Position:

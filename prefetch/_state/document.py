@@ -1,15 +1,21 @@
 """A state as plain data: its cursor, histories and checksum, and the forms it comes back in."""
 
 import json
+import reprlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from prefetch._state import cursor as cursors
-from prefetch._state.cursor import Cursor, Frontier, SavedFrontier, Snapshot
+from prefetch._state.cursor import Cursor, Frontier, SavedFrontier, Snapshot, expanded
 from prefetch._state.history import History, Mark, Span, Step
 
 VERSION = 2
+
+_MOST_LEVELS = 200
+_LARGEST_ARRAY = 2**20  # Entries. No part of a state has more.
 
 _FIELDS = {
     1: ("recipe", "epoch", "position"),
@@ -37,7 +43,9 @@ def unseal(state: object) -> tuple[int, dict[str, Any]]:
     """The version and the fields of a state that is whole. Lists come back as tuples."""
     given = _parsed(state)
     if not isinstance(given, Mapping) or "version" not in given:
-        raise ValueError(f"This is not a saved state: {state!r:.80}. Pass Stream.state().")
+        raise ValueError(
+            f"This is not a saved state: {reprlib.repr(state):.80}. Pass Stream.state()."
+        )
     try:
         version = _restored(given["version"])
         if not isinstance(version, int) or version <= VERSION:
@@ -45,7 +53,7 @@ def unseal(state: object) -> tuple[int, dict[str, Any]]:
             if _restored(given["checksum"]) == _checksum(json.dumps([version, *values])):
                 return version, dict(zip(_FIELDS[version], values))
             version = None
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         version = None
     if version is None:
         raise ValueError(
@@ -58,14 +66,36 @@ def unseal(state: object) -> tuple[int, dict[str, Any]]:
     )
 
 
+def json_text(state: object) -> str:
+    """For a state of the user's in which `json_fault` finds none."""
+    return json.dumps(state, default=lambda x: x.item(), separators=(",", ":"))
+
+
+def json_fault(value: object, path: str = "state") -> str:
+    """What in `value` would not come back from JSON, or "" if all would."""
+    if path.count("[") > _MOST_LEVELS:
+        return f"{path[:40]}... is nested too deeply, or contains itself"
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                return f"{path} has the key {key!r}, which would come back as a string"
+    if isinstance(value, dict | list | tuple):
+        entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+        faults = (json_fault(entry, f"{path}[{key!r}]") for key, entry in entries)
+        return next(filter(None, faults), "")
+    if value is None or isinstance(value, str | int | float | np.integer | np.floating | np.bool_):
+        return ""
+    return f"{path} is of type {type(value).__name__}"
+
+
 def _parsed(state: object) -> object:
-    if hasattr(state, "tolist"):  # A checkpoint library has made the text an array.
-        state = state.tolist()
+    if hasattr(state, "tolist") and np.size(state) == 1:  # type: ignore[arg-type]
+        state = state.tolist()  # A checkpoint library has made the text an array.
     if not isinstance(state, str | bytes | bytearray):
         return state
     try:
         return json.loads(state)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"The state is damaged, or not a saved state: it is not JSON ({error}). "
             "Pass json.dumps(stream.state()), whole."
@@ -75,6 +105,8 @@ def _parsed(state: object) -> object:
 def _restored(value: Any) -> Any:
     """Undoes what checkpoint libraries do: numbers become NumPy's, and lists become dicts."""
     if hasattr(value, "tolist"):
+        if np.size(value) > _LARGEST_ARRAY:
+            raise ValueError
         value = value.tolist()
     if isinstance(value, Mapping):
         by_index = {int(key): entry for key, entry in value.items()}
@@ -90,6 +122,7 @@ def _checksum(text: str) -> str:
 
 def encode(value: object) -> Any:
     """No entry begins with a string, so one says which of the other kinds a list stands for."""
+    value = expanded(value)
     if isinstance(value, Frontier):
         marks = tuple(mark for _, mark in sorted(cursors.furthest_marks(value.cursor).items()))
         value = SavedFrontier(cursors.digest(value.cursor), marks)
@@ -155,6 +188,7 @@ def _one_before(step: Step) -> Step:
 
 def _opening_epochs(value: object) -> Iterator[int]:
     """The epochs from whose start a replay may go. A start has no marks to say so."""
+    value = expanded(value)
     match value:
         case (int(epoch),):
             yield epoch

@@ -1,6 +1,7 @@
 import collections
 import itertools
 import json
+import tracemalloc
 
 import hypothesis
 import pytest
@@ -161,3 +162,24 @@ def test_an_input_keeps_the_epoch_that_its_function_has_set(kind):
         return thing
 
     assert list(Pipeline([0]).flat_map(make).repeat(2)) == orders(7, 7)
+
+
+def test_many_open_inputs_cost_a_later_shuffle_little_memory_and_resume_exactly():
+    def build(cycle, buffer):
+        files = Pipeline(range(3 * cycle)).interleave(lambda i: range(9 * i, 9 * i + i % 9), cycle)
+        return files.shuffle(buffer)
+
+    whole = list(build(20, 30))
+    for position in range(0, len(whole), 7):
+        head, state = run_for(build(20, 30), position)
+        assert head + list(build(20, 30).iterate(state)) == whole
+
+    def bytes_held(buffer):
+        tracemalloc.start()
+        with iter(build(1000, buffer)) as stream:
+            next(stream)
+            held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return held
+
+    assert (bytes_held(3000) - bytes_held(1000)) / 2000 < 1500

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -43,3 +44,19 @@ def test_a_damaged_or_newer_state_is_refused():
         loader().iterate({**state, "version": 3})
     as_numpy = {**state, "epoch": np.int64(0), "position": np.array([6])}
     assert loader().iterate(as_numpy).state() == state
+
+
+def test_what_is_deep_or_huge_is_refused_by_name_and_in_little_memory():
+    pipeline = Pipeline(range(3))
+    state = iter(pipeline).state()
+    deep = []
+    for _ in range(100_000):
+        deep = [deep]
+    huge = np.zeros(10**8, np.uint8)
+    tracemalloc.start()
+    for bad in (deep, huge, "[" * 100_000, {**state, "position": deep}, {**state, "epoch": huge}):
+        with pytest.raises(ValueError, match="damaged|not a saved state"):
+            pipeline.iterate(bad)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 10**7
