@@ -1,6 +1,6 @@
 """`Pipeline`: checks arguments, and leaves the work to the stages."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from prefetch._processes.availability import choose_workers
 from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._stages import (
+    applying,
     batching,
     caching,
     chunking,
@@ -31,6 +32,7 @@ from prefetch._stages import (
     splitting,
     sync,
     tokens,
+    unbatching,
 )
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.own_state import read_by_own_state
@@ -245,6 +247,39 @@ class Pipeline(Chain, Generic[T_co]):
         _checks.optional_text("name", name)
         return self._with(maps.keep(self._stage, predicate, name))
 
+    def apply(
+        self,
+        fn: Callable[[Iterator[T_co], Any], Generator[U, None, Any]],
+        state: Any = None,
+        *,
+        name: str | None = None,
+    ) -> "Pipeline[U]":
+        """A stateful stage of your own, which resumes exactly.
+
+        Examples:
+            >>> def running_total(items, total):
+            ...     for _, item in zip(range(100), items):
+            ...         total += item
+            ...         yield total
+            ...     return total
+            >>> list(prefetch.Pipeline([1, 2, 3]).apply(running_total, 0))
+            [1, 3, 6]
+
+        `fn` is called again and again, up to the call in which the items run out. That call may
+        find none at all, and is the place to yield what is left in the state. A resume makes only
+        the current call again, so keep each call short, and let it depend on its arguments alone.
+
+        Args:
+            fn: A generator function of `(items, state)`. It reads some items, yields some, and
+                returns the state for its next call. A call that does neither is an error.
+            state: What each pass starts from. A state passes through JSON, so a tuple comes back
+                as a list.
+            name: What reports and errors call this stage.
+        """
+        _checks.function("fn", fn)
+        _checks.optional_text("name", name)
+        return self._with(applying.apply(self._stage, fn, state, name))
+
     def for_host(self, hosts: Hosts) -> "Pipeline[T_co]":
         """This host's items: every `hosts.count`-th, from `hosts.index`.
 
@@ -262,6 +297,17 @@ class Pipeline(Chain, Generic[T_co]):
     def take(self, n: int) -> "Pipeline[T_co]":
         """Ends after `n` items."""
         return self._with(flow.take(self._stage, _checks.integer("n", n)))
+
+    def skip(self, n: int) -> "Pipeline[T_co]":
+        """Leaves out the first `n` items of each pass.
+
+        Examples:
+            >>> list(prefetch.Pipeline(range(5)).skip(3))
+            [3, 4]
+
+        From indexed data or a `DataLoader` with no sampler, also through `map`, they are not read.
+        """
+        return self._with(flow.skip(self._stage, _checks.integer("n", n)))
 
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
         """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends it."""
@@ -309,6 +355,19 @@ class Pipeline(Chain, Generic[T_co]):
         """
         batcher = Batcher(collate_fn, drop_last, pad_last, mask_key)
         return self._with(batching.batch(self._stage, _checks.integer("size", size, 1), batcher))
+
+    def unbatch(self) -> "Pipeline[Any]":
+        """Gives each row of each batch, as an example.
+
+        Examples:
+            >>> list(prefetch.Pipeline([{"tokens": [[1, 2], [3]], "name": ["a", "b"]}]).unbatch())
+            [{'tokens': [1, 2], 'name': 'a'}, {'tokens': [3], 'name': 'b'}]
+
+        A list gives its entries, so a tokenizer's ragged output works, and an array gives views of
+        its rows. A scalar or a string goes to every example. Fields of unequal length are an error.
+        Padding rows are kept, with their mask.
+        """
+        return self._with(unbatching.unbatch(self._stage))
 
     def stack(self, n: int, *, drop_last: bool = False) -> "Pipeline[Batch]":
         """Puts each `n` batches on a new leading axis, for gradient accumulation or `lax.scan`.
@@ -415,30 +474,58 @@ class Pipeline(Chain, Generic[T_co]):
 
     @staticmethod
     def mix(
-        pipelines: Sequence["Pipeline[U]"],
-        weights: Sequence[float] | mixing.Schedule | None = None,
+        pipelines: Sequence["Pipeline[U]"] | Mapping[str, "Pipeline[U]"],
+        weights: mixing.Weights | mixing.Schedule | None = None,
         *,
         seed: int = 0,
         stop: mixing.Stop = "first",
     ) -> "Pipeline[U]":
         """Draws each item from one of `pipelines`, at random. The result counts its own epochs.
 
+        Examples:
+            >>> inputs = {"web": prefetch.Pipeline("www"), "code": prefetch.Pipeline("cc")}
+            >>> sorted(prefetch.Pipeline.mix(inputs, {"web": 3, "code": 1}, stop="all"))
+            ['c', 'c', 'w', 'w', 'w']
+
+        Give each shuffled input its own `seed`, or they share their draws, and you get a warning.
+
         Args:
-            pipelines: The inputs.
-            weights: Their relative chances; equal by default. One with weight 0 is never read.
-                A schedule is a function that gives them from the number of items drawn so far in
-                this pass. They may change on resume.
+            pipelines: A list, or a dict by name. On resume, named inputs are matched by name, so
+                they may be reordered, added or removed, and a new one starts at its beginning.
+                While a later stage such as `shuffle` holds items of one, it can only be given a
+                weight of 0. A list is matched by place, and a swap within it is not noticed.
+            weights: Their relative chances, as a list or a dict in the same way; equal by default.
+                An input with weight 0 is never read. A schedule is a function that gives them from
+                the number of items drawn so far in this pass. They may change on resume.
             seed: Sets the draws, with the epoch.
             stop: Whether to end when a draw finds the `"first"` input empty, or `"all"` of them.
         """
-        inputs, epochs = _inputs("mix", pipelines)
         _checks.one_of("stop", stop, "first", "all")
-        if weights is None:
-            weights = [1.0] * len(inputs)
-        if callable(weights):
-            return _pipeline(mixing.mix(inputs, weights, _checks.seed(seed), stop), epochs)
-        shares = mixing.shares_of(weights, len(inputs))
-        return _pipeline(mixing.mix(inputs, shares, _checks.seed(seed), stop), epochs)
+        if isinstance(pipelines, Mapping):
+            if not all(isinstance(name, str) for name in pipelines):
+                raise TypeError(f"The names of inputs must be strings, not {list(pipelines)!r}.")
+            stages, epochs = _inputs("mix", list(pipelines.values()))
+            inputs: dict[Any, Stage[U]] = dict(zip(pipelines, stages))
+            equal: mixing.Weights = dict.fromkeys(inputs, 1.0)
+        else:
+            stages, epochs = _inputs("mix", pipelines)
+            inputs = dict(enumerate(stages))
+            equal = [1.0] * len(stages)
+        weights = equal if weights is None else weights
+        return _pipeline(mixing.mix(inputs, weights, _checks.seed(seed), stop), epochs)
+
+    @staticmethod
+    def concat(pipelines: Sequence["Pipeline[U]"]) -> "Pipeline[U]":
+        """Gives the items of `pipelines`, one after another. The result counts its own epochs.
+
+        Examples:
+            >>> list(prefetch.Pipeline.concat([prefetch.Pipeline("ab"), prefetch.Pipeline("c")]))
+            ['a', 'b', 'c']
+
+        Each input is read in the run's epoch, and is opened when the one before it has ended.
+        """
+        inputs, epochs = _inputs("concat", pipelines)
+        return _pipeline(joining.concat(inputs), epochs)
 
     @staticmethod
     def zip(
@@ -517,6 +604,11 @@ class Pipeline(Chain, Generic[T_co]):
 
         Each step costs one small collective, on the caller's thread. If one host's input fails
         or differs in shape, every host gets an error.
+
+        It also checks that an earlier `for_host` splits the same sequence on every host, in each
+        pass that it sees from the start. Up to 100,000 file names, strings or integers that differ
+        are an error. Other items are compared up to the 256th, and give a warning. Of a dataset
+        that is read by index, only the length is compared.
 
         Args:
             on_end: `"pad"` gives fully masked batches to a host that has finished, or has no data.

@@ -11,7 +11,7 @@ from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._runtime.traits import ENDLESS, unknown_length
-from prefetch._state.cursor import epoch_of, is_start
+from prefetch._state.cursor import epoch_of
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -48,7 +48,9 @@ class Stream(ReaderHandle[T_co]):
         self._reader = Reader(Scope(run, layout.root), start.position, output)
         self._reporter = Reporter(self._reader.stopwatch)
         self._description = str(last)
-        self._length = last.output.length() if is_start(start.position.cursor) else None
+        # What is read again with other sizes or weights cannot be counted without reading it.
+        has_changed = any(history.spans_after((0, 0)) for history in run.histories.values())
+        self._length = None if has_changed else last.items_left(start.position.cursor)
 
     def __iter__(self) -> Self:
         return self

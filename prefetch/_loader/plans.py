@@ -12,6 +12,7 @@ import numpy as np
 from prefetch._devices.hosts import Hosts, Share
 from prefetch._loader.rows import Plan, Rows, built_in
 from prefetch._loader.weighting import Weights
+from prefetch._pipeline import Pipeline
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution, Order, Output, resumable, size_setting
@@ -19,7 +20,9 @@ from prefetch._stages.batching import Group, group_count, groups, open_groups
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.sources import SourceOpener
 from prefetch._stages.splitting import own_positions
-from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
+from prefetch._state.history import Mark
+from prefetch._stream import Stream
 
 _LONGEST_TALLY = 2**27
 
@@ -71,6 +74,7 @@ def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
         _, done = pop(cursor, 0)
         epoch = epoch_of(cursor)
         plan = planner.plan()
+        done += scope.leaves_out * log.setting_at(done)[0]
         while done < plan.length:
             size, until = log.setting_at(done)
             stop = int(min(until, plan.length))
@@ -96,8 +100,13 @@ def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
     def length() -> float:
         return group_count(planner.plan().length, planner.size, planner.drop_last)
 
+    def items_left(cursor: Cursor) -> float:
+        left = planner.plan().length - items_from_source(cursor)
+        return group_count(left, planner.size, planner.drop_last)
+
     check()
-    order = resumable(describe, setting=size_setting("its batch size", planner.size))
+    setting = size_setting("its batch size", planner.size)
+    order = resumable(describe, setting=setting, items_left=items_left)
     if planner.shuffle or planner.weights is not None:
         shared = f"a DataLoader that draws its order from seed={planner.seed}"
         order = dataclasses.replace(order, draws="a shuffled DataLoader", shared_draws=(shared,))
@@ -129,9 +138,13 @@ def sampled(
         epoch = epoch_of(cursor)
         box = opener.make(epoch)
         cursor, marks = relay.tell(scope, cursor, box[0], dataset)
+        is_pipeline = isinstance(sampler, Pipeline)
+        if is_pipeline:
+            cursor, box[0], mark = _run_of_pipeline(scope, cursor, sampler)
+            marks += (mark,)
         cursor, log = scope.log(cursor)
         _, entry = pop(cursor, (0, 0, 0))
-        drawn = opener.iterate(scope, box, resuming=False)
+        drawn = opener.iterate(scope, box, resuming=False, knows_epoch=is_pipeline)
         del box
         tally = _Tally(dataset, size is not None, has_draws and not scope.run.from_format_1)
         _draw_again(scope, drawn, tally, entry)
@@ -146,9 +159,11 @@ def sampled(
             rows = Rows(epoch, indices, len(indices), full_size, repeats=repeats)
             yield rows, log.marked(after, tally.count)
 
-    def length() -> float | None:
+    def length(done: int = 0) -> float | None:
         count = opener.length()
-        return count if count is None or size is None else group_count(count, size, drop_last)
+        if count is None:
+            return None
+        return count - done if size is None else group_count(count - done, size, drop_last)
 
     def describe() -> str:
         count = len(dataset) if hasattr(dataset, "__len__") else None
@@ -157,9 +172,29 @@ def sampled(
 
     setting = None if size is None else size_setting("its batch size", size)
     order = Order(
-        describe, opener.unresumable, setting, single_pass=opener.single_pass, draws=opener.draws
+        describe,
+        opener.unresumable,
+        setting,
+        single_pass=opener.single_pass,
+        draws=opener.draws,
+        items_left=lambda cursor: length(cursor[1][0]),
     )
     return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
+
+
+def _run_of_pipeline(
+    scope: Scope, cursor: Cursor, sampler: Pipeline[Any]
+) -> tuple[Cursor, Stream[Any], Mark]:
+    """A pipeline counts its own epochs, so a mark says which one this pass of the loader has."""
+    history = scope.history("p")
+    cursor, mark = pop_mark(cursor, history)
+    epoch = epoch_of(cursor)
+    own_epoch = None
+    if scope.run.is_resumed and history.setting is None:  # Later passes follow on from this one.
+        mark = mark or history.reached
+        own_epoch = history.setting = max(0, epoch + (mark.check - mark.epoch if mark else 0))
+    stream = sampler.iterate(epoch=own_epoch)
+    return cursor, stream, Mark(history, epoch, 0, stream.epoch)
 
 
 class _Tally:
@@ -239,10 +274,13 @@ def streamed(
             done = indices.stop
             yield Rows(epoch_of(after), indices, len(examples), full_size, examples), (*after, done)
 
-    output = upstream.output.regrouped()
-    return upstream.then(
-        "rows",
-        run,
-        order=resumable(f"rows(drop_last={drop_last})", setting=size_setting("its size", size)),
-        output=output.counted(upstream.output, lambda n: group_count(n, size, drop_last)),
+    def count(items: float) -> float:
+        return group_count(items, size, drop_last)
+
+    order = resumable(
+        f"rows(drop_last={drop_last})",
+        setting=size_setting("its size", size),
+        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0], count),
     )
+    output = upstream.output.regrouped().counted(upstream.output, count)
+    return upstream.then("rows", run, order=order, output=output)

@@ -1,6 +1,7 @@
 """Saves the position of a run, and checks a saved one against the pipeline that is to resume it."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from absl import logging
@@ -11,6 +12,9 @@ from prefetch._state import document, format_1
 from prefetch._state.cursor import Position, epoch_of, is_start, start_of
 from prefetch._state.history import Span
 
+# Between the name of an input and the description of a stage in it.
+_SEPARATOR = "\t"
+
 
 class Recipe:
     """What a state is valid for: the stages that set the order. It does not keep them alive."""
@@ -18,7 +22,11 @@ class Recipe:
     def __init__(self, layout: RunLayout, run: Run) -> None:
         orders = [(node.label, stage.order) for stage, node in layout.nodes]
         self._run = run
-        self._descriptions = [text for _, order in orders if (text := order.describe())]
+        self._descriptions = [
+            f"{layout.named_inputs[label]}{_SEPARATOR}{text}".removeprefix(_SEPARATOR)
+            for label, order in orders
+            if (text := order.describe())
+        ]
         self._with_settings = [run.history(label) for label, order in orders if order.setting]
         self._naming_epochs = [
             run.history(label)
@@ -55,7 +63,9 @@ class Recipe:
         version, fields = document.unseal(state)
         if version == 1:
             fields = format_1.migrate(fields)
-        for saved, own in itertools.zip_longest(fields["recipe"], self._descriptions):
+        saved_stages = _in_inputs_of(self._descriptions, fields["recipe"])
+        own_stages = _in_inputs_of(fields["recipe"], self._descriptions)
+        for saved, own in itertools.zip_longest(saved_stages, own_stages):
             if saved != own:
                 raise ValueError(
                     f"The state is from another recipe: it has {saved or 'nothing'} where this "
@@ -64,6 +74,7 @@ class Recipe:
                 )
         cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
         document.recall_histories(fields["history"], cursor, self._run.history)
+        self._run.is_resumed = True
         self._run.from_format_1 = fields["rules"] == 1
         self._run.shifts = dict(fields["shifts"])
         settings = dict(fields["settings"])
@@ -97,6 +108,13 @@ class Recipe:
                     raise _cannot_replay(change, "Resume unchanged, take an item, and save again")
             changes.append(change)
         return changes
+
+
+def _in_inputs_of(other: Sequence[str], descriptions: Sequence[str]) -> list[str]:
+    """`descriptions`, less those of the named inputs that the `other` recipe lacks."""
+    inputs = {""} | {text.rpartition(_SEPARATOR)[0] for text in other}
+    kept = [text for text in descriptions if text.rpartition(_SEPARATOR)[0] in inputs]
+    return [text.replace(_SEPARATOR, " ") for text in kept]
 
 
 def _cannot_replay(change: str, remedy: str) -> ValueError:

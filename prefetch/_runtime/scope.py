@@ -1,5 +1,6 @@
 """A tree of scopes, one for each running stage, owns cancellation, clean-up and counting."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from prefetch._runtime.meter import Meter, clock
 from prefetch._runtime.threads import ThreadGroup
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop_mark
 from prefetch._state.history import History, PassLog
+from prefetch._state.splits import Checkpoint
 
 
 class Run:
@@ -21,22 +23,26 @@ class Run:
     Attributes:
         threads: Every thread that it has started.
         epoch_named: Whether the program has picked an epoch or gone through several, up to now.
+        is_resumed: Whether it goes on from a saved state.
         from_format_1: Whether it goes on from a state of format 1. Then it keeps that release's
             ways where today's would give other items.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
         histories: Those of its stages, and any others that were in that state.
         obstacle: A reason, found while running, why no position in it can be restored.
         hint: A note for an error that comes before the first item.
+        splits: What `for_host` has seen, if a later `sync_hosts` is to compare it.
     """
 
     def __init__(self) -> None:
         self.threads = ThreadGroup()
         self.epoch_named = False
+        self.is_resumed = False
         self.from_format_1 = False
         self.shifts: dict[str, int] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""
         self.hint = ""
+        self.splits: collections.deque[Checkpoint] | None = None
         self._warnings: dict[str, object] = {}
 
     def history(self, name: str) -> History:
@@ -99,6 +105,7 @@ class Scope:
     Attributes:
         memory: Where the stage should put the batches that it makes.
         only_for: If set, an indexed stage gives only this host's items.
+        leaves_out: How many of its first items an indexed stage leaves out.
         own_buffer: The buffer that this stage's inputs are read into.
     """
 
@@ -112,6 +119,7 @@ class Scope:
         self.cancelled = False
         self.memory: Memory = ORDINARY
         self.only_for: Hosts | None = None
+        self.leaves_out = 0
         self.own_buffer: TimeoutTaker | None = None
         self._downstream_buffer = downstream_buffer
         self._histories = node.histories
@@ -129,6 +137,7 @@ class Scope:
         *,
         memory: Memory | None = None,
         only_for: Hosts | None = None,
+        leaves_out: int = 0,
         metered: bool = True,
     ) -> Pairs[Any]:
         """The pairs of an input that follow `cursor`. Each call makes a pass of its own."""
@@ -136,6 +145,7 @@ class Scope:
         node = self._inputs[which]
         child = self._add(node, self._children)
         child.only_for = only_for or self.only_for
+        child.leaves_out = leaves_out + self.leaves_out
         if memory is not None:
             child.memory = memory
         elif self.meter.execution.hands_on_memory:

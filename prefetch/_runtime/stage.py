@@ -4,13 +4,15 @@ import collections
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Place, Run, Scope, StageNode
-from prefetch._runtime.traits import HANDS_ON_MEMORY, Execution, Order, Output
-from prefetch._state.cursor import Cursor, Pairs
+from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, Execution, Order, Output
+from prefetch._state.cursor import Cursor, Pairs, is_start
+from prefetch._state.draws import make_key
 from prefetch._state.history import History
 
 T_co = TypeVar("T_co", covariant=True)
@@ -18,6 +20,8 @@ U = TypeVar("U")
 
 # Each stage takes up to three of Python's 1,000 frames, and one that sets the order twice that.
 MAX_STAGES = 300
+
+_RANDOM_STAGES_OF_NAMED_INPUTS = 1000
 
 _UNKNOWN_ORDER = Order()
 _ON_THE_READING_THREAD = Execution()
@@ -84,7 +88,25 @@ class Stage(Generic[T_co]):
         yield self
 
     def random_stages(self) -> int:
-        return sum(stage.order.numbered for stage in self.walk())
+        """A number for the draws of a later stage. It must not depend on inputs that may change."""
+        if self.order.input_names:
+            return _RANDOM_STAGES_OF_NAMED_INPUTS
+        count = int(self.order.numbered)
+        for stage in self.inputs:
+            count += stage.random_stages()
+        return count
+
+    def items_left(
+        self, cursor: Cursor, count: Callable[[float], float] = lambda left: left
+    ) -> float | None:
+        """How many items follow `cursor`, or what `count` makes of that. None if it is unknown."""
+        left = self.output.length()
+        if left is not None and left != ENDLESS and not is_start(cursor):
+            if self.order.items_left is not None:
+                left = self.order.items_left(cursor)
+            else:
+                left = None if self.order.description else self.inputs[0].items_left(cursor)
+        return None if left is None else count(left)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -102,15 +124,19 @@ class RunLayout:
 
     A label is the number of stages that set the order, up to and including this one. So buffers,
     which may change on resume, do not move it. A stage between two of those adds a count.
+    A named input is numbered apart, after its name, so that it moves no other label.
 
     Attributes:
         nodes: Each stage with its node, sources first.
+        named_inputs: For each label, the named inputs that it lies within, or "".
         root: Stands for whoever reads the last stage.
     """
 
     def __init__(self, last: Stage[Any], run: Run, place: Place, prefix: str = "") -> None:
         self.nodes: list[tuple[Stage[Any], StageNode]] = []
+        self.named_inputs: dict[str, str] = {}
         self._run = run
+        self._within = ""
         self._prefix = prefix
         self._ordered = 0
         self._unordered = 0
@@ -122,8 +148,15 @@ class RunLayout:
     def _lay_out(self, stage: Stage[Any], place: Place) -> StageNode:
         inputs = []
         for which, each in enumerate(stage.inputs):
+            outside = (self._within, self._ordered, self._unordered)
+            if stage.order.input_names:
+                self._within += f"{self._ordered + 1}[{json.dumps(stage.order.input_names[which])}]"
+                self._ordered = self._unordered = 0
             inputs.append(self._lay_out(each, _place_of_input(stage, place, which)))
-        label = self._next_label(stage)
+            if stage.order.input_names:
+                self._within, self._ordered, self._unordered = outside
+        label = self._prefix + self._within + self._next_number(stage)
+        self.named_inputs[label] = self._within
         meter = Meter(self._next_name(stage), stage.execution, [each.meter for each in inputs])
         histories = {}
         if stage.order.setting is not None:
@@ -138,15 +171,15 @@ class RunLayout:
             return self._run.histories.get(label) or History(label)
         return self._run.history(label)
 
-    def _next_label(self, stage: Stage[Any]) -> str:
+    def _next_number(self, stage: Stage[Any]) -> str:
         if stage.order.description:
             self._ordered += 1
             self._unordered = 0
-            return f"{self._prefix}{self._ordered}"
+            return str(self._ordered)
         if not stage.execution.workers_option:  # Only a stage that can skip has a history.
-            return f"{self._prefix}{self._ordered}"
+            return str(self._ordered)
         self._unordered += 1
-        return f"{self._prefix}{self._ordered}.{self._unordered}"
+        return f"{self._ordered}.{self._unordered}"
 
     def _next_name(self, stage: Stage[Any]) -> str:
         self._names[stage.name] += 1
@@ -155,8 +188,13 @@ class RunLayout:
 
 
 def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
+    branch = place.branch
+    if stage.order.input_names:
+        branch += (make_key(stage.order.input_names[which]),)
+    elif len(stage.inputs) > 1:
+        branch += (which,)
     return Place(
-        branch=(*place.branch, which) if len(stage.inputs) > 1 else place.branch,
+        branch=branch,
         nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
         repeated=place.repeated or stage.output.repeats > 0,

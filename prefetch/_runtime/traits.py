@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prefetch._batch.masks import Masks
 from prefetch._devices.hosts import Share
+from prefetch._state.cursor import Cursor
 
 ENDLESS = math.inf
 
@@ -57,6 +58,8 @@ class Order:
         count: For `take` and `repeat`, how many items or passes. It may change on resume.
         single_pass: Whether it can be read only once.
         needs_one_epoch_on_all_hosts: Whether it splits among the hosts an order that is random.
+        items_left: For a stage with a length, how many items follow a cursor that is no start.
+        input_names: Set if a state matches its inputs by name, rather than by their places.
     """
 
     description: Callable[[], str] | str = ""
@@ -69,6 +72,8 @@ class Order:
     count: float | None = None
     single_pass: bool = False
     needs_one_epoch_on_all_hosts: bool = False
+    items_left: Callable[[Cursor], float | None] | None = None
+    input_names: tuple[str, ...] = ()
 
     def describe(self) -> str:
         return self.description() if callable(self.description) else self.description
@@ -119,7 +124,7 @@ class Output:
     Attributes:
         length: Gives the number of items in a run, `ENDLESS`, or None if that is not known.
         fresh: Whether its arrays are new ones that no code of the user's has seen.
-        indexed: Whether it can leave out other hosts' items without making them.
+        indexed: Whether it can leave out its first items, or other hosts', without making them.
         masks: Those that this stage, or one before it, adds.
         batch_axis: The axis along which a batch's examples lie.
         share: Set if the items are only this host's share of the data.
@@ -158,6 +163,15 @@ class Output:
             return None if known is None else count(known)
 
         return dataclasses.replace(self, length=length)
+
+
+def combined(
+    combine: Callable[[list[float]], float], counts: Iterable[float | None]
+) -> float | None:
+    """None if any of `counts` is unknown."""
+    given = list(counts)
+    known = [count for count in given if count is not None]
+    return combine(known) if len(known) == len(given) else None
 
 
 def joined(outputs: list[Output], length: Length) -> Output:

@@ -9,7 +9,7 @@ from prefetch._batch.tree import size_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Setting, resumable
-from prefetch._stages.holding import Held, ReplayWindow, saved_counts
+from prefetch._stages.holding import Held, ReplayWindow, saved_counts, unread_items
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop, start_of
 
 T = TypeVar("T")
@@ -72,7 +72,12 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
         store.whole = _Pass(window.epoch, items)
 
     setting = Setting(store.epoch, lambda _: "", is_epoch=True)
-    order = resumable("cache", replays=True, setting=setting)
+    order = resumable(
+        "cache",
+        replays=True,
+        setting=setting,
+        items_left=lambda cursor: unread_items(upstream, pop(cursor, None)[1]),
+    )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
     return upstream.then("cache", run, order=order, output=output)
 

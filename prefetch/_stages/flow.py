@@ -7,7 +7,13 @@ from typing import Any, TypeVar
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, PASSES_CURSORS_ON, resumable
+from prefetch._runtime.traits import (
+    ENDLESS,
+    HANDS_ON_MEMORY,
+    PASSES_CURSORS_ON,
+    resumable,
+    unknown_length,
+)
 from prefetch._stages.holding import watched
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
 
@@ -40,11 +46,34 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
         numbered = zip(range(taken + 1, n + 1), scope.open(cursor))
         return ((item, (*after, count)) for count, (item, after) in numbered)
 
+    def items_left(cursor: Cursor) -> float | None:
+        cursor, taken = pop(cursor, 0)
+        return upstream.items_left(cursor, lambda left: max(0, min(left, n - taken)))
+
     repeats = min(1, n, upstream.output.repeats)
     output = dataclasses.replace(upstream.output, indexed=False, repeats=repeats)
     output = output.counted(upstream.output, lambda length: min(length, n))
-    order = resumable("take", count=n)
+    order = resumable("take", count=n, items_left=items_left)
     return upstream.then(f"take({n})", run, order=order, execution=HANDS_ON_MEMORY, output=output)
+
+
+def skip(upstream: Stage[T], n: int) -> Stage[T]:
+    """It needs no entry, since any cursor but a start lies beyond the items that it leaves out."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
+        if not is_start(cursor):
+            return scope.open(cursor)
+        if can_jump:
+            return scope.open(cursor, leaves_out=n)
+        return itertools.islice(scope.open(cursor), n, None)
+
+    # Without a length, an earlier stage may skip errors, which would move the n-th item.
+    can_jump = upstream.output.indexed and upstream.output.length is not unknown_length
+    name = f"skip({n})"
+    output = dataclasses.replace(upstream.output, indexed=can_jump)
+    output = output.counted(upstream.output, lambda length: max(0, length - n))
+    order = resumable(name, items_left=upstream.items_left)
+    return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
 
 
 def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
@@ -66,13 +95,19 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
             cursor = start_of(epoch_of(cursor) + 1)
             pairs = scope.open(cursor)
 
+    def items_left(cursor: Cursor) -> float | None:
+        cursor, done = pop(cursor, 0)
+        if done >= count or not (once := upstream.output.length()):
+            return 0
+        return upstream.items_left(cursor, lambda left: left + (count - done - 1) * once)
+
     def length(once: float) -> float:
         return once * count if once and count else 0
 
     name = "repeat" if epochs is None else f"repeat({epochs})"
     output = dataclasses.replace(upstream.output, indexed=False, repeats=count)
     output = output.counted(upstream.output, length)
-    order = resumable("repeat", count=count)
+    order = resumable("repeat", count=count, items_left=items_left)
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from prefetch._batch import reuse
 from prefetch._runtime.scope import Scope
+from prefetch._runtime.stage import Stage
 from prefetch._state.cursor import Cursor, Frontier, Pairs, digest, epoch_of, pop
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class ReplayWindow(Generic[T]):
         read: How many items have been read, which is the index of the next.
         read_at_save: How many had been read when the state was saved.
         stage_state: What the stage gave to `cursor` then, or None if it held nothing.
+        saved_stage_state: The same, whatever it held.
         pairs: The input. A stage may wrap it before the first item is read.
     """
 
@@ -34,6 +36,7 @@ class ReplayWindow(Generic[T]):
         self.read: int = oldest
         self.read_at_save: int = read_at_save
         self.stage_state: Any = stage_state if oldest < read_at_save else None
+        self.saved_stage_state: Any = stage_state
         self._scope = scope
         self._latest: Cursor = anchor
         self._frontier = Frontier(anchor)
@@ -108,6 +111,12 @@ def saved_counts(entry: tuple[Any, ...]) -> tuple[int, int]:
     """The epoch in which a window had started, and how many items it had read."""
     epoch, _, _, read, *_ = entry
     return epoch, read
+
+
+def unread_items(upstream: Stage[Any], entry: tuple[Any, ...]) -> float | None:
+    """How many items of its input a window has yet to read for the first time."""
+    _, anchor, oldest, read, *_ = entry
+    return upstream.items_left(anchor, lambda left: left - (read - oldest))
 
 
 def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:

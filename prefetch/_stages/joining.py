@@ -1,14 +1,16 @@
-"""Reads several pipelines in step."""
+"""Reads several pipelines in step, or one after another."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from prefetch._batch.masks import Zipped
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Execution, joined, resumable
+from prefetch._runtime.traits import Execution, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pair, Pairs, epoch_of, pop, start_of
+from prefetch._state.history import PassLog
 
 
 def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]:
@@ -39,12 +41,54 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
             return None
         return min(known)
 
-    order = resumable(f"zip({len(inputs)} inputs)")
+    def items_left(cursor: Cursor) -> float | None:
+        return combined(min, map(Stage.items_left, inputs, pop(cursor, ())[1]))
+
+    order = resumable(f"zip({len(inputs)} inputs)", items_left=items_left)
     output = joined([stage.output for stage in inputs], length)
     if output.masks:
         masks = Zipped(tuple(stage.output.masks for stage in inputs))
         output = dataclasses.replace(output, masks=(masks,))
     return Stage("zip", run, tuple(inputs), order, Execution(), output)
+
+
+def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
+    """Each try at an input is one step of its log, so that a replay finds each end where it was."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
+        cursor, log = scope.log(cursor)
+        epoch = epoch_of(cursor)
+        _, entry = pop(cursor, (epoch, 0, start_of(epoch + scope.shift_of(0))))
+        first_epoch, which, inner = entry
+        return items(scope, log, scope.open(inner, which), which, first_epoch, epoch)
+
+    def items(
+        scope: Scope, log: PassLog, pairs: Pairs[Any], which: int, first_epoch: int, epoch: int
+    ) -> Pairs[Any]:
+        for step in itertools.count(log.first):
+            pair = None if step in log.recalled else next(pairs, None)
+            if pair is not None:
+                item, after = pair
+                epoch = max(epoch, epoch_of(after) - scope.shift_of(which))
+                yield item, log.marked((epoch, (first_epoch, which, after)), step + 1)
+                continue
+            which += 1
+            if which == len(inputs):
+                return
+            log.note(step)
+            pairs = scope.open(start_of(first_epoch + scope.shift_of(which)), which)
+
+    def length() -> float | None:
+        return combined(sum, (stage.output.length() for stage in inputs))
+
+    def items_left(cursor: Cursor) -> float | None:
+        _, (_, which, inner) = pop(cursor, None)
+        later = [stage.output.length() for stage in inputs[which + 1 :]]
+        return combined(sum, [inputs[which].items_left(inner), *later])
+
+    order = resumable(f"concat({len(inputs)} inputs)", items_left=items_left)
+    output = joined([stage.output for stage in inputs], length)
+    return Stage("concat", run, tuple(inputs), order, Execution(), output)
 
 
 def _check_all_end(opened: list[Pairs[Any]], ended: int) -> None:

@@ -101,7 +101,12 @@ def random_map(
         return _results(scope, worker_options, CallWithGenerator(fn), keyed, log, None, given_name)
 
     name = name or f"random_map({name_of(fn)})"
-    order = resumable(f"random_map(seed={seed})", numbered=True, draws=name)
+    order = resumable(
+        f"random_map(seed={seed})",
+        numbered=True,
+        draws=name,
+        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0]),
+    )
     output = dataclasses.replace(upstream.output.remade(), length=upstream.output.length)
     return upstream.then(
         name, run, order=order, execution=_execution(worker_options), output=output

@@ -1,9 +1,11 @@
 """Draws items from several pipelines, by weight."""
 
 import collections
+import contextlib
 import itertools
 import math
 import numbers
+import reprlib
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,82 +13,127 @@ from typing import Any, Generic, Literal, TypeVar
 
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import ENDLESS, Execution, Setting, joined, resumable
+from prefetch._runtime.traits import ENDLESS, Execution, Setting, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pair, Pairs, epoch_of, is_start, pop, start_of
 from prefetch._state.draws import draw, make_key
 
 T = TypeVar("T")
 
 Shares = tuple[float, ...]
-Schedule = Callable[[int], Sequence[float]]
+Weights = Sequence[float] | Mapping[str, float]
+Schedule = Callable[[int], Weights]
 Stop = Literal["first", "all"]
 
-
-def shares_of(weights: Iterable[Any], count: int) -> Shares:
-    if isinstance(weights, Mapping | set | frozenset):
-        raise TypeError(f"weights must be a list in the order of the pipelines, not {weights!r}.")
-    given = list(weights)
-    if len(given) != count:
-        raise ValueError(f"mix has {len(given)} weights for {count} pipelines.")
-    valid = all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in given)
-    if not valid or not any(given):
-        raise ValueError(f"weights must be finite, not negative and not all 0, but are {given}.")
-    total = sum(map(float, given))
-    return tuple(float(weight) / total for weight in given)
+# The inputs' names, sorted, or for a list of inputs their places in it.
+Names = tuple[Any, ...]
 
 
-def mix(inputs: Sequence[Stage[T]], weights: Shares | Schedule, seed: int, stop: Stop) -> Stage[T]:
+def mix(
+    inputs: Mapping[Any, Stage[T]], weights: Weights | Schedule, seed: int, stop: Stop
+) -> Stage[T]:
+    """`inputs` are keyed by their names or their places."""
     _warn_of_shared_draws(inputs)
-    key = ("mix", seed, sum(stage.random_stages() for stage in inputs))
-    shares = None if callable(weights) else weights
+    names = tuple(sorted(inputs))
+    stages = tuple(inputs[name] for name in names)
+    is_named = isinstance(names[0], str)
+    key = ("mix", seed, 0 if is_named else sum(stage.random_stages() for stage in stages))
+    shares = None if callable(weights) else _shares_of(weights, names)
     # An input that has ended is tried again if a count of its `take` or `repeat` changes.
-    setting = (shares, tuple(_counts_in(stage) for stage in inputs))
-    repeats = [stage.output.repeats for stage in inputs]
+    setting: tuple[Any, ...] = (shares, tuple(map(_counts_in, stages)))
+    if is_named:
+        setting += (names,)
+    repeats = {name: stage.output.repeats for name, stage in zip(names, stages)}
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        return _Mixer(scope, cursor, weights, repeats, key).items(stop)
+        return _Mixer(
+            scope, cursor, weights if callable(weights) else shares or (), repeats, key
+        ).items(stop)
 
-    def length() -> float | None:
+    def total(counts: Iterable[float | None]) -> float | None:
         if shares is None:
             return None
-        lengths = [stage.output.length() for stage, share in zip(inputs, shares) if share]
-        known = [n for n in lengths if n is not None]
-        if len(known) < len(lengths):
-            return None
-        exact = stop == "all" or len(known) == 1 or min(known) == ENDLESS
-        return sum(known) if exact else None
+        drawn_from = list(itertools.compress(counts, shares))
+        is_exact = stop == "all" or len(drawn_from) == 1 or set(drawn_from) == {ENDLESS}
+        return combined(sum, drawn_from) if is_exact else None
 
-    def change_from(saved: tuple[Shares | None, object]) -> str:
-        if _text(saved[0]) == _text(shares):
+    def items_left(cursor: Cursor) -> float | None:
+        _, (epoch, _, _, cursors, _, *saved_names) = pop(cursor, None)
+        saved = dict(zip(saved_names[0][1:] if saved_names else names, cursors))
+        starts = [saved.get(name, start_of(epoch)) for name in names]
+        return total(0 if at is None else stage.items_left(at) for stage, at in zip(stages, starts))
+
+    def change_from(saved: tuple[Any, ...]) -> str:
+        if _text(saved) == _text(setting):
             return ""
-        return f"its weights from {_text(saved[0])} to {_text(shares)}"
+        return f"its weights from {_text(saved)} to {_text(setting)}"
 
     order = resumable(
-        f"mix({len(inputs)} inputs, seed={seed}, stop={stop})",
+        f"mix({'named' if is_named else len(inputs)} inputs, seed={seed}, stop={stop})",
         setting=Setting(lambda: setting, change_from),
         numbered=True,
         draws="mix",
+        items_left=items_left,
+        input_names=names if is_named else (),
     )
-    output = joined([stage.output for stage in inputs], length)
-    return Stage("mix", run, tuple(inputs), order, Execution(), output)
+    outputs = [stage.output for stage in stages]
+    output = joined(outputs, lambda: total(each.length() for each in outputs))
+    return Stage("mix", run, stages, order, Execution(), output)
+
+
+def _shares_of(weights: Iterable[Any], names: Names) -> Shares:
+    given = _in_order(weights, names)
+    valid = False
+    with contextlib.suppress(OverflowError):  # An integer that no float can hold.
+        valid = all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in given)
+    if not valid or not any(given):
+        raise ValueError(
+            f"weights must be finite, not negative and not all 0, but are {reprlib.repr(given)}."
+        )
+    values = list(map(float, given))
+    if sum(values) == math.inf:
+        values = [value / len(values) / 2 for value in values]
+    total = sum(values)
+    return tuple(value / total for value in values)
+
+
+def _in_order(weights: Iterable[Any], names: Names) -> list[Any]:
+    if isinstance(names[0], str):
+        if not isinstance(weights, Mapping) or weights.keys() != set(names):
+            raise ValueError(
+                f"weights must be a dict with the keys {list(names)}, not {reprlib.repr(weights)}."
+            )
+        return [weights[name] for name in names]
+    if isinstance(weights, Mapping | set | frozenset):
+        raise TypeError(
+            f"weights must be a list in the order of the pipelines, not {weights!r}. Or pass "
+            "the pipelines as a dict too."
+        )
+    given = list(weights)
+    if len(given) != len(names):
+        raise ValueError(f"mix has {len(given)} weights for {len(names)} pipelines.")
+    return given
 
 
 class _Mixer(Generic[T]):
-    """One pass of a mix. Each input goes on from its own cursor, whatever its weight has been."""
+    """One pass of a mix. Each input goes on from its own cursor, whatever its weight has been.
+
+    A replay draws among the inputs that the mix had then, so `which` counts among `_names`.
+    """
 
     def __init__(
         self,
         scope: Scope,
         cursor: Cursor,
         weights: Shares | Schedule,
-        repeats: list[float],
+        repeats: dict[Any, float],
         key: tuple[object, ...],
     ) -> None:
         cursor, self._log = scope.log(cursor)
-        self._shifts = [scope.shift_of(which) for which in range(len(repeats))]
+        self._places = {name: place for place, name in enumerate(repeats)}
+        self._shifts = {name: scope.shift_of(place) for name, place in self._places.items()}
         self._latest = epoch_of(cursor)
-        starts = [start_of(self._latest + shift) for shift in self._shifts]
-        _, (epoch, draws, items, cursors, ended) = pop(cursor, (self._latest, 0, 0, starts, ()))
+        _, entry = pop(cursor, (self._latest, 0, 0, (), (), (None,)))
+        epoch, draws, items, cursors, ended, *saved_names = entry
         self._scope = scope
         self._weights = weights
         self._repeats = repeats
@@ -94,13 +141,15 @@ class _Mixer(Generic[T]):
         self._epoch: int = epoch
         self._draws: int = draws  # One more than `items` for each that found its input empty.
         self._items: int = items
+        self._names: Names = saved_names[0][1:] if saved_names else tuple(repeats)
         self._cursors: list[Any] = list(cursors)
         self._ended: tuple[tuple[int, object], ...] = ended  # With each one's counts at the time.
         self._checksum: int = self._log.check or 0  # Of the inputs chosen so far.
-        self._opened: dict[int, Pairs[T]] = {}
+        self._opened: dict[object, Pairs[T]] = {}
         shares, _ = self._take_up_setting()
-        for which in self._choices(shares or [1.0] * len(repeats)):
-            self._input(which)
+        for which in self._choices(shares or [1.0] * len(self._names)):
+            if self._names[which] in self._places:
+                self._input(which)
 
     def items(self, stop: Stop) -> Pairs[T]:
         while True:
@@ -123,29 +172,53 @@ class _Mixer(Generic[T]):
 
     def _take_up_setting(self) -> tuple[Shares | None, float]:
         """The shares for the next draw, or None for a schedule's, and the draw where they end."""
-        (shares, self._counts), until = self._log.setting_at(self._draws)
+        (shares, self._counts, *named), until = self._log.setting_at(self._draws)
+        names = named[0] if named else tuple(self._places)
+        # No entry of a cursor may begin with a string.
+        self._names_in_cursor = ((None, *names),) if named else ()
+        if names != self._names:
+            self._change_inputs(names)
         if self._counts is not None:
             self._ended = tuple(
                 (which, counts)
                 for which, counts in self._ended
                 if counts == self._counts[which] or self._cursors[which] is None
             )
-        if shares is None and not callable(self._weights):
-            return self._weights, until  # The schedule is gone. The checksum tells if it matters.
         return shares, until
 
+    def _change_inputs(self, names: Names) -> None:
+        cursors = dict(zip(self._names, self._cursors))
+        ended = [(self._names[which], counts) for which, counts in self._ended]
+        self._names = names
+        self._ended = tuple((names.index(name), counts) for name, counts in ended if name in names)
+        self._cursors = [
+            cursors.get(name, start_of(self._epoch + self._shifts.get(name, 0))) for name in names
+        ]
+
     def _scheduled(self) -> Shares:
-        assert callable(self._weights)
-        return shares_of(self._weights(self._items), len(self._cursors))
+        """If the saved schedule is gone or has changed, the checksum tells whether it matters."""
+        names = tuple(self._places)
+        weights = self._weights
+        if callable(weights):
+            weights = _shares_of(weights(self._items), names)
+        shares = dict(zip(names, weights))
+        return tuple(shares.get(name, 0.0) for name in self._names)
 
     def _choices(self, shares: Sequence[float]) -> list[int]:
         ended = dict(self._ended)
         return [which for which, share in enumerate(shares) if share and which not in ended]
 
     def _input(self, which: int) -> Pairs[T]:
-        if which not in self._opened:
-            self._opened[which] = self._scope.open(self._cursors[which], which)
-        return self._opened[which]
+        name = self._names[which]
+        if name not in self._opened:
+            if name not in self._places:
+                raise ValueError(
+                    f"The mix has lost its input {name!r}, some of whose items a later stage held "
+                    "when the state was saved. Keep it with a weight of 0, and remove it on a "
+                    "later resume."
+                )
+            self._opened[name] = self._scope.open(self._cursors[which], self._places[name])
+        return self._opened[name]
 
     def _draw_from(self, which: int) -> Pair[T] | None:
         ended_before = self._draws in self._log.recalled
@@ -161,8 +234,15 @@ class _Mixer(Generic[T]):
         item, after = pair
         self._items += 1
         self._cursors[which] = after
-        self._latest = max(self._latest, after[0] - self._shifts[which])
-        entry = (self._epoch, self._draws, self._items, tuple(self._cursors), self._ended)
+        self._latest = max(self._latest, after[0] - self._shifts[self._names[which]])
+        entry: tuple[Any, ...] = (
+            self._epoch,
+            self._draws,
+            self._items,
+            tuple(self._cursors),
+            self._ended,
+        )
+        entry += self._names_in_cursor
         return item, self._log.marked((self._latest, entry), self._draws, self._checksum)
 
     def _check_replay(self, which: int) -> None:
@@ -176,12 +256,12 @@ class _Mixer(Generic[T]):
             )
 
     def _warn_if_empty(self, which: int) -> None:
-        repeats = self._repeats[which]
+        repeats = self._repeats.get(self._names[which], 0)
         if repeats == ENDLESS or (repeats and is_start(self._cursors[which])):
             self._scope.run.warn_once(
                 "empty",
-                f"Input {which} of the mix is empty under repeat, so the mix ends there, or with "
-                "stop='all' goes on without it. Give it data, or a weight of 0.",
+                f"Input {self._names[which]!r} of the mix is empty under repeat, so the mix ends "
+                "there, or with stop='all' goes on without it. Give it data, or a weight of 0.",
             )
 
 
@@ -190,22 +270,26 @@ def _counts_in(stage: Stage[Any]) -> tuple[float | None, ...]:
     return tuple(None if count == ENDLESS else count for count in counts)
 
 
-def _text(shares: Shares | None) -> str:
+def _text(setting: tuple[Any, ...]) -> str:
+    shares, _, *named = setting
     if shares is None:
-        return "a schedule"
-    return f"[{', '.join(f'{share:.12g}' for share in shares)}]"
+        return f"a schedule for {list(named[0])}" if named else "a schedule"
+    parts = [f"{share:.12g}" for share in shares]
+    if named:
+        parts = [f"{name}: {part}" for name, part in zip(named[0], parts)]
+    return f"[{', '.join(parts)}]"
 
 
-def _warn_of_shared_draws(inputs: Sequence[Stage[Any]]) -> None:
+def _warn_of_shared_draws(inputs: Mapping[Any, Stage[Any]]) -> None:
     users = collections.defaultdict(list)
-    for which, last in enumerate(inputs):
+    for which, last in inputs.items():
         for name in {name for stage in last.walk() for name in stage.order.shared_draws}:
             users[name].append(which)
     for name, which_ones in sorted(users.items()):
         if len(which_ones) > 1:
             warnings.warn(
-                f"Inputs {which_ones[0]} and {which_ones[1]} of the mix both have {name}, so they "
-                "share their permutations and draws. Give each input its own seed=.",
+                f"Inputs {which_ones[0]!r} and {which_ones[1]!r} of the mix both have {name}, so "
+                "they share their permutations and draws. Give each input its own seed=.",
                 RuntimeWarning,
                 stacklevel=4,
             )

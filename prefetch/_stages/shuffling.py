@@ -7,8 +7,8 @@ from typing import TypeVar
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import resumable
-from prefetch._stages.holding import Held, ReplayWindow
-from prefetch._state.cursor import Cursor, Pairs
+from prefetch._stages.holding import Held, ReplayWindow, unread_items
+from prefetch._state.cursor import Cursor, Pairs, pop
 from prefetch._state.draws import draw, make_key
 
 T = TypeVar("T")
@@ -19,13 +19,27 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         window: ReplayWindow[T] = ReplayWindow(scope, cursor)
-        return _shuffled(window, size, make_key("shuffle", seed, number, window.epoch))
+        return _shuffled(window, size, key_of(window.epoch))
+
+    def key_of(epoch: int) -> int:
+        return make_key("shuffle", seed, number, epoch)
+
+    def items_left(cursor: Cursor) -> float | None:
+        _, entry = pop(cursor, None)
+        epoch, _, _, read, drained, *_ = entry
+        unread = unread_items(upstream, entry)
+        key = key_of(epoch)
+        # The slot of the next item to come is always empty.
+        waiting = _draining_order(key, size, read)[drained:] if drained else range(min(size, read))
+        held = len(waiting) - (_slot_of(key, size, read) in waiting)
+        return None if unread is None else unread + held
 
     name = f"shuffle({size})"
     order = resumable(
         f"shuffle({size}, seed={seed})",
         replays=True,
         numbered=True,
+        items_left=items_left,
         draws=name,
         shared_draws=(f"shuffle(seed={seed}), as random stage {number + 1}",),
     )
@@ -37,25 +51,29 @@ def _shuffled(window: ReplayWindow[T], size: int, key: int) -> Pairs[T]:
     """An item's slot depends on its index alone, so reading again refills the same slots."""
     slots: collections.OrderedDict[int, Held[T]] = collections.OrderedDict()  # Oldest first.
 
-    def slot_of(index: int) -> int:
-        return index if index < size else draw(key, index) % size
-
     def after(drained: int) -> Cursor:
         return window.cursor(next(iter(slots.values()), None), drained)
 
     drained_at_save = window.stage_state or 0
     for segment in window.segments():
-        slot = slot_of(window.read)
+        slot = _slot_of(key, size, window.read)
         for held in segment:
             slots[slot] = held
-            slot = slot_of(window.read)
+            slot = _slot_of(key, size, window.read)
             chosen = slots.pop(slot, None)
             if chosen and window.read > window.read_at_save:
                 yield chosen[2], after(0)
 
-        order = sorted(range(min(size, window.read)), key=lambda slot: draw(key, -1 - slot))
-        for drained, slot in enumerate(order, 1):
+        for drained, slot in enumerate(_draining_order(key, size, window.read), 1):
             chosen = slots.pop(slot, None)
             if chosen and drained > drained_at_save:
                 yield chosen[2], after(drained)
         drained_at_save = 0
+
+
+def _slot_of(key: int, size: int, index: int) -> int:
+    return index if index < size else draw(key, index) % size
+
+
+def _draining_order(key: int, size: int, read: int) -> list[int]:
+    return sorted(range(min(size, read)), key=lambda slot: draw(key, -1 - slot))

@@ -22,7 +22,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Order, Output
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems, InnerStream
-from prefetch._stages.splitting import own_positions
+from prefetch._stages.splitting import log_whole_sequence, own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
 from prefetch._state.history import Mark
 
@@ -84,7 +84,9 @@ class SourceOpener:
             return [given(epoch)]
         return [given() if self.is_factory else given]
 
-    def iterate(self, scope: Scope, box: list[Any], resuming: bool) -> Iterator[Any]:
+    def iterate(
+        self, scope: Scope, box: list[Any], resuming: bool, knows_epoch: bool = False
+    ) -> Iterator[Any]:
         """The items of what `make` gave. Only a count of references says who else holds it."""
         rewinds = pytorch.is_from_torch(box[0])
         box[0] = iterate(box[0])
@@ -95,7 +97,7 @@ class SourceOpener:
         if reader is not None:
             scope.meter.opened = reader.as_opened()
         if reader is not None and reader.position.cursor != start_of(0):
-            if not self._takes_epoch:
+            if not (self._takes_epoch or knows_epoch):
                 scope.run.obstacle = _OWN_EPOCHS
                 if resuming:
                     raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
@@ -200,7 +202,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             else:
                 pairs = _Pass(scope, cursor, opener, marks).pairs(box)
             del box
-            if options.length is not None and scope.only_for is None:
+            if options.length is not None and scope.only_for is None and not scope.leaves_out:
                 pairs = _of_length(pairs, cursor, options.length, scope.meter.name)
             yield from pairs
 
@@ -218,9 +220,14 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             )
 
     name = options.name or f"source({name_of(given)})"
-    order = Order(describe, "" if has_own_state else opener.unresumable)
-    order = dataclasses.replace(order, single_pass=opener.single_pass, draws=opener.draws)
     length = opener.length if options.length is None else lambda: options.length
+    order = Order(
+        describe,
+        "" if has_own_state else opener.unresumable,
+        single_pass=opener.single_pass,
+        draws=opener.draws,
+        items_left=lambda cursor: (length() or 0) - items_from_source(cursor),
+    )
     indexed = opener.indexed and not has_own_state and options.wrap is None
     output = dataclasses.replace(_known_of(given), length=length, indexed=indexed)
     return Stage(name, run, (), order, Execution(), output, check)
@@ -271,6 +278,8 @@ class _Pass:
             # A dataset that was given as it is has one order. A factory may shuffle it each time.
             fingerprinted = self._opener.is_factory and not self._scope.place.nesting
         hosts = self._scope.only_for
+        if self._scope.leaves_out:
+            self._done = min(self._scope.leaves_out, len(box[0]))
         read_in_any_case = ITEMS_FINGERPRINTED if fingerprinted and not in_memory else 0
         jumps = indexed and (hosts is not None or self._done > read_in_any_case)
         if fingerprinted and (jumps or in_memory):
@@ -281,6 +290,8 @@ class _Pass:
             total = len(box[0])
             if self._done > total:
                 raise ends_early(self._done, total)
+            if hosts is not None and in_memory:
+                log_whole_sequence(self._scope, self._epoch, box[0])
             indices, counts = own_positions(self._done, total, hosts)
             return zip(iterating.by_index(box[0], indices), self._cursors(counts))
         items = self._opener.iterate(self._scope, box, resuming=self._done > 0)

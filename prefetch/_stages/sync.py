@@ -1,5 +1,6 @@
 """Keeps hosts in step when their streams differ in length."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,10 +12,12 @@ from prefetch._runtime import threads
 from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
-from prefetch._state.cursor import Cursor, Pairs, pop
+from prefetch._state import splits
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
 from prefetch._types import Batch, Path
 
 _BATCH, _FINISHED, _FAILED = range(3)
+_MOST_POINTS = 1024
 
 
 class _Report(NamedTuple):
@@ -22,10 +25,87 @@ class _Report(NamedTuple):
 
     status: int
     layout: int  # A digest.
+    # The next checkpoint of what `for_host` has split, if there is one.
+    waiting: int = 0
+    point: int = 0
+    point_again: int = 0  # A second digest, since a long run has many points.
+    checksum: int = 0
+    is_proof: int = False
 
     @property
     def has_had_no_batch(self) -> bool:
         return self.layout == agreement.text_digest("")
+
+
+class _Talk:
+    """The collective of each step. Every host hears the same, so all come to one conclusion.
+
+    Args:
+        first_epoch: What to count epochs from, so that hosts which are in different ones compare.
+        is_one_part_each: If not, the program may give groups of hosts different data.
+    """
+
+    def __init__(
+        self, scope: Scope, first_epoch: int, is_one_part_each: Callable[[], bool]
+    ) -> None:
+        self._run = scope.run
+        self._first_epoch = first_epoch
+        self._is_one_part_each = is_one_part_each
+        self._checksums: dict[
+            object, tuple[int, int]
+        ] = {}  # The first host at each point, and its.
+        self._checkpoints = splits.new_queue()
+        if jax.process_count() > 1:
+            scope.run.splits = self._checkpoints
+
+    def exchange(self, status: int, layout: str) -> list[_Report]:
+        own = self._with_checkpoint(_Report(status, agreement.text_digest(layout)))
+        reports = [_Report(*each) for each in agreement.exchange(*own)]
+        for host, report in enumerate(reports):
+            if report.status == _FAILED:
+                raise RuntimeError(
+                    f"The input of host {host} failed, so every host stops. Its own log has the "
+                    "error."
+                )
+        for host, report in enumerate(reports):
+            if report.waiting:
+                self._compare(host, report)
+        return reports
+
+    def finish(self, reports: list[_Report], status: int, layout: str) -> None:
+        """Compares the checkpoints that were still waiting at the last step."""
+        for _ in range(1, max(report.waiting for report in reports)):
+            self.exchange(status, layout)
+
+    def _with_checkpoint(self, report: _Report) -> _Report:
+        waiting = len(self._checkpoints)
+        if not waiting:
+            return report
+        label, epoch, items, checksum, are_names = self._checkpoints.popleft()
+        point = f"{label} {epoch - self._first_epoch} {items}"
+        return report._replace(
+            waiting=waiting,
+            point=agreement.text_digest(point),
+            point_again=agreement.text_digest(point * 2),
+            checksum=checksum - 2**31,
+            is_proof=int(are_names and self._is_one_part_each()),
+        )
+
+    def _compare(self, host: int, report: _Report) -> None:
+        point = (report.point, report.point_again)
+        first, checksum = self._checksums.setdefault(point, (host, report.checksum))
+        if len(self._checksums) > _MOST_POINTS:
+            del self._checksums[next(iter(self._checksums))]
+        if checksum == report.checksum or first == host:
+            return
+        message = (
+            f"for_host splits another sequence on host {host} than on host {first}, so items are "
+            "lost and repeated. Give all hosts the same items in the same order, as with "
+            "sorted(os.listdir(folder)), and the same seeds and epoch."
+        )
+        if report.is_proof:
+            raise ValueError(message)
+        self._run.warn_once("split", message)
 
 
 def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
@@ -34,9 +114,14 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         # With the cursor goes the one before it, from which a finished host can read a model.
         cursor, before = pop(cursor, None)
-        return steps(_Host(scope, cursor, before, masks if on_end == "pad" else None))
+        talk = _Talk(scope, 0 if scope.run.is_resumed else epoch_of(cursor), is_one_part_each)
+        return steps(_Host(scope, cursor, before, masks if on_end == "pad" else None), talk)
 
-    def steps(host: _Host) -> Pairs[Batch]:
+    def is_one_part_each() -> bool:
+        share = upstream.output.share
+        return share is None or share.hosts.count == jax.process_count()
+
+    def steps(host: _Host, talk: _Talk) -> Pairs[Batch]:
         while True:
             if threads.in_background():
                 raise RuntimeError(
@@ -44,16 +129,18 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
                     "or give wrong numbers. Read it from the thread that runs the step."
                 )
             status, batch = _advance_or_tell_others(host)
-            reports = _exchange(status, host.layout)
+            reports = talk.exchange(status, host.layout)
             statuses = [report.status for report in reports]
             if _BATCH not in statuses:
+                talk.finish(reports, status, host.layout)
                 return
             if on_end == "stop" and _FINISHED in statuses:
+                talk.finish(reports, status, host.layout)
                 _check_all_have_begun(reports)
                 return
             if any(report.has_had_no_batch for report in reports):
                 host.share_model(donor=statuses.index(_BATCH))
-                reports = _exchange(status, host.layout)
+                reports = talk.exchange(status, host.layout)
             _check_layouts(reports, host.layout)
             if status == _FINISHED:
                 batch = host.masked_batch()
@@ -126,18 +213,8 @@ def _advance_or_tell_others(host: _Host) -> tuple[int, Batch | None]:
     except Cancelled:
         raise
     except BaseException:
-        agreement.exchange(_FAILED, 0)
+        agreement.exchange(*_Report(_FAILED, 0))
         raise
-
-
-def _exchange(status: int, layout: str) -> list[_Report]:
-    reports = [_Report(*each) for each in agreement.exchange(status, agreement.text_digest(layout))]
-    for host, report in enumerate(reports):
-        if report.status == _FAILED:
-            raise RuntimeError(
-                f"The input of host {host} failed, so every host stops. Its own log has the error."
-            )
-    return reports
 
 
 def _check_all_have_begun(reports: list[_Report]) -> None:

@@ -13,6 +13,7 @@ from prefetch import ArrayDataset, Collate, Concat, DataLoader, Hosts, Pad, Pipe
 from prefetch._state import draws
 from tests.loader.support import Records, ids, joined, workers
 from tests.runtime.support import state_after
+from tests.stages.support import run_for
 from tests.support import read, via_json
 
 
@@ -156,3 +157,28 @@ def test_a_sampler_that_draws_other_indices_is_caught_on_resume():
     pipeline = DataLoader(range(50), 5, sampler=lambda: rng.sample(range(50), 50))
     with pytest.raises(ValueError, match="other indices"):
         next(pipeline.iterate(state_after(pipeline, 2)))
+
+
+@pytest.mark.parametrize("ahead", [0, 3])
+@pytest.mark.parametrize("hold", [lambda p: p, lambda p: p.shuffle(3)])
+def test_a_pipeline_as_a_sampler_resumes_in_any_epoch(ahead, hold):
+    def build(runs_before=0):
+        sampler = Pipeline(range(8)).shuffle(8)
+        for _ in range(runs_before):
+            list(sampler)
+        return hold(DataLoader(range(8), None, sampler=sampler, num_workers=1).repeat(3))
+
+    whole = list(build(ahead))
+    assert whole[:8] != whole[8:16]
+    for position in range(1, 24, 3):
+        head, state = run_for(build(ahead), position)
+        assert head + list(build().iterate(state)) == whole
+    stream = iter(unbroken := build())
+    list(stream)
+    assert list(build().iterate(stream.state())) == list(unbroken)
+
+
+@pytest.mark.parametrize("size", [10**12, 10**30])
+def test_a_batch_size_far_beyond_the_data_gives_one_batch(size):
+    assert read(DataLoader(range(10), size)) == [list(range(10))]
+    assert read(DataLoader(range(10), size, drop_last=True)) == []

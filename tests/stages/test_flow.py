@@ -4,8 +4,9 @@ import threading
 import numpy as np
 import pytest
 
-from prefetch import Pipeline, py_prefetch
+from prefetch import DataLoader, Hosts, Pipeline, py_prefetch
 from tests import support
+from tests.loader.support import Records
 from tests.stages.support import arrivals, holders, run_for
 from tests.support import Tracked, read
 
@@ -97,3 +98,19 @@ def test_the_finished_run_of_the_manual_can_be_extended():
 
     head, state = run_for(build(2), 100)
     assert np.bincount(np.ravel(head + read(build(3).iterate(state)))).tolist() == [3] * 5000
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_skip_does_not_read_what_it_leaves_out_of_indexed_data(workers):
+    dataset = Records(20)
+    assert len(list(Pipeline(dataset).map(dict, workers=workers).skip(10).skip(7))) == 3
+    assert len(list(DataLoader(dataset, 4, num_workers=workers).skip(4))) == 1
+    assert list(Pipeline(dataset).skip(99)) == list(DataLoader(dataset, 4).skip(99)) == []
+    assert sorted(dataset.reads) == [16, 17, 17, 18, 18, 19, 19]
+    assert list(Pipeline(range(10**15), length=10**15).skip(10**15 - 1)) == [10**15 - 1]
+
+
+def test_skip_counts_the_items_that_reach_it():
+    assert list(Pipeline([0, 1, 2, 4]).map(lambda x: 4 // x, max_errors=1).skip(1)) == [2, 1]
+    assert list(Pipeline(range(9)).for_host(Hosts(1, 2)).skip(2)) == [5, 7]
+    assert list(Pipeline(range(9)).skip(1).for_host(Hosts(1, 2))) == [2, 4, 6, 8]

@@ -110,3 +110,61 @@ def test_mix_stops_with_the_first_input_or_with_all():
 def test_a_mix_refuses_weights_that_are_in_no_order(weights):
     with pytest.raises(TypeError, match="list in the order of the pipelines"):
         Pipeline.mix([Pipeline("a"), Pipeline("b")], weights)
+
+
+def named(names, weights=None, hold=lambda mixed: mixed):
+    def one(name):
+        items = [f"{name}{i}" for i in range(20)]
+        loader = DataLoader(items, None, shuffle=True, seed=ord(name))
+        return loader.random_map(lambda item, rng: (item, int(rng.integers(99))))
+
+    return hold(Pipeline.mix({name: one(name) for name in names}, weights, stop="all"))
+
+
+holds = pytest.mark.parametrize("hold", [lambda p: p, lambda p: p.shuffle(4).shuffle(2)])
+
+
+@holds
+def test_named_inputs_may_be_reordered_and_added_on_resume(hold):
+    head, state = run_for(named("ac", hold=hold), 12)
+    assert head + list(named("ca", hold=hold).iterate(state)) == list(named("ac", hold=hold))
+    for names in ("cba", "abcd", "dcab"):
+        more, state = run_for(named(names, hold=hold), 2, state)
+        head += more
+    rest = named("abcd", lambda _: dict.fromkeys("abcd", 1), hold).iterate(state)
+    assert sorted(head + list(rest)) == sorted(named("abcd"))
+
+
+@holds
+def test_a_named_input_may_be_removed_once_no_stage_holds_its_items(hold, caplog):
+    head, state = run_for(named("abc", hold=hold), 6)
+    more, later = run_for(named("abc", {"a": 0, "b": 1, "c": 1}, hold), 28, state)
+    got = head + more + list(named("bc", hold=hold).iterate(later))
+    assert sorted(x for x in got if x[0][0] != "a") == sorted(named("bc"))
+    assert "to [b: 0.5, c: 0.5]" in caplog.text
+
+
+def test_removing_an_input_whose_items_are_held_names_the_remedy():
+    _, state = run_for(named("ab", hold=lambda p: p.shuffle(30)), 2)
+    with pytest.raises(ValueError, match="lost its input 'a'.*weight of 0"):
+        list(named("b", hold=lambda p: p.shuffle(30)).iterate(state))
+
+
+def test_a_named_input_that_has_changed_is_refused_by_name():
+    _, state = run_for(Pipeline.mix({"web": Pipeline("abc"), "mark": Pipeline("de")}), 1)
+    with pytest.raises(ValueError, match=r'"web"\] source\(length=3\).*length=4'):
+        Pipeline.mix({"web": Pipeline("abcd")}).iterate(state)
+    for weights in ([1, 1], {"a": 1}):
+        with pytest.raises(ValueError, match=r"dict with the keys \['a', 'b'\]"):
+            named("ab", weights)
+    with pytest.raises(TypeError, match="must be strings"):
+        Pipeline.mix({1: Pipeline("a")})
+
+
+def test_weights_whose_sum_is_too_large_for_a_float():
+    inputs = [Pipeline("a").repeat(), Pipeline("b").repeat()]
+    assert list(Pipeline.mix(inputs, [1e308, 1e308]).take(20)) == list(
+        Pipeline.mix(inputs).take(20)
+    )
+    with pytest.raises(ValueError, match="must be finite"):
+        Pipeline.mix(inputs, [10**400, 1])

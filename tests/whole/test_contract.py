@@ -56,6 +56,13 @@ def fussy(x):
     yield picky(x)
 
 
+def in_threes(items, total):
+    for _, x in zip(range(3), items):
+        total += x
+        yield from [total] * (x % 3)
+    return total
+
+
 class Lazy:
     """An iterable dataset."""
 
@@ -119,6 +126,15 @@ CHAINS = {
     "mix, scheduled": lambda f, w: Pipeline.mix(
         [Pipeline(f).prefetch(1 + w), Pipeline([-1, -2])], lambda n: [9, n], stop="all"
     ).shuffle(3),
+    "mix, named": lambda f, w: Pipeline.mix(
+        {"b": Pipeline(f).prefetch(1 + w), "a": Pipeline([-1, -2])}, {"a": 1, "b": 3}, stop="all"
+    ).shuffle(3),
+    "concat": lambda f, w: Pipeline.concat(
+        [Pipeline(f).prefetch(1 + w).repeat(2), Pipeline([]), Pipeline([-1, -2]).shuffle(2)]
+    ).shuffle(3),
+    "skip": lambda f, w: Pipeline(f).map(double, workers=w).skip(2).repeat(2),
+    "unbatch": lambda f, w: Pipeline(f).batch(3).prefetch(1 + w).unbatch(),
+    "apply": lambda f, w: Pipeline(f).prefetch(1 + w).apply(in_threes, 0),
     "per_epoch": lambda f, w: Pipeline.per_epoch(lambda e: (x + e for x in f())).repeat(2),
     "own_state": lambda f, w: Pipeline(Bookmarked(f), own_state=True).prefetch(1 + w).shuffle(2),
     "flat_map": lambda f, w: Pipeline(f).flat_map(several, workers=w),
@@ -180,12 +196,17 @@ INDEXED = {
     "DataLoader, weighted": lambda f, w: DataLoader(
         list(f()), 3, weights=range(N), num_samples=14, num_workers=w, transform=noisy
     ),
+    "skip, indexed": lambda f, w: (
+        DataLoader(list(f()), 2, True, num_workers=w).skip(1).for_host(Hosts(0, 2)).shuffle(2)
+    ),
     "for_host, indexed": lambda f, w: (
         DataLoader(list(f()), None, True, num_workers=w).map(double).for_host(Hosts(1, 3))
     ),
 }
 # What these give cannot be counted without reading it.
 UNSIZED = {
+    "unbatch",
+    "apply",
     "map skipping",
     "filter",
     "bucket",

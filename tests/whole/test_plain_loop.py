@@ -43,6 +43,10 @@ def twice(record):
     return [same(record)] * 2
 
 
+def one_at_a_time(records, _):
+    yield from map(same, itertools.islice(records, 1))
+
+
 def size(record):
     return same(record)["i"] * 0 + 1
 
@@ -137,6 +141,12 @@ PROGRAMS = {
         lambda w: Pipeline.zip([Pipeline.mix([Pipeline(source)])]).map(lambda one: same(*one)),
         each(same),
     ),
+    "concat, skip": (
+        lambda w: Pipeline.concat([Pipeline(source).skip(0), Pipeline([])]).map(same),
+        each(same),
+    ),
+    "apply": (lambda w: Pipeline(source).apply(one_at_a_time), each(same)),
+    "unbatch": (lambda w: Pipeline(source).map(twice).unbatch(), each(same)),
     "for_host": (
         lambda w: Pipeline(Dataset).for_host(Hosts(0, 1)).map(same),
         each(same),
