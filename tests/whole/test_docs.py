@@ -59,10 +59,11 @@ def describe(name, thing):
     return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
 
 
-def test_every_released_call_still_works():
+@pytest.mark.parametrize("release", ["public_api_released.txt", "public_api_released_2.txt"])
+def test_every_released_call_still_works(release):
     """A signature may gain optional arguments at its end. Nothing else in it may change."""
     current = {name: describe(name, thing) for name, thing in public()}
-    for released in (support.ROOT / "tests" / "public_api_released.txt").read_text().splitlines():
+    for released in (support.ROOT / "tests" / release).read_text().splitlines():
         now = current[released.partition("(")[0]]
         assert now.startswith(released.removesuffix(")"))
         added = now[len(released) - 1 :].removesuffix(")").split(", ")[1:]
