@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -34,6 +35,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "eight_devices: skipped with any other number of devices")
     config.addinivalue_line("markers", "cpu_backend: relies on JAX keeping arrays in host memory")
     config.addinivalue_line("markers", "subprocess: starts a process, which may be a worker")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk every library and every test again.
 
 
 def pytest_runtest_setup(item):

@@ -32,6 +32,7 @@ halves.map(str.upper)  # type: ignore[arg-type]
 """
 
 
+@pytest.mark.subprocess
 @pytest.mark.parametrize("name", NEED_OTHER_LIBRARIES)
 def test_a_page_runs(name):
     run_page(support.ROOT / "docs" / name)

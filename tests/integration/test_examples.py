@@ -8,6 +8,8 @@ from tests import support
 from tests.integration.support import FASHION_MNIST
 from tests.whole.programs import make_example_on_a_stand_in, numbers, run
 
+pytestmark = pytest.mark.subprocess
+
 # Runs an example unchanged, but for a SIGKILL as it asks for a batch.
 KILLER = """
 import itertools, os, runpy, signal, sys
@@ -24,13 +26,18 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-@pytest.mark.subprocess
+@pytest.fixture(autouse=True)
+def _shared_compilations(monkeypatch, tmp_path_factory):
+    """The programs that a test starts compile only what no earlier one has."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "jax"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
 def test_make_example_learns_fashion_mnist_from_pinned_memory():
     count, accuracy = make_example_on_a_stand_in(FASHION_MNIST)
     assert count == 10_000 and accuracy >= 0.85
 
 
-@pytest.mark.subprocess
 @pytest.mark.parametrize(
     ("name", "flags", "call"),
     [("resume_with_orbax", [], 37), ("jaxline_experiment", ["--noisy_input"], 141)],
@@ -47,7 +54,6 @@ def test_a_killed_run_ends_with_the_same_parameters(name, flags, call, tmp_path)
     assert resumed[-1] == unbroken[-1] and resumed[-1].startswith("Final parameters")
 
 
-@pytest.mark.subprocess
 def test_the_jaxline_experiment_trains_restores_and_evaluates():
     count, accuracy = numbers(run("jaxline_experiment").stdout.splitlines()[0])
     assert count == 360 and accuracy >= 0.9

@@ -8,8 +8,9 @@ import pytest
 
 from tests.whole.programs import make_example_on_a_stand_in, metrics, numbers, run
 
+pytestmark = pytest.mark.subprocess
 
-@pytest.mark.subprocess
+
 def test_the_classifier_learns_digits():
     result = run("train_classifier")
     count, accuracy = metrics(result)
@@ -17,13 +18,11 @@ def test_the_classifier_learns_digits():
     assert "4 devices" in result.stdout and "1500/1500" in result.stderr
 
 
-@pytest.mark.subprocess
 def test_make_example_needs_no_download_and_sends_each_batch_from_pinned_memory(tmp_path):
     count, accuracy = make_example_on_a_stand_in(tmp_path / "missing", "--steps=60")
     assert count == 360 and accuracy >= 0.9
 
 
-@pytest.mark.subprocess
 def test_the_classifier_reads_mnist_files_zipped_or_not(tmp_path):
     for split, count in (("train", 300), ("t10k", 21)):
         labels = (np.arange(count) % 10).astype(np.uint8)
@@ -35,19 +34,16 @@ def test_the_classifier_reads_mnist_files_zipped_or_not(tmp_path):
     assert metrics(run("train_classifier", f"--data_dir={tmp_path}", "--steps=100")) == [21, 1]
 
 
-@pytest.mark.subprocess
 def test_embedding_gives_one_row_per_example_in_order():
     shape, difference = run("embed_dataset").stdout.splitlines()
     assert numbers(shape) == [1437, 16, 0, 1436] and numbers(difference)[0] < 1e-5
 
 
-@pytest.mark.subprocess
 def test_ragged_outputs_go_back_to_their_scenes():
     right, scenes = numbers(run("ragged_scenes").stdout)
     assert scenes == 101 and right >= 99
 
 
-@pytest.mark.subprocess
 def test_the_language_model_sees_every_token_and_survives_a_kill():
     output = run("language_model").stdout
     (written,) = re.findall(r"Wrote (\d+) tokens", output)
@@ -58,7 +54,6 @@ def test_the_language_model_sees_every_token_and_survives_a_kill():
     assert resumed == unbroken
 
 
-@pytest.mark.subprocess
 def test_several_hosts_start_with_one_command():
     lines = re.findall(r"Host \d: .*", run("several_hosts").stdout)
     (_, *first), (_, *second) = map(numbers, lines)
