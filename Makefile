@@ -8,9 +8,11 @@ ARGS ?=
 # Where Debian's dataset-fashion-mnist puts it.
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-install = $(if $(shell command -v uv),uv pip install -p $(1)/bin/python,$(1)/bin/pip install) -q
+uv := $(shell command -v uv)
+venv = $(if $(uv),uv venv -q --seed --allow-existing -p "$$(command -v $(PYTHON))",$(PYTHON) -m venv)
+install = $(if $(uv),uv pip install -p $(1)/bin/python,$(1)/bin/pip install) -q
 
-.PHONY: example test test-integration lint docs benchmark benchmark-gpu soak
+.PHONY: example test test-quick test-integration lint docs benchmark benchmark-gpu soak
 .PRECIOUS: .venv-%/ready
 
 # A batch of either set of images is over 1 MiB, so it is staged.
@@ -20,6 +22,9 @@ example: .venv-examples/ready
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest -q -n 2 $(ARGS)
+
+test-quick: .venv-test/ready
+	.venv-test/bin/python -m pytest -q -n 2 -m "not subprocess" $(ARGS)
 
 # Needs Fashion-MNIST: Debian's dataset-fashion-mnist, or its directory in FASHION_MNIST.
 test-integration: .venv-integration/ready
@@ -47,7 +52,7 @@ soak: .venv-benchmark/ready
 
 # torch goes first and through pip, so that a CPU build in pip's own settings is found.
 .venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-$*
+	$(venv) .venv-$*
 	$(if $(filter $*,integration benchmark),.venv-$*/bin/pip install -q --no-compile "$(TORCH)")
 	$(call install,.venv-$*) -e ".[$*]" $(if $(filter $*,examples benchmark),"$(JAX)")
 	touch $@
