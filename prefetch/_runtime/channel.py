@@ -4,6 +4,7 @@ import collections
 import contextlib
 from typing import Generic, Self, TypeVar
 
+from prefetch._interpreter import clear_our_frames
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
@@ -115,6 +116,8 @@ class Channel(Generic[T]):
                         break
                     self._space_available.wait()
         except BaseException as error:
+            # Our frames may refer to it, and if nobody reads this far, that cycle would be left.
+            clear_our_frames(error.__traceback__)
             if self._scope.cancelled:
                 return
             self.error = error
