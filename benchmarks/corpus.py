@@ -9,6 +9,10 @@ import numpy as np
 
 Row = dict[str, np.ndarray]
 Reader = Callable[[str], Iterable[str]]
+Tokenize = Callable[[Sequence[str]], list[np.ndarray]]
+
+TEXTS_AT_ONCE = 1000  # As in a batched `map` of Hugging Face's.
+_VOCABULARY = 8000
 
 
 def documents() -> list[str]:
@@ -34,21 +38,31 @@ def read_shard_with_arrow(path: str) -> list[str]:
     return pyarrow.json.read_json(path)["text"].to_pylist()
 
 
-def tokenize(text: str) -> Row:
-    """A token for each byte. A dearer tokeniser would add the same time to every runner."""
-    return {"tokens": np.frombuffer(text.encode(), np.uint8).astype(np.int32)}
+def train_tokenizer(texts: Sequence[str]) -> Tokenize:
+    """Byte-level BPE, as GPT-2's, on many texts at once."""
+    import tokenizers
+
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, _VOCABULARY, show_progress=False)
+    encode = tokenizers.Tokenizer.from_str(tokenizer.to_str()).encode_batch_fast
+
+    def tokenize(texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.array(encoding.ids, np.int32) for encoding in encode(texts)]
+
+    return tokenize
 
 
 class RowCutter:
     """`chunk` by hand, for a list of texts at a time. What is left over begins the next row."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, tokenize: Tokenize, length: int) -> None:
+        self._tokenize = tokenize
         self._length = length
         self._tokens = np.zeros(0, np.int32)
         self._starts = np.zeros(0, bool)
 
     def __call__(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
-        pieces = [tokenize(text)["tokens"] for text in texts]
+        pieces = self._tokenize(texts)
         tokens = np.concatenate([self._tokens, *pieces])
         starts = np.zeros(len(tokens), bool)
         starts[: len(self._starts)] = self._starts

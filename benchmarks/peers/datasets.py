@@ -20,7 +20,9 @@ def _stream(paths: Sequence[str]) -> datasets.IterableDataset:
     return datasets.load_dataset("json", data_files=list(paths), split="train", streaming=True)
 
 
-def rows(paths: Sequence[str], read: corpus.Reader, length: int) -> Iterable[Any]:
+def rows(
+    paths: Sequence[str], read: corpus.Reader, tokenize: corpus.Tokenize, length: int
+) -> Iterable[Any]:
     """It has no stage that cuts rows. Its manual's way is a batched `map`, here in NumPy."""
     if read is corpus.read_shard_with_arrow:
         texts = _stream(paths)
@@ -28,7 +30,7 @@ def rows(paths: Sequence[str], read: corpus.Reader, length: int) -> Iterable[Any
         texts = datasets.IterableDataset.from_generator(
             lambda: ({"text": text} for path in paths for text in read(path))
         )
-    cut = corpus.RowCutter(length)
+    cut = corpus.RowCutter(tokenize, length)
     return texts.map(cut, input_columns="text", batched=True, remove_columns="text")
 
 

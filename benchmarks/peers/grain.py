@@ -93,12 +93,22 @@ def packed(examples: Sequence[corpus.Row], length: int, kind: str, bins: int) ->
     return packer(source, length_struct={"tokens": length}, num_packing_bins=bins)
 
 
-def rows(paths: Sequence[str], read: corpus.Reader, length: int) -> Iterable[Any]:
+def rows(
+    paths: Sequence[str], read: corpus.Reader, tokenize: corpus.Tokenize, length: int
+) -> Iterable[Any]:
     """It has no JSONL source, so it is given the reader that the others use."""
     texts = _Generator(lambda: itertools.chain.from_iterable(map(read, paths)))
-    return grain.experimental.ConcatThenSplitIterDataset(
-        texts.map(corpus.tokenize), length_struct={"tokens": length}
-    )
+    batches = texts.batch(corpus.TEXTS_AT_ONCE, batch_fn=list).map(tokenize)
+    ahead = grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=2)
+    examples = grain.experimental.FlatMapIterDataset(ahead, _Unbatch())
+    return grain.experimental.ConcatThenSplitIterDataset(examples, length_struct={"tokens": length})
+
+
+class _Unbatch(grain.experimental.FlatMapTransform):
+    max_fan_out = corpus.TEXTS_AT_ONCE
+
+    def flat_map(self, batch: Sequence[Any]) -> list[corpus.Row]:
+        return [{"tokens": tokens} for tokens in batch]
 
 
 class Records:

@@ -1,4 +1,4 @@
-"""Tokens a second, from JSONL shards to rows with segment ids and positions."""
+"""Tokens a second, from JSONL shards through a real tokenizer, to rows with segment ids and positions."""
 
 import itertools
 import pathlib
@@ -20,6 +20,7 @@ _FIELDS = ("tokens", "tokens_segment_ids", "tokens_positions")
 
 def workloads(settings: Settings) -> Iterator[Workload]:
     shards = settings.size(4, 2)
+    tokenize = corpus.train_tokenizer(corpus.documents())
     documents = itertools.cycle(corpus.documents())
     with tempfile.TemporaryDirectory() as directory:
         paths = [f"{directory}/{shard:04}.jsonl" for shard in range(shards)]
@@ -27,7 +28,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         for path in paths:
             texts = list(itertools.islice(documents, settings.fixed(5000, 20)))
             corpus.write_shard(pathlib.Path(path), texts)
-            count += sum(len(text.encode()) for text in texts)
+            count += sum(map(len, tokenize(texts)))
 
         def digest(source: Source) -> int:
             """Of the full rows, in order: the runners differ over a last one that is not."""
@@ -40,9 +41,15 @@ def workloads(settings: Settings) -> Iterator[Workload]:
             return Workload(
                 f"From JSONL shards to rows, parsed by {parser}",
                 [_RATE],
-                ours={OURS: lambda: _ours(paths, read)},
-                peers=peers.runners(settings, PEERS, "rows", paths, read, _LENGTH),
-                references={"NumPy by hand, with no resume": lambda: _by_hand(paths, read)},
+                ours={
+                    OURS: lambda: _ours(paths, read, tokenize, workers=2),
+                    "prefetch, no workers": lambda: _ours(paths, read, tokenize, workers=0),
+                    "prefetch, one text at a time": lambda: _one_by_one(paths, read, tokenize),
+                },
+                peers=peers.runners(settings, PEERS, "rows", paths, read, tokenize, _LENGTH),
+                references={
+                    "NumPy by hand, with no resume": lambda: _by_hand(paths, read, tokenize)
+                },
                 measure=harness.whole_pass(_RATE, count),
                 digest=digest,
                 with_baseline=(),
@@ -54,15 +61,27 @@ def workloads(settings: Settings) -> Iterator[Workload]:
             yield workload("Arrow", corpus.read_shard_with_arrow)
 
 
-def _ours(paths: Sequence[str], read: corpus.Reader) -> prefetch.Pipeline[corpus.Row]:
+def _ours(
+    paths: Sequence[str], read: corpus.Reader, tokenize: corpus.Tokenize, workers: int
+) -> prefetch.Pipeline[corpus.Row]:
+    batches = prefetch.Pipeline(paths).flat_map(read).batch(corpus.TEXTS_AT_ONCE)
+    tokens = batches.map(lambda texts: {"tokens": tokenize(texts)}, workers=workers)
+    return tokens.unbatch().chunk(_LENGTH)
+
+
+def _one_by_one(
+    paths: Sequence[str], read: corpus.Reader, tokenize: corpus.Tokenize
+) -> prefetch.Pipeline[corpus.Row]:
     texts = prefetch.Pipeline(paths).flat_map(read)
-    return texts.map(corpus.tokenize).chunk(_LENGTH)
+    return texts.map(lambda text: {"tokens": tokenize([text])[0]}).chunk(_LENGTH)
 
 
-def _by_hand(paths: Sequence[str], read: corpus.Reader) -> Iterator[corpus.Row]:
-    cut = corpus.RowCutter(_LENGTH)
+def _by_hand(
+    paths: Sequence[str], read: corpus.Reader, tokenize: corpus.Tokenize
+) -> Iterator[corpus.Row]:
+    cut = corpus.RowCutter(tokenize, _LENGTH)
     texts = itertools.chain.from_iterable(map(read, paths))
-    for group in iter(lambda: list(itertools.islice(texts, 1000)), []):
+    for group in iter(lambda: list(itertools.islice(texts, corpus.TEXTS_AT_ONCE)), []):
         fields = cut(group)
         for row in zip(*fields.values()):
             yield dict(zip(fields, row))
