@@ -1,4 +1,4 @@
-"""Tokens a second, from JSONL shards through a real tokenizer, to rows with segment ids and positions."""
+"""Tokens a second, from JSONL shards through a real tokenizer, to packed rows."""
 
 import itertools
 import pathlib

@@ -15,6 +15,7 @@ from prefetch._errors import add_note
 from prefetch._loader.refills import RefillFindings, RefillGuard
 from prefetch._loader.rows import Rows, built_in
 from prefetch._state import draws
+from prefetch._state.generators import Key, Seed, generator, seed_of, seeds_of
 from prefetch._workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
@@ -95,6 +96,7 @@ class Fetcher:
         scope = scope or _NeverCancelled()
         has_more_to_do = self.transform or self._decodes or rows.skipped or rows.examples
         if has_more_to_do or self.seeder or not self._findings.trusted:
+            rows = rows._replace(seeds=[])
             return [self.read(rows, row) for row in range(len(rows.indices)) if not scope.cancelled]
         dataset = self.dataset
         results = []
@@ -140,10 +142,19 @@ class Fetcher:
                 stacklevel=2,
             )
 
+    def _seed_for(self, rows: Rows, row: int) -> Seed:
+        if rows.seeds is None:
+            return seed_of(self._key(rows, row))
+        if not rows.seeds:  # Threads that race here all write the same.
+            rows.seeds[:] = seeds_of([self._key(rows, each) for each in range(len(rows.indices))])
+        return rows.seeds[row]
+
+    def _key(self, rows: Rows, row: int) -> Key:
+        return ("transform", self._seed, *rows.key(row), *self._nesting)
+
     def _prepare(self, example: Any, rows: Rows, row: int) -> Any:
         if self.transform is not None:
-            rng = draws.generator("transform", self._seed, *rows.key(row), *self._nesting)
-            example = self.transform(example, rng)
+            example = self.transform(example, generator(self._seed_for(rows, row)))
             if self._on_threads or len(rows.indices) > 1:
                 self._watch_transform(example)
         if self._decodes:

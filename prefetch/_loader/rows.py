@@ -10,6 +10,7 @@ import numpy as np
 
 from prefetch._loader.weighting import Weights
 from prefetch._state import draws
+from prefetch._state.generators import Seed
 from prefetch._types import Array
 
 # Indices are computed for this many rows at once, since one batch's worth is mostly overhead.
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
         repeats: For each, a number that sets apart the draws of one index, or 0 for its first.
         start: For a planned batch, where the global batch starts in its epoch.
         skipped: Those that were skipped before a save, by their place in `indices`.
+        seeds: Where those of the transform's generators are kept, once one has been needed.
     """
 
     epoch: int
@@ -38,6 +40,7 @@ class Rows(NamedTuple):
     repeats: Sequence[int] | None = None
     start: int | None = None
     skipped: frozenset[int] = frozenset()
+    seeds: list[Seed] | None = None
 
     def key(self, row: int) -> tuple[object, ...]:
         """What the draws of one record depend on, besides the seed."""

@@ -59,7 +59,7 @@ class EachRecord(LoaderWork):
     """Reads a batch one record at a time, so that several workers can share it."""
 
     def task(self, rows: Rows) -> Task:
-        return Task(with_python_indices(rows), len(rows.indices))
+        return Task(with_python_indices(rows)._replace(seeds=[]), len(rows.indices))
 
     def run(self, data: Rows, part: int) -> object:
         return self.fetcher.read(data, part)

@@ -1,7 +1,8 @@
 """Stages that work on one item at a time."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Output, resum
 from prefetch._stages.holding import watched
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, pop
+from prefetch._state.generators import Key, Seed, numbered_seeds
 from prefetch._state.history import Mark, PassLog
 from prefetch._workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
 from prefetch._workers.feeding import run_on_workers
@@ -94,10 +96,7 @@ def random_map(
         cursor, log = scope.log(cursor)
         cursor, done = pop(cursor, 0)
         key = ("random_map", seed, number, scope.place.branch, *scope.place.nesting, *host)
-        keyed = (
-            ((item, (*key, epoch_of(after), position)), (*after, position + 1))
-            for position, (item, after) in enumerate(scope.open(cursor), done)
-        )
+        keyed = _with_seeds(scope.open(cursor), key, done, not worker_options.processes)
         return _results(scope, worker_options, CallWithGenerator(fn), keyed, log, None, given_name)
 
     name = name or f"random_map({name_of(fn)})"
@@ -111,6 +110,18 @@ def random_map(
     return upstream.then(
         name, run, order=order, execution=_execution(worker_options), output=output
     )
+
+
+def _with_seeds(pairs: Pairs[T], key: Key, done: int, makes_seeds: bool) -> Pairs[Any]:
+    """Processes make their own seeds, since the thread that feeds them is what limits them."""
+    seeds: Iterator[Seed] = itertools.repeat(None)
+    seeded_epoch = None
+    for position, (item, after) in enumerate(pairs, done):
+        epoch = epoch_of(after)
+        if makes_seeds and epoch != seeded_epoch:
+            seeds = numbered_seeds((*key, epoch), position)
+            seeded_epoch = epoch
+        yield (item, (*key, epoch, position), next(seeds)), (*after, position + 1)
 
 
 def listed(

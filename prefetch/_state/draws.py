@@ -21,11 +21,11 @@ _MOST_TABLE_BITS = 12
 
 def make_key(*parts: object) -> int:
     """A 64-bit key from strings, integers and tuples of them."""
-    return _digest(parts, 8)
+    return int.from_bytes(hash_of(parts, 8), "big")
 
 
-def generator(*parts: object) -> np.random.Generator:
-    return np.random.default_rng(_digest(parts, 16))
+def hash_of(parts: tuple[object, ...], size: int) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=size).digest()
 
 
 def draw(key: int, position: int) -> int:
@@ -59,10 +59,6 @@ def permutation(key: int, n: int) -> Permutation:
         return values.astype(np.int64)
 
     return shuffled
-
-
-def _digest(parts: tuple[object, ...], size: int) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=size).digest(), "big")
 
 
 def _draws(key: int, positions: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 from prefetch._batch.copies import copy_arrays
 from prefetch._interop import iterating
 from prefetch._state import draws
+from prefetch._state.generators import generator, seed_of
 from prefetch._workers.tasks import Failure, Seeder, Work
 
 Keyed = tuple[object, tuple[object, ...]]
@@ -60,9 +61,11 @@ class SeededCall(Call):
 
 
 class CallWithGenerator(SeededCall):
-    def _call(self, data: Keyed) -> object:
-        item, key = data
-        return self.fn(item, draws.generator(*key))
+    """A task's data is the item, the key of its draws, and their seed if that has been made."""
+
+    def _call(self, data: Any) -> object:
+        item, key, seed = data
+        return self.fn(item, generator(seed_of(key) if seed is None else seed))
 
 
 class Listed:
