@@ -1,6 +1,7 @@
 """What the package asks of the interpreter itself, and why."""
 
 import contextlib
+import inspect
 import sys
 import traceback
 from types import FrameType, TracebackType
@@ -37,8 +38,19 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def clear_our_frames(trace: TracebackType | None) -> None:
-    """Drops the variables of our frames in a traceback, and leaves the user's for a debugger."""
+    """Drops the variables of our frames in a traceback, and leaves the user's for a debugger.
+
+    A frame also keeps its callers, which are not in the traceback if the error was caught below.
+    """
     for frame, _ in traceback.walk_tb(trace):
-        if is_ours(frame):
-            with contextlib.suppress(RuntimeError):  # It is still running.
+        # This stops at a frame that still runs, whose callers only its own thread may look at.
+        with contextlib.suppress(RuntimeError):
+            while is_ours(frame):
                 frame.clear()
+                if frame.f_back is None or _is_generator(frame.f_back):  # That would close it.
+                    break
+                frame = frame.f_back
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)

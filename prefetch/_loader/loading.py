@@ -170,6 +170,10 @@ def _tasks(work: EachRecord, batches: Pairs[Rows], log: PassLog) -> Pairs[Task]:
 def _run_here(scope: Scope, work: EachRecord, tasks: Pairs[Task]) -> Pairs[Loaded | Failure]:
     with sharing.one_pass(scope, work.subject):
         for task, after in tasks:
-            results = work.run_all(task.data, scope)
-            scope.check()
-            yield attempt(work.join, task.data, results, scope.memory.for_next_batch()), after
+            yield _load_here(scope, work, task.data), after
+
+
+def _load_here(scope: Scope, work: EachRecord, rows: Rows) -> Any:
+    results = work.run_all(rows, scope)
+    scope.check()
+    return attempt(work.join, rows, results, scope.memory.for_next_batch())

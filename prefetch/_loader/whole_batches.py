@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import Collate
 from prefetch._errors import add_note, log_warning
+from prefetch._interpreter import clear_our_frames
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
 from prefetch._loader.rows import Rows, some_of
@@ -56,7 +57,10 @@ class WholeBatch(EachRecord):
             raise result.error
         if isinstance(result, _ReadyMade):
             return Loaded([], [self.assembler.collate(data, result.value, memory)])
-        return super().join(data, result, memory)
+        loaded = super().join(data, result, memory)
+        for _, error in loaded.errors:
+            clear_our_frames(error.__traceback__)  # As in `attempt`.
+        return loaded
 
     def describe(self, data: Rows, part: int | None) -> str:
         if part is None or isinstance(data, _OneByOne):
@@ -109,6 +113,7 @@ class WholeBatch(EachRecord):
         if not any(isinstance(result, Failure) for result in results):
             add_note(failure.error, f"Raised by __getitems__ at indices {some_of(rows.indices)}.")
             raise failure.error
+        failure.error.__traceback__ = None  # Its frames are in a cycle with it.
         return results
 
 

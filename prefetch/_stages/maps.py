@@ -12,6 +12,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
 from prefetch._stages.holding import watched
+from prefetch._stages.inputs import warn_of_keys
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, pop
 from prefetch._state.generators import Key, Seed, numbered_seeds
@@ -136,10 +137,14 @@ def listed(
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         pairs = _keyed(scope, scope.open(cursor), upstream.output)
         outcomes = _on_workers(scope, worker_options, Listing(fn), pairs, max_errors)
-        return ((as_listed(outcome), after) for outcome, after in outcomes)
+        return ((as_listed(scope, outcome), after) for outcome, after in outcomes)
 
-    def as_listed(outcome: Listed | Failure) -> Listed:
-        return Listed("an item", [outcome]) if isinstance(outcome, Failure) else outcome
+    def as_listed(scope: Scope, outcome: Listed | Failure) -> Listed:
+        if isinstance(outcome, Failure):
+            return Listed("an item", [outcome])
+        if outcome.are_keys:
+            warn_of_keys(scope)
+        return outcome
 
     return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options))
 

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prefetch._batch.copies import copy_arrays
@@ -71,7 +71,8 @@ class CallWithGenerator(SeededCall):
 class Listed:
     """All the items of `fn(item)`, and after them a `Failure` if it raised."""
 
-    def __init__(self, source: str, items: list[object]) -> None:
+    def __init__(self, source: str, items: list[object], are_keys: bool = False) -> None:
+        self.are_keys = are_keys
         self._source = source
         self._items = items
 
@@ -92,10 +93,12 @@ class Listing(SeededCall):
     def _call(self, data: Keyed) -> Listed:
         items: list[object] = []
         try:
-            _read_into(items, self._open(data[0]))
+            iterable = self._open(data[0])
+            _read_into(items, iterable)
         except Exception as error:
-            items.append(Failure(error))
-        return Listed(reprlib.repr(data[0]), items)
+            # Not appended: the error keeps the frames that hold `items`, which would be a cycle.
+            return Listed(reprlib.repr(data[0]), [*items, Failure(error)])
+        return Listed(reprlib.repr(data[0]), items, are_keys=isinstance(iterable, Mapping))
 
     def _open(self, item: object) -> Any:
         iterable = self.fn(item)

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from prefetch._interpreter import clear_our_frames
 from prefetch._memory.memory import Memory
 
 
@@ -123,4 +124,5 @@ def attempt(
     try:
         return fn(*args)
     except catch as error:
+        clear_our_frames(error.__traceback__)  # They may hold it, and nobody may come for it.
         return Failure(error)

@@ -85,6 +85,7 @@ class ThreadWorkers:
         if job.todo:
             with TraceAnnotation(self._name):
                 self._run_parts(job, worker)
+        del job  # An error keeps the frames above it, so they must not lead back to it.
 
     def _goes_on(self, worker: int) -> bool:
         """Called after each part."""
@@ -111,6 +112,7 @@ class ThreadWorkers:
         if outcome:
             job.outcome.extend(outcome)
             self.finished.ring()
+        del job, outcome  # As in `_join_in`.
 
     def _wake(self) -> None:
         self._started.ring()

@@ -38,7 +38,7 @@ def test_what_has_no_one_number_of_rows_is_refused():
         rows(Collate({"x": "concat"})([{"x": [1]}, {"x": [2]}]))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
 def test_flat_map_over_a_mapping_names_unbatch(workers):
     with pytest.warns(RuntimeWarning, match=r"items are its keys.*map\(fn\).unbatch\(\)") as caught:
         assert list(Pipeline([1, 2]).flat_map(lambda x: {"a": [x]}, workers=workers)) == ["a"] * 2
