@@ -12,7 +12,7 @@ from prefetch._workers.self_sizing import SelfSizingWorkers
 from prefetch._workers.tasks import Job, PassOptions, Task, Work
 from prefetch._workers.thread_workers import ThreadWorkers
 
-# After the first, every result with a number that is a multiple of this is weighed.
+# After the first, every input and result with a number that is a multiple of this is weighed.
 _WEIGH_EVERY = 32
 
 
@@ -34,8 +34,17 @@ def run_on_workers(
         workers = SelfSizingWorkers(scope, work, worker_options.learned, look_ahead)
     else:
         workers = ThreadWorkers(scope, work, worker_options.count)
+    if worker_options.may_read_further:
+        tasks = _weighed(tasks, look_ahead)
     submitted = _submitted(workers, tasks, copies_work=worker_options.processes)
     return _results(scope, worker_options, workers, jobs.feed(submitted), look_ahead)
+
+
+def _weighed(tasks: Pairs[Task], look_ahead: LookAhead) -> Pairs[Task]:
+    for number, pair in enumerate(tasks):
+        if number % _WEIGH_EVERY == 0:
+            look_ahead.weigh_input(pair[0].data)
+        yield pair
 
 
 def _submitted(workers: Workers, tasks: Pairs[Task], copies_work: bool) -> Pairs[Job]:
@@ -59,7 +68,7 @@ def _results(
     look_ahead: LookAhead,
 ) -> Pairs[Any]:
     meter = scope.meter
-    may_grow = worker_options.sizes_itself or worker_options.processes
+    may_grow = worker_options.may_read_further
     for number, (job, cursor) in enumerate(jobs):
         while not job.outcome:
             scope.check()
@@ -70,5 +79,5 @@ def _results(
             meter.work += seconds
             meter.cpu += cpu
         if may_grow and number % _WEIGH_EVERY == 0:
-            look_ahead.weigh(job.outcome[0])
+            look_ahead.weigh_result(job.outcome[0])
         yield job.outcome.pop(), cursor

@@ -79,6 +79,11 @@ class WorkerOptions:
         return self.is_auto and not self.processes
 
     @property
+    def may_read_further(self) -> bool:
+        """Whether their read-ahead can grow as they run."""
+        return self.is_auto or self.processes
+
+    @property
     def messages(self) -> list[Any]:
         """Those that processes have been sent."""
         return [] if self.pool is None else self.pool.messages

@@ -104,6 +104,7 @@ class ThreadWorkers:
             if job.parts_remaining.pop() == 0:
                 join = self._work.join
                 outcome = [attempt(join, job.data, job.results, job.memory, catch=BaseException)]
+                job.data = None
                 job.results = []
                 job.memory = ORDINARY
             if not self._goes_on(worker) or outcome:
