@@ -5,6 +5,7 @@ import os
 import pathlib
 import resource
 import signal
+import sys
 import time
 import weakref
 
@@ -61,3 +62,8 @@ def meet(folder, count):
         assert time.monotonic() < deadline
         time.sleep(0.001)
     return os.getpid()
+
+
+def origin(_):
+    """The template that this worker descends from, if the system has one."""
+    return os.getppid() if sys.platform == "linux" else os.getpid()

@@ -1,5 +1,6 @@
 """Large blocks of memory that are used again, but only once every view of them has gone."""
 
+import collections
 import contextlib
 import mmap
 import os
@@ -24,9 +25,12 @@ class Buffer:
 
     Only a shared one is ever pinned. After a fork, a write would move a private page, and on some
     kernels the device would go on reading the old one.
+
+    Attributes:
+        is_retired: Whether a forked child may hold what is in it, so that it is never lent again.
     """
 
-    def __init__(self, mapping: mmap.mmap, *, is_shared: bool = True) -> None:
+    def __init__(self, mapping: Any, *, is_shared: bool = True) -> None:
         self.mapping = mapping
         self.size = len(mapping)
         self.is_shared = is_shared
@@ -35,6 +39,7 @@ class Buffer:
         self._lease: weakref.ref[_Lease] | None = None
         self._lending = Lock()
         self._pin_once = Lock()
+        self.is_retired = False
 
     def lend(self) -> Array:
         """All its bytes. The buffer is in use until this array and every view of it have gone."""
@@ -45,7 +50,7 @@ class Buffer:
 
     def lend_if_free(self) -> Array | None:
         with self._lending:  # A pool that is closing and its heir may both be asking.
-            if not self.is_free():
+            if not self.is_free() or self.is_retired:
                 return None
             lease = _Lease(self, self._bytes)
             self._lease = weakref.ref(lease)
@@ -94,26 +99,52 @@ class BufferPool:
     Args:
         find_buffer: Gives a free buffer, from the least size that it must have and the most.
         max_bytes: The bound.
+        one_size: Whether every loan is for the same thing, so that a smaller buffer is outgrown.
+
+    Attributes:
+        dropped: How many buffers it has let go of.
     """
 
     def __init__(
         self,
         find_buffer: Callable[[int, int], Buffer] = lambda least, _: new_buffer(least),
         max_bytes: int = MAX_BYTES,
+        *,
+        one_size: bool = False,
     ) -> None:
         self.max_bytes = max_bytes
+        self.dropped = 0
         self._find_buffer = find_buffer
+        self._one_size = one_size
         # Each buffer, with the size that it was found for. None once it is closed.
         self._buffers: dict[Buffer, int] | None = {}
+        # A loan reports its own end, so that the next costs the same however many are out.
+        self._lent: dict[weakref.ref[Any], Buffer] = {}
+        self._ended: collections.deque[weakref.ref[Any]] = collections.deque()
+        self._free: list[Buffer] = []
+        self._bytes = 0
         self._lock = Lock()
 
     def take(self, nbytes: int) -> Array | None:
         """`nbytes` bytes at the start of a free buffer, or None if the bound has been reached."""
         self.expect_batch([nbytes])
-        with self._lock:
-            buffer = self._choose(nbytes)
-            block = None if buffer is None else buffer.lend_if_free()
+        block = self.lend(nbytes)
         return None if block is None else block[:nbytes]
+
+    def lend(self, nbytes: int, prefer: Callable[[Any], bool] = lambda _: False) -> Array | None:
+        """All of a buffer with room for `nbytes`: a pinned one if it can, then one to `prefer`."""
+        with self._lock:
+            buffers = self._buffers
+            if buffers is None:
+                return None
+            self._collect(buffers)
+            buffer = self._choose(buffers, nbytes, prefer)
+            block = None if buffer is None else buffer.lend_if_free()
+            if buffer is not None and block is not None:
+                self._lent[weakref.ref(_lease_of(block), self._ended.append)] = buffer
+            if self._buffers is None:
+                self.close()
+            return block
 
     def expect_batch(self, sizes: Sequence[int]) -> None:
         """Raises the bound, if need be, to four batches with arrays of these sizes in bytes."""
@@ -123,31 +154,65 @@ class BufferPool:
     def owns(self, buffer: Buffer | None) -> bool:
         return buffer in (self._buffers or ())
 
+    def buffers(self) -> list[Any]:
+        return list((self._buffers or {}).copy())
+
+    def in_use(self) -> int:
+        return len(self._lent) - len(self._ended)
+
+    def trim(self, most_free: int) -> None:
+        """Pinned buffers stay, or every pass would pin them again."""
+        with self._lock:
+            buffers = self._buffers or {}
+            self._collect(buffers)
+            for buffer in self._free[::-1][most_free:]:
+                if not buffer.is_pinned:
+                    self._drop(buffers, buffer)
+
     def close(self) -> list[Buffer]:
         """Lends no more, and gives up its buffers. One that is in use lasts with its views."""
-        buffers = self._buffers or {}
-        self._buffers = None  # With no lock, since a finalizer may call this inside `take`.
-        return list(buffers.copy())
+        buffers = self.buffers()
+        self._buffers = None  # With no lock, since a finalizer may call this inside `lend`.
+        self._lent = {}
+        self._free = []
+        return buffers
 
-    def _choose(self, nbytes: int) -> Buffer | None:
-        buffers = self._buffers
-        if buffers is None:
-            return None
+    def _collect(self, buffers: dict[Buffer, int]) -> None:
+        while self._ended:
+            buffer = self._lent.pop(self._ended.popleft(), None)
+            if buffer is not None:
+                self._free.append(buffer)
+                if buffer.is_retired:
+                    self._drop(buffers, buffer)
+
+    def _choose(
+        self, buffers: dict[Buffer, int], nbytes: int, prefer: Callable[[Any], bool]
+    ) -> Buffer | None:
+        free = self._free
         size = size_class(nbytes)
-        room = self.max_bytes - sum(buffer.size for buffer in buffers)
-        free = [buffer for buffer in buffers if buffer.is_free()]
-        best = _smallest(buffer for buffer in free if buffer.size >= nbytes)
+        room = self.max_bytes - self._bytes
         # A buffer for far larger arrays is left for them, while there is room.
-        if best is not None and (buffers[best] <= 2 * size or room < size):
+        fitting = [b for b in free if b.size >= nbytes and (buffers[b] <= 2 * size or room < size)]
+        if fitting:
+            best = min(fitting, key=lambda b: (not b.is_pinned, not prefer(b), b.size))
+            free.remove(best)
             return best
         if room + sum(buffer.size for buffer in free) < size:
             return None
-        while room < size:
-            room += free[-1].size
-            del buffers[free.pop()]
-        found = self._find_buffer(size, room)
+        for buffer in free[::-1]:
+            is_outgrown = self._one_size and buffer.size < nbytes
+            if is_outgrown or self.max_bytes - self._bytes < size:
+                self._drop(buffers, buffer)
+        found = self._find_buffer(size, self.max_bytes - self._bytes)
         buffers[found] = size
+        self._bytes += found.size
         return found
+
+    def _drop(self, buffers: dict[Buffer, int], buffer: Buffer) -> None:
+        self._free = [each for each in self._free if each is not buffer]
+        buffers.pop(buffer, None)
+        self._bytes -= buffer.size
+        self.dropped += 1
 
 
 class Spares:

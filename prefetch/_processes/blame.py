@@ -16,6 +16,25 @@ _MOST_CHILDREN = 10_000
 
 def explain(value: object, name: str, error: Exception) -> str:
     """A sentence that names the part of `value` which made pickling raise `error`."""
+    return sentence(*find(value, name), error)
+
+
+def sentence(name: str, value: object, error: Exception) -> str:
+    return f"{name}, a {type(value).__qualname__}, cannot be sent between processes ({error})."
+
+
+def is_from_multiprocessing(value: object) -> bool:
+    """With `lock=False`, its Value and Array are ctypes objects that hold one of its own."""
+    parts = [value, *getattr(value, "__dict__", {}).values()] if _is_ctypes(value) else [value]
+    return any(type(part).__module__.startswith("multiprocessing.") for part in parts)
+
+
+def _is_ctypes(value: object) -> bool:
+    return any(kind.__module__ == "_ctypes" for kind in type(value).__mro__)
+
+
+def find(value: object, name: str) -> tuple[str, object]:
+    """The part of `value` that cannot be sent, after its name."""
     seen = {id(value): value}
     is_users = not _is_ours(value)
     for _ in range(_MOST_DEPTH):
@@ -25,8 +44,10 @@ def explain(value: object, name: str, error: Exception) -> str:
         name, value = found
         if is_users and _is_ours(value):  # A stream, say, whose insides would mean nothing.
             break
+        if is_from_multiprocessing(value):
+            break
         is_users = is_users or not _is_ours(value)
-    return f"{name}, a {type(value).__qualname__}, cannot be sent between processes ({error})."
+    return name, value
 
 
 def _unsendable_child(value: object, name: str, seen: dict[int, object]) -> tuple[str, Any] | None:

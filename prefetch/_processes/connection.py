@@ -3,12 +3,13 @@
 import array
 import collections
 import contextlib
+import errno
 import itertools
 import os
 import pickle
 import socket
 import struct
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ import numpy as np
 # The length of the pickle, and how many arrays follow it.
 _HEADER = struct.Struct("QQ")
 _MOST_CHUNKS = 256
+_MOST_DESCRIPTORS = 3
+_MOST_BYTES = 2**30  # In one call: macOS refuses 2 GiB.
 _SOCKET_BYTES = 2**22
 
 
@@ -34,19 +37,19 @@ class Connection:
         self.socket = end
         with contextlib.suppress(OSError):  # Only for speed, and some systems refuse this much.
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-        # Each chunk of bytes, with a descriptor that travels with its first byte.
-        self._unsent: collections.deque[tuple[memoryview, int | None]] = collections.deque()
+        # Each chunk of bytes, with the descriptors that travel with its first byte.
+        self._unsent: collections.deque[tuple[memoryview, Sequence[int]]] = collections.deque()
         self._reading: Generator[None, None, Received] | None = None
 
-    def post(self, message: object, descriptor: int | None = None) -> None:
+    def post(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Queues a message for `flush`. Until then, its arrays must not change."""
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(message, 5, buffer_callback=buffers.append)
         chunks = [buffer.raw() for buffer in buffers]
         sizes = array.array("Q", map(len, chunks)).tobytes()
         head = _HEADER.pack(len(pickled), len(chunks)) + sizes + pickled
-        self._unsent.append((memoryview(head), None if descriptor is None else os.dup(descriptor)))
-        self._unsent.extend((chunk, None) for chunk in chunks if len(chunk))
+        rest = [(chunk, ()) for chunk in chunks if len(chunk)]
+        self._unsent.extend([(memoryview(head), _duplicates(descriptors)), *rest])
 
     def flush(self) -> bool:
         """Sends what it can. True if nothing is left."""
@@ -55,10 +58,15 @@ class Connection:
                 sent = self._send_some()
             except BlockingIOError:
                 return False
+            except OSError as error:
+                # This is how macOS says that a descriptor has found no room.
+                if error.errno == errno.EMSGSIZE and self._unsent[0][1]:
+                    return False
+                raise
             while sent:
                 chunk, _ = self._unsent.popleft()
                 if sent < len(chunk):
-                    self._unsent.appendleft((chunk[sent:], None))
+                    self._unsent.appendleft((chunk[sent:], ()))
                     break
                 sent -= len(chunk)
         return True
@@ -81,29 +89,45 @@ class Connection:
         self.socket.close()
         self._reading = None
         while self._unsent:
-            _, descriptor = self._unsent.popleft()
-            if descriptor is not None:
-                os.close(descriptor)
+            _, descriptors = self._unsent.popleft()
+            close_all(descriptors)
 
     def _send_some(self) -> int:
-        first, descriptor = self._unsent[0]
-        chunks = [first]
-        for chunk, later_descriptor in itertools.islice(self._unsent, 1, _MOST_CHUNKS):
-            if later_descriptor is not None:
+        _, descriptors = self._unsent[0]
+        chunks: list[memoryview] = []
+        room = _MOST_BYTES
+        for chunk, its_descriptors in list(itertools.islice(self._unsent, _MOST_CHUNKS)):
+            if not room or (chunks and its_descriptors):
                 break
-            chunks.append(chunk)
-        if descriptor is None:
+            chunks.append(chunk[:room])
+            room -= len(chunks[-1])
+        if not descriptors:
             return self.socket.sendmsg(chunks)
-        sent = socket.send_fds(self.socket, chunks, [descriptor])
-        os.close(descriptor)
+        sent = socket.send_fds(self.socket, chunks, descriptors)
+        close_all(descriptors)
         return sent
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _duplicates(descriptors: Sequence[int]) -> list[int]:
+    copies: list[int] = []
+    try:
+        copies.extend(map(os.dup, descriptors))
+    except OSError:
+        close_all(copies)
+        raise
+    return copies
 
 
 def _read_message(end: socket.socket) -> Generator[None, None, Received]:
     """Yields whenever the socket has no more for now."""
     while True:
         try:
-            start, descriptors, _, _ = socket.recv_fds(end, _HEADER.size, 1)
+            start, descriptors, _, _ = socket.recv_fds(end, _HEADER.size, _MOST_DESCRIPTORS)
             break
         except BlockingIOError:
             yield
@@ -121,7 +145,7 @@ def _read_message(end: socket.socket) -> Generator[None, None, Received]:
 def _fill(end: socket.socket, space: memoryview) -> Generator[None, None, None]:
     while len(space):
         try:
-            count = end.recv_into(space)
+            count = end.recv_into(space[:_MOST_BYTES])
         except BlockingIOError:
             yield
             continue

@@ -1,5 +1,6 @@
 """Decides, from what earlier tasks have cost, how to cut work into requests."""
 
+import collections
 import math
 
 from prefetch._processes.pickling import Extent
@@ -18,19 +19,22 @@ _FIRST_GAIN = 1
 _LATER_GAIN = 50
 _LEAST_SHARE_SECONDS = 0.05
 _SMOOTHING = 0.25
+_SIZES_KEPT = 64
+_SIZES_TO_JUDGE = 4
 
 
 class Costs:
     """What is known of one recipe's tasks.
 
     Attributes:
-        buffer_bytes: The most shared memory that a task has needed.
+        buffer_bytes: The most shared memory that a recent task has needed, but for one outlier.
         row_sizes: The sizes of the large arrays in a part's result.
     """
 
     def __init__(self) -> None:
         self.buffer_bytes = 0
         self.row_sizes: tuple[int, ...] = ()
+        self._sizes: collections.deque[int] = collections.deque(maxlen=_SIZES_KEPT)
         self._part_seconds: float | None = None
         self._loose_bytes = 0.0  # Of a part's result, those that have no row to go to.
 
@@ -61,7 +65,10 @@ class Costs:
         self._part_seconds += _SMOOTHING * (latest - self._part_seconds)
 
     def learn_size(self, needed: int, tasks: int) -> None:
-        self.buffer_bytes = max(self.buffer_bytes, math.ceil(needed / tasks))
+        self._sizes.append(math.ceil(needed / tasks))
+        sizes = sorted(self._sizes)
+        has_outlier = len(sizes) >= _SIZES_TO_JUDGE and sizes[-1] > 2 * sizes[-2]
+        self.buffer_bytes = sizes[-2] if has_outlier else sizes[-1]
 
     def learn_rows(self, reply: Reply, parts: int) -> None:
         assert reply.packets

@@ -2,19 +2,22 @@
 
 import collections
 import contextlib
+import errno
 import selectors
 import socket
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from absl import logging
 
 from prefetch._memory.shared_files import IDLE, JOINING, Status
-from prefetch._processes import launch, pickling, protocol
+from prefetch._processes import launch, logs, pickling, protocol
 from prefetch._processes.protocol import Reply
+from prefetch._processes.repeats import DrawWarnings
 from prefetch._processes.schedule import Scheduler, Ticket
+from prefetch._processes.starting import Died, Overdue, Starter
 from prefetch._processes.worker_set import WorkerProcess, WorkerSet
 from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._workers.look_ahead import LookAhead
@@ -23,6 +26,7 @@ from prefetch._workers.tasks import PassOptions, Work
 # A cancelled worker has this long to finish its record. Then it is killed.
 _GRACE_SECONDS = 1.0
 _MOST_STACKS = 4
+_DESCRIPTORS_EACH = 5  # Its socket, its status, its lifeline, and two buffers.
 
 
 class Setup(NamedTuple):
@@ -34,10 +38,13 @@ class Setup(NamedTuple):
     look_ahead: LookAhead
     persistent: bool
     messages: list[pickling.Packet]
+    warnings: DrawWarnings
 
 
 class Dispatcher:
     """`run` is the thread's. Any other may call the rest.
+
+    A turn looks only at the workers that have news, so its cost does not grow with their number.
 
     Attributes:
         ready: Whether every worker has started. `on_ready` is called then.
@@ -52,6 +59,13 @@ class Dispatcher:
         self._submitted: collections.deque[Ticket] = collections.deque()
         self._members: dict[int, WorkerProcess] = {}
         self._starting: set[int] = set()
+        self._starter: Starter | None = None
+        self._busy: set[int] = set()
+        # Those with no request and those with one, while they may be given another.
+        self._available: tuple[dict[int, WorkerProcess], ...] = ({}, {})
+        self._changed: dict[int, WorkerProcess] = {}
+        self._messages = 0
+        self._deadline: float | None = None
         self._idle_deaths = 0
         self._joins_tried_again: set[str] = set()
         self._cancelled = False
@@ -72,7 +86,8 @@ class Dispatcher:
 
     def stacks(self) -> str:
         """Where the busy workers are."""
-        busy = [member.process for member in self._members.copy().values() if member.pending]
+        members = [self._starter and self._starter.awaited, *self._members.copy().values()]
+        busy = [member.process for member in members if member and member.pending]
         return "".join(
             f"\nWorker process {process.pid} is at:\n{process.stack()}"
             for process in busy[:_MOST_STACKS]
@@ -81,6 +96,19 @@ class Dispatcher:
     def run(self, worker_set: WorkerSet) -> None:
         """Returns once cancelled. Raises what makes the whole pass fail."""
         self._worker_set = worker_set
+        try:
+            with contextlib.suppress(Overdue):
+                self._run()
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                workers = self._setup.workers
+                error.add_note(
+                    f"{workers} worker processes take about {_DESCRIPTORS_EACH * workers} file "
+                    "descriptors. Raise the limit with `ulimit -n`, or use fewer workers."
+                )
+            raise
+
+    def _run(self) -> None:
         with contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
             self._bell, alarm = socket.socketpair()
@@ -107,8 +135,11 @@ class Dispatcher:
         if self._cancelled:
             return
         worker_set = self._worker_set
-        # They start up while the work is pickled.
-        members = [worker_set.member(worker) for worker in range(self._setup.workers)]
+        workers = range(self._setup.workers)
+        context = launch.context()
+        self._starter = Starter(worker_set, context, self._is_overdue)
+        worker_set.remove_the_dead()
+        self._starter.warm_up(workers)  # While the work is pickled.
         pass_options = self._setup.pass_options
         dataset_epoch = (
             pass_options.dataset_epoch()
@@ -116,48 +147,86 @@ class Dispatcher:
             else None
         )
         self._begin = protocol.Begin(
-            None, launch.context(), 0, len(members), pass_options.key, dataset_epoch
+            None, context, 0, len(workers), pass_options.key, dataset_epoch
         )
         if worker_set.shipment is None or not self._setup.persistent:
             worker_set.ship(self._work)
-        for member in members:
-            self._enlist(member)
+            for member in worker_set.members.values():
+                member.has_copy = False
+        self._enlist(workers)
 
-    def _enlist(self, member: WorkerProcess) -> None:
+    def _enlist(self, workers: Sequence[int]) -> None:
+        assert self._starter is not None
+        while not self._cancelled and not self._worker_set.closed:
+            try:
+                self._starter.start(workers)
+            except Died as death:
+                pid, cause, advice = death.args
+                what = f"A worker process (pid {pid}) of {self._setup.name} {cause}"
+                self._excuse(what, "as it started", advice)
+            else:
+                for worker in workers:
+                    self._post_begin(self._worker_set.members[worker])
+                return
+        self._cancelled = True
+
+    def _post_begin(self, member: WorkerProcess) -> None:
         worker_set = self._worker_set
         self._members[member.worker] = member
+        self._changed[member.worker] = member
         self._starting.add(member.worker)
         self._selector.register(member.process.connection.socket, selectors.EVENT_READ, member)
         member.process.status.numbers[Status.CANCELLED] = False
         begin = self._begin._replace(worker=member.worker)
         assert worker_set.shipment is not None
         member.tokens = set(worker_set.shipment.tokens)
-        if member.has_copy and self._setup.persistent:
+        if member.has_copy:
             member.post(begin, begin)
             return
-        member.has_copy = False
         member.messages = 0
         begin = begin._replace(shipment=worker_set.shipment)
-        member.post(begin, begin, descriptor=worker_set.arena.descriptor)
+        member.post(begin, begin, descriptors=[worker_set.arena.descriptor])
 
     def _send(self) -> None:
         # Before the messages are looked at, or a task could overtake one that was sent before it.
         while self._submitted:
-            self._schedule.add(self._submitted.popleft())
-        members = list(self._members.values())
-        for member in members:
-            if member.worker not in self._starting:
-                for message in self._setup.messages[member.messages :]:
-                    member.messages += 1
-                    member.post(protocol.Notify(message), protocol.Notify)
-        if self.ready:
-            for depth in (0, 1):  # Idle workers first.
-                for member in members:
-                    if len(member.pending) == depth and member.worker not in self._starting:
-                        self._schedule.assign(self._worker_set, member)
-                        self._flush(member)
-        for member in members:
-            self._flush(member)
+            ticket = self._submitted.popleft()
+            self._schedule.add(ticket)
+            if ticket.task.worker is not None:
+                self._changed[ticket.task.worker] = self._members[ticket.task.worker]
+        if self._messages != len(self._setup.messages):
+            self._messages = len(self._setup.messages)
+            self._changed.update(self._members)
+        while self._changed:
+            self._attend_to(self._changed.pop(next(iter(self._changed))))
+        for available in self._available:  # Idle workers first.
+            while available and self._schedule.has_work():
+                member = available.pop(next(iter(available)))
+                if self._schedule.assign(self._worker_set, member) or not member.pending:
+                    self._attend_to(member)
+
+    def _attend_to(self, member: WorkerProcess) -> None:
+        """Sends what is for this worker alone, and notes how busy it then is."""
+        worker = member.worker
+        has_started = worker not in self._starting
+        if has_started:
+            for message in self._setup.messages[member.messages :]:
+                member.messages += 1
+                member.post(protocol.Notify(message), protocol.Notify)
+            while self._schedule.has_work_for(worker):
+                if not self._schedule.assign(self._worker_set, member):
+                    break
+        self._flush(member)
+        self._forget(worker)
+        if member.pending:
+            self._busy.add(worker)
+        if has_started and len(member.pending) < len(self._available):
+            self._available[len(member.pending)][worker] = member
+
+    def _forget(self, worker: int) -> None:
+        self._busy.discard(worker)
+        for available in self._available:
+            available.pop(worker, None)
 
     def _flush(self, member: WorkerProcess) -> None:
         connection = member.process.connection
@@ -172,21 +241,25 @@ class Dispatcher:
 
     def _listen(self, seconds: float | None) -> None:
         # While a worker is busy, this thread stands for it in the report of a timeout.
-        busy = any(member.pending for member in self._members.values())
-        with contextlib.nullcontext() if busy else Waiting(Awaited.WORK):
+        with contextlib.nullcontext() if self._busy else Waiting(Awaited.WORK):
             events = self._selector.select(seconds)
         self._asleep = False
         for key, _ in events:
             if key.fileobj is self._bell:
                 self._bell.recv(4096)
                 continue
+            self._changed[key.data.worker] = key.data
             try:
                 received = key.data.process.connection.receive()
             except EOFError:
                 self._on_death(key.data)
                 continue
-            if received is not None:
+            if received is None:
+                continue
+            if isinstance(received.message, Reply):
                 self._on_reply(key.data, received.message)
+            else:
+                logs.handle(received.message)
 
     def _on_reply(self, member: WorkerProcess, reply: Reply) -> None:
         pending = member.pending.popleft()
@@ -194,8 +267,14 @@ class Dispatcher:
         if is_begin:
             member.has_copy = reply.error is None
             self._starting.discard(member.worker)
+        if reply.imported:
+            self._worker_set.late_imports.update(dict.fromkeys(reply.imported))
         if self._cancelled:
             return
+        if is_begin:
+            self._setup.warnings.note_lost_seeds(self._setup.name, reply.answer)
+        if reply.draws:
+            self._setup.warnings.note_draws(self._setup.name, reply.draws)
         if not is_begin and pending.purpose is not protocol.Notify:
             self._schedule.settle(self._worker_set, pending, reply)
         elif reply.error is not None:
@@ -205,17 +284,20 @@ class Dispatcher:
             self._on_ready()
 
     def _on_death(self, member: WorkerProcess) -> None:
-        process = member.process
-        who = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name}"
-        what = f"{who} {process.cause_of_death()}"
-        advice = process.last_words()
-        _, request, position, part = process.status.numbers[:4]
-        self._dismiss(member)
         if self._cancelled or self._worker_set.closed:
             self._cancelled = True
+            self._dismiss(member)
             return
+        assert self._starter is not None
+        process = member.process
+        cause, advice = self._starter.obituary(member)
+        what = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name} {cause}"
+        _, request, position, part = process.status.numbers[:4]
+        self._dismiss(member)
         if member.worker in self._starting:
-            raise RuntimeError(f"{what} as it started.{advice}")
+            self._excuse(what, "as it started", advice)
+            self._enlist([member.worker])
+            return
         if not self._work.replaceable:
             where = self._schedule.whereabouts(member, request, position, part)
             raise RuntimeError(f"{what} on {where or 'no record'}.{advice}")
@@ -226,17 +308,36 @@ class Dispatcher:
                 self._joins_tried_again.add(where)
                 part = IDLE
         if part == IDLE:
-            self._idle_deaths += 1
-            if self._idle_deaths > self._setup.pass_options.max_errors:
-                raise RuntimeError(f"{what} between two records.{advice}")
-            logging.warning("prefetch: %s outside any record, and has been replaced.", what)
+            self._excuse(what, "between two records", advice)
         self._schedule.recover(member, request, position, part, (what, advice))
-        self._enlist(self._worker_set.member(member.worker))
+        self._enlist([member.worker])
+
+    def _excuse(self, what: str, when: str, advice: str) -> None:
+        """Counts a death for which no record is to blame."""
+        self._idle_deaths += 1
+        if self._idle_deaths > self._setup.pass_options.max_errors:
+            raise RuntimeError(f"{what} {when}.{advice}") from None
+        logging.warning("prefetch: %s outside any record, and has been replaced.", what)
 
     def _dismiss(self, member: WorkerProcess) -> None:
         self._selector.unregister(member.process.connection.socket)
         del self._members[member.worker]
+        self._changed.pop(member.worker, None)
+        self._forget(member.worker)
         self._worker_set.remove(member.worker)
+
+    def _seconds_left(self) -> float:
+        """Of the grace, which begins when this is first asked."""
+        self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
+        return self._deadline - time.monotonic()
+
+    def _is_overdue(self) -> bool:
+        return self._cancelled and self._seconds_left() <= 0
+
+    def _is_done(self, member: WorkerProcess) -> bool:
+        """One that is to exit is done only when it has."""
+        exits = member.process.is_forked and not self._setup.persistent
+        return not (member.pending or member.blocked or exits)
 
     def _wind_down(self) -> None:
         """Leaves each worker idle, or else dead."""
@@ -244,20 +345,30 @@ class Dispatcher:
         for member in self._members.values():
             member.process.status.numbers[Status.CANCELLED] = True
             member.post(protocol.End(self._setup.persistent))
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while True:
-            for member in self._members.values():
-                self._flush(member)
-            busy = [member for member in self._members.values() if member.pending or member.blocked]
-            left = deadline - time.monotonic()
-            if not busy or left <= 0:
-                break
-            self._listen(left)
-        for member in busy:
+        self._changed.update(self._members)
+        self._busy = set(self._members)
+        try:
+            while True:
+                while self._changed:
+                    worker, member = self._changed.popitem()
+                    self._flush(member)
+                    if self._is_done(member):
+                        self._busy.discard(worker)
+                if not self._busy or (left := self._seconds_left()) <= 0:
+                    break
+                self._listen(left)
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        late = [self._members[worker] for worker in self._busy]
+        for member in late:
             member.process.kill()
-        for member in busy:
+        for member in late:
             self._dismiss(member)
-        self._members.clear()
+        for members in (self._members, self._changed, *self._available):
+            members.clear()
+        self._starter = None
         self._submitted.clear()
         self._schedule.clear()
         self._worker_set.memory.trim(self._setup.look_ahead.size + self._setup.workers)

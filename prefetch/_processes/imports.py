@@ -1,11 +1,51 @@
-"""Sets a library up in a worker when the user's code imports it, which it may never do."""
+"""A worker's imports: those to make ahead, and the libraries to set up if they ever come."""
 
+import contextlib
+import gc
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import site
 import sys
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Iterable
 from types import ModuleType
+
+
+def import_all(names: Iterable[str]) -> None:
+    """One that fails is left for whatever needs it, which can say more."""
+    missing = [name for name in names if name not in sys.modules]
+    for name in missing:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    if missing:
+        gc.freeze()  # Later collections then have only the dataset to walk.
+
+
+class NewModules:
+    """Finds the installed modules that a worker imports late, so that the template can in future.
+
+    Not the user's own, which may count on being imported after `worker_init_fn`.
+    """
+
+    def __init__(self) -> None:
+        self._known = set(sys.modules)
+        self._count = len(sys.modules)
+        library = sysconfig.get_path("stdlib")
+        self._folders = (library, *site.getsitepackages(), site.getusersitepackages())
+
+    def take(self) -> list[str]:
+        if len(sys.modules) == self._count:
+            return []
+        modules = sys.modules.copy()
+        specs = [
+            vars(module).get("__spec__")
+            for name, module in modules.items()
+            if name not in self._known and type(module) is ModuleType
+        ]
+        self._known = set(modules)
+        self._count = len(modules)
+        return [spec.name for spec in specs if spec and str(spec.origin).startswith(self._folders)]
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:

@@ -1,8 +1,8 @@
 """Starts one worker process, talks to it, and ends it.
 
-It is a new interpreter, never a fork, which is unsafe beside JAX's threads and a GPU. Neither
-`multiprocessing` nor loky starts it: the first runs the main script again, and both keep a tracker
-process and named semaphores that a SIGKILL can leave behind.
+It is a new interpreter, or a fork of one: never of the user's process, which is unsafe beside JAX's
+threads and a GPU. Neither `multiprocessing` nor loky starts it: the first runs the main script
+again, and both keep a tracker process and named semaphores that a SIGKILL can leave behind.
 """
 
 import contextlib
@@ -15,12 +15,13 @@ import subprocess
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
 from prefetch._memory.shared_files import Status
-from prefetch._processes import boot, torch_worker
+from prefetch._processes import absl_flags, boot, lifeline, logs, torch_worker
 from prefetch._processes.connection import Connection
 from prefetch._processes.protocol import Context
 
@@ -55,6 +56,8 @@ _DEFAULTS = {
     # Or glibc would give each batch's examples back to the system, and fault them in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**29),
+    # Or importing Arrow, as pandas does, would start a thread, and the template could not fork.
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
 _JAX_SETTINGS = (
     "jax_enable_x64",
@@ -75,14 +78,27 @@ def context() -> Context:
     jax_settings = {name: getattr(jax.config, name) for name in _JAX_SETTINGS}
     authkey = bytes(multiprocessing.current_process().authkey)
     return Context(
-        directory, _path(), _environment(), jax_settings, torch_worker.settings(), authkey
+        directory,
+        _path(),
+        _environment(),
+        jax_settings,
+        torch_worker.settings(),
+        authkey,
+        logs.settings(),
+        absl_flags.values(),
     )
 
 
 class Process:
-    """It returns at once, so that several start side by side."""
+    """It returns at once, so that several start side by side.
 
-    def __init__(self) -> None:
+    Args:
+        fork: Has another process fork this one, with these descriptors, and gives its pid.
+    """
+
+    def __init__(self, fork: Callable[[list[int]], int] | None = None) -> None:
+        self.is_forked = fork is not None
+        self._child: subprocess.Popen[bytes] | None = None
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             near, far = socket.socketpair()
             ours.enter_context(near).setblocking(False)
@@ -94,25 +110,35 @@ class Process:
             reading, writing = os.pipe()
             theirs.callback(os.close, reading)
             ours.callback(os.close, writing)
-            self._child = _spawn([far.fileno(), self.status.descriptor, reading])
+            descriptors = [far.fileno(), self.status.descriptor, reading]
+            if fork is None:
+                with lifeline.signals_held_back():
+                    self._child = _spawn(descriptors)
+                self.pid = self._child.pid
+            else:
+                self.pid = fork(descriptors)
             self._descriptors = ours.pop_all()
-        self.pid = self._child.pid
         self._owned = True
         _running.add(self)
 
     def is_alive(self) -> bool:
-        return self._owned and self._child.poll() is None
+        if not self._owned:
+            return False
+        if self._child is not None:
+            return self._child.poll() is None
+        return not self._has_hung_up(0)
 
     def stack(self) -> str:
         """Where its Python code is now."""
-        if not self.status.numbers[Status.REQUEST]:  # Until then, the signal would kill it.
+        if not self.status.numbers[Status.REQUEST]:
             return "  its start, importing NumPy.\n"
         with contextlib.suppress(OSError):
-            self.status.clear_text()
-            self._child.send_signal(signal.SIGUSR1)
-            text = self._await_text()
-            self.status.clear_text()
-            return text
+            if self.is_alive():
+                self.status.clear_text()
+                os.kill(self.pid, signal.SIGUSR1)
+                text = self._await_text()
+                self.status.clear_text()
+                return text
         return ""
 
     def _await_text(self) -> str:
@@ -126,43 +152,52 @@ class Process:
                 return text
             earlier = text
 
-    def cause_of_death(self) -> str:
-        """For a worker whose socket has closed."""
+    def exit_code(self) -> int | None:
+        """None if it has not ended soon. Only the template knows that of a fork."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(_EXIT_SECONDS)
-        code = self._child.returncode
-        if code is None:
-            return "closed its connection"
-        if code >= 0:
-            return f"exited with code {code}"
-        with contextlib.suppress(ValueError):
-            return f"was killed by {signal.Signals(-code).name}"
-        return f"was killed by signal {-code}"
+            return None if self._child is None else self._child.wait(_EXIT_SECONDS)
+        return None
 
-    def last_words(self) -> str:
+    def last_words(self, code: int | None) -> str:
         """What to add to the news of its death."""
-        if self._child.returncode == -signal.SIGKILL:
+        if code == -signal.SIGKILL:
             return " The usual cause is a lack of memory. Use fewer workers, or smaller batches."
-        text = self.status.text()
-        return f"\n{text.strip()}" if text.startswith("Fatal") else ""
+        _, fatal, rest = self.status.text().partition("Fatal")
+        return f"\n{fatal}{rest.rstrip()}" if fatal else ""
 
     def kill(self) -> None:
         """Kills it and whatever it has started, without waiting."""
         # Once it has been waited for, its number may be another's.
-        if self._owned and self._child.returncode is None:
+        is_there = self.is_alive() if self._child is None else self._child.returncode is None
+        if self._owned and is_there:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
         self.kill()
-        if self._owned:
-            with contextlib.suppress(subprocess.TimeoutExpired):  # Stuck in the kernel.
-                self._child.wait(_EXIT_SECONDS)
+        if self._owned and self.is_forked:
+            self._has_hung_up(_EXIT_SECONDS)
+        elif self._owned:
+            self.exit_code()
         self.disown()
+
+    def _has_hung_up(self, seconds: float) -> bool:
+        descriptor = self.connection.socket.fileno()
+        return descriptor < 0 or lifeline.has_hung_up(descriptor, seconds)
 
     def disown(self) -> None:
         self._owned = False
         self._descriptors.close()
+
+
+def cause_of_death(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with code {code}"
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"
 
 
 def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":

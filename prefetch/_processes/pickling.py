@@ -19,7 +19,7 @@ import numpy as np
 
 from prefetch._interop import pytorch
 from prefetch._processes import torch_worker
-from prefetch._processes.seeds import global_generators
+from prefetch._processes.seeds import GENERATOR_NAMES, global_generators
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -96,7 +96,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         if pytorch.is_plain_tensor(value):
             return torch_worker.reduce_tensor(value)
-        if type(value).__name__ in ("Random", "RandomState", "Generator"):
+        if type(value).__name__ == "FlagValues" and value is _global_flags():
+            return _global_flags, ()
+        if type(value).__name__ in GENERATOR_NAMES:
             # `from random import randint` binds the global generator, which each worker seeds.
             for library, generator in global_generators().items():
                 if value is generator:
@@ -232,6 +234,12 @@ def _cached_function(function: Any, parameters: dict[str, Any]) -> object:
 
 def _class_for(token: int) -> type:
     return _classes[token]
+
+
+def _global_flags() -> object:
+    from absl.flags import FLAGS
+
+    return FLAGS
 
 
 def _global_generator(library: str) -> object:

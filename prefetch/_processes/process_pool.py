@@ -9,6 +9,7 @@ from typing import Any
 
 from prefetch._processes.dispatcher import Dispatcher, Setup
 from prefetch._processes.pickling import Packer, Packet
+from prefetch._processes.repeats import DrawWarnings
 from prefetch._processes.schedule import Ticket
 from prefetch._processes.worker_set import WorkerSet, unsendable
 from prefetch._runtime.scope import Scope
@@ -21,7 +22,7 @@ _HANDOVER_SECONDS = 2.0
 
 
 class ProcessPool:
-    """Owns the worker_sets of one recipe: usually one, and more if passes run at the same time.
+    """Owns the sets of workers of one recipe: usually one, and more if passes run at the same time.
 
     Attributes:
         persistent: Whether workers keep their copies of the work from one pass to the next.
@@ -31,6 +32,7 @@ class ProcessPool:
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
         self.messages: list[Packet] = []
+        self.warnings = DrawWarnings()
         self._worker_sets: dict[int, list[WorkerSet]] = {}  # By process, since a fork copies this.
         weakref.finalize(self, _close_all, self._worker_sets)
 
@@ -51,7 +53,7 @@ class ProcessPool:
         return ProcessWorkers(scope, self, work, pass_options, look_ahead)
 
     def lease(self, is_leaving: Callable[[], bool]) -> WorkerSet:
-        """A worker_set, until `give_back`. `is_leaving` says whether that is about to happen."""
+        """A set, until `give_back`. `is_leaving` says whether that is about to happen."""
         worker_sets = self._worker_sets.setdefault(os.getpid(), [])
         for worker_set in worker_sets[:]:
             wait = _HANDOVER_SECONDS if worker_set.user_is_leaving() else 0
@@ -106,6 +108,7 @@ class ProcessWorkers:
             look_ahead,
             pool.persistent,
             pool.messages,
+            pool.warnings,
         )
         self._pool = pool
         self._dispatcher = Dispatcher(work, setup, self._started.ring)

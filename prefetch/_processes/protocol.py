@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prefetch._memory.shared_files import aligned
+from prefetch._processes.logs import Loggers
 from prefetch._processes.pickling import Packet
 from prefetch._processes.shipping import Shipment
 
@@ -28,6 +29,32 @@ class Context(NamedTuple):
     jax_settings: dict[str, Any]
     torch_settings: dict[str, Any]
     authkey: bytes
+    loggers: Loggers
+    flags: dict[str, Packet | str]
+
+
+class Prepare(NamedTuple):
+    """Has the template import what a pass will need."""
+
+    context: Context
+    shipped: Sequence[str]
+    seen_in_workers: Sequence[str]
+
+
+class Load(NamedTuple):
+    """Unpickles the copy that workers are then forked with. The arena comes along."""
+
+    shipment: Shipment
+
+
+class Fork(NamedTuple):
+    """The new process's descriptors come along."""
+
+
+class AwaitExit(NamedTuple):
+    """Asks the template how a process that descends from it has ended."""
+
+    pid: int
 
 
 class Begin(NamedTuple):
@@ -42,7 +69,7 @@ class Begin(NamedTuple):
 
 
 class End(NamedTuple):
-    """Ends a pass. It has no reply."""
+    """Ends a pass. It has no reply. A forked worker that does not keep its copy exits."""
 
     keeps_copy: bool
 
@@ -89,7 +116,7 @@ class Join(NamedTuple):
     rows: RowLayout
 
 
-Request = Begin | End | Notify | RunTasks | RunShare | Join
+Request = Prepare | Load | Fork | AwaitExit | Begin | End | Notify | RunTasks | RunShare | Join
 
 
 class Envelope(NamedTuple):
@@ -114,6 +141,10 @@ class Reply(NamedTuple):
         cpu: and how much of that on a core.
         needed: The size of a buffer that would have held all its large arrays.
         sizes: Those of the large arrays in its first part's result.
+        answer: Whether the process can be forked, the new pid, the exit code, or, for `Begin`,
+            the global generators whose seed from `worker_init_fn` will not last.
+        imported: The installed modules that are new in this process.
+        draws: How records have moved the generators that the work owns.
     """
 
     packets: Sequence[Packet] | None = ()
@@ -122,3 +153,6 @@ class Reply(NamedTuple):
     cpu: float = 0.0
     needed: int = 0
     sizes: tuple[int, ...] = ()
+    answer: Any = None
+    imported: Sequence[str] = ()
+    draws: Sequence[tuple[bytes, str]] = ()

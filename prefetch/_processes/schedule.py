@@ -7,19 +7,19 @@ from typing import Any
 
 from prefetch._memory.shared_files import IDLE, JOINING
 from prefetch._processes import pickling, protocol
-from prefetch._processes.batch_memory import Loan
 from prefetch._processes.pickling import Packet
 from prefetch._processes.protocol import Reply
-from prefetch._processes.worker_set import Pending, WorkerProcess, WorkerSet
+from prefetch._processes.worker_set import Loan, Pending, WorkerProcess, WorkerSet
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.tasks import Failure, PassOptions, Task, Work
 
 # A task that carries more than this, as examples do, costs too much to send to several workers.
 _MOST_SHARED_DATA = 2**16
 _MOST_TASKS = 32
+_MOST_REQUEST_BYTES = 2**24  # For the results of several tasks.
 
 # Beyond the read-ahead, batches may lie in this many buffers: enough for a device stage. Once the
-# caller keeps more, the next ones are copied out, since each buffer takes file descriptors.
+# caller keeps more, the next ones are copied out, since each buffer takes a file descriptor.
 _SPARE_BUFFERS = 12
 
 
@@ -92,10 +92,18 @@ class Scheduler:
     def add(self, ticket: Ticket) -> None:
         self._queue_of(ticket).append(ticket)
 
-    def assign(self, worker_set: WorkerSet, member: WorkerProcess) -> None:
-        """Posts a request to `member`, if there is one that it should have now."""
-        if member.pending and not self._may_queue(worker_set, member):
-            return
+    def has_work(self) -> bool:
+        """Whether there is any that any worker could do."""
+        return bool(self._waiting or self._shares)
+
+    def has_work_for(self, worker: int) -> bool:
+        return bool(self._addressed[worker])
+
+    def assign(self, worker_set: WorkerSet, member: WorkerProcess) -> bool:
+        """Posts a request to `member`, if there is one that it should have now, and says so."""
+        before = len(member.pending)
+        if before and not self._may_queue(worker_set, member):
+            return False
         queue = self._addressed[member.worker] or self._waiting
         if queue and self._work.shareable and not self._shares:
             self._share_out(worker_set, member, queue)
@@ -103,9 +111,10 @@ class Scheduler:
             share = self._shares.popleft()
             if not share.sharing.abandoned:
                 self._post_share(member, share)
-                return
+                return True
         if queue:
             self._post_whole(worker_set, member, queue)
+        return len(member.pending) > before
 
     def settle(self, worker_set: WorkerSet, pending: Pending, reply: Reply) -> None:
         purpose = pending.purpose
@@ -189,7 +198,7 @@ class Scheduler:
         queue.popleft()
         rows = protocol.RowLayout(worker_set.costs.row_sizes, parts)
         size = max(worker_set.costs.buffer_bytes, rows.end())
-        sharing = SharedTask(ticket, rows, worker_set.memory.lend(size, member.mapped))
+        sharing = SharedTask(ticket, rows, member.borrow(size))
         for i in range(count):
             some = range(i * parts // count, (i + 1) * parts // count)
             self._shares.append(TaskShare(sharing, some))
@@ -224,13 +233,13 @@ class Scheduler:
             tickets.append(ticket)
             wholes.append(protocol.Whole(data, ticket.task.parts, dict(ticket.crashes)))
         if tickets:
-            loan = worker_set.memory.lend(
-                worker_set.costs.buffer_bytes * len(tickets), member.mapped
-            )
+            # Room for the most, so that all requests can use the same buffers.
+            loan = member.borrow(worker_set.costs.buffer_bytes * most)
             member.post(protocol.RunTasks(wholes), tickets, loan)
 
     def _tasks_per_request(self, worker_set: WorkerSet, parts: int) -> int:
-        wanted = min(worker_set.costs.tasks_per_request(parts), _MOST_TASKS)
+        fitting = max(1, _MOST_REQUEST_BYTES // (worker_set.costs.buffer_bytes + 1))
+        wanted = min(worker_set.costs.tasks_per_request(parts), fitting, _MOST_TASKS)
         if not self._single_items:
             return max(1, min(wanted, self._look_ahead.size // (2 * self._workers)))
         # Each worker has two requests, and the channel is refilled when it is half empty.

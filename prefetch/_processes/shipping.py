@@ -3,17 +3,19 @@
 import collections
 import contextlib
 import itertools
-import mmap
 import os
+import sys
+import types
 import weakref
 from collections.abc import Container
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
-from prefetch._processes import pickling, torch_worker
+from prefetch._processes import pickling, seeds, torch_worker
 from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
 from prefetch._types import Array
 
@@ -26,11 +28,18 @@ _SAMPLE_BYTES = 64
 
 
 class Shipment(NamedTuple):
-    """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches."""
+    """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches.
+
+    Attributes:
+        modules: Those that unpickling will import.
+        files: How many files it will map.
+    """
 
     pickled: Extent
     blobs: list[Extent]
     tokens: frozenset[int]
+    modules: tuple[str, ...]
+    files: int
 
 
 class Arena:
@@ -41,12 +50,12 @@ class Arena:
         self.close = weakref.finalize(self, os.close, self.descriptor)
 
     def store(self, value: object) -> Shipment:
-        """Overwrites the last value, so that later epochs pay for no new pages."""
+        """Overwrites the last value, of which no process may still hold a view."""
         shipper = Shipper()
-        packet = shipper.pack(value)
+        packet = shipper.pack((value, shipper.generators))
         if torn := shipper.torn():  # Rare enough to be worth a second pass.
             shipper = Shipper(torn)
-            packet = shipper.pack(value)
+            packet = shipper.pack((value, shipper.generators))
         spans = []
         end = 0
         for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
@@ -55,7 +64,8 @@ class Arena:
             self._write(chunk.data, span.offset)
             spans.append(span)
             end = span.offset + span.size
-        return Shipment(spans[0], spans[1:], frozenset(shipper.introduced))
+        tokens = frozenset(shipper.introduced)
+        return Shipment(spans[0], spans[1:], tokens, tuple(shipper.modules), shipper.files)
 
     def _write(self, data: memoryview, offset: int) -> None:
         while len(data):
@@ -66,14 +76,14 @@ class Arena:
 
 def map_privately(descriptor: int) -> Bytes:
     """An arena's bytes. Changes to them stay in this process."""
-    # The system need not set memory aside for every worker to change every page.
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
-    return np.frombuffer(mmap.mmap(descriptor, 0, flags), np.uint8)
+    return np.frombuffer(shared_files.map_file(descriptor, private=True), np.uint8)
 
 
-def unpack_shipment(shipment: Shipment, arena: Bytes) -> Any:
+def unpack_shipment(shipment: Shipment, arena: Bytes) -> tuple[Any, list[Any]]:
+    """The value, and the random generators in it."""
     pickled: Any = pickling.resolve(shipment.pickled, arena)
-    return pickling.unpack(Packet(pickled, shipment.blobs), arena)
+    value, generators = pickling.unpack(Packet(pickled, shipment.blobs), arena)
+    return value, generators
 
 
 class Shipper(Packer):
@@ -81,10 +91,16 @@ class Shipper(Packer):
 
     Args:
         as_wholes: Owners that are known to have views which overlap.
+
+    Attributes:
+        generators, modules, files: What it has met so far, as for `Shipment`.
     """
 
     def __init__(self, as_wholes: Container[OwnerKey] = ()) -> None:
         super().__init__(_LEAST_SHARED, set())
+        self.generators: list[object] = []
+        self.modules: dict[str, None] = {}
+        self.files = 0
         self._as_wholes = as_wholes
         self._apart: dict[OwnerKey, list[Array]] = {}  # The views that have gone on their own.
         self._bytes: collections.Counter[OwnerKey] = collections.Counter()
@@ -107,6 +123,7 @@ class Shipper(Packer):
         key = (start, owner.nbytes)
         if key not in self._bytes and (file := _mapped_file(owner)):
             self._wholes[key] = file
+            self.files += 1
         self._bytes[key] += array.nbytes
         if key not in self._wholes:
             if self._bytes[key] <= owner.nbytes and key not in self._as_wholes:
@@ -119,10 +136,24 @@ class Shipper(Packer):
 
     def reducer_override(self, value: Any) -> Any:
         if pytorch.is_plain_tensor(value):
+            self.modules["torch"] = None
             return torch_worker.reduce_tensor(value, over_storage=True)
         if isinstance(value, _Whole):
             return super().reduce_array(value.flat)
-        return super().reducer_override(value)
+        recipe = super().reducer_override(value)
+        if recipe is NotImplemented:
+            self._note(value)
+        return recipe
+
+    def _note(self, value: Any) -> None:
+        if isinstance(value, type | types.FunctionType):
+            self.modules[value.__module__] = None
+        elif isinstance(value, types.ModuleType):
+            is_by_value = value.__name__ in cloudpickle.list_registry_pickle_by_value()
+            if sys.modules.get(value.__name__) is value and not is_by_value:
+                self.modules[value.__name__] = None
+        elif seeds.is_generator(value):
+            self.generators.append(value)
 
 
 class _Whole:

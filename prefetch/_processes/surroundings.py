@@ -1,11 +1,12 @@
-"""Gives a worker its parent's directory, path and settings, and its identity in torch."""
+"""Gives a worker its parent's settings, loggers and flags, and its identity in torch."""
 
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from prefetch._processes import torch_worker
+from prefetch._processes import absl_flags, logs, torch_worker
 from prefetch._processes.imports import after_import
 from prefetch._processes.protocol import Context
 
@@ -13,10 +14,14 @@ from prefetch._processes.protocol import Context
 class Surroundings:
     """No library is imported for this. Each is set up if and when it is."""
 
-    def __init__(self) -> None:
+    def __init__(self, send_log: Callable[[logs.Logged], None]) -> None:
         self._context: Context | None = None
         self._identity: dict[str, Any] | None = None
         self._libraries: set[str] = set()
+        self._loggers = logs.Mirror(send_log)
+        self._flags: absl_flags.Mirror | None = None
+        after_import("absl.flags", self._adopt_flags)
+        after_import("absl.logging", self.apply)
         after_import("jax", self._adopt_jax)
         after_import("torch", self._adopt_torch)
         after_import("multiprocessing", self._adopt_multiprocessing)
@@ -32,7 +37,7 @@ class Surroundings:
         for name, value in context.environment.items():
             if os.environ.get(name) != value:
                 os.environ[name] = value
-        self._apply()
+        self.apply()
 
     def identify(self, identity: dict[str, Any] | None) -> None:
         """Sets the fields of what torch's `get_worker_info` returns."""
@@ -40,21 +45,30 @@ class Surroundings:
         if "torch" in self._libraries:
             torch_worker.set_worker_info(identity)
 
+    def _adopt_flags(self) -> None:
+        self._flags = absl_flags.Mirror()
+        self.apply()
+
     def _adopt_jax(self) -> None:
         self._libraries.add("jax")
-        self._apply()
+        self.apply()
 
     def _adopt_torch(self) -> None:
         self._libraries.add("torch")
         torch_worker.prepare_worker()
         torch_worker.set_worker_info(self._identity)
-        self._apply()
+        self.apply()
 
     def _adopt_multiprocessing(self) -> None:
         self._libraries.add("multiprocessing")
-        self._apply()
+        self.apply()
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
+        """To be called again after imports, which may have changed a setting."""
+        if self._context and self._flags:
+            self._flags.apply(self._context.flags)
+        if self._context:
+            self._loggers.apply(self._context.loggers)
         if self._context and "multiprocessing" in self._libraries:
             sys.modules["multiprocessing"].current_process().authkey = self._context.authkey
         if self._context and "jax" in self._libraries:

@@ -1,16 +1,27 @@
 """The worker processes that one pass uses, and what each has been sent."""
 
 import collections
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from prefetch._memory.buffers import BufferPool, buffer_of
+from prefetch._memory.shared_files import FileBuffer
 from prefetch._processes import blame, protocol
-from prefetch._processes.batch_memory import BatchMemory, Loan
 from prefetch._processes.costs import Costs
 from prefetch._processes.launch import Process
-from prefetch._processes.pickling import Packer, Packet
+from prefetch._processes.pickling import Bytes, Packer, Packet
 from prefetch._processes.shipping import Arena, Shipment
+
+CAN_FORK = sys.platform == "linux"
+
+
+class Loan(NamedTuple):
+    """The buffer is in use for as long as `array`, or any view of it, is alive."""
+
+    buffer: FileBuffer
+    array: Bytes
 
 
 class Pending(NamedTuple):
@@ -32,9 +43,9 @@ class WorkerProcess:
         mapped: The shared buffers that it has.
     """
 
-    def __init__(self, worker: int, memory: BatchMemory) -> None:
-        self.worker = worker
-        self.process = Process()
+    def __init__(self, process: Process, memory: BufferPool) -> None:
+        self.worker = -1  # Until it is given a place.
+        self.process = process
         self.pending: collections.deque[Pending] = collections.deque()
         self.has_copy = False
         self.blocked = False
@@ -42,7 +53,16 @@ class WorkerProcess:
         self.tokens: set[int] = set()
         self.mapped: set[int] = set()
         self._memory = memory
+        self._dropped = memory.dropped
         self._sent = 0
+
+    def borrow(self, size: int) -> Loan | None:
+        """A buffer for it to write to: one that it has mapped if possible, to save it faults."""
+        if not size:
+            return None
+        array = self._memory.lend(size, lambda buffer: buffer.number in self.mapped)
+        buffer = None if array is None else buffer_of(array)
+        return Loan(buffer, array) if isinstance(buffer, FileBuffer) and array is not None else None
 
     def pack(self, value: object, name: str) -> Packet:
         """`value` for this worker, to which it must then be sent."""
@@ -59,27 +79,42 @@ class WorkerProcess:
         request: protocol.Request,
         purpose: object = None,
         loan: Loan | None = None,
-        descriptor: int | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
-        retired = [number for number in self.mapped if number not in self._memory]
-        self.mapped.difference_update(retired)
-        if loan and loan.number not in self.mapped:
-            self.mapped.add(loan.number)
-            descriptor = loan.descriptor
+        retired = self._forget_dropped_buffers()
+        number = loan.buffer.number if loan else None
+        if loan and loan.buffer.number not in self.mapped:
+            self.mapped.add(loan.buffer.number)
+            descriptors = [loan.buffer.descriptor]
         self._sent += 1
-        buffer = loan.number if loan else None
-        envelope = protocol.Envelope(self._sent, request, buffer, retired)
-        self.process.connection.post(envelope, descriptor)
+        envelope = protocol.Envelope(self._sent, request, number, retired)
+        self.process.connection.post(envelope, descriptors)
         if not isinstance(request, protocol.End):
             self.pending.append(Pending(self._sent, purpose, loan))
 
+    def _forget_dropped_buffers(self) -> list[int]:
+        if self._dropped == self._memory.dropped:
+            return []
+        self._dropped = self._memory.dropped
+        gone = self.mapped - {buffer.number for buffer in self._memory.buffers()}
+        self.mapped -= gone
+        return list(gone)
+
 
 class WorkerSet:
-    """Processes and their shared memory. One pass uses them at a time."""
+    """Processes and their shared memory. One pass uses them at a time.
+
+    Attributes:
+        forks: Whether workers come from the template, until that is found not to be safe.
+        late_imports: The modules that workers have imported for themselves.
+    """
 
     def __init__(self) -> None:
         self.members: dict[int, WorkerProcess] = {}
-        self.memory = BatchMemory()
+        self.forks = CAN_FORK
+        self.template: WorkerProcess | None = None
+        self.late_imports: dict[str, None] = {}
+        self.memory = BufferPool(lambda size, _: FileBuffer(size), sys.maxsize, one_size=True)
         self.costs = Costs()
         self.arena = Arena()
         self.shipment: Shipment | None = None
@@ -87,21 +122,33 @@ class WorkerSet:
         self.in_use = threading.Lock()
         self.closed = False
 
-    def member(self, worker: int) -> WorkerProcess:
-        """The worker of that number, started anew if it has died."""
-        if worker in self.members and not self.members[worker].process.is_alive():
-            self.remove(worker)
-        if worker not in self.members:
-            self.members[worker] = WorkerProcess(worker, self.memory)
-        return self.members[worker]
+    def spawn(self) -> WorkerProcess:
+        return WorkerProcess(Process(), self.memory)
+
+    def add(self, worker: int, member: WorkerProcess) -> None:
+        member.worker = worker
+        self.members[worker] = member
 
     def remove(self, worker: int) -> None:
         if member := self.members.pop(worker, None):
             member.process.close()
 
+    def remove_template(self) -> None:
+        if self.template is not None:
+            self.template.process.close()
+            self.template = None
+
+    def remove_the_dead(self) -> None:
+        for worker, member in list(self.members.items()):
+            if not member.process.is_alive():
+                self.remove(worker)
+
     def ship(self, work: object) -> None:
         """Takes the copy of `work` that the workers start from."""
         self.shipment = None
+        if not self.forks:  # These workers last, and a module of theirs may keep views of the old.
+            self.arena.close()
+            self.arena = Arena()
         try:
             self.shipment = self.arena.store(work)
         except MemoryError:
@@ -112,17 +159,25 @@ class WorkerSet:
     def close(self) -> None:
         self.closed = True
         members = list(self.members.values())
-        for member in members:
+        for member in filter(None, [*members, self.template]):
             member.process.kill()
         if self.in_use.acquire(blocking=False):  # Or else exit has come in the middle of a pass.
             for member in members:
                 self.remove(member.worker)
-            self.memory.clear()
+            self.remove_template()
+            self.memory.close()
             self.arena.close()
 
 
 def unsendable(value: object, name: str, error: Exception) -> TypeError:
-    return TypeError(
-        f"{blame.explain(value, name, error)} Make it in the worker, on first use or in "
-        "worker_init_fn, and leave it out of __getstate__. Or use threads."
+    name, culprit = blame.find(value, name)
+    advice = (
+        "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
+        "__getstate__. Or use threads."
     )
+    if blame.is_from_multiprocessing(culprit):
+        advice = (
+            "Only a process that multiprocessing has started can share it. Use the Value, Array, "
+            "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
+        )
+    return TypeError(f"{blame.sentence(name, culprit, error)} {advice}")

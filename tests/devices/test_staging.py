@@ -33,7 +33,9 @@ def test_a_loop_that_runs_ahead_gets_right_data_from_a_few_pinned_buffers(client
 
 
 def test_control_a_buffer_that_is_reused_before_jax_lets_go_gives_wrong_data(client, monkeypatch):
+    buffer = buffers.new_buffer(MB, is_shared=True)
     monkeypatch.setattr(buffers.Buffer, "is_free", lambda self: True)
+    monkeypatch.setattr(buffers.BufferPool, "_choose", lambda *_: buffer)
     assert wrong_batches(list(map(Stage().place, refilled(20)))) == 19
 
 

@@ -1,8 +1,11 @@
 """Helpers that several test files share."""
 
+import importlib
 import os
 import subprocess
 import sys
+import textwrap
+import uuid
 
 import pytest
 
@@ -48,10 +51,18 @@ def shipped(value):
     arena = shipping.Arena()
     shipment = arena.store(value)
     memory = shipping.map_privately(arena.descriptor)
-    return shipping.unpack_shipment(shipment, memory), len(memory)
+    return shipping.unpack_shipment(shipment, memory)[0], len(memory)
 
 
 class Holder:
     def __init__(self, **attributes):
         vars(self).update(attributes)
         self.itself = self
+
+
+def module_from(source, folder, monkeypatch):
+    """A module that workers import by name."""
+    name = f"made_{uuid.uuid4().hex}"
+    (folder / f"{name}.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(folder)
+    return importlib.import_module(name)

@@ -130,15 +130,15 @@ def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
 
 @pytest.mark.subprocess
 def test_a_batch_that_is_planned_after_a_message_never_overtakes_it(gate, monkeypatch):
-    settle, assign, submit = Scheduler.settle, Scheduler.assign, Dispatcher.submit
+    settle, has_work, submit = Scheduler.settle, Scheduler.has_work, Dispatcher.submit
     settled, submitted, messages = [], [], []
 
-    def assign_late(*args):
+    def look_late(*args):
         if len(settled) == 2:  # All that was read ahead.
             gate.block()
-        assign(*args)
+        return has_work(*args)
 
-    monkeypatch.setattr(Scheduler, "assign", assign_late)
+    monkeypatch.setattr(Scheduler, "has_work", look_late)
     monkeypatch.setattr(Scheduler, "settle", lambda *args: settled.append(settle(*args)))
     monkeypatch.setattr(Dispatcher, "submit", lambda *args: submitted.append(submit(*args)))
     dataset = Computed(3, lambda _: len(messages))

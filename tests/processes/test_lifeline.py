@@ -30,3 +30,30 @@ def test_no_process_outlives_its_parent(tmp_path, number):
         _, errors = parent.communicate(timeout=support.LIMIT)
     assert errors.count("Traceback") == (number == signal.SIGINT)
     support.wait_until(lambda: not any(map(is_running, pids)))
+
+
+@pytest.mark.subprocess
+def test_workers_outlast_the_signals_that_their_parent_handles():
+    support.script("""
+        import os, signal, prefetch
+        from tests import light
+
+        numbers = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+
+        def record(i):
+            if i == 50 and (child := os.fork()):  # A worker's own child can still be terminated.
+                assert os.waitpid(child, 0)[1] == signal.SIGTERM
+            elif i == 50:
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            return os.getpid(), os.getppid()
+
+        loader = prefetch.DataLoader(light.Computed(99, record), None, processes=True)
+        stream = iter(loader)
+        for pid in next(stream):
+            for number in numbers:
+                os.kill(pid, number)
+        assert len(list(stream)) == 98 and len(list(loader)) == 99
+    """)

@@ -1,7 +1,6 @@
 import copy
 import gc
 import os
-import subprocess
 from unittest import mock
 
 import numpy as np
@@ -17,8 +16,8 @@ from tests.support import read
 
 
 @pytest.mark.subprocess
-def test_processes_outlive_a_dropped_pass_and_end_with_the_pipeline():
-    batches = loader(Computed(10**6, light.pid), 2)
+def test_persistent_processes_outlive_a_dropped_pass_and_end_with_the_pipeline():
+    batches = loader(Computed(10**6, light.pid), 2, persistent_workers=True)
     with support.no_gc():
         pids = {pid for _ in range(5) for pid in flat(batches.take(20))}
         pids.update(next(iter(batches)), next(iter(batches)))
@@ -60,17 +59,17 @@ def test_no_descriptor_or_shared_memory_is_left():
 @pytest.mark.subprocess
 @pytest.mark.parametrize("late", [False, True], ids=["at once", "worker answers late"])
 def test_a_timeout_shows_the_stuck_worker_and_close_kills_it(late, tmp_path, monkeypatch):
-    unsent, text = [], Status.text
+    unsent, text, kill = [], Status.text, os.kill
 
     def send_after_a_look(status):
         seen = text(status)
         while unsent:
-            os.kill(pid, unsent.pop())
+            kill(pid, unsent.pop())
         return seen
 
     monkeypatch.setattr(launch, "_LONGEST_STACK_SECONDS", support.LIMIT)
     if late:
-        monkeypatch.setattr(subprocess.Popen, "send_signal", lambda _, sent: unsent.append(sent))
+        monkeypatch.setattr(os, "kill", lambda _, sent: unsent.append(sent))
         monkeypatch.setattr(Status, "text", send_after_a_look)
     batches = loader(Computed(1, lambda i: light.hang(tmp_path, True)), workers=1, timeout=0.05)
     stream = iter(batches).start()
@@ -87,7 +86,7 @@ def test_a_forked_child_neither_kills_nor_uses_its_parents_workers():
         import os, sys, warnings, prefetch
         from tests import light
         warnings.simplefilter("ignore")
-        loader = prefetch.DataLoader(light.Computed(1, light.pid), processes=True)
+        loader = prefetch.DataLoader(light.Computed(1, light.origin), processes=True)
         (before,) = loader
         if os.fork() == 0:
             (own,) = loader
@@ -130,7 +129,7 @@ def test_each_epoch_starts_from_the_parents_dataset_unless_workers_persist(persi
 
         def __getitem__(self, i):
             self.rows[i] /= 2
-            return self.rows[i, 0] + self.offset, os.getpid()
+            return self.rows[i, 0] + self.offset, light.origin(i)
 
     dataset = Halved()
     batches = loader(dataset, 2, 1, persistent_workers=persistent)
@@ -143,7 +142,7 @@ def test_each_epoch_starts_from_the_parents_dataset_unless_workers_persist(persi
 
 @pytest.mark.subprocess
 def test_passes_at_the_same_time_and_copies_have_processes_of_their_own():
-    batches = loader(Computed(30, light.pid), workers=1)
+    batches = loader(Computed(30, light.origin), workers=1)
     pids = {tuple(pair) for pair in zip(*map(flat, zip(*zip(batches, batches))))}
     ((one, other),) = pids
     assert one != other and set(flat(batches)) <= {one, other}

@@ -93,7 +93,8 @@ def test_a_change_to_a_shipped_array_is_private():
     arena = shipping.Arena()
     shipment = arena.store(np.ones(10_000))
     first, second = (
-        shipping.unpack_shipment(shipment, shipping.map_privately(arena.descriptor)) for _ in "ab"
+        shipping.unpack_shipment(shipment, shipping.map_privately(arena.descriptor))[0]
+        for _ in "ab"
     )
     first /= 255
     assert second.min() == 1

@@ -1,9 +1,13 @@
+import multiprocessing
+
 import jax
 import numpy as np
 import pytest
 
+from prefetch import Pipeline
 from prefetch._memory.buffers import buffer_of
-from tests import light
+from prefetch._processes import worker_set
+from tests import light, support
 from tests.light import Computed
 from tests.processes.support import linux, loader
 from tests.recording_client import RecordingClient
@@ -47,3 +51,59 @@ def test_the_device_stage_pins_the_workers_memory_and_sends_from_there(monkeypat
         assert each.is_pinned and any(each.address in span for span in ranges)
     assert [x for each in transfers for x in each.finish()[:, 9, 9]] == [*range(180)]
     assert client.pins < 25 and client.violations == []
+
+
+@pytest.mark.subprocess
+def test_a_forked_child_and_its_parent_each_keep_their_own_batch():
+    support.script("""
+        import os, warnings, prefetch
+        from tests import light
+        warnings.simplefilter("ignore")
+        stream = iter(prefetch.DataLoader(light.Computed(800, light.image), 4, processes=True))
+        for _ in range(20):
+            dropped, kept = next(stream)["x"], next(stream)["x"]
+        expected = dropped.copy(), kept.copy()
+        reading, writing = os.pipe()
+        if os.fork() == 0:
+            os.read(reading, 1)
+            kept[:] = -1
+            os._exit(int((dropped != expected[0]).any()))
+        del dropped
+        assert sum(1 for _ in stream) == 160
+        os.write(writing, b"!")
+        assert os.wait()[1] == 0 and (kept == expected[1]).all()
+    """)
+
+
+@pytest.mark.subprocess
+def test_one_huge_item_does_not_make_every_buffer_huge(monkeypatch):
+    class Counted(worker_set.FileBuffer):
+        def __init__(self, size):
+            sizes.append(size)
+            super().__init__(size)
+
+    sizes = []
+    monkeypatch.setattr(worker_set, "FileBuffer", Counted)
+    items = Pipeline(range(3000)).map(
+        lambda i: np.zeros(2**26 if i == 500 else 2**15, np.uint8), workers=2, processes=True
+    )
+    assert sum(map(len, items)) == 2**26 + 2999 * 2**15
+    assert 0 < sum(sizes) < 2**28
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda context: context.Value("i"),
+        lambda context: context.Array("d", 4),
+        lambda context: context.Array("d", 4, lock=False),
+        lambda context: context.Value("i", lock=False),
+        lambda context: context.Lock(),
+    ],
+)
+def test_what_only_multiprocessing_can_share_is_refused_with_what_works(make):
+    dataset = Computed(1, abs)
+    dataset.shared = make(multiprocessing.get_context("fork"))
+    with pytest.raises(TypeError, match=r"^dataset.shared, a .*multiprocessing.Manager\(\)"):
+        list(loader(dataset))
