@@ -6,6 +6,7 @@ from prefetch._batch.host_fields import split_host_fields
 from prefetch._batch.padding import pad_and_mask, unpad
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.sharding import shard, unshard
+from prefetch._batch.subsets import ConcatDataset, Subset
 from prefetch._compat.jaxline_patch import patch_jaxline
 from prefetch._compat.trees import (
     bcast_local_devices,
@@ -33,6 +34,7 @@ __all__ = [
     "ArrayDataset",
     "Collate",
     "Concat",
+    "ConcatDataset",
     "DataLoader",
     "Hosts",
     "Pad",
@@ -40,6 +42,7 @@ __all__ = [
     "Report",
     "StageReport",
     "Stream",
+    "Subset",
     "bcast_local_devices",
     "double_buffer",
     "double_buffer_on_gpu",

@@ -68,13 +68,13 @@ class Collate:
         return f"Collate({self._guide or ''})"
 
 
-def collate_into(collate: Collate, examples: Sequence[Any], memory: Memory) -> Batch:
+def collate_into(collate: Collate, examples: Sequence[Any], memory: Memory, path: Path = ()) -> Batch:
     """What `collate` gives, with its arrays written to `memory`."""
     if len(examples) == 0:
         raise ValueError("There are no examples to collate. Pass at least one.")
     if stack_memory.is_for_stack(memory) and not has_only_built_ins(examples[0], leaves.is_leaf):
         memory = stack_memory.without_pieces(memory)
-    return _Collation(collate._guide, memory).field(list(examples), ())
+    return _Collation(collate._guide, memory).field(list(examples), path)
 
 
 def is_library_collator(fn: object) -> TypeGuard[Collate]:

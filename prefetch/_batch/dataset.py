@@ -1,13 +1,20 @@
 """A dataset of arrays, from which a batch is one gather per array."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from threading import Lock
+from typing import Any, Self
 
-from prefetch._batch import columns, leaves
+import numpy as np
+
+from prefetch._batch import columns, foreign, leaves, orders, subsets, tables
 from prefetch._batch.tree import describe, flatten, has_only_built_ins, split
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._types import Array, Batch, Path, Shape
+
+_Read = Callable[[Array, Memory], Batch]
 
 
 class ArrayDataset:
@@ -19,7 +26,9 @@ class ArrayDataset:
         (3, {'x': array([0., 1., 0.]), 'name': 'b'})
 
     A `DataLoader` with no `transform` or `collate_fn` reads each batch with one gather per array.
-    An example is a copy of its rows, so changing it leaves the dataset as it was.
+    An example is a copy of its rows, so changing it leaves the dataset as it was. Strings and
+    dates come as a list in each batch, and the rows of a SciPy sparse matrix come dense. A table
+    is one matrix: to keep its columns apart, use `from_table`.
 
     Args:
         tree: Arrays, or lists of strings or images, with one row per example. They are not
@@ -36,6 +45,19 @@ class ArrayDataset:
         self._paths = [path for path, _ in found]
         self._length = _common_length(found, self._columns)
 
+    @classmethod
+    def from_table(cls, table: Any) -> Self:
+        """The rows of a pandas, polars or Arrow table, as dicts of its columns.
+
+        Each column keeps its own dtype. Strings and dates are host fields, with None for a
+        missing string. Categories give their values, not their codes. Integers with nulls become
+        floats with NaN, with a warning. The index of a pandas table is left out.
+
+        A column that NumPy cannot view is copied, once. A column of lists is collated row by row,
+        unless its type has a fixed size.
+        """
+        return cls(tables.columns_of(table))
+
     def __len__(self) -> int:
         return self._length
 
@@ -47,7 +69,10 @@ class ArrayDataset:
 
     def __getstate__(self) -> dict[str, Any]:
         # A function cannot be pickled, but the empty structure that it builds can.
-        return {**vars(self), "_build": self._build(iter([None] * len(self._columns)))}
+        return {**vars(self), "_build": self._structure()}
+
+    def _structure(self) -> Batch:
+        return self._build(iter([None] * len(self._columns)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._may_hold_pieces = False  # An older pickle lacks these two.
@@ -61,10 +86,59 @@ class _PerExample(list[Any]):
 
 
 def can_gather(dataset: object) -> bool:
-    """Whether `gather` gives what reading and collating each example would."""
-    kind = type(dataset)
-    plain = getattr(kind, "__getitem__", None) is ArrayDataset.__getitem__
-    return plain and not hasattr(kind, "__getitems__")
+    """Whether a `Gatherer` gives what reading and collating each example would."""
+    parts = orders.innermost(dataset)
+    if not all(subsets.reads_as(part, ArrayDataset) for part in parts):
+        return False
+    first, *rest = [part for part in parts if len(part)] or parts
+    return all(_layout(part) == _layout(first) for part in rest if part is not first)
+
+
+class Gatherer:
+    """Reads batches in one pass. The indices of a subset may have changed by the next."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._flat: tuple[_Read, orders.Order] | None = None
+        self._lock = Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gatherer, (self._dataset,)
+
+    def __call__(self, indices: Array, memory: Memory) -> Batch:
+        read, order = self._flat or self._flatten()
+        return read(orders.rows_at(order, indices), memory)
+
+    def _flatten(self) -> tuple[_Read, orders.Order]:
+        with self._lock:  # An order may be large, so only one thread works it out.
+            if self._flat is None:
+                order, _ = orders.order_of(self._dataset)
+                parts = [part for part in orders.innermost(self._dataset) if len(part)]
+                read = partial(gather, *parts) if len(parts) == 1 else _Joined(parts)
+                self._flat = read, order
+            return self._flat
+
+
+class _Joined:
+    """Gathers from array datasets of one layout, end to end. None is empty."""
+
+    def __init__(self, parts: list[ArrayDataset]) -> None:
+        self._first = parts[0]
+        fields = zip(*(part._columns for part in parts))
+        self._columns = [None if x[0] is None else columns.Joined(list(x)) for x in fields]
+        self._ends = np.cumsum(list(map(len, parts)))
+
+    def __call__(self, indices: Array, memory: Memory) -> Batch:
+        if not self._first._may_hold_pieces:
+            memory = stack_memory.without_pieces(memory)
+        which = self._ends.searchsorted(indices, "right")
+        fields = zip(self._first._paths, self._columns)
+        taken = [column and column.read(path, which, indices, memory) for path, column in fields]
+        return self._first._build(iter(taken))
+
+
+def _layout(dataset: ArrayDataset) -> object:
+    return dataset._paths, list(map(columns.row_type, dataset._columns)), dataset._structure()
 
 
 def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
@@ -77,7 +151,7 @@ def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> 
 
 
 def _is_column(value: object) -> bool:
-    return isinstance(value, _PerExample) or leaves.is_column(value)
+    return isinstance(value, _PerExample) or leaves.is_column(value) or foreign.is_sparse(value)
 
 
 def _rows(value: Any) -> int | None:

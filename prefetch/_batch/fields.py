@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import leaves, ragged
+from prefetch._batch import foreign, leaves, ragged
+from prefetch._batch.limits import check_fits
 from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Memory
@@ -19,6 +20,8 @@ def numpy_arrays(values: list[Any], path: Path) -> list[Array]:
 
 
 def _as_arrays(values: list[Any], path: Path) -> list[AnyArray | None]:
+    if foreign.is_image(values[0]) or foreign.is_images(values[0]):
+        foreign.check_modes(values, field_name(path))
     return [leaves.as_array(list(x) if type(x) is tuple else x, path) for x in values]
 
 
@@ -47,6 +50,8 @@ def field_name(path: Path) -> str:
 def stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
     """One array, or the list itself if it holds no numbers."""
     kinds = set(map(type, values))
+    if type(values[0]) is np.ndarray and (nbytes := len(values) * values[0].nbytes) > LARGE:
+        check_fits(f"{field_name(path)}, for {len(values)} examples,", nbytes)
     if len(kinds) == 1:
         stacked = _stack_alike(values, memory)
         if stacked is not None:
@@ -55,6 +60,8 @@ def stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
         return None
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
         return leaves.from_numbers(values, path)
+    if leaves.are_text_or_dates(kinds):
+        return values
     if lazy_jax.is_key(values[0]):
         return lazy_jax.in_place(lambda *keys: lazy_jax.module().numpy.stack(keys), *values)
     if kinds == {np.ndarray} and all(map(leaves.is_numeric, {x.dtype for x in values})):

@@ -1,5 +1,6 @@
 """Decides what in a batch is structure, what is an array, and what stays on the host."""
 
+import datetime
 import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from prefetch._types import AnyArray, Array, Batch, DType, Path
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 TEXT = (str, bytes)
+_TEXT_OR_DATES = (*TEXT, np.datetime64, datetime.date)
 
 
 class Skipped(list[Any]):
@@ -180,6 +182,12 @@ def is_leaf(value: object) -> bool:
 def is_column(value: object) -> bool:
     """`is_leaf`, for a batch rather than an example."""
     return is_leaf(value) or foreign.is_images(value)
+
+
+def are_text_or_dates(kinds: set[type]) -> bool:
+    """Whether values of these types stay a list in a batch. Some of them may be None."""
+    given = kinds - {type(None)}
+    return bool(given) and all(issubclass(kind, _TEXT_OR_DATES) for kind in given)
 
 
 def is_joined(array: AnyArray, axis: int = 0) -> bool:

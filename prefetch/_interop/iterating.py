@@ -54,10 +54,31 @@ def _is_read_by_index(iterable: object) -> bool:
     return has_records(iterable) and not has_own_iter
 
 
+class MadeOfDatasets:
+    """A dataset whose epoch is that of the datasets which it reads."""
+
+    def _parts(self) -> list[Any]:
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        """Calls the `set_epoch` of each dataset within that has one."""
+        self._passed_on = epoch  # By which a call is seen, if the parts hide their epoch.
+        for part in self._parts():
+            if takes_epoch(part):
+                part.set_epoch(epoch)
+
+
+def _parts_with_epoch(thing: Any) -> list[Any] | None:
+    """None unless all that its `set_epoch` does is to pass the call on."""
+    if getattr(type(thing), "set_epoch", None) is not MadeOfDatasets.set_epoch:
+        return None
+    return [part for part in thing._parts() if takes_epoch(part)]
+
+
 def takes_epoch(thing: object) -> bool:
     """Whether it has a `set_epoch` that needs nothing but the epoch."""
     method = getattr(thing, "set_epoch", None)
-    if not callable(method):
+    if not callable(method) or _parts_with_epoch(thing) == []:
         return False
     try:
         inspect.signature(method).bind(0)
@@ -69,6 +90,9 @@ def takes_epoch(thing: object) -> bool:
 
 
 def shown_epoch(thing: object) -> int | None:
+    if parts := _parts_with_epoch(thing):
+        epochs = set(map(shown_epoch, parts))
+        return epochs.pop() if len(epochs) == 1 else None
     for name in _ATTRIBUTES:
         with contextlib.suppress(AttributeError, TypeError):
             value = getattr(thing, name)
@@ -81,10 +105,9 @@ def check_indexable(dataset: object) -> None:
     kind = type(dataset)
     is_pandas = hasattr(kind, "iloc") and hasattr(kind, "itertuples")
     if is_pandas or hasattr(kind, "itercolumns"):
-        names = "table.columns" if is_pandas else "table.column_names"
         raise TypeError(
             f"Indexing a {kind.__name__} gives its columns, not its rows. Pass "
-            f"ArrayDataset({{name: table[name] for name in {names}}})."
+            "ArrayDataset.from_table(table)."
         )
 
 

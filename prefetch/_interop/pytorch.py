@@ -95,25 +95,34 @@ def has_unsaved_draws(loader: object) -> bool:
     return not type(sampler).__module__.startswith("torchdata.")
 
 
-def innermost_dataset(dataset: Any) -> object:
-    """The dataset that a `Subset` reads."""
-    subset: Any = getattr(sys.modules.get("torch.utils.data"), "Subset", ())
-    while isinstance(dataset, subset):
-        dataset = dataset.dataset
-    return dataset
+def data_class(name: str) -> Any:
+    """A class of `torch.utils.data`, for `isinstance`. Until that is loaded, nothing is one."""
+    return getattr(sys.modules.get("torch.utils.data"), name, ())
 
 
 def has_getitems(dataset: Any) -> bool:
-    """A `Subset` always has one, which only loops if its dataset has none."""
-    subset: Any = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
-    while type(dataset) is subset:
+    """Whether it has a `__getitems__` that was written for its `__getitem__`.
+
+    One that a wrapper forwards, or that is inherited past a new `__getitem__`, would bypass that.
+    """
+    while type(dataset) is data_class("Subset"):  # Its own only loops if its dataset has none.
         dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
+    if not getattr(dataset, "__getitems__", None):
+        return False
+    getitem = getattr(type(dataset), "__getitem__", None)
+    if getitem is None or "__getitems__" in getattr(dataset, "__dict__", ()):
+        return True
+    owner = next((kind for kind in type(dataset).__mro__ if "__getitems__" in vars(kind)), None)
+    if owner is data_class("Subset") and getattr(dataset.dataset, "__getitems__", None):
+        if not has_getitems(dataset.dataset):  # A subclass of Subset would call it all the same.
+            return False
+    only_raises = getattr(data_class("Dataset"), "__getitem__", None)
+    return owner is not None and getattr(owner, "__getitem__", None) in (getitem, only_raises, None)
 
 
 def expects_copies(dataset: object) -> bool:
     """Whether it is an iterable dataset that was written for a copy in each worker process."""
-    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ()))
+    return isinstance(dataset, data_class("IterableDataset"))
 
 
 def is_plain_tensor(value: Any) -> bool:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.dataset import gather
+from prefetch._batch.dataset import Gatherer
+from prefetch._batch.limits import check_pad_last
 from prefetch._batch.padding import add_mask
+from prefetch._batch.subsets import innermost_dataset
 from prefetch._interop.iterating import shown_epoch
-from prefetch._interop.pytorch import innermost_dataset
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher
 from prefetch._loader.layouts import LayoutCheck
@@ -84,7 +85,11 @@ class EachRecord(LoaderWork):
 
 
 class Gather(EachRecord):
-    """Reads a planned batch of an `ArrayDataset` with one gather for each array."""
+    """Reads a planned batch of array datasets with one gather for each array."""
+
+    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
+        super().__init__(fetcher, batcher, max_errors)
+        self._gather = Gatherer(fetcher.dataset)
 
     def task(self, rows: Rows) -> Task:
         return Task(rows)
@@ -98,10 +103,11 @@ class Gather(EachRecord):
     def join(self, data: Rows, results: list[Any], memory: Memory) -> Loaded:
         indices = data.indices
         if not self.batcher.pad_last:
-            return Loaded([], [gather(self.fetcher.dataset, indices, memory)])
+            return Loaded([], [self._gather(indices, memory)])
         if len(indices) < data.size:
+            check_pad_last(data.size)
             indices = np.pad(indices, (0, data.size - len(indices)), "edge")
-        batch = gather(self.fetcher.dataset, indices, memory)
+        batch = self._gather(indices, memory)
         real = np.arange(data.size) < data.real
         return Loaded([], [add_mask(batch, real, self.batcher.mask_key)])
 

@@ -1,3 +1,5 @@
+import datetime
+
 import hypothesis
 import numpy as np
 import pytest
@@ -50,3 +52,22 @@ def test_an_array_dataset_can_be_copied(clone):
     )
     assert support.read(DataLoader(clone(dataset), 2)) == support.read(DataLoader(dataset, 2))
     assert list(clone(dataset)[0]) == ["b", "a", "s"]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        np.array(["a", "bc", ""]),
+        np.array([b"a", b"bc", b"d"]),
+        np.array(["a", None, "c"], object),
+        np.array(["2024-01-01", "1969-01-01", "2030-05-06"], "M8[ns]"),
+        np.array([datetime.date(2024, 1, day) for day in (1, 2, 3)]),
+        np.array([["a", "b"], ["c", "d"], ["e", "f"]]),
+    ],
+    ids=lambda column: str(column.dtype),
+)
+@pytest.mark.parametrize("indices", [[2, 0, 1, 0], [1]])
+def test_strings_and_dates_are_gathered_as_they_are_collated(column, indices):
+    dataset = ArrayDataset({"x": column})
+    batch, expected = gather(dataset, np.array(indices)), Collate()([dataset[i] for i in indices])
+    assert type(batch["x"]) is type(expected["x"]) and np.array_equal(batch["x"], expected["x"])

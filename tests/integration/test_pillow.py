@@ -54,3 +54,17 @@ def by_hand(examples):
 def test_max_errors_skips_a_truncated_jpeg(collate_fn, workers):
     (batch,) = DataLoader(Jpegs(), 4, num_workers=workers, collate_fn=collate_fn, max_errors=1)
     assert batch["i"].tolist() == [0, 1, 3] and batch["image"].shape == (3, 64, 64, 3)
+
+
+@pytest.mark.parametrize(("one", "other"), [("RGBA", "CMYK"), ("L", "RGB")])
+def test_images_of_two_modes_are_refused_by_name(one, other):
+    images = [Image.new(mode, (2, 2)) for mode in (one, one, other)]
+    examples = [{"image": image} for image in images]
+    for call in (
+        lambda: Collate()(examples),
+        lambda: Collate({"image": "pad2d"})(examples),
+        lambda: list(DataLoader(ArrayDataset({"image": images}), 3)),
+        lambda: prefetch.shard({"image": images}, 1),
+    ):
+        with pytest.raises(ValueError, match=f"'image'.*mode {one} .* mode {other} .*convert"):
+            call()

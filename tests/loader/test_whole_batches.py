@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from prefetch import DataLoader
+from prefetch import DataLoader, Subset
 from tests.loader.support import Bulk
 from tests.support import read
 
@@ -53,3 +53,44 @@ def test_a_square_tuple_from_getitems_is_told_by_its_types_with_no_further_call(
         dataset.__getitems__ = getitems
         assert read(DataLoader(dataset, 2)) == read(DataLoader(pairs, 2))
     assert calls == [[0, 1], [2, 3]] * 2
+
+
+class Forwarding:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __getattr__(self, name):
+        return getattr(self.dataset, name)
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, i):
+        return -self.dataset[i]
+
+
+class Numbers:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, i):
+        return i
+
+    def __getitems__(self, indices):
+        return indices
+
+
+class Inheriting(Numbers):
+    def __getitem__(self, i):
+        return -i
+
+
+@pytest.mark.parametrize("dataset", [Forwarding(Numbers()), Inheriting()])
+def test_a_getitems_that_would_bypass_a_getitem_is_not_used(dataset):
+    assert read(DataLoader(dataset, 3)) == [[0, -1, -2]]
+    assert read(DataLoader(Subset(dataset, [2, 1]), 3)) == [[-2, -1]]
+
+
+def test_a_getitems_is_still_inherited_with_its_getitem():
+    dataset = type("Renamed", (Bulk,), {})(4)
+    assert len(list(DataLoader(dataset, 2))) == dataset.bulk_reads == 2

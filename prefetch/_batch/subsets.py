@@ -1,0 +1,171 @@
+"""Datasets that are made of other datasets."""
+
+import bisect
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+
+from prefetch._batch.columns import check_range
+from prefetch._interop import pytorch
+from prefetch._interop.iterating import MadeOfDatasets, check_indexable
+from prefetch._types import Array
+
+
+class Subset(MadeOfDatasets):
+    """Some of a dataset's examples, in the order of `indices`.
+
+    Examples:
+        >>> dataset = prefetch.ArrayDataset(np.arange(10) * 10)
+        >>> train = prefetch.Subset(dataset, range(7))
+        >>> validation = prefetch.Subset(dataset, [9, 7, 8])
+        >>> len(train), [batch.tolist() for batch in prefetch.DataLoader(validation, 2)]
+        (7, [[90, 70], [80]])
+
+    No example is copied. Over an `ArrayDataset`, also through other subsets and `ConcatDataset`,
+    a batch is still one gather. The same holds for torch's classes of these names, whose indices
+    are then read once, at the start of each pass.
+
+    `set_epoch` and `__getitems__` are passed on to a dataset that has them. Subsets of one dataset
+    share its epoch.
+
+    Args:
+        dataset: Has `__len__` and `__getitem__`.
+        indices: Integers, which may repeat or count from the end. They are copied.
+    """
+
+    def __init__(self, dataset: Any, indices: Iterable[int]) -> None:
+        _check_dataset("dataset", dataset)
+        self.dataset = dataset
+        self.indices = _checked_indices(indices)
+        if isinstance(dataset, Sized) and not isinstance(dataset, Mapping):
+            check_range(_ends(self.indices), len(dataset))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.dataset[np.asarray(self.indices[index], np.int64)]
+        if isinstance(index, list):
+            return self.dataset[[int(self.indices[each]) for each in index]]
+        return self.dataset[int(self.indices[index])]
+
+    @property
+    def __getitems__(self) -> Callable[[list[int]], Any] | None:
+        """None unless the dataset has one."""
+        return self._read_many if pytorch.has_getitems(self.dataset) else None
+
+    def _read_many(self, indices: list[int]) -> Any:
+        return self.dataset.__getitems__([int(self.indices[index]) for index in indices])
+
+    def __repr__(self) -> str:
+        return f"Subset({len(self)} examples)"
+
+    def _parts(self) -> list[Any]:
+        return [self.dataset]
+
+
+class ConcatDataset(MadeOfDatasets):
+    """The examples of several datasets, one dataset after another.
+
+    Examples:
+        >>> parts = [prefetch.ArrayDataset(np.array(x)) for x in ([1, 2, 3], [4, 5])]
+        >>> [batch.tolist() for batch in prefetch.DataLoader(prefetch.ConcatDataset(parts), 4)]
+        [[1, 2, 3, 4], [5]]
+
+    No example is copied. Over array datasets, also through `Subset`, a batch is still one gather
+    if their fields have the same order, dtypes and shapes of rows. If not, or if any other kind
+    of dataset is among them, the examples are read one by one.
+
+    `set_epoch` is passed on to each dataset that has one. To set the epoch yourself, call it here
+    and not on the parts.
+
+    Args:
+        datasets: One or more, each with `__len__` and `__getitem__`. Their lengths must not change.
+    """
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        is_one_dataset = hasattr(datasets, "__getitem__") and not hasattr(datasets, "__iter__")
+        if is_one_dataset or isinstance(datasets, Mapping) or not isinstance(datasets, Iterable):
+            raise TypeError(f"datasets must be a list of datasets, not {type(datasets).__name__}.")
+        self.datasets = list(datasets)
+        if not self.datasets:
+            raise ValueError("ConcatDataset needs a list of one or more datasets.")
+        for i, dataset in enumerate(self.datasets):
+            _check_dataset(f"datasets[{i}]", dataset)
+        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+
+    def __len__(self) -> int:
+        return self.cumulative_sizes[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"The index is {index}, but there are {len(self)} examples.")
+        index %= len(self)
+        which = bisect.bisect_right(self.cumulative_sizes, index)
+        start = self.cumulative_sizes[which - 1] if which else 0
+        return self.datasets[which][index - start]
+
+    def __repr__(self) -> str:
+        return f"ConcatDataset({len(self)} examples)"
+
+    def _parts(self) -> list[Any]:
+        return self.datasets
+
+
+def is_subset(dataset: object) -> bool:
+    """Whether it reads as our `Subset` or torch's does."""
+    return reads_as(dataset, Subset) or reads_as(dataset, pytorch.data_class("Subset"))
+
+
+def is_concatenation(dataset: object) -> bool:
+    """Whether it reads as our `ConcatDataset` or torch's does."""
+    torchs = pytorch.data_class("ConcatDataset")
+    return reads_as(dataset, ConcatDataset) or reads_as(dataset, torchs)
+
+
+def reads_as(dataset: object, kind: Any) -> bool:
+    """Whether it is a `kind` with no way of reading of its own."""
+    return isinstance(dataset, kind) and all(
+        getattr(type(dataset), name, None) is getattr(kind, name, None)
+        for name in ("__getitem__", "__getitems__")
+    )
+
+
+def innermost_dataset(dataset: Any) -> object:
+    """The dataset that a `Subset` reads."""
+    while isinstance(dataset, (Subset, pytorch.data_class("Subset"))):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _check_dataset(name: str, dataset: object) -> None:
+    if not hasattr(type(dataset), "__getitem__") or pytorch.is_iterable_dataset(dataset):
+        raise TypeError(
+            f"{name} is a {type(dataset).__name__}, which cannot be indexed. For an iterable, use "
+            "a Pipeline, with take, skip or concat."
+        )
+    check_indexable(dataset)
+
+
+def _checked_indices(indices: Any) -> range | Array:
+    if isinstance(indices, range):
+        return indices
+    is_lazy = isinstance(indices, Iterable) and not hasattr(indices, "__array__")
+    array = np.asarray(list(indices) if is_lazy else indices)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            f"indices must be a list of integers, not {array.dtype} of shape {array.shape}. "
+            "For a mask, pass np.flatnonzero(mask)."
+        )
+    return array.astype(np.int64)
+
+
+def _ends(indices: range | Array) -> Array:
+    if isinstance(indices, range):
+        return np.array([*indices[:1], *indices[-1:]])
+    return indices
