@@ -38,7 +38,8 @@ class Collate:
                [3, 4]]), 'id': ['a', 'b']}
 
     Numbers and arrays are stacked, in a dtype that holds them all. Strings and other objects
-    stay a list.
+    stay a list. Images must share one mode. Of a dataclass only the fields are collated: any other
+    attribute is the first example's, with a warning if the examples differ in it.
 
     Args:
         guide: Maps a key, dotted when nested, to `"stack"`, `"skip"` (keep a list on the host),
@@ -113,6 +114,7 @@ class _Collation:
         tree.check_depth(path)
         columns = _columns(values, node, path)
         if not isinstance(first, Mapping):
+            tree.warn_of_attributes(values, field_name(path), "example")
             return node.make([self.field(c, (*path, k)) for k, c in zip(node.keys, columns)])
         entries: dict[Any, Any] = {}
         for key, column in zip(node.keys, columns):
@@ -123,7 +125,7 @@ class _Collation:
                         "examples already have. Rename or remove that field."
                     )
                 entries[f"{key}{suffix}" if suffix else key] = field
-        return tree.like(first, entries)
+        return tree.of_same_type(first, entries)
 
     def _by_device(self, values: list[Any], path: Path) -> Pieces | None:
         """Arrays of one shape and dtype, written where a stack's devices will read them."""

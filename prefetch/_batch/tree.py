@@ -12,6 +12,7 @@ import enum
 import itertools
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,6 +93,54 @@ def split_object(value: object) -> Node | None:
 
 
 def like(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
+    """`of_same_type`, with the attributes that `mapping` has beside its entries."""
+    rebuilt = of_same_type(mapping, entries)
+    attributes = _loose_attributes(mapping)
+    if attributes and type(rebuilt) is not type(mapping):  # Its constructor takes other arguments.
+        with contextlib.suppress(TypeError):
+            blank: Any = copy.copy(mapping)
+            if blank is not mapping:
+                blank.clear()
+                blank.update(rebuilt)
+                rebuilt = blank
+    if attributes and type(rebuilt) is type(mapping):
+        vars(rebuilt).update(attributes)
+    return rebuilt
+
+
+def _loose_attributes(value: Any) -> dict[str, Any]:
+    """Those of a dict's subclass or a dataclass that are none of its entries or fields."""
+    attributes = getattr(value, "__dict__", None)
+    if not attributes:
+        return {}
+    if isinstance(value, dict | collections.UserDict):
+        entries = getattr(value, "data", None) if not isinstance(value, dict) else value
+        mirrored = {id(x) for x in value.values() if hasattr(x, "__len__")} | {id(entries)}
+        return {k: x for k, x in attributes.items() if k not in value and id(x) not in mirrored}
+    if _is_plain_dataclass(value) and not lazy_jax.is_container(value):
+        fields = {field.name for field in dataclasses.fields(value)}
+        return {key: x for key, x in attributes.items() if key not in fields}
+    return {}
+
+
+def warn_of_attributes(values: Sequence[Any], name: str, what: str) -> None:
+    """Warns if they differ in an attribute, of which their join keeps only the first's."""
+    for key, first in _loose_attributes(values[0]).items():
+        if isinstance(values[0], Mapping) and key.startswith("_"):
+            continue
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # They cannot be compared.
+            if all(_equal(getattr(value, key, None), first) for value in values):
+                continue
+        warnings.warn(
+            f"{name} has an attribute {key!r} that is not a field, so all get the value of {what} "
+            "0, though theirs differ. Make it an entry or a field, as with "
+            "dataclasses.field(init=False), or a property.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def of_same_type(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
     """A mapping of the same type with other entries; a dict if the type cannot be rebuilt."""
     plain = dict(entries)
     if type(mapping) is dict:
@@ -180,6 +229,7 @@ def check_static_fields(
     if len(nodes) < len(values):
         return
     check_static(nodes, describe(path), what)
+    warn_of_attributes(values, describe(path), what)
     children = [dict(zip(node.keys, node.children)) for node in nodes]
     for key in nodes[0].keys:
         check_static_fields([each.get(key) for each in children], is_leaf, what, (*path, key))
@@ -216,7 +266,7 @@ def _equal(one: object, other: object) -> bool:
         return True
     if isinstance(one, tuple | list) and isinstance(other, tuple | list):
         return len(one) == len(other) and all(map(_equal, one, other))
-    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
+    if hasattr(type(one), "__array__") or hasattr(type(other), "__array__"):
         return np.array_equal(np.asarray(one), np.asarray(other))
     return bool(one == other)
 

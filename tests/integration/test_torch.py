@@ -617,3 +617,62 @@ def test_set_epoch_is_reached_by_repeat_and_by_a_resume(make, use, stream_of):
     for epoch in (4, 0, 0):
         thing.set_epoch(epoch)
         assert read(pipeline) == order(epoch)
+
+
+def nested_by_torch():
+    parts = [prefetch.ArrayDataset({"i": np.arange(start, start + 10)}) for start in (0, 50)]
+    joined = data.ConcatDataset([parts[0], data.Subset(parts[1], torch.tensor([7, -1, 2]))])
+    split, _ = data.random_split(joined, [11, 2], torch.Generator().manual_seed(0))
+    return data.ConcatDataset([prefetch.Subset(split, range(1, 11)), parts[1]])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"num_workers": 2, "processes": True}, marks=pytest.mark.subprocess)],
+)
+def test_torchs_subsets_and_joins_are_gathered(options, monkeypatch):
+    dataset = nested_by_torch()
+    expected = read(DataLoader([dataset[i] for i in range(len(dataset))], 6, True))
+    monkeypatch.setattr(prefetch.ArrayDataset, "__getitem__", lambda *_: 1 / 0)
+    assert read(DataLoader(dataset, 6, True, **options)) == expected
+
+
+def test_the_indices_of_torchs_subset_may_change_between_passes():
+    subset = data.Subset(prefetch.ArrayDataset(np.arange(5)), [0, 1])
+    loader = DataLoader(subset, 9)
+    assert read(loader) == [[0, 1]]
+    subset.indices = [4, 2, 3]
+    assert read(loader) == [[4, 2, 3]]
+
+
+def test_torchs_loader_reads_our_subset():
+    dataset = prefetch.Subset(prefetch.ConcatDataset([range(3), range(7, 9)]), [4, 0])
+    assert [batch.tolist() for batch in data.DataLoader(dataset, 2)] == [[8, 0]]
+
+
+@pytest.mark.parametrize("subset", [data.Subset, type("Split", (data.Subset,), {})])
+def test_a_wrapper_is_not_bypassed_through_torchs_subset(subset):
+    class Negated(data.Dataset):
+        inner = data.Subset(range(9), [1, 2, 3])
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def __getitem__(self, i):
+            return -self.inner[i]
+
+    assert read(DataLoader(subset(Negated(), [2, 0]), 2)) == [[-3, -1]]
+
+
+@pytest.mark.parametrize("pad_last", [False, True])
+def test_a_dict_of_tensors_from_a_collator_keeps_its_attributes(pad_last):
+    class Tagged(dict):
+        pass
+
+    def collate(examples):
+        batch = Tagged(x=torch.tensor(examples))
+        batch.task = "train"
+        return batch
+
+    (batch,) = DataLoader([1, 2], 3, collate_fn=collate, pad_last=pad_last)
+    assert (type(batch), type(batch["x"]), batch.task) == (Tagged, np.ndarray, "train")
