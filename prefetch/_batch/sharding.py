@@ -25,6 +25,7 @@ def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:
 
     Args:
         batch: Arrays whose rows the devices can share equally. Host fields pass through.
+            Graphs that jraph has joined are refused: stack one padded graph for each device.
         devices: A count or a list of devices; the local devices by default.
         axis: The axis to split. With 1, a stack `(n, B, ...)` becomes `(D, n, B/D, ...)`.
     """
@@ -34,7 +35,29 @@ def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:
 def shard_on(batch: Batch, count: int, axis: int, memory: Memory) -> Batch:
     """`shard` with checked arguments. `memory` tells whether the result is bound for a device."""
     arrays = Arrays(batch, by_dlpack=memory.feeds_device)
+    for leaf in arrays.leaves:
+        if leaf.path[-1:] == ("senders",) and count > 1:
+            _check_graphs(leaf, arrays, count, axis)
     return arrays.map(lambda leaf: split_rows(leaf, count, axis))
+
+
+def _check_graphs(senders: Leaf, arrays: Arrays, count: int, axis: int) -> None:
+    """Fails for graphs that jraph has joined, whose edges name nodes by their row in the whole.
+
+    It passes if each device gets as many nodes, and no edge names a node beyond those.
+    """
+    n_node = arrays.fields().get((*senders.path[:-1], "n_node"))
+    edges = senders.array
+    if not isinstance(n_node, Leaf) or edges.ndim != axis + 1 or is_joined(edges, axis):
+        return
+    parts = np.array_split(np.asarray(n_node.array), count, axis=-1)
+    nodes = np.array([part.sum(axis=-1) for part in parts])
+    if nodes.min() != nodes.max() or np.asarray(edges).max(initial=-1) >= nodes.max():
+        raise ValueError(
+            f"{senders.name} belongs to graphs that are joined end to end, so splitting their rows "
+            f"among {count} devices would cut them apart. Pad one GraphsTuple for each device "
+            f"with jraph.pad_with_graphs, and stack them with batch({count}) in place of shard."
+        )
 
 
 def unshard(batch: Batch) -> Batch:
