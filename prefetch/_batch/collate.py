@@ -1,6 +1,7 @@
 """Turns a list of examples into a batch."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from operator import countOf
 from typing import Any, TypeGuard
@@ -54,6 +55,7 @@ class Collate:
                 "To collate examples, write Collate()(examples)."
             )
         self._guide: dict[str, Mode] = {}
+        self._empty_lists = _EmptyLists()
         for key, mode in (guide or {}).items():
             if not isinstance(mode, Mode) or (isinstance(mode, str) and mode not in _MODES):
                 raise ValueError(
@@ -65,17 +67,25 @@ class Collate:
     def __call__(self, examples: Sequence[Any]) -> Batch:
         return collate_into(self, examples, ORDINARY)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_empty_lists": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _empty_lists=_EmptyLists())
+
     def __repr__(self) -> str:
         return f"Collate({self._guide or ''})"
 
 
-def collate_into(collate: Collate, examples: Sequence[Any], memory: Memory, path: Path = ()) -> Batch:
+def collate_into(
+    collate: Collate, examples: Sequence[Any], memory: Memory, path: Path = ()
+) -> Batch:
     """What `collate` gives, with its arrays written to `memory`."""
     if len(examples) == 0:
         raise ValueError("There are no examples to collate. Pass at least one.")
     if stack_memory.is_for_stack(memory) and not has_only_built_ins(examples[0], leaves.is_leaf):
         memory = stack_memory.without_pieces(memory)
-    return _Collation(collate._guide, memory).field(list(examples), path)
+    return _Collation(collate._guide, collate._empty_lists, memory).field(list(examples), path)
 
 
 def is_library_collator(fn: object) -> TypeGuard[Collate]:
@@ -83,10 +93,38 @@ def is_library_collator(fn: object) -> TypeGuard[Collate]:
     return type(fn) is Collate
 
 
+class _EmptyLists:
+    """`[]` has no dtype or shape of rows. This warns once a batch of them is seen to be odd."""
+
+    def __init__(self) -> None:
+        self._all_empty: dict[Path, str] = {}
+        self._unlike: dict[Path, str] = {}
+
+    def note(self, path: Path, values: list[Any], field: Array, ndim: int) -> None:
+        if all(isinstance(value, list | tuple) and not value for value in values):
+            seen = self._all_empty
+        elif field.ndim != ndim or field.dtype not in (np.int32, np.int64):
+            seen = self._unlike
+        else:
+            return
+        if path in seen:
+            return
+        seen[path] = f"{field.dtype}{list(field.shape)}"
+        if path in self._all_empty and path in self._unlike:
+            warnings.warn(
+                f"{field_name(path)} is {self._all_empty[path]} in a batch where every example "
+                f"has [], and {self._unlike[path]} in another. In place of [], give an empty "
+                "array of the same dtype and rows, such as np.zeros((0, 4), np.float32).",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
 class _Collation:
     """One walk over the fields of some examples."""
 
-    def __init__(self, guide: Mapping[str, Mode], memory: Memory) -> None:
+    def __init__(self, guide: Mapping[str, Mode], empty_lists: _EmptyLists, memory: Memory) -> None:
+        self._empty_lists = empty_lists
         self._guide = guide
         self._memory = memory
         self._is_for_stack = stack_memory.is_for_stack(memory)
@@ -145,11 +183,15 @@ class _Collation:
 
     def _entries(self, values: list[Any], path: Path) -> dict[str, Any]:
         mode = self._mode(path)
+        if not isinstance(mode, Pad | Concat):
+            return {"": self.field(values, path)}
+        arrays = numpy_arrays(values, path)
         if isinstance(mode, Pad):
-            return ragged.pad(mode, field_name(path), numpy_arrays(values, path), self._memory)
-        if isinstance(mode, Concat):
-            return ragged.concat(mode, field_name(path), numpy_arrays(values, path), self._memory)
-        return {"": self.field(values, path)}
+            entries = ragged.pad(mode, field_name(path), arrays, self._memory)
+        else:
+            entries = ragged.concat(mode, field_name(path), arrays, self._memory)
+        self._empty_lists.note(path, values, entries[""], 2 if isinstance(mode, Pad) else 1)
+        return entries
 
 
 def _is_like(value: object, first: Array) -> bool:

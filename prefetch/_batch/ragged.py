@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -21,6 +22,9 @@ class Pad:
         {'x': array([[1, 2, 3, 0],
                [4, 0, 0, 0]]), 'x_length': array([3, 1], dtype=int32)}
 
+    A batch in which every example has `[]` is int64, with no further axes. If other batches are
+    not, there is a warning: give such examples an empty array, as in `np.zeros((0, 4))`.
+
     Attributes:
         sizes: Each axis is padded to the smallest of these that fits, so a step compiles once
             per size. By default it is padded to the longest example.
@@ -28,6 +32,9 @@ class Pad:
         fill: The value of the padding.
         mask: Whether to add a bool `<key>_mask`, over the batch axis and `axes`.
         truncate: Whether to cut an example that is longer than the largest size, rather than fail.
+            Its end is cut, whatever the `side`.
+        side: `"left"` pads at the start of each of `axes`, as a decoder's prompts need. The mask
+            follows.
     """
 
     sizes: int | Sequence[int] | None = None
@@ -36,10 +43,12 @@ class Pad:
     fill: complex = 0
     mask: bool = False
     truncate: bool = False
+    side: Literal["right", "left"] = "right"
 
     def __post_init__(self) -> None:
         _check_options(self)
         object.__setattr__(self, "axes", _checks.integers("axes", self.axes, None))
+        _checks.one_of("side", self.side, "right", "left")
         if self.truncate and self.sizes is None:
             raise ValueError("truncate=True needs sizes, to know where to cut.")
 
@@ -83,20 +92,25 @@ def pad(mode: Pad, name: str, arrays: list[Array], memory: Memory) -> dict[str, 
     shape = list(arrays[0].shape)
     lengths = np.array([array.shape for array in arrays], np.int32)[:, axes]
     if mode.truncate:
-        lengths = np.minimum(lengths, sizes[-1])
+        lengths = np.minimum(lengths, min(sizes[-1], int(lengths.max())))
     for axis, column in zip(axes, lengths.T):
         what = f"{name} in example {column.argmax()}"
         shape[axis] = _fit(what, int(column.max()), sizes, "or pass truncate=True")
     padded = filled(name, (len(arrays), *shape), dtype, mode.fill, memory)
     for row, array in zip(padded, arrays):
         region = tuple(map(slice, map(min, array.shape, shape)))
-        row[region] = array[region]
+        _from_side(mode, row)[region] = _from_side(mode, array[region])
     fields = {"": padded, "_length": lengths[:, 0] if len(axes) == 1 else lengths}
     if mode.mask:
         fields["_mask"] = np.zeros((len(arrays), *(shape[axis] for axis in axes)), bool)
         for row, extent in zip(fields["_mask"], lengths.tolist()):
-            row[tuple(map(slice, extent))] = True
+            _from_side(mode, row)[tuple(map(slice, extent))] = True
     return fields
+
+
+def _from_side(mode: Pad, array: Array) -> Array:
+    """A view that starts where the data does."""
+    return np.flip(array) if mode.side == "left" else array
 
 
 def concat(mode: Concat, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 import hypothesis
 import jax
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import prefetch
@@ -52,3 +53,35 @@ def test_jax_takes_a_concat_and_drops_its_padding():
     assert plain(total(batch)) == [3, 0, 3]
     assert type(batch["x"].max()) is np.int64
     assert plain(prefetch.pad_and_mask(batch, 3)["mask"]) == [1, 1, 1]
+
+
+def test_padding_on_the_left():
+    assert plain(collate(Pad(3, fill=-1, mask=True, side="left"), [1, 2], [], [3, 4, 5])) == {
+        "x": [[-1, 1, 2], [-1, -1, -1], [3, 4, 5]],
+        "x_length": [2, 0, 3],
+        "x_mask": [[False, True, True], [False] * 3, [True] * 3],
+    }
+    assert plain(collate(Pad(2, truncate=True, side="left"), [1, 2, 3], [4])["x"]) == [
+        [1, 2],
+        [0, 4],
+    ]
+    assert plain(collate(Pad(2, side="left"), [[1, 2]])["x"]) == [[[0, 0], [1, 2]]]
+    grid = collate(Pad(3, axes=(0, 1), mask=True, side="left"), [[1, 2]])
+    assert plain(grid["x"]) == [[[0, 0, 0], [0, 0, 0], [0, 1, 2]]]
+    assert (grid["x_mask"] == (grid["x"] > 0)).all()
+    with pytest.raises(ValueError, match="side must be 'right' or 'left'"):
+        Pad(side="start")
+
+
+@pytest.mark.parametrize("mode", [Pad([3]), Concat([6])])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_batch_of_empty_lists_that_is_unlike_the_others_gives_one_warning(mode, order):
+    def batches(empty, full):
+        examples = [{"boxes": boxes} for boxes in [empty, empty, empty, full][::order] * 2]
+        return list(prefetch.Pipeline(examples).batch(2, collate_fn=Collate({"boxes": mode})))
+
+    with pytest.warns(RuntimeWarning, match=r"'boxes'.* int64.*float64.*np.zeros") as caught:
+        batches([], [[0.5] * 4])
+    assert len(caught) == 1
+    assert len({batch["boxes"].shape for batch in batches(np.zeros((0, 4)), [[0.5] * 4])}) == 1
+    assert len({batch["boxes"].shape for batch in batches([], [7, 8])}) == 1
