@@ -12,7 +12,7 @@ GROUPS = {
     "Streams": "py_prefetch prefetch_to_device double_buffer double_buffer_on_gpu Pipeline Stream "
     "Report StageReport",
     "Datasets": "DataLoader ArrayDataset Subset ConcatDataset Hosts Collate Pad Concat",
-    "One batch": "pad_and_mask unpad shard unshard to_device split_host_fields",
+    "One batch": "pad_and_mask unpad gather_rows shard unshard to_device split_host_fields",
     "From jaxline and flax": "replicate unreplicate bcast_local_devices get_first pad_shard_unpad "
     "patch_jaxline",
 }

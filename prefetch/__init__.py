@@ -3,10 +3,11 @@
 from prefetch._batch.collate import Collate
 from prefetch._batch.dataset import ArrayDataset
 from prefetch._batch.host_fields import split_host_fields
-from prefetch._batch.padding import pad_and_mask, unpad
+from prefetch._batch.padding import pad_and_mask
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.sharding import shard, unshard
 from prefetch._batch.subsets import ConcatDataset, Subset
+from prefetch._batch.unpadding import unpad
 from prefetch._compat.jaxline_patch import patch_jaxline
 from prefetch._compat.trees import (
     bcast_local_devices,
@@ -15,6 +16,7 @@ from prefetch._compat.trees import (
     replicate,
     unreplicate,
 )
+from prefetch._devices.gathering import gather_rows
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.placement import to_device
 from prefetch._loader.loader import DataLoader
@@ -46,6 +48,7 @@ __all__ = [
     "bcast_local_devices",
     "double_buffer",
     "double_buffer_on_gpu",
+    "gather_rows",
     "get_first",
     "pad_and_mask",
     "pad_shard_unpad",

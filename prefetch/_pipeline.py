@@ -11,7 +11,7 @@ from prefetch._batch.batcher import Batcher
 from prefetch._batch.sharding import Devices, device_count
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.mesh import PMAP_AXIS
-from prefetch._devices.placement import Placement
+from prefetch._devices.placement import Keys, Placement
 from prefetch._processes.availability import choose_workers
 from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
@@ -545,12 +545,12 @@ class Pipeline(Chain, Generic[T_co]):
         return _pipeline(joining.zipped(inputs, bool(strict)), epochs)
 
     def pad_and_mask(
-        self, batch_size: int, *, mask_key: Hashable = None, fill: padding.Fill = 0
+        self, batch_size: int | Sequence[int], *, mask_key: Hashable = None, fill: padding.Fill = 0
     ) -> "Pipeline[Batch]":
         """Applies `prefetch.pad_and_mask` to each batch."""
-        size = _checks.integer("batch_size", batch_size, 1)
+        sizes = _checks.integers("batch_size", batch_size)
         padding.check_fill(fill)
-        return self._with(placing.padded(self._stage, size, mask_key, fill))
+        return self._with(placing.padded(self._stage, sizes, mask_key, fill))
 
     def shard(self, devices: Devices = None, *, axis: int = 0) -> "Pipeline[Batch]":
         """Applies `prefetch.shard` to each batch. After `stack`, pass `axis=1`."""
@@ -575,6 +575,7 @@ class Pipeline(Chain, Generic[T_co]):
         timeout: float | None = None,
         copy: bool = True,
         batch_axis: int | None = None,
+        on_host: Keys = (),
     ) -> "Pipeline[Batch]":
         """Runs everything before it, and `prefetch.to_device`, on a background thread.
 
@@ -587,6 +588,7 @@ class Pipeline(Chain, Generic[T_co]):
             copy: False promises that nothing ever changes a batch once it has been handed over,
                 and skips the private copy.
             batch_axis: The axis along which hosts hold different rows: 0, or 1 after `stack`.
+            on_host: As in `to_device`.
         """
         return placed(
             self,
@@ -597,6 +599,7 @@ class Pipeline(Chain, Generic[T_co]):
             timeout=timeout,
             copy=copy,
             batch_axis=batch_axis,
+            on_host=on_host,
         )
 
     def sync_hosts(self, on_end: Literal["pad", "stop"] = "pad") -> "Pipeline[T_co]":
@@ -665,12 +668,13 @@ def placed(
     timeout: object,
     copy: bool,
     batch_axis: int | None,
+    on_host: Keys,
 ) -> Pipeline[Batch]:
     size = _checks.integer("size", size)
     last = stage_of(upstream)
     if batch_axis is None:
         batch_axis = last.output.batch_axis
-    placement = Placement(devices, sharding, axis_name, batch_axis=batch_axis)
+    placement = Placement(devices, sharding, axis_name, batch_axis=batch_axis, on_host=on_host)
     on_demand = _pipeline(placing.place(last, placement, size, copy), epochs_of(upstream))
     if size:
         return buffered(on_demand, "prefetch_to_device", size, timeout)

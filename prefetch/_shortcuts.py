@@ -8,6 +8,7 @@ import jax
 from prefetch import _checks
 from prefetch._batch.sharding import Devices
 from prefetch._devices.mesh import PMAP_AXIS
+from prefetch._devices.placement import Keys
 from prefetch._pipeline import Pipeline, buffered, placed
 from prefetch._stream import Stream
 from prefetch._types import Batch
@@ -57,6 +58,7 @@ def prefetch_to_device(
     timeout: float | None = None,
     copy: bool = True,
     batch_axis: int | None = None,
+    on_host: Keys = (),
 ) -> Stream[Batch]:
     """Reads batches and applies `to_device`, on a background thread.
 
@@ -75,6 +77,7 @@ def prefetch_to_device(
         timeout: Seconds to wait for a batch before raising `TimeoutError`.
         copy: As in `Pipeline.prefetch_to_device`.
         batch_axis: As in `Pipeline.prefetch_to_device`.
+        on_host: As in `to_device`.
     """
     return placed(
         Pipeline(iterator),
@@ -85,6 +88,7 @@ def prefetch_to_device(
         timeout=timeout,
         copy=copy,
         batch_axis=batch_axis,
+        on_host=on_host,
     ).iterate()
 
 

@@ -317,9 +317,107 @@ def one_hosts_fault_is_an_error_on_all():
         next(prefetch.py_prefetch(iter(uneven())))
 
 
-def on_the_main_thread_only(*args, gather=multihost_utils.process_allgather):
+@check
+def sync_hosts_finds_hosts_that_split_other_sequences():
+    def steps(items):
+        own = Pipeline(lambda: iter(items)) if isinstance(items, tuple) else Pipeline(items)
+        batches = own.for_host(Hosts.current()).map(lambda _: {"i": 0}).batch(2, pad_last=True)
+        return len(list(batches.prefetch().repeat(2).sync_hosts()))
+
+    files = [f"/host{INDEX}/{i}.jsonl" for i in range(4 * COUNT)]
+    arrays = [np.full(2, i) for i in range(4 * COUNT)]
+    is_odd_one = INDEX == COUNT - 1
+    for kind in (list, tuple):
+        assert steps(kind(files)) == steps(kind(arrays)) == 4
+        for other in (files[::-1], files[:-2] + files[:-3:-1], files[:-1]):
+            with pytest.raises(ValueError, match=r"another sequence.*sorted\(os.listdir"):
+                steps(kind(other if is_odd_one else files))
+    with pytest.warns(RuntimeWarning, match="another sequence"):
+        steps(tuple(arrays[::-1] if is_odd_one else arrays))
+
+
+def named(hosts):
+    ids = np.arange(13)
+    columns = {"i": ids, "name": [f"n{i}" for i in ids], "time": 1.7e9 + ids}
+    return DataLoader(prefetch.ArrayDataset(columns), 8, pad_last=True, hosts=hosts)
+
+
+def assert_rows(outputs, ids):
+    assert outputs["y"].tolist() == [[i, -i] for i in ids]
+    assert outputs["name"] == [f"n{i}" for i in ids]
+    assert outputs["time"].tolist() == [1.7e9 + i for i in ids]
+
+
+def predict(i):
+    return jax.numpy.stack([i, -i], axis=-1)
+
+
+@check
+def unpad_gives_this_hosts_rows_and_gather_rows_gives_all_on_any_mesh():
+    for devices, spec in (
+        (DEVICES[::-1].reshape(-1, 1), jax.P("a")),
+        (DEVICES.reshape(2, -1), jax.P("a")),
+        (DEVICES.reshape(-1, 2), jax.P("b")),
+    ):
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("a", "b")), spec)
+        hosts = Hosts.of(sharding)
+        for on_host in (["time"], ["time", "mask"]):
+            placed = named(hosts).prefetch_to_device(sharding=sharding, on_host=on_host)
+            for batch, ids in zip(placed, (range(8), range(8, 13)), strict=True):
+                outputs = {**batch, "y": jax.jit(predict)(batch["i"]), "step": INDEX}
+                own = ids[hosts.index * 8 // hosts.count :][: 8 // hosts.count]
+                assert_rows(prefetch.unpad(outputs, batch["mask"]), own)
+                with jax.set_mesh(sharding.mesh):
+                    everything = prefetch.gather_rows(outputs, batch["mask"])
+                assert_rows(everything, ids)
+                assert everything["step"] == INDEX
+
+
+@check
+def gather_rows_under_pmap_in_a_stack_and_of_replicated_outputs_and_keys():
+    loader = named(Hosts.current())
+    _, last = loader.shard().prefetch_to_device(on_host=["time"])
+    outputs = {**last, "y": jax.pmap(predict)(last["i"])}
+    assert_rows(prefetch.gather_rows(outputs, last["mask"]), range(8, 13))
+    (stack,) = loader.stack(2).prefetch_to_device(sharding=STACKED, on_host=["time"])
+    outputs = {**stack, "y": jax.jit(predict, out_shardings=EVERYWHERE)(stack["i"])}
+    own = [i for i in range(13) if i % 8 // (8 // COUNT) == INDEX]
+    assert_rows(prefetch.unpad(outputs, stack["mask"]), own)
+    outputs["key"] = jax.jit(jax.vmap(jax.vmap(jax.random.key)))(stack["i"])
+    everything = prefetch.gather_rows(outputs, stack["mask"])
+    assert_rows(everything, range(13))
+    assert jax.random.key_data(everything["key"])[:, 1].tolist() == list(range(13))
+    assert len(prefetch.unpad(outputs["key"], stack["mask"])) == len(own)
+
+
+@check
+def gather_rows_leaves_out_the_batches_that_sync_hosts_adds():
+    examples = [{"y": [i, -i], "name": f"n{i}", "time": 1.7e9 + i} for i in range(3)]
+    batches = Pipeline(examples if INDEX else []).batch(2).pad_and_mask(2).take(1 + (INDEX == 1))
+    placed = batches.prefetch_to_device(sharding=ROWS, on_host=["time"]).sync_hosts()
+    for batch, ids in zip(placed, ([0, 1] * (COUNT - 1), [2]), strict=True):
+        assert "time" in prefetch.split_host_fields(batch)[1]
+        assert_rows(prefetch.gather_rows(batch, batch["mask"]), ids)
+
+
+@check
+def rows_that_would_be_paired_wrongly_are_never_silent():
+    batch, _ = named(Hosts.current()).prefetch_to_device(sharding=ROWS, on_host=["time"])
+    whole = jax.jit(lambda x: x, out_shardings=EVERYWHERE)
+    outputs = {"i": np.asarray(whole(batch["i"])), "name": batch["name"]}
+    with pytest.warns(RuntimeWarning, match=r"\['name'\] has.*not all-gathered"):
+        prefetch.unpad(outputs, np.asarray(whole(batch["mask"])))
+    with pytest.raises(ValueError, match="Other hosts hold.*gather_rows"):
+        prefetch.unpad(batch["i"], whole(batch["mask"]))
+    with pytest.raises(RuntimeError if INDEX else ValueError, match="failed on host 0|'name'"):
+        prefetch.gather_rows({**batch, "name": batch["name"][INDEX == 0 :]}, batch["mask"])
+    with pytest.raises(ValueError, match="different fields"):
+        prefetch.gather_rows({f"i{INDEX}": batch["i"]}, batch["mask"])
+
+
+def on_the_main_thread_only(*args, gather=multihost_utils.process_allgather, **options):
     assert threading.current_thread() is threading.main_thread()
-    return gather(*args)
+    return gather(*args, **options)
 
 
 multihost_utils.process_allgather = on_the_main_thread_only

@@ -22,7 +22,7 @@ def split_host_fields(batch: Batch) -> tuple[Batch, Batch]:
     Returns:
         `(arrays, host)`. A mapping's entries go to one or the other, and to both only if they
         hold some of each. Any other container keeps its shape, with None in the gaps. A scalar
-        is a host field unless it is a JAX array.
+        is a host field unless it is a JAX array. So is an array that `on_host` has named.
     """
     arrays, host = _split(batch, ())
     return _or_empty(arrays, batch), _or_empty(host, batch)
@@ -31,6 +31,8 @@ def split_host_fields(batch: Batch) -> tuple[Batch, Batch]:
 def _split(value: Any, path: Path) -> tuple[Any, Any]:
     node = None if leaves.is_column(value) else tree.split(value)
     if node is None:
+        if isinstance(value, leaves.OnHost):
+            return _NOTHING, value
         array = value if lazy_jax.is_array(value) else leaves.array_with_rows(value, path)
         return (_NOTHING, value) if array is None else (array, _NOTHING)
     tree.check_depth(path)
@@ -65,7 +67,10 @@ def has_host_rows(value: Any) -> bool:
     if type(value) is tuple:
         return all(isinstance(element, leaves.TEXT) for element in value)
     if isinstance(value, list):
-        return _split(value, ())[0] is _NOTHING
+        found: list[tuple[Path, Any]] = []
+        tree.flatten(value, leaves.is_column, found)
+        has_arrays = any(isinstance(field, leaves.OnHost) for _, field in found)
+        return not has_arrays and _split(value, ())[0] is _NOTHING
     if value is None or isinstance(value, type) or leaves.is_leaf(value):
         return False
     return hasattr(value, "__array__") and np.ndim(value) > 0 and leaves.as_array(value) is None

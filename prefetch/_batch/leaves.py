@@ -29,6 +29,13 @@ class Weak(np.ndarray[Any, Any]):
     """A Python number, which takes its precision from the arrays that it meets."""
 
 
+class OnHost(np.ndarray[Any, Any]):
+    """An array that `on_host` has kept off the devices. What is computed from it is a plain one."""
+
+    def __array_wrap__(self, array: Any, *args: Any, **kwargs: Any) -> Any:
+        return array[()] if array.ndim == 0 else array
+
+
 class Ragged(np.ndarray[Any, Any]):
     """A field joined by `Concat`. Along `axis` lie `groups` blocks of rows, not examples."""
 
@@ -122,6 +129,15 @@ class Arrays:
     def fields(self) -> dict[Path, object]:
         """Each array as a `Leaf`, and each host field as it is."""
         return dict(self._fields)
+
+    def check_keys(self, argument: str, keys: Iterable[object]) -> None:
+        """Fails unless each of `keys`, dotted when nested, leads to some field."""
+        known = {key for path, _ in self._fields for key in tree.keys_to(path)}
+        for key in keys:
+            if str(key) not in known:
+                raise ValueError(
+                    f"{argument} names {key!r}, but the batch has the keys {sorted(known)[:50]}."
+                )
 
     def rebuild(self, values: Iterable[object]) -> Batch:
         """The batch with a new value for each of `fields()`."""

@@ -44,6 +44,11 @@ def describe(path: Path, root: str = "batch") -> str:
     return root + "".join(f".{k}" if isinstance(k, Attribute) else f"[{k!r}]" for k in path)
 
 
+def keys_to(path: Path) -> list[str]:
+    """The dotted key of a field, and then those of the containers around it."""
+    return [".".join(map(str, path[:end])) for end in range(len(path), 0, -1)]
+
+
 def check_depth(path: Path) -> None:
     if len(path) > MAX_DEPTH:
         raise ValueError(

@@ -31,6 +31,16 @@ def exchange(*numbers: int) -> list[list[int]]:
     return gathered.tolist()  # type: ignore[no-any-return]
 
 
+def exchange_bytes(data: bytes) -> list[bytes]:
+    """Every host's bytes."""
+    sizes = [size for (size,) in exchange(len(data))]
+    padded = max(_WORD, 1 << max(sizes).bit_length())  # Each new size costs a compile.
+    words = np.frombuffer(data.ljust(padded, b"\0"), np.int32)
+    with transfer.without_mesh(), jax.transfer_guard("allow"):
+        gathered = multihost_utils.process_allgather(words)
+    return [each.tobytes()[:size] for each, size in zip(gathered, sizes)]
+
+
 def borrow_model(model: Batch | None, donor: int) -> Batch | None:
     """`model`, or for a host that has none, a batch like the donor's. All hosts must call it."""
     is_donor = jax.process_index() == donor

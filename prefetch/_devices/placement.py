@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from prefetch import _checks
 from prefetch._batch import tree
-from prefetch._batch.leaves import Arrays, Leaf
+from prefetch._batch.leaves import Arrays, Leaf, OnHost
 from prefetch._batch.sharding import Devices
 from prefetch._devices import mesh, routes, transfer
 from prefetch._devices.hosts import Share
@@ -21,13 +21,24 @@ from prefetch._devices.routes import Route, Target, spans_hosts
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
 from prefetch._memory.memory import LARGE, Cuts
+from prefetch._memory.pieces import Pieces
 from prefetch._types import Batch, Path, Shape
 
+Keys = str | Iterable[Hashable]
+
 _MOST_LAYOUTS = 256
+_CHECKED_BATCHES = 16
+_CHECKED_VALUES = 1024
+_COARSE = 2**20  # From here on, float32 has steps of an eighth or more.
 
 
 def to_device(
-    batch: Batch, devices: Devices = None, *, sharding: Any = None, batch_axis: int = 0
+    batch: Batch,
+    devices: Devices = None,
+    *,
+    sharding: Any = None,
+    batch_axis: int = 0,
+    on_host: Keys = (),
 ) -> Batch:
     """Copies the arrays of a batch to the devices.
 
@@ -39,6 +50,9 @@ def to_device(
     The result never shares memory with the caller's arrays, and an integer that would change in
     narrowing to 32 bits is an error. Host fields pass through.
 
+    There is a warning if narrowing merges large float64 values, such as Unix times: over 1% of
+    those beyond a million, among an array's first 1,024. A stream checks its first 16 batches.
+
     Args:
         batch: Without `sharding`, arrays in pmap's layout: row `i` goes to device `i`.
         devices: A count or a list, in the order that pmap uses; the local devices by default.
@@ -46,8 +60,11 @@ def to_device(
             a tree prefix of those. Shapes are kept. A scalar is placed only if the tree names it.
         batch_axis: On a mesh that spans hosts, the batch is this host's part of a global array
             along this axis.
+        on_host: Keys, dotted when nested, that stay NumPy in their own dtype. They are still
+            padded and sharded with their rows. `split_host_fields` takes them out, as it must
+            before the batch goes to `jit`, which would narrow them.
     """
-    return Placement(devices, sharding, batch_axis=batch_axis).bind()(batch)
+    return Placement(devices, sharding, batch_axis=batch_axis, on_host=on_host).bind()(batch)
 
 
 class Placement:
@@ -60,11 +77,15 @@ class Placement:
         axis_name: str = mesh.PMAP_AXIS,
         *,
         batch_axis: int = 0,
+        on_host: Keys = (),
     ) -> None:
         if devices is not None and sharding is not None:
             raise ValueError("Pass devices (for pmap) or sharding (for jit), not both.")
         if devices is not None:
             mesh.for_pmap(devices, axis_name)
+        if not isinstance(on_host, Iterable):
+            raise TypeError(f"on_host must be a list of keys, not {on_host!r}.")
+        self._on_host = {on_host} if isinstance(on_host, str) else set(map(str, on_host))
         self._devices = devices
         self._axis_name = axis_name
         self._batch_axis = _checks.integer("batch_axis", batch_axis)
@@ -107,7 +128,7 @@ class Placement:
             find_target = partial(_by_prefix, targets)
         scalars = {path for path, target in targets.items() if routes.takes_scalars(target)}
         planner = _Planner(find_target, self._batch_axis, ShareCheck(find_share), memory)
-        return Placer(planner, scalars, memory, ahead, owner)
+        return Placer(planner, scalars, memory, ahead, owner, self._on_host)
 
     def _targets(self) -> dict[Path, Target]:
         targets: dict[Path, Target] = {}
@@ -211,12 +232,15 @@ class Placer:
         memory: StagingMemory | None,
         ahead: int,
         owner: Owner,
+        on_host: set[str],
     ) -> None:
         self.cuts_of = planner.cuts_of
         self._planner = planner
         self._scalars = scalars
         self._memory = memory
         self._owner = owner
+        self._on_host = on_host
+        self._checks_left = _CHECKED_BATCHES
         # Small arrays are held until the caller has moved on, which spares it their freeing.
         self._held: collections.deque[list[jax.Array]] = collections.deque(
             maxlen=ahead + 1 if ahead else 0
@@ -227,10 +251,50 @@ class Placer:
         self._held.append(held)
         with jax.transfer_guard_host_to_device("allow"):
             arrays = Arrays(batch, for_jax=True, by_dlpack=True, scalars=self._scalars)
-            planned = zip(arrays.leaves, self._planner.routes_for(arrays.leaves))
-            placed = [transfer.put(leaf, way, self._memory, self._owner) for leaf, way in planned]
-            held += [x for x, leaf in zip(placed, arrays.leaves) if leaf.array.size < LARGE]
-            return arrays.with_arrays(placed)
+            if not self._on_host:
+                return arrays.with_arrays(self._put(arrays.leaves, held))
+            arrays.check_keys("on_host", self._on_host)
+            sent = [x for x in arrays.leaves if self._on_host.isdisjoint(tree.keys_to(x.path))]
+            placed = dict(zip((leaf.path for leaf in sent), self._put(sent, held)))
+            return arrays.map(lambda x: placed[x.path] if x.path in placed else _kept(x))
+
+    def _put(self, leaves: list[Leaf], held: list[jax.Array]) -> list[jax.Array]:
+        planned = list(zip(leaves, self._planner.routes_for(leaves)))
+        if self._checks_left:
+            self._checks_left -= 1
+            self._warn_of_merges([leaf for leaf, way in planned if _merges(leaf.array, way)])
+        placed = [transfer.put(leaf, way, self._memory, self._owner) for leaf, way in planned]
+        held += [x for x, leaf in zip(placed, leaves) if leaf.array.size < LARGE]
+        return placed
+
+    def _warn_of_merges(self, merged: list[Leaf]) -> None:
+        for leaf in merged:
+            self._checks_left = 0
+            keys = tree.keys_to(leaf.path)[:1] or ["key"]
+            warnings.warn(
+                f"{leaf.name} is float64, and different values of it become one in JAX's float32. "
+                f"Keep it exact with on_host={keys}, subtract an offset first, or turn on "
+                "jax_enable_x64. To accept the loss, make it float32 yourself.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _kept(leaf: Leaf) -> OnHost:
+    with jax.transfer_guard("allow"):
+        return np.array(leaf.array).view(OnHost)
+
+
+def _merges(array: Any, route: Route) -> bool:
+    """Whether narrowing makes more of its large values equal than chance would."""
+    if array.dtype != np.float64 or route.dtype != np.float32 or isinstance(array, jax.Array):
+        return False
+    some = np.asarray(array.block if type(array) is Pieces else array).flat[:_CHECKED_VALUES]
+    large = some[abs(some) >= _COARSE]
+    if not large.size:
+        return False
+    with np.errstate(over="ignore"):
+        return len(np.unique(large.astype(np.float32))) < 0.99 * len(np.unique(large))
 
 
 def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:

@@ -54,7 +54,7 @@ def check_range(name: str, array: AnyArray, given: DType, dtype: DType) -> None:
         if not limits.min <= value <= limits.max:
             raise ValueError(
                 f"{name} is {given.name} and holds {value}, which would wrap in JAX's {dtype}. "
-                "Turn on jax_enable_x64, or keep this field on the host."
+                "Turn on jax_enable_x64, or keep this field on the host, with on_host=."
             )
 
 

@@ -1,7 +1,7 @@
 """Stages that shape batches for the devices, and place them there."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 
 from prefetch._batch import padding, sharding
@@ -23,10 +23,10 @@ from prefetch._workers.thread_pool import CopyThreads
 
 
 def padded(
-    upstream: Stage[Batch], size: int, mask_key: Hashable, fill: padding.Fill
+    upstream: Stage[Batch], sizes: Sequence[int], mask_key: Hashable, fill: padding.Fill
 ) -> Stage[Batch]:
     def pad(batch: Batch, memory: Memory) -> Batch:
-        return padding.pad_into(batch, size, mask_key, fill, memory)
+        return padding.pad_into(batch, sizes, mask_key, fill, memory)
 
     output = dataclasses.replace(upstream.output, masks=(*upstream.output.masks, mask_key))
     return _reshape(upstream, "pad_and_mask", pad, output, lambda path, shape: None)

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import types
+import warnings
 from typing import Any, NamedTuple
 
 import chex
@@ -113,7 +114,10 @@ def test_a_mapping_that_jax_cannot_read_is_placed_as_a_dict():
 @pytest.mark.parametrize("field", HOST_FIELDS, ids=lambda field: type(field).__name__)
 def test_host_fields_pass_as_they_are(field):
     placed = to_device(shard(pad_and_mask({"x": X, "host": field}, 8)))
-    assert unpad(placed, placed["mask"])["host"] is field
+    assert placed["host"] is field
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*do not match the mask")
+        assert unpad(placed, placed["mask"])["host"] is field
     with pytest.raises(ValueError, match=r"holds no array.*batch\['host'\].*np.asarray"):
         shard({"host": field})
 

@@ -11,9 +11,6 @@ from hypothesis.extra import numpy as hnp
 
 import prefetch
 from prefetch import (
-    Collate,
-    Concat,
-    DataLoader,
     Pipeline,
     pad_and_mask,
     shard,
@@ -58,59 +55,6 @@ def test_weights_are_kept_with_zeros_in_the_new_rows(fill, kind):
     assert list(padded) == ["x", "w"] and plain(padded["w"]) == PADDED
     chex.assert_type(padded["w"], np.float16)
     assert plain(pad_and_mask(batch, 4, mask_key="new")["new"]) == [1, 1, 1, 0]
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        list("abc"),
-        tuple("abc"),
-        np.array(list("abc")),
-        [{"n": n} for n in "abc"],
-        [[n] for n in "abc"],
-        [{}, {}, {}],
-    ],
-)
-@pytest.mark.parametrize("size", [3, 4])
-@pytest.mark.parametrize("devices", [None, 1])
-def test_unpad_drops_the_same_rows_from_a_host_field(names, size, devices):
-    batch = prefetch.pad_and_mask({"y": np.arange(3), "name": names, "pair": [1.0, 2.0, 3.0]}, size)
-    batch["mask"][1] = 0
-    if devices:
-        batch = prefetch.shard(batch, devices)
-    real = unpad(batch, batch["mask"])
-    assert real["y"].tolist() == [0, 2] and list(real["name"]) == [names[0], names[2]]
-    assert type(real["name"]) is type(names)
-
-
-@pytest.mark.parametrize("size", [3, 4])
-def test_unpad_looks_into_a_list_of_records(size):
-    examples = [{"y": 0, "things": [{"name": "a0"}, {"name": "b0"}]}]
-    (batch,) = DataLoader(examples, size, pad_last=True)
-    assert unpad(batch, batch["mask"])["things"] == [{"name": ["a0"]}, {"name": ["b0"]}]
-
-
-def test_unpad_warns_where_either_level_of_a_list_of_records_could_be_the_examples():
-    records = [{"tags": ["a", "b"]}, {"tags": ["c", "d"]}]
-    mask = np.array([0, 1])
-    with pytest.warns(RuntimeWarning, match="either could be the examples"):
-        real = unpad({"y": np.arange(2), "meta": records}, mask)
-    assert real["meta"] == [records[1]]
-    real = unpad({"y": np.arange(2), "meta": np.array(records)}, mask)
-    assert list(real["meta"]) == [records[1]]
-
-
-def test_unpad_warns_of_a_joined_field_that_only_happens_to_fit_the_mask():
-    collate = Collate({"x": Concat([4])})
-    (batch,) = DataLoader([{"x": [1, 2, 3]}, {"x": []}], 4, pad_last=True, collate_fn=collate)
-    with pytest.warns(RuntimeWarning, match="joined by Concat"):
-        unpad(batch["x"], batch["mask"])
-    assert unpad(batch["x"], batch["x_segment_ids"] < 2).tolist() == [1, 2, 3]
-
-
-def test_unpad_leaves_a_list_that_does_not_line_up():
-    outputs = {"y": np.arange(3), "real": ["a", "c"], "classes": list("vwxyz"), "sums": (1, 2, 3)}
-    assert plain(unpad(outputs, np.array([1, 0, 1]))) == {**outputs, "y": [0, 2]}
 
 
 def test_jax_arrays_are_padded_under_a_transfer_guard():
@@ -160,3 +104,33 @@ def test_padding_keeps_rows_split_over_an_explicit_mesh_and_works_inside_jit():
     with jax.set_mesh(AUTO):
         step = jax.jit(lambda x: prefetch.unshard(prefetch.shard(prefetch.pad_and_mask(x, 4), 2)))
         assert plain(step(np.ones(3))) == ([1, 1, 1, 0], [1, 1, 1, 0])
+
+
+def test_the_smallest_size_that_fits_is_taken():
+    batches = [{"x": np.ones(rows)} for rows in (1, 2, 3, 8)]
+    for padded in (
+        [pad_and_mask(batch, (8, 2, 4)) for batch in batches],
+        list(Pipeline(batches).pad_and_mask(iter([2, 4, 8]))),
+    ):
+        assert [len(batch["x"]) for batch in padded] == [2, 2, 4, 8]
+        assert [batch["mask"].sum() for batch in padded] == [1, 2, 3, 8]
+    with pytest.raises(ValueError, match="8 rows, too many to pad to 4"):
+        pad_and_mask(batches[-1], [4, 2])
+    with pytest.raises(ValueError, match="at least one"):
+        Pipeline(batches).pad_and_mask([])
+
+
+def test_a_fill_for_each_key():
+    batch = {"label": [1], "x": {"a": [2], "b": [3], "c": jnp.array([4])}, "rest": [5]}
+    fill = {"label": -100, "x": "edge", "x.b": 9}
+    expected = {"label": [1, -100], "x": {"a": [2, 2], "b": [3, 9], "c": [4, 4]}, "rest": [5, 0]}
+    for padded in (
+        pad_and_mask(batch, 2, fill=fill),
+        *Pipeline([batch]).pad_and_mask(2, fill=fill),
+    ):
+        assert plain(padded) == {**expected, "mask": [1, 0]}
+    assert plain(pad_and_mask((X[0], X[1]), 3, fill={1: 7})[0]) == ([1, 2, 0], [3, 4, 7])
+    with pytest.raises(ValueError, match="fill names 'labels'.*'label'"):
+        pad_and_mask(batch, 1, fill={"labels": 0})
+    with pytest.raises(ValueError, match="fill must be"):
+        Pipeline([]).pad_and_mask(2, fill={"label": "zero"})

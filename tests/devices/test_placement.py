@@ -91,3 +91,94 @@ def test_each_layout_is_planned_once_and_every_batch_is_checked(monkeypatch):
     with pytest.raises(ValueError, match="would wrap"):
         next(stream)
     assert len(planned) == 3
+
+
+TIMES = 1.7e9 + np.arange(16.0)
+
+
+def test_on_host_keeps_fields_in_numpy_and_in_their_dtype():
+    batch = {
+        "x": np.ones(16),
+        "time": TIMES.copy(),
+        "meta": {"id": 2**40 + np.arange(16), "n": [1] * 16},
+    }
+    options = {"sharding": TARGETS["rows"], "on_host": ["time", "meta.id"]}
+    placed = [
+        to_device(batch, **options),
+        *prefetch_to_device([batch], **options),
+        *Pipeline([batch]).prefetch_to_device(0, **options),
+    ]
+    batch["time"][...] = 0
+    for each in placed:
+        arrays, host = prefetch.split_host_fields(each)
+        assert plain(arrays) == {"x": [1] * 16, "meta": {"n": [1] * 16}}
+        assert all(isinstance(x, jax.Array) for x in jax.tree.leaves(arrays))
+        assert plain(host) == {"time": TIMES.tolist(), "meta": {"id": plain(batch["meta"]["id"])}}
+        assert type(host["time"] - 1) is np.ndarray and type(host["time"].max()) is np.float64
+
+
+def test_on_host_takes_a_container_a_position_or_one_key():
+    def kept(batch, on_host):
+        placed = to_device(batch, sharding=TARGETS["device"], on_host=on_host)
+        return [isinstance(x, np.ndarray) for x in jax.tree.leaves(placed)]
+
+    assert kept({"ab": {"c": TIMES, "d": TIMES}, "x": np.ones(2)}, "ab") == [True, True, False]
+    assert kept((np.ones(2), TIMES), [1]) == [False, True]
+    assert kept({"t": TIMES}, ["t"]) == [True]
+    with pytest.raises(ValueError, match=r"on_host names 'times'.*\['time'\]"):
+        kept({"time": TIMES}, ["times"])
+    with pytest.raises(TypeError, match="list of keys"):
+        Pipeline([]).prefetch_to_device(on_host=None)
+
+
+@pytest.mark.parametrize("width", [1, 2**14])
+def test_a_field_on_the_host_is_padded_stacked_sharded_and_unpadded_with_its_rows(width, stand_in):
+    times = TIMES[:11, None].repeat(width, axis=1)
+    loader = prefetch.DataLoader(prefetch.ArrayDataset({"i": np.arange(11), "time": times}), 8)
+    batches = list(loader.pad_and_mask(8).shard().prefetch_to_device(on_host=["time"]))
+    real = [prefetch.unpad(batch, batch["mask"]) for batch in batches]
+    assert np.array_equal(np.concatenate([each["time"] for each in real]), times)
+    (stack,) = loader.pad_and_mask(8).stack(2).shard(axis=1).prefetch_to_device(on_host=["time"])
+    arrays, host = prefetch.split_host_fields(stack)
+    assert np.array_equal(
+        host["time"][..., -1], (1.7e9 + np.asarray(arrays["i"])) * np.asarray(arrays["mask"], float)
+    )
+
+
+def test_narrowing_that_merges_values_gives_one_warning_for_a_stream():
+    batches = Pipeline([{"x": np.ones(16), "meta": {"time": TIMES}}] * 3)
+    message = r"\['time'\] is float64.*on_host=\['meta.time'\]"
+    for call in (
+        lambda: to_device(next(iter(batches)), sharding=TARGETS["rows"]),
+        lambda: list(batches.shard().prefetch_to_device()),
+    ):
+        with pytest.warns(RuntimeWarning, match=message) as caught:
+            call()
+        assert len(caught) == 1
+    with jax.enable_x64():
+        assert plain(to_device(TIMES, sharding=TARGETS["device"])) == TIMES.tolist()
+
+
+def test_narrowing_is_also_checked_in_a_stack_that_is_laid_out_by_device(stand_in):
+    loader = prefetch.DataLoader(
+        prefetch.ArrayDataset(1.7e9 + np.arange(2.0**18).reshape(16, -1)), 8
+    )
+    with pytest.warns(RuntimeWarning, match="float64"):
+        list(loader.stack(2).shard(axis=1).prefetch_to_device())
+
+
+def test_ordinary_floats_are_narrowed_in_silence():
+    rng = np.random.default_rng(0)
+    columns = {
+        "normal": rng.normal(size=4096),
+        "nearly one": 1 + 1e-12 * rng.normal(size=4096),
+        "rounding errors": np.tile([0.1 + 0.2, 0.3], 2048),
+        "prices": rng.lognormal(14, 1, 4096).round(2),
+        "one large value": np.full(4096, -1e9),
+        "days": 1.7e9 + 86400.0 * np.arange(4096),
+        "not finite": np.tile([np.nan, np.inf, -np.inf, 1e30], 1024),
+    }
+    for size in (8, 256, 4096):
+        batches = prefetch.DataLoader(prefetch.ArrayDataset(columns), size).take(16)
+        placed = batches.prefetch_to_device(sharding=TARGETS["device"])
+        assert {batch["prices"].dtype.name for batch in placed} == {"float32"}

@@ -1,0 +1,189 @@
+"""Takes the real rows out of a batch, or out of this host's part of one."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from prefetch._batch import host_fields, tree
+from prefetch._batch.leaves import Arrays, Leaf, Stacked, is_joined
+from prefetch._interop import lazy_jax
+from prefetch._types import AnyArray, Array, Batch, Path, Shape
+
+Region = list[Array]  # Along each axis, the positions that this host holds.
+
+
+def unpad(outputs: Batch, mask: AnyArray) -> Batch:
+    """Keeps the rows of `outputs` whose mask is not zero, as NumPy arrays.
+
+    Examples:
+        >>> prefetch.unpad(np.array([[7, 8], [9, 0]]), np.array([[1, 1], [1, 0]]))
+        array([7, 8, 9])
+
+    With a mask that spans hosts it gives this host's rows, which match its host fields, and takes
+    no collective. Do not all-gather first: for the rows of every host, use `gather_rows`.
+
+    Args:
+        outputs: Arrays whose leading axes are those of the mask. A list beside them, such as
+            one of names, loses the same rows if it has an entry for each row, padding aside.
+            Any other list is left as it is, with a warning.
+        mask: A row mask (not weights) of shape `(B,)`, or `(D, B/D)` from `pmap`.
+    """
+    rows = RealRows(outputs, mask)
+    fields: dict[Path, Any] = rows.arrays.fields()
+    values = []
+    for path, field in fields.items():
+        kept = field
+        if isinstance(field, Leaf):
+            kept = rows.of_array(field)
+        elif has_examples(field):
+            kept = host_fields.keep_host_rows(field, rows.keep)
+            if len(field) and len(kept) != rows.count:
+                warnings.warn(rows.mismatch(path, field), RuntimeWarning, stacklevel=2)
+        values.append(kept)
+    return rows.arrays.rebuild(values)
+
+
+class RealRows:
+    """This host's rows of a batch, and which of them are real.
+
+    Attributes:
+        keep: Its part of the mask, as bools.
+        shape: That of the whole mask.
+        region: Where its part lies in the whole. None if no array spans hosts.
+    """
+
+    def __init__(self, outputs: Batch, mask: AnyArray) -> None:
+        self.region: Region | None = None
+        self.shape: Shape = np.shape(mask)
+        if len(self.shape) not in (1, 2):
+            raise ValueError(
+                f"mask has shape {self.shape}. Pass a row mask, (B,) or (D, B/D). For a stack that "
+                "has been sharded on axis 1, pass one batch at a time: x[:, i] of each array."
+            )
+        self._is_row_mask = getattr(mask, "dtype", None) == np.float32 and not is_joined(mask)
+        if is_global(mask):
+            mask, self.region = own_part(mask)
+        self.keep = np.asarray(mask) != 0
+        self.count = int(np.count_nonzero(self.keep))
+        self.arrays = Arrays(outputs, "outputs", is_host_field=self._is_host_field)
+        spanning = [leaf for leaf in self.arrays.leaves if is_global(leaf.array)]
+        if spanning and self.region is None:  # The mask has stayed on the host.
+            model = next((leaf for leaf in spanning if _is_split(leaf.array)), spanning[0])
+            self.region = _region_of(model.array)[: self.keep.ndim]
+            self.shape = model.array.shape[: self.keep.ndim]
+            if tuple(map(len, self.region)) != self.keep.shape:
+                raise ValueError(
+                    f"{model.name} spans hosts, and the mask does not have this host's rows of "
+                    "it. Pass the mask as it was placed, with the outputs of the same batch."
+                )
+
+    def of_array(self, leaf: Leaf) -> AnyArray:
+        array = leaf.array
+        if lazy_jax.is_key(array):
+            random = lazy_jax.module().random
+            data = self.of_array(leaf._replace(array=random.key_data(array)))
+            with lazy_jax.module().transfer_guard("allow"):
+                return random.wrap_key_data(data, impl=random.key_impl(array))
+        if is_joined(array) and self._is_row_mask:
+            self.check_shape(leaf)
+            warnings.warn(
+                f"{leaf.name} was joined by Concat, so its entries are not the rows of this mask, "
+                "and real ones may be dropped. Unpad it apart, with its own mask.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return self._own_rows(leaf)[self.keep]
+
+    def check_shape(self, leaf: Leaf) -> None:
+        allowed = [self.shape] if is_global(leaf.array) else [self.shape, self.keep.shape]
+        if leaf.array.shape[: self.keep.ndim] not in allowed:
+            raise ValueError(
+                f"{leaf.name} has shape {leaf.array.shape}, which does not start with the mask's "
+                f"{self.shape}. Pass only per-example outputs, with the mask of the same batch."
+            )
+
+    def mismatch(self, path: Path, field: Any) -> str:
+        return (
+            f"{tree.describe(path, 'outputs')} has {len(field)} entries, which do not match the "
+            f"mask's {self.keep.size} rows ({self.count} real), so they may pair with the wrong "
+            "rows. On several hosts, pass the outputs and the mask as they are, not all-gathered, "
+            "to unpad or gather_rows. If it has no entry for each row, leave it out."
+        )
+
+    def _own_rows(self, leaf: Leaf) -> Array:
+        self.check_shape(leaf)
+        array = leaf.array
+        if self.region is None or array.shape[: self.keep.ndim] != self.shape:
+            return np.asarray(array)
+        if not is_global(array):
+            rows: Array = np.asarray(array)[np.ix_(*self.region)]
+            return rows
+        part, held = own_part(array)
+        has_whole_rows = part.shape[self.keep.ndim :] == array.shape[self.keep.ndim :]
+        pairs = list(zip(held, self.region))
+        if not has_whole_rows or not all(np.isin(wanted, own).all() for own, wanted in pairs):
+            raise ValueError(
+                f"Other hosts hold parts of this host's rows of {leaf.name}. Give it the mask's "
+                "sharding, with out_shardings in jit. For the rows of every host, use gather_rows."
+            )
+        rows = part[np.ix_(*(own.searchsorted(wanted) for own, wanted in pairs))]
+        return rows
+
+    def _is_host_field(self, value: Any) -> bool:
+        keep = self.keep
+        if not host_fields.has_host_rows(value):
+            return False
+        if not host_fields.holds_columns(value, keep.size):
+            return True
+        could_be_examples: bool = len(value) == keep.size
+        if could_be_examples and not keep.all():
+            warnings.warn(
+                f"outputs has a list of {keep.size} records whose lists have {keep.size} entries, "
+                "so either could be the examples. unpad has taken each record for one. If that is "
+                "right, make the field a 1-D array of objects. If not, collate it with 'skip'.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return could_be_examples
+
+
+def has_examples(field: Any) -> bool:
+    """Whether a host field may have an entry for each example. A stack's has one for each batch."""
+    if isinstance(field, Stacked):
+        return any(map(has_examples, field))
+    return host_fields.has_host_rows(field)
+
+
+def is_global(array: Any) -> bool:
+    """Whether it lies on the devices of several hosts."""
+    return lazy_jax.is_array(array) and not array.is_fully_addressable
+
+
+def own_part(array: AnyArray) -> tuple[Array, Region]:
+    """What this host holds of a global array."""
+    region = _region_of(array)
+    part = np.empty(tuple(map(len, region)), array.dtype)
+    shards = {_corner(shard): shard for shard in array.addressable_shards}
+    if sum(shard.data.size for shard in shards.values()) != part.size:
+        raise ValueError(f"On {array.sharding}, a host holds no whole rows. Use another mesh.")
+    for corner, shard in shards.items():
+        starts = map(np.searchsorted, region, corner)
+        part[tuple(slice(i, i + n) for i, n in zip(starts, shard.data.shape))] = shard.data
+    return part, region
+
+
+def _is_split(array: AnyArray) -> bool:
+    return any(len(held) < length for held, length in zip(_region_of(array), array.shape))
+
+
+def _region_of(array: AnyArray) -> Region:
+    held = [np.zeros(length, bool) for length in array.shape]
+    for index in array.sharding.addressable_devices_indices_map(array.shape).values():
+        for axis, span in zip(held, index):
+            axis[span] = True
+    return list(map(np.flatnonzero, held))
+
+
+def _corner(shard: Any) -> tuple[int, ...]:
+    return tuple(span.start or 0 for span in shard.index)

@@ -1,0 +1,114 @@
+"""Brings the real rows of every host to all of them."""
+
+import itertools
+import pickle
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from prefetch._batch import host_fields, tree
+from prefetch._batch.leaves import Leaf
+from prefetch._batch.unpadding import RealRows, has_examples, is_global, unpad
+from prefetch._devices import agreement, transfer
+from prefetch._interop import lazy_jax
+from prefetch._types import AnyArray, Array, Batch, Path
+
+_ROWS_OF_A_HOST = 2**40  # More than any batch has.
+
+
+def gather_rows(tree: Batch, mask: AnyArray) -> Batch:
+    """Gives every host all the real rows, in the order of the global batch, host fields included.
+
+    Examples:
+        >>> outputs = {"y": np.array([7, 8, 0]), "name": ["a", "b"]}
+        >>> prefetch.gather_rows(outputs, np.array([1, 1, 0]))
+        {'y': array([7, 8]), 'name': ['a', 'b']}
+
+    It is a collective: every host must call it, from the thread that runs the step. If it fails on
+    one host, it fails on all. On a single host it is `unpad`.
+
+    Args:
+        tree: Global arrays, and this host's own arrays and lists, with a row for each of the
+            mask's. Its own are pickled, so they keep their dtypes. A scalar stays this host's.
+        mask: As in `unpad`. Rows that several hosts hold come once. If neither it nor any array
+            spans hosts, as under `pmap`, the hosts' rows follow in the order of their processes.
+    """
+    if jax.process_count() == 1:
+        return unpad(tree, mask)
+    with transfer.without_mesh(), jax.transfer_guard("allow"):
+        return _gather(tree, mask)
+
+
+def _gather(outputs: Batch, mask: AnyArray) -> Batch:
+    try:
+        rows = RealRows(outputs, mask)
+        fields = rows.arrays.fields()
+        own = {path: _own_rows(rows, path, field) for path, field in fields.items()}
+        own = {path: kept for path, kept in own.items() if kept is not None}
+        names = sorted(tree.describe(path) + "*" * (path in own) for path in fields)
+        data = pickle.dumps((names, _positions(rows), own))
+    except Exception:
+        agreement.exchange_bytes(b"")  # The others are waiting.
+        raise
+    sent = agreement.exchange_bytes(data)
+    if b"" in sent:
+        raise RuntimeError(
+            f"gather_rows failed on host {sent.index(b'')}, so every host stops. Its own log has "
+            "the error."
+        )
+    all_names, positions, parts = zip(*map(pickle.loads, sent))
+    if any(each != names for each in all_names):
+        raise ValueError("The hosts gave gather_rows different fields. Pass the same on each.")
+    wanted, order = np.unique(np.concatenate(positions), return_index=True)
+
+    def gathered(path: Path, field: Any) -> Any:
+        if not isinstance(field, Leaf):
+            return _joined([part[path] for part in parts], order) if path in own else field
+        if path in own:
+            data = _joined([part[path] for part in parts], order)
+        else:
+            whole = multihost_utils.process_allgather(_data_of(field).array, tiled=True)
+            data = whole[np.unravel_index(wanted, rows.shape)]
+        if not lazy_jax.is_key(field.array):
+            return data
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(field.array))
+
+    # In one order on every host, whatever that of their keys.
+    done = {path: gathered(path, fields[path]) for path in sorted(fields, key=tree.describe)}
+    return rows.arrays.rebuild(done[path] for path in fields)
+
+
+def _own_rows(rows: RealRows, path: Path, field: Any) -> Any:
+    """The real rows that this host must send. None for a global array, or a field without rows."""
+    if isinstance(field, Leaf):
+        rows.check_shape(field)
+        return None if is_global(field.array) else rows.of_array(_data_of(field))
+    if not has_examples(field):
+        return None
+    kept = host_fields.keep_host_rows(field, rows.keep)
+    if len(kept) != rows.count:
+        raise ValueError(rows.mismatch(path, field))
+    return kept
+
+
+def _data_of(leaf: Leaf) -> Leaf:
+    is_key = lazy_jax.is_key(leaf.array)
+    return leaf._replace(array=jax.random.key_data(leaf.array)) if is_key else leaf
+
+
+def _positions(rows: RealRows) -> Array:
+    """Of this host's real rows, among those of all hosts."""
+    if rows.region is None:
+        return np.flatnonzero(rows.keep) + jax.process_index() * _ROWS_OF_A_HOST
+    positions: Array = np.ravel_multi_index(np.ix_(*rows.region), rows.shape)[rows.keep]
+    return positions
+
+
+def _joined(parts: list[Any], order: Array) -> Any:
+    if not isinstance(parts[0], list | tuple):
+        return np.concatenate(parts)[order]
+    entries = list(itertools.chain(*parts))
+    kind = tuple if isinstance(parts[0], tuple) else list
+    return kind(entries[i] for i in order)

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+import prefetch
+from prefetch import Collate, Concat, DataLoader, Pipeline, unpad
+from tests.support import plain
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        list("abc"),
+        tuple("abc"),
+        np.array(list("abc")),
+        [{"n": n} for n in "abc"],
+        [[n] for n in "abc"],
+        [{}, {}, {}],
+    ],
+)
+@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("devices", [None, 1])
+def test_unpad_drops_the_same_rows_from_a_host_field(names, size, devices):
+    batch = prefetch.pad_and_mask({"y": np.arange(3), "name": names, "pair": [1.0, 2.0, 3.0]}, size)
+    batch["mask"][1] = 0
+    if devices:
+        batch = prefetch.shard(batch, devices)
+    real = unpad(batch, batch["mask"])
+    assert real["y"].tolist() == [0, 2] and list(real["name"]) == [names[0], names[2]]
+    assert type(real["name"]) is type(names)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_unpad_looks_into_a_list_of_records(size):
+    examples = [{"y": 0, "things": [{"name": "a0"}, {"name": "b0"}]}]
+    (batch,) = DataLoader(examples, size, pad_last=True)
+    assert unpad(batch, batch["mask"])["things"] == [{"name": ["a0"]}, {"name": ["b0"]}]
+
+
+def test_unpad_warns_where_either_level_of_a_list_of_records_could_be_the_examples():
+    records = [{"tags": ["a", "b"]}, {"tags": ["c", "d"]}]
+    mask = np.array([0, 1])
+    with pytest.warns(RuntimeWarning, match="either could be the examples"):
+        real = unpad({"y": np.arange(2), "meta": records}, mask)
+    assert real["meta"] == [records[1]]
+    real = unpad({"y": np.arange(2), "meta": np.array(records)}, mask)
+    assert list(real["meta"]) == [records[1]]
+
+
+def test_unpad_warns_of_a_joined_field_that_only_happens_to_fit_the_mask():
+    collate = Collate({"x": Concat([4])})
+    (batch,) = DataLoader([{"x": [1, 2, 3]}, {"x": []}], 4, pad_last=True, collate_fn=collate)
+    with pytest.warns(RuntimeWarning, match="joined by Concat"):
+        unpad(batch["x"], batch["mask"])
+    assert unpad(batch["x"], batch["x_segment_ids"] < 2).tolist() == [1, 2, 3]
+
+
+def test_unpad_leaves_a_list_that_does_not_line_up_and_warns_of_it():
+    outputs = {"y": np.arange(3), "real": ["a", "c"], "classes": list("vwxyz"), "sums": (1, 2, 3)}
+    with pytest.warns(RuntimeWarning, match=r"\['classes'\] has 5 entries.*gather_rows") as caught:
+        assert plain(unpad(outputs, np.array([1, 0, 1]))) == {**outputs, "y": [0, 2]}
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_the_host_fields_of_a_stack_give_no_warning():
+    batches = Pipeline([{"y": i, "name": f"n{i}"} for i in range(3)]).batch(2).pad_and_mask(2)
+    (stack,) = batches.map(lambda batch: {**batch, "source": "web"}).stack(3)
+    real = unpad(stack, stack["mask"])
+    assert (plain(real["y"]), real["name"]) == ([0, 1, 2], ["n0", "n1", "n2"])
+    assert real["source"] == ["web"] * 3
