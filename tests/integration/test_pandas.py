@@ -1,9 +1,10 @@
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
 from prefetch import ArrayDataset, DataLoader, to_device
-from tests.integration.support import DEVICE, X
+from tests.integration.support import DEVICE, TABLE, X, assert_columns_keep_their_dtypes, only_batch
 from tests.support import plain
 
 WITH_NULLS = {
@@ -34,8 +35,51 @@ def test_tables_that_lose_nothing_are_placed_in_silence():
 
 def test_a_table_that_indexes_by_column_is_refused():
     for table in (pd.DataFrame(X), pa.table({"a": X[:, 0]})):
-        with pytest.raises(TypeError, match="columns, not its rows.*ArrayDataset"):
+        with pytest.raises(TypeError, match="columns, not its rows.*ArrayDataset.from_table"):
             DataLoader(table, 2)
     frame = pd.DataFrame({"a": X[:, 0]}).iloc[::-1]
     dataset = ArrayDataset({name: frame[name] for name in frame.columns})
     assert plain(next(iter(DataLoader(dataset, 2)))) == {"a": [18, 16]}
+
+
+def test_from_table():
+    assert_columns_keep_their_dtypes(pd.DataFrame(TABLE, index=[7, 3, 5]))
+
+
+def test_from_table_with_pandas_own_dtypes():
+    times = pd.to_datetime(["2024-01-01", "2024-01-02"], utc=True)
+    frame = pd.DataFrame(
+        {
+            "kind": pd.Categorical(["y", "x"]),
+            "grade": pd.Categorical([30, 10]),
+            "count": pd.array([1, 2], "Int32"),
+            "note": ["a", None],
+            "point": [[1, 2], [3, 4]],
+            "time": times,
+        }
+    )
+    assert only_batch(frame) == {
+        "kind": ["y", "x"],
+        "grade": [30, 10],
+        "count": [1, 2],
+        "note": ["a", None],
+        "point": [[1, 2], [3, 4]],
+        "time": list(times),
+    }
+
+
+def test_from_table_never_changes_or_loses_a_column_in_silence():
+    with pytest.warns(RuntimeWarning, match=r"\['n'\] has integers with nulls"):
+        ArrayDataset.from_table(pd.DataFrame({"n": pd.array([1, None], "Int64")}))
+    with pytest.raises(ValueError, match="2 columns named 'a'"):
+        ArrayDataset.from_table(pd.DataFrame(X, columns=["a", "a"]))
+    with pytest.raises(TypeError, match="not dict.*ArrayDataset"):
+        ArrayDataset.from_table(TABLE)
+
+
+def test_a_frame_of_bools_and_floats_is_one_matrix():
+    frame = pd.get_dummies(pd.DataFrame({"x": [0.5, 1.5], "kind": ["a", "b"]}))
+    (batch,) = DataLoader(ArrayDataset(frame), 2)
+    for matrix in (batch, to_device({"x": frame}, sharding=DEVICE)["x"]):
+        assert matrix.dtype.kind == "f" and plain(matrix) == [[0.5, 1, 0], [1.5, 0, 1]]
+    assert np.asarray(to_device(frame[["kind_a"]], sharding=DEVICE)).dtype == bool
