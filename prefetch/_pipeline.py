@@ -448,6 +448,7 @@ class Pipeline(Chain, Generic[T_co]):
         length = _checks.integer("length", length, 1)
         _checks.one_of("overflow", overflow, "error", "split", "truncate")
         tokens.check_token_fill(fill)
+        tokens.check_length("pack", length)
         return self._with(packing.pack(self._stage, length, overflow, fill))
 
     def chunk(
@@ -470,6 +471,7 @@ class Pipeline(Chain, Generic[T_co]):
         """
         length = _checks.integer("length", length, 1)
         tokens.check_token_fill(fill)
+        tokens.check_length("chunk", length)
         return self._with(chunking.chunk(self._stage, length, fill, bool(drop_last)))
 
     @staticmethod

@@ -7,6 +7,7 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch.collate import Collate, collate_into, is_library_collator
+from prefetch._batch.limits import check_pad_last
 from prefetch._batch.masking import Masker, with_fillers
 from prefetch._batch.padding import add_mask
 from prefetch._memory.memory import Memory
@@ -45,6 +46,7 @@ class Batcher:
 
     def __call__(self, examples: list[Any], size: int, memory: Memory) -> Batch:
         if self.pad_last:
+            check_pad_last(size)
             return self.padded(examples, np.arange(size) < len(examples), memory)
         return self.collate(examples, memory)
 

@@ -3,14 +3,25 @@
 import numpy as np
 
 from prefetch._batch import leaves, ragged, tree
-from prefetch._batch.leaves import Arrays, Leaf, Ragged
+from prefetch._batch.leaves import Arrays, Leaf, OnHost, Ragged
+from prefetch._batch.limits import check_fits
 from prefetch._batch.masks import Masks, find_masks
 from prefetch._batch.tree import has_only_built_ins
 from prefetch._interop import lazy_jax
 from prefetch._memory import buffers, pieces
 from prefetch._memory.memory import LARGE, Memory, copy_into
+from prefetch._memory.pieces import Pieces
 from prefetch._memory.stack_memory import without_pieces
 from prefetch._types import AnyArray, Batch, Path
+
+_PER_BATCH = 256  # Bytes that it takes to keep track of one.
+
+
+def check_size(batch: Batch, n: int) -> None:
+    """Fails if there is no room for `n` like this one."""
+    found = [leaf for _, leaf, _ in tree.walk(batch, 256, 256, object_levels=0)]
+    nbytes = sum(leaf.nbytes for leaf in found if isinstance(leaf, np.ndarray | Pieces))
+    check_fits(f"stack({n})", n * (nbytes + _PER_BATCH), "Stack fewer batches.")
 
 
 def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Batch:
@@ -96,4 +107,4 @@ def _stack(column: list[object], memory: Memory) -> object:
             copy_into(row, np.asarray(array), memory)
     if isinstance(first.array, Ragged):
         return Ragged.of(stacked, first.array.groups, first.array.axis + 1)
-    return stacked
+    return stacked.view(OnHost) if isinstance(first.array, OnHost) else stacked

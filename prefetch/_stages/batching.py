@@ -3,21 +3,24 @@
 import collections
 import dataclasses
 import itertools
+import math
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.stacking import stack_batches
+from prefetch._batch.limits import check_fits
+from prefetch._batch.stacking import check_size, stack_batches
 from prefetch._memory.memory import Memory
-from prefetch._memory.stack_memory import StackMemory
+from prefetch._memory.stack_memory import CutMemory, StackMemory
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Output, resumable, size_setting
 from prefetch._stages.holding import Held, ReplayWindow, watched
 from prefetch._state.cursor import Cursor, Pair, Pairs
 from prefetch._state.history import PassLog
-from prefetch._types import Batch
+from prefetch._types import Array, Batch, DType, Shape
 
 T = TypeVar("T")
 
@@ -33,15 +36,29 @@ class Group(NamedTuple, Generic[T]):
 
 
 def open_groups(
-    scope: Scope, cursor: Cursor, drop_last: bool, memory: Memory | None = None
+    scope: Scope,
+    cursor: Cursor,
+    drop_last: bool,
+    memory: Memory | None = None,
+    check_first: Callable[[T], None] | None = None,
 ) -> Pairs[Group[T]]:
     """The stage's input, in groups as large as its setting."""
     cursor, log = scope.log(cursor)
     pairs = watched(scope, scope.open(cursor, memory=memory))
+    if check_first is not None:
+        pairs = _checked(pairs, check_first)
     return (
         (Group([item for item, _ in group.items], group.size), log.marked(group.items[-1][1], read))
         for group, read in groups(pairs, log, log.first, drop_last)
     )
+
+
+def _checked(pairs: Pairs[T], check: Callable[[T], None]) -> Pairs[T]:
+    for pair in itertools.islice(pairs, 1):
+        check(pair[0])
+        yield pair
+        del pair  # It may hold a buffer.
+    yield from pairs
 
 
 def groups(
@@ -55,7 +72,7 @@ def groups(
         next_end = bisect_left(earlier_ends, read + 1)
         if next_end < len(earlier_ends):
             wanted = min(size, earlier_ends[next_end] - read)
-        group = list(itertools.islice(items, wanted))
+        group = list(itertools.islice(items, min(wanted, sys.maxsize)))
         read += len(group)
         if len(group) == wanted:
             yield Group(group, size), read
@@ -88,12 +105,28 @@ def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
     )
 
 
+class _Bounded(CutMemory):
+    """A stack's room is taken as its first batch is made, before that can be checked."""
+
+    def __init__(self, outer: Memory, n: int) -> None:
+        super().__init__(outer, outer.cuts_of)
+        self._name = f"stack({n})"
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        check_fits(self._name, math.prod(shape) * dtype.itemsize, "Stack fewer batches.")
+        return super().empty(shape, dtype)
+
+
 def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
     masks = upstream.output.masks
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        side_by_side = StackMemory(scope.memory, n) if scope.memory.feeds_device else None
-        groups: Pairs[Group[Batch]] = open_groups(scope, cursor, drop_last, side_by_side)
+        side_by_side = (
+            StackMemory(_Bounded(scope.memory, n), n) if scope.memory.feeds_device else None
+        )
+        groups: Pairs[Group[Batch]] = open_groups(
+            scope, cursor, drop_last, side_by_side, lambda batch: check_size(batch, n)
+        )
         return ((stack_batches(*group, masks, scope.memory), after) for group, after in groups)
 
     axis = upstream.output.batch_axis + 1

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import leaves
+from prefetch._batch.limits import check_fits
 from prefetch._batch.padding import filled
 from prefetch._batch.ragged import common_dtype
 from prefetch._types import Array
@@ -13,11 +14,17 @@ from prefetch._types import Array
 Example = dict[Any, Array]
 TokenFill = complex | Mapping[Any, complex]
 
+_PER_TOKEN = 24  # Bytes, with its segment id, its position and what those are made from.
+
 
 def check_token_fill(fill: object) -> None:
     values = fill.values() if isinstance(fill, Mapping) else [fill]
     if not all(isinstance(value, leaves.NUMBERS) for value in values):
         raise TypeError(f"fill must be a number, or map keys to numbers, not {fill!r}.")
+
+
+def check_length(stage: str, length: int) -> None:
+    check_fits(f"A row of {stage}({length})", length * _PER_TOKEN, "Use a smaller length.")
 
 
 class ExampleChecker:
