@@ -6,6 +6,7 @@ The jobs, of which a peer has those that it offers:
 - `transfer(source)`: batches in pmap's layout, to the devices.
 - `gather(arrays, size, threads)`: shuffled batches for ever, each read with one index.
 - `one_by_one(dataset, size)`: the same, with a read for each example.
+- `split(arrays, indices, size)`: one shuffled epoch of those rows, on the host.
 - `Processes(dataset, size, workers)`: the same on processes, with `epoch()` and `for_ever()`.
 - `rows(paths, read, length)`: rows of tokens from JSONL shards.
 - `Records(paths, size)`: batches of texts from JSONL shards, with a state.

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from benchmarks import by_hand, data, devices
 from benchmarks.harness import Source
@@ -51,6 +51,13 @@ def one_by_one(dataset: data.Dataset, size: int) -> Iterator[Any]:
     collate = None if _PIN else data.stack  # Only tensors are pinned.
     loader = DataLoader(dataset, size, shuffle=True, collate_fn=collate, pin_memory=_PIN)
     return _placed(_repeated(loader))
+
+
+def split(arrays: Iterable[Any], indices: Any, size: int) -> Iterable[Any]:
+    """Each index is an array, so a batch is one gather."""
+    subset = Subset(TensorDataset(*map(torch.from_numpy, arrays)), indices)
+    batches = torch.randperm(len(subset)).split(size)
+    return DataLoader(subset, batch_size=None, sampler=[batch.numpy() for batch in batches])
 
 
 class Processes:

@@ -9,6 +9,7 @@ ON_GPU = ("generator", "gather", "leaves", "resnet")
 ALL = (
     *ON_GPU,
     "fashion",
+    "splits",
     "hand_over",
     "python_map",
     "packing",
