@@ -94,7 +94,7 @@ class Loading:
         run: Callable[[Scope, Cursor], Pairs[Batch]],
         execution: Execution,
     ) -> Stage[Batch]:
-        order = resumable(f"load(seed={self.seed})")
+        order = resumable(f"load(seed={self.seed})", items_left=upstream.items_left)
         if self.transform is not None:
             shared = (f"a DataLoader whose transform draws from seed={self.seed}",)
             order = dataclasses.replace(

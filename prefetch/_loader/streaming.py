@@ -16,7 +16,7 @@ from prefetch._stages.batching import group_count
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._stages.sources import SourceOpener
-from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
 from prefetch._state.history import PassLog
 from prefetch._types import Batch
 from prefetch._workers.feeding import run_on_workers
@@ -39,7 +39,12 @@ def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRe
         count = SourceOpener(dataset).length()
         return None if count is None else group_count(count, size, drop_last)
 
-    order = resumable(f"turns(num_workers={workers}, batch_size={size}, drop_last={drop_last})")
+    def items_left(cursor: Cursor) -> float:
+        """Too few once a worker has run out before the others, since its turns still count."""
+        return max(0, (length() or 0) - items_from_source(cursor))
+
+    description = f"turns(num_workers={workers}, batch_size={size}, drop_last={drop_last})"
+    order = resumable(description, items_left=items_left)
     return Stage("turns", run, (), order, Execution(), Output(length))
 
 

@@ -94,15 +94,16 @@ def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
         groups: Pairs[Group[Any]] = open_groups(scope, cursor, batcher.drop_last)
         return ((batcher(*group, scope.memory.for_next_batch()), after) for group, after in groups)
 
-    output = collated(upstream.output, batcher)
-    return upstream.then(
-        f"batch({size})",
-        run,
-        order=resumable(
-            f"batch(drop_last={batcher.drop_last})", setting=size_setting("its size", size)
-        ),
-        output=output.counted(upstream.output, lambda n: group_count(n, size, batcher.drop_last)),
+    def count(items: float) -> float:
+        return group_count(items, size, batcher.drop_last)
+
+    order = resumable(
+        f"batch(drop_last={batcher.drop_last})",
+        setting=size_setting("its size", size),
+        items_left=lambda cursor: upstream.items_left(cursor, count),
     )
+    output = collated(upstream.output, batcher).counted(upstream.output, count)
+    return upstream.then(f"batch({size})", run, order=order, output=output)
 
 
 class _Bounded(CutMemory):
@@ -129,14 +130,18 @@ def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
         )
         return ((stack_batches(*group, masks, scope.memory), after) for group, after in groups)
 
+    def count(batches: float) -> float:
+        return group_count(batches, n, drop_last)
+
+    order = resumable(
+        f"stack(drop_last={drop_last})",
+        setting=size_setting("its size", n),
+        items_left=lambda cursor: upstream.items_left(cursor, count),
+    )
     axis = upstream.output.batch_axis + 1
     output = dataclasses.replace(upstream.output.regrouped(), fresh=True, batch_axis=axis)
-    return upstream.then(
-        f"stack({n})",
-        run,
-        order=resumable(f"stack(drop_last={drop_last})", setting=size_setting("its size", n)),
-        output=output.counted(upstream.output, lambda length: group_count(length, n, drop_last)),
-    )
+    output = output.counted(upstream.output, count)
+    return upstream.then(f"stack({n})", run, order=order, output=output)
 
 
 def bucket(

@@ -676,3 +676,19 @@ def test_a_dict_of_tensors_from_a_collator_keeps_its_attributes(pad_last):
 
     (batch,) = DataLoader([1, 2], 3, collate_fn=collate, pad_last=pad_last)
     assert (type(batch), type(batch["x"]), batch.task) == (Tagged, np.ndarray, "train")
+
+
+@pytest.mark.subprocess
+def test_a_resumed_stream_of_copies_knows_how_many_batches_are_left():
+    class Strided(data.IterableDataset):
+        def __len__(self):
+            return 10
+
+        def __iter__(self):
+            return iter(range(10)[data.get_worker_info().id :: 2])
+
+    loader = DataLoader(Strided(), 1, num_workers=2, processes=True)
+    with iter(loader) as stream:
+        for left in reversed(range(10)):
+            next(stream)
+            assert len(loader.iterate(via_json(stream.state()))) == left

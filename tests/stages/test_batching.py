@@ -112,3 +112,11 @@ def test_a_batch_that_fills_as_another_expires_resumes_between_the_two():
     stream = iter(pipeline)
     read(stream, 10)
     assert read(pipeline.iterate(stream.state())) == read(stream) == [[16], [1] * 5]
+
+
+def test_a_resumed_stream_counts_what_is_left_in_batches_of_its_new_size():
+    with iter(Pipeline(range(20)).batch(3).stack(2, drop_last=True)) as stream:
+        next(stream)
+        state = via_json(stream.state())
+    resumed = Pipeline(range(20)).batch(2).stack(3, drop_last=True).iterate(state)
+    assert len(resumed) == len(read(resumed)) == 2

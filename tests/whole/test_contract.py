@@ -196,6 +196,17 @@ INDEXED = {
     "DataLoader, weighted": lambda f, w: DataLoader(
         list(f()), 3, weights=range(N), num_samples=14, num_workers=w, transform=noisy
     ),
+    "DataLoader, split": lambda f, w: DataLoader(
+        prefetch.Subset(
+            prefetch.ConcatDataset(
+                [prefetch.ArrayDataset(np.array(list(f())) + i) for i in (0, N)]
+            ),
+            range(1, 2 * N, 2),
+        ),
+        3,
+        True,
+        num_workers=w,
+    ),
     "skip, indexed": lambda f, w: (
         DataLoader(list(f()), 2, True, num_workers=w).skip(1).for_host(Hosts(0, 2)).shuffle(2)
     ),
@@ -268,6 +279,17 @@ def test_len_is_right_or_refused(name, n):
             len(pipeline)
     else:
         assert len(pipeline) == len(iter(pipeline)) == len(read(pipeline))
+
+
+@each_name(sorted((CHAINS | INDEXED).keys() - UNSIZED))
+def test_a_resumed_stream_knows_how_many_items_are_left(name):
+    def build():
+        return CHAINS[name](list(range(N)), 1) if name in CHAINS else INDEXED[name](Tracked(N), 1)
+
+    with iter(build()) as stream:
+        for left in reversed(range(len(stream))):
+            next(stream)
+            assert len(build().iterate(via_json(stream.state()))) == len(stream) == left
 
 
 @pytest.mark.parametrize("build", INDEXED.values(), ids=INDEXED)
