@@ -209,7 +209,7 @@ def _collated(rows: Array | list[Any], path: Path, memory: Memory) -> Batch:
     """Rows that are not numbers. Strings and dates stay a list."""
     if isinstance(rows, np.ndarray):
         kind = rows.dtype.kind if rows.ndim == 1 else None
-        rows = rows.tolist() if kind in ("O", "S", "T", "U") else list(rows)
+        rows = rows.tolist() if kind in ("O", "T") else list(rows)
         if kind in ("M", "S", "U"):
             return rows
     if leaves.are_text_or_dates(set(map(type, rows))):

@@ -70,4 +70,4 @@ def test_an_array_dataset_can_be_copied(clone):
 def test_strings_and_dates_are_gathered_as_they_are_collated(column, indices):
     dataset = ArrayDataset({"x": column})
     batch, expected = gather(dataset, np.array(indices)), Collate()([dataset[i] for i in indices])
-    assert type(batch["x"]) is type(expected["x"]) and np.array_equal(batch["x"], expected["x"])
+    assert repr(batch) == repr(expected)  # Which tells NumPy's strings from Python's.
