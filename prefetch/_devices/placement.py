@@ -289,7 +289,8 @@ def _merges(array: Any, route: Route) -> bool:
     """Whether narrowing makes more of its large values equal than chance would."""
     if array.dtype != np.float64 or route.dtype != np.float32 or isinstance(array, jax.Array):
         return False
-    some = np.asarray(array.block if type(array) is Pieces else array).flat[:_CHECKED_VALUES]
+    values = np.asarray(array.block if type(array) is Pieces else array)
+    some = (values.ravel() if values.flags.c_contiguous else values.flat)[:_CHECKED_VALUES]
     large = some[abs(some) >= _COARSE]
     if not large.size:
         return False
