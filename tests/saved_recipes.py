@@ -80,6 +80,13 @@ def shard(x):
     return Pipeline(range(10 * x, 11 * x)).shuffle(2).random_map(noisy)
 
 
+def totals(items, total):
+    for _, item in zip(range(4), items):
+        total += item
+        yield total
+    return total
+
+
 RECIPES_SINCE_2 = {
     "skips": lambda: numbers().map(Recovering(), max_errors=1).shuffle(8).take(10),
     "flat_map": lambda: numbers().take(5).flat_map(range),
@@ -97,4 +104,8 @@ RECIPES_SINCE_2 = {
     ).repeat(2),
     "pipeline from a factory": lambda: Pipeline(lambda: numbers().shuffle(3)).shuffle(4),
     "input with set_epoch": lambda: Pipeline([0]).flat_map(lambda _: Rotating()).repeat(3),
+    "apply": lambda: numbers().shuffle(3).apply(totals, 0),
+    "unbatch, skip": lambda: numbers().skip(1).batch(5).unbatch().skip(2),
+    "concat": lambda: Pipeline.concat([numbers().take(4), numbers().shuffle(3)]),
+    "named mix": lambda: Pipeline.mix({"a": numbers(), "b": numbers().shuffle(3)}).shuffle(2),
 }
