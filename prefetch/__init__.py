@@ -30,7 +30,7 @@ from prefetch._shortcuts import (
 )
 from prefetch._stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArrayDataset",

@@ -54,7 +54,8 @@ class Pipeline(Chain, Generic[T_co]):
         [[0, 1], [4, 9], [16]]
 
     A pipeline holds no thread. Each time it is iterated it runs as a new `Stream`, for the next
-    epoch. Chains made from one pipeline share its count of epochs.
+    epoch. Chains made from one pipeline share its count of epochs, but going back in one never
+    makes another repeat an epoch.
 
     Args:
         source: An iterable, or a function with no arguments that returns one. A function is
@@ -63,7 +64,10 @@ class Pipeline(Chain, Generic[T_co]):
             refills one array.
         length: How many items a pass has, for `len()`. Any other number is an error.
         own_state: Whether to resume through the `state_dict` and `load_state_dict`, or `get_state`
-            and `set_state`, of the source or its iterator, rather than by reading it again.
+            and `set_state`, of the source or its iterator, rather than by reading it again. That
+            state is taken every 256 items, or each second from a slow source, and must be fit for
+            JSON. A resume trusts it, so build the source as it was, seeds included. Each pass must
+            start from the source's beginning and, but for Hugging Face's, be its only reader.
         name: What reports and errors call the source.
         relay_epoch: Whether to call the source's own `set_epoch` in every pass, or never. By
             default `repeat`, a named epoch and a resume call it, unless the program does.
@@ -174,11 +178,22 @@ class Pipeline(Chain, Generic[T_co]):
             >>> list(prefetch.Pipeline(["a b", "c"]).flat_map(str.split))
             ['a', 'b', 'c']
 
+        A returned `Pipeline` runs in the epoch of its item. Its draws are its own, but its order
+        goes by its seed, so give each another. A stream that has `set_epoch` and an `epoch`, as
+        Hugging Face's do, gets that epoch too, unless you have set another. For any other input's
+        `set_epoch` to be called, return `Pipeline(input)`.
+
+        On resume, a `Pipeline`, a list or an indexed dataset jumps to its place, and any other
+        input is read again up to there.
+
         Args:
             fn: Returns an iterable or a `Pipeline`, which is closed when it ends or fails.
-            workers: Threads that read. As many inputs are opened ahead of the one in use.
+            workers: Threads that read, each input up to 128 items ahead. As many inputs are opened
+                ahead of the one in use. One that refills an array must then be a `Pipeline` with
+                `copy=True`.
             processes: As in `map`. With this, or with `workers="auto"`, a worker makes all the
-                items of an input before it hands any over, and `fn` cannot return a `Pipeline`.
+                items of an input before it hands any over, no `set_epoch` is called, and `fn`
+                cannot return a `Pipeline`.
             max_errors: How many inputs may fail. The rest of each is skipped, logged and counted.
             name: What reports and errors call this stage.
         """
@@ -217,7 +232,7 @@ class Pipeline(Chain, Generic[T_co]):
             'abaacc'
 
         When an input has no more, the next takes its place and the turn passes on. A resume opens
-        only the inputs that were open.
+        only the inputs that were open. Each input is treated as in `flat_map`.
 
         Args:
             open_fn: Takes an item, such as a path, and returns an iterable or a `Pipeline`.
@@ -288,7 +303,12 @@ class Pipeline(Chain, Generic[T_co]):
             [1, 4]
 
         From indexed data, also through `map`, the other hosts' items are never read. The hosts may
-        get different numbers of items, so end with `sync_hosts`.
+        get different numbers of items, so end with `sync_hosts`. All must split the same sequence,
+        so put `max_errors` after this stage.
+
+        A later `sync_hosts`, or a later stage that holds items, ties the state to its host. After a
+        later `filter`, `repeat` or skipped error, one host's state does not serve another either,
+        which is not checked. To change the number of hosts then, start a new epoch with `iterate`.
         """
         if not isinstance(hosts, Hosts):
             raise TypeError(f"hosts must be a prefetch.Hosts, not {hosts!r}.")
@@ -310,7 +330,11 @@ class Pipeline(Chain, Generic[T_co]):
         return self._with(flow.skip(self._stage, _checks.integer("n", n)))
 
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
-        """Goes through `epochs` epochs, or for ever, each in a new order. Empty data ends it."""
+        """Goes through `epochs` epochs, or for ever, each in a new order.
+
+        Empty data ends it. A filter that lets nothing through ends it only after 1,000 passes in a
+        row, with a warning.
+        """
         epochs = _checks.optional_integer("epochs", epochs)
         return self._with(flow.repeat(self._stage, epochs))
 
@@ -318,7 +342,8 @@ class Pipeline(Chain, Generic[T_co]):
         """Keeps in memory the first pass that runs to its end, and serves later ones from it.
 
         Each item is a copy, so later stages may change it. Hold on to the result, since the cache
-        belongs to it and to the chains made from it.
+        belongs to it and to the chains made from it. A random stage before it would be frozen, so
+        that gives a warning.
 
         Args:
             max_bytes: A pass that needs more than this is an error.
@@ -344,6 +369,13 @@ class Pipeline(Chain, Generic[T_co]):
         collate_fn: Callable[[list[T_co]], Batch] | None = None,
     ) -> "Pipeline[Batch]":
         """Collates each `size` examples into a batch.
+
+        With `pad_last`, a `collate_fn` of your own gets a whole batch, and the mask marks the equal
+        rows that the fillers give. The real rows are moved to the front if every array shows the
+        fillers. It is called again, which is logged, only if its result lacks examples, or if it
+        has changed an object of your own class that the fillers share. The mask has an entry for
+        each example, even if it makes several rows of each. A drop can go unseen then, or if it
+        pads its own rows: use `filter` before this stage, or `pad_and_mask` after it.
 
         Args:
             size: Examples in a batch.
@@ -407,7 +439,8 @@ class Pipeline(Chain, Generic[T_co]):
             sizes: The longest length of each bucket, increasing.
             batch_size: One number, or one for each size.
             collate_fn: Usually `Collate({key: Pad(sizes)})`.
-            drop_last: Whether to leave out the short batches at the end of the data.
+            drop_last: Whether to leave out the short batches at the end of the data. Earlier ones
+                are kept, so that a rare length is never lost.
             pad_last: Whether to fill short batches and give every batch a mask, as in `batch`.
             mask_key: As in `pad_and_mask`.
         """
@@ -438,6 +471,8 @@ class Pipeline(Chain, Generic[T_co]):
 
         An example has the same segment id in all its fields, and a scalar field is repeated for
         each token. An empty example takes no room and no id, and `report()` counts it as a skip.
+        If the fields differ in length, the example takes the room of its longest. Examples are
+        packed in blocks of about 256 rows or 8,192 examples, which is all that is held.
 
         Args:
             length: Tokens in a row.
@@ -462,7 +497,7 @@ class Pipeline(Chain, Generic[T_co]):
             [[[7, 8, 1], [1, 1, 2], [0, 1, 0]], [[2, 3, 0], [1, 1, 0], [0, 1, 0]]]
 
         After a cut, the rest of an example is segment 1 of the next row, and its positions start
-        again from 0.
+        again from 0. An example's fields must have one length, so shift the targets before this.
 
         Args:
             length: Tokens in a row.
@@ -490,6 +525,7 @@ class Pipeline(Chain, Generic[T_co]):
             ['c', 'c', 'w', 'w', 'w']
 
         Give each shuffled input its own `seed`, or they share their draws, and you get a warning.
+        You also get one if an input under `repeat` turns out to be empty.
 
         Args:
             pipelines: A list, or a dict by name. On resume, named inputs are matched by name, so
@@ -588,8 +624,11 @@ class Pipeline(Chain, Generic[T_co]):
                 stream is made or, if none is, on the one that is set now.
             timeout: Seconds to wait for a batch before raising `TimeoutError`.
             copy: False promises that nothing ever changes a batch once it has been handed over,
-                and skips the private copy.
-            batch_axis: The axis along which hosts hold different rows: 0, or 1 after `stack`.
+                and skips the private copy unless a device's part of a large array is not dense. On
+                CPU the placed array may then be the very same memory. On a GPU it goes from memory
+                that is not pinned, which can be slower.
+            batch_axis: The axis along which hosts hold different rows: 0, or 1 after `stack`. Pass
+                it if your own code moves the rows, or the `stack` is in a factory or `flat_map`.
             on_host: As in `to_device`.
         """
         return placed(
@@ -617,7 +656,8 @@ class Pipeline(Chain, Generic[T_co]):
 
         Args:
             on_end: `"pad"` gives fully masked batches to a host that has finished, or has no data.
-                `"stop"` ends all hosts with the shortest.
+                They are copies of one of its own batches or else of another host's, which must be
+                picklable. `"stop"` ends all hosts with the shortest, and refuses one with no data.
         """
         _checks.one_of("on_end", on_end, "pad", "stop")
         return self._with(sync.sync_hosts(self._stage, on_end))
@@ -627,7 +667,8 @@ class Pipeline(Chain, Generic[T_co]):
     ) -> Stream[T_co]:
         """Makes a run: of the next epoch, of `epoch`, or from a saved `state` on.
 
-        A state may also be given as its JSON text. Later runs follow on from this one.
+        A state may also be given as its JSON text, or with the lists that a checkpoint library has
+        turned into dicts or arrays. Later runs follow on from this one.
 
         Raises:
             ValueError: If `state` is damaged, from another recipe or from a newer format.

@@ -82,7 +82,7 @@ class Stream(ReaderHandle[T_co]):
             (0, [1, 2, 3])
 
         Once the stream has reported its end, this is the start of the next epoch. It never waits
-        for a thread.
+        for a thread, and works after an error or `close()`.
 
         Raises:
             ValueError: If the stream cannot be resumed, as when its source is a one-shot iterator.

@@ -2,7 +2,7 @@
 
 import re
 
-NEED_OTHER_LIBRARIES = ["migrating.md", "torch.md"]
+NEED_OTHER_LIBRARIES = ["migrating.md", "recipes.md", "torch.md"]
 
 
 def blocks(page):

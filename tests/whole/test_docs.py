@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import prefetch
-from docs import write_api
 from tests import support
 from tests.whole.pages import NEED_OTHER_LIBRARIES, run_page
 
@@ -76,7 +75,24 @@ def test_the_public_names_and_signatures_are_pinned():
     assert sorted(name for name in vars(prefetch) if name[0] != "_") == sorted(prefetch.__all__)
 
 
-def test_the_api_page_is_made_from_todays_docstrings():
-    page = (support.ROOT / "docs" / "api.md").read_text()
-    assert page == write_api.page(), "Run: python -m docs.write_api"
-    assert sorted(re.findall(r"^### (\w+)$", page, re.MULTILINE)) == sorted(prefetch.__all__)
+def test_the_reference_and_the_list_have_every_public_name():
+    reference = (support.ROOT / "docs" / "api.md").read_text()
+    assert sorted(re.findall(r"^::: prefetch\.(\w+)$", reference, re.MULTILINE)) == prefetch.__all__
+    page = (support.ROOT / "docs" / "names.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)` \| (.*)", page, re.MULTILINE))
+    assert sorted(rows) == prefetch.__all__
+    for name, thing in public():
+        owner, _, member = name.partition(".")
+        if member and inspect.isfunction(thing):
+            assert f"`{member}`" in rows[owner]
+
+
+def test_the_links_of_the_readme_lead_somewhere():
+    """MkDocs checks those of the manual."""
+    links = re.findall(r"\]\(([^)#]+)#?([^)]*)\)", PAGES[0].read_text())
+    assert links
+    for path, anchor in links:
+        assert (support.ROOT / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (support.ROOT / path).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
