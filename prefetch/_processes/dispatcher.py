@@ -3,23 +3,20 @@
 import collections
 import contextlib
 import errno
-import selectors
-import socket
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from absl import logging
-
-from prefetch._memory.shared_files import IDLE, JOINING, Status
+from prefetch._memory.shared_files import Status
 from prefetch._processes import launch, logs, pickling, protocol
+from prefetch._processes.deaths import Deaths
 from prefetch._processes.protocol import Reply
 from prefetch._processes.repeats import DrawWarnings
+from prefetch._processes.roster import Roster
 from prefetch._processes.schedule import Scheduler, Ticket
 from prefetch._processes.starting import Died, Overdue, Starter
+from prefetch._processes.switchboard import Switchboard
 from prefetch._processes.worker_set import WorkerProcess, WorkerSet
-from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.tasks import PassOptions, Work
 
@@ -57,36 +54,28 @@ class Dispatcher:
         self._on_ready = on_ready
         self._schedule = Scheduler(work, setup.workers, setup.pass_options, setup.look_ahead)
         self._submitted: collections.deque[Ticket] = collections.deque()
-        self._members: dict[int, WorkerProcess] = {}
-        self._starting: set[int] = set()
+        self._deaths = Deaths(self._schedule, setup.pass_options.max_errors, work.replaceable)
+        self._roster = Roster()
+        self._switchboard = Switchboard()
         self._starter: Starter | None = None
-        self._busy: set[int] = set()
-        # Those with no request and those with one, while they may be given another.
-        self._available: tuple[dict[int, WorkerProcess], ...] = ({}, {})
-        self._changed: dict[int, WorkerProcess] = {}
         self._messages = 0
         self._deadline: float | None = None
-        self._idle_deaths = 0
-        self._joins_tried_again: set[str] = set()
         self._cancelled = False
-        self._asleep = False
-        self._alarm: socket.socket | None = None
 
     def submit(self, ticket: Ticket) -> None:
         self._submitted.append(ticket)
-        if self._asleep:
-            self._wake()
+        self._switchboard.ring_if_asked()
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._wake()
+        self._switchboard.ring()
 
     def is_cancelled(self) -> bool:
         return self._cancelled
 
     def stacks(self) -> str:
         """Where the busy workers are."""
-        members = [self._starter and self._starter.awaited, *self._members.copy().values()]
+        members = [self._starter and self._starter.awaited, *self._roster.members.copy().values()]
         busy = [member.process for member in members if member and member.pending]
         return "".join(
             f"\nWorker process {process.pid} is at:\n{process.stack()}"
@@ -109,27 +98,15 @@ class Dispatcher:
             raise
 
     def _run(self) -> None:
-        with contextlib.ExitStack() as stack:
-            self._selector = stack.enter_context(selectors.DefaultSelector())
-            self._bell, alarm = socket.socketpair()
-            stack.enter_context(self._bell)
-            weakref.finalize(self, alarm.close)  # Not before: another thread may be sending.
-            alarm.setblocking(False)
-            self._alarm = alarm
-            self._selector.register(self._bell, selectors.EVENT_READ)
-            stack.callback(self._wind_down)
-            self._start()
-            while not self._cancelled:
-                # Set first, so that a task which comes too late for this turn rings the bell.
-                self._asleep = True
-                self._send()
-                self._listen(None)
-
-    def _wake(self) -> None:
-        self._asleep = False
-        if self._alarm is not None:
-            with contextlib.suppress(OSError):
-                self._alarm.send(b"!")
+        with self._switchboard.opened():
+            try:
+                self._start()
+                while not self._cancelled:
+                    self._switchboard.ask_for_bell()
+                    self._send()
+                    self._listen(None)
+            finally:
+                self._wind_down()
 
     def _start(self) -> None:
         if self._cancelled:
@@ -163,7 +140,7 @@ class Dispatcher:
             except Died as death:
                 pid, cause, advice = death.args
                 what = f"A worker process (pid {pid}) of {self._setup.name} {cause}"
-                self._excuse(what, "as it started", advice)
+                self._deaths.at_start(what, advice)
             else:
                 for worker in workers:
                     self._post_begin(self._worker_set.members[worker])
@@ -172,10 +149,8 @@ class Dispatcher:
 
     def _post_begin(self, member: WorkerProcess) -> None:
         worker_set = self._worker_set
-        self._members[member.worker] = member
-        self._changed[member.worker] = member
-        self._starting.add(member.worker)
-        self._selector.register(member.process.connection.socket, selectors.EVENT_READ, member)
+        self._switchboard.connect(member)
+        self._roster.add(member)
         member.process.status.numbers[Status.CANCELLED] = False
         begin = self._begin._replace(worker=member.worker)
         assert worker_set.shipment is not None
@@ -193,71 +168,42 @@ class Dispatcher:
             ticket = self._submitted.popleft()
             self._schedule.add(ticket)
             if ticket.task.worker is not None:
-                self._changed[ticket.task.worker] = self._members[ticket.task.worker]
+                self._roster.note_change(ticket.task.worker)
         if self._messages != len(self._setup.messages):
             self._messages = len(self._setup.messages)
-            self._changed.update(self._members)
-        while self._changed:
-            self._attend_to(self._changed.pop(next(iter(self._changed))))
-        for available in self._available:  # Idle workers first.
+            self._roster.note_change_to_all()
+        for member in self._roster.take_changed():
+            self._attend_to(member)
+        for available in self._roster.available:  # Idle workers first.
             while available and self._schedule.has_work():
                 member = available.pop(next(iter(available)))
                 if self._schedule.assign(self._worker_set, member) or not member.pending:
                     self._attend_to(member)
 
     def _attend_to(self, member: WorkerProcess) -> None:
-        """Sends what is for this worker alone, and notes how busy it then is."""
-        worker = member.worker
-        has_started = worker not in self._starting
-        if has_started:
+        """Sends what is for this worker alone."""
+        if member.worker not in self._roster.starting:
             for message in self._setup.messages[member.messages :]:
                 member.messages += 1
                 member.post(protocol.Notify(message), protocol.Notify)
-            while self._schedule.has_work_for(worker):
+            while self._schedule.has_work_for(member.worker):
                 if not self._schedule.assign(self._worker_set, member):
                     break
-        self._flush(member)
-        self._forget(worker)
-        if member.pending:
-            self._busy.add(worker)
-        if has_started and len(member.pending) < len(self._available):
-            self._available[len(member.pending)][worker] = member
-
-    def _forget(self, worker: int) -> None:
-        self._busy.discard(worker)
-        for available in self._available:
-            available.pop(worker, None)
-
-    def _flush(self, member: WorkerProcess) -> None:
-        connection = member.process.connection
-        try:
-            blocked = not connection.flush()
-        except ConnectionError:  # Reading will find that it has died.
-            blocked = False
-        if blocked != member.blocked:
-            member.blocked = blocked
-            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if blocked else 0)
-            self._selector.modify(connection.socket, events, member)
+        self._switchboard.flush(member)
+        self._roster.sort(member)
 
     def _listen(self, seconds: float | None) -> None:
-        # While a worker is busy, this thread stands for it in the report of a timeout.
-        with contextlib.nullcontext() if self._busy else Waiting(Awaited.WORK):
-            events = self._selector.select(seconds)
-        self._asleep = False
-        for key, _ in events:
-            if key.fileobj is self._bell:
-                self._bell.recv(4096)
-                continue
-            self._changed[key.data.worker] = key.data
+        for member in self._switchboard.wait(seconds, bool(self._roster.busy)):
+            self._roster.note_change(member.worker)
             try:
-                received = key.data.process.connection.receive()
+                received = member.process.connection.receive()
             except EOFError:
-                self._on_death(key.data)
+                self._on_death(member)
                 continue
             if received is None:
                 continue
             if isinstance(received.message, Reply):
-                self._on_reply(key.data, received.message)
+                self._on_reply(member, received.message)
             else:
                 logs.handle(received.message)
 
@@ -266,7 +212,7 @@ class Dispatcher:
         is_begin = isinstance(pending.purpose, protocol.Begin)
         if is_begin:
             member.has_copy = reply.error is None
-            self._starting.discard(member.worker)
+            self._roster.starting.discard(member.worker)
         if reply.imported:
             self._worker_set.late_imports.update(dict.fromkeys(reply.imported))
         if self._cancelled:
@@ -279,7 +225,7 @@ class Dispatcher:
             self._schedule.settle(self._worker_set, pending, reply)
         elif reply.error is not None:
             raise pickling.unpack(reply.error)
-        elif not self._starting and not self.ready:
+        elif not self._roster.starting and not self.ready:
             self.ready = True
             self._on_ready()
 
@@ -292,38 +238,16 @@ class Dispatcher:
         process = member.process
         cause, advice = self._starter.obituary(member)
         what = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name} {cause}"
-        _, request, position, part = process.status.numbers[:4]
         self._dismiss(member)
-        if member.worker in self._starting:
-            self._excuse(what, "as it started", advice)
-            self._enlist([member.worker])
-            return
-        if not self._work.replaceable:
-            where = self._schedule.whereabouts(member, request, position, part)
-            raise RuntimeError(f"{what} on {where or 'no record'}.{advice}")
-        if part == JOINING and self._idle_deaths < self._setup.pass_options.max_errors:
-            # No record is to blame, and it may have been killed from outside. So it is tried again.
-            where = self._schedule.whereabouts(member, request, position, part)
-            if where not in self._joins_tried_again:
-                self._joins_tried_again.add(where)
-                part = IDLE
-        if part == IDLE:
-            self._excuse(what, "between two records", advice)
-        self._schedule.recover(member, request, position, part, (what, advice))
+        if member.worker in self._roster.starting:
+            self._deaths.at_start(what, advice)
+        else:
+            self._deaths.at_work(member, what, advice)
         self._enlist([member.worker])
 
-    def _excuse(self, what: str, when: str, advice: str) -> None:
-        """Counts a death for which no record is to blame."""
-        self._idle_deaths += 1
-        if self._idle_deaths > self._setup.pass_options.max_errors:
-            raise RuntimeError(f"{what} {when}.{advice}") from None
-        logging.warning("prefetch: %s outside any record, and has been replaced.", what)
-
     def _dismiss(self, member: WorkerProcess) -> None:
-        self._selector.unregister(member.process.connection.socket)
-        del self._members[member.worker]
-        self._changed.pop(member.worker, None)
-        self._forget(member.worker)
+        self._switchboard.disconnect(member)
+        self._roster.remove(member.worker)
         self._worker_set.remove(member.worker)
 
     def _seconds_left(self) -> float:
@@ -342,32 +266,31 @@ class Dispatcher:
     def _wind_down(self) -> None:
         """Leaves each worker idle, or else dead."""
         self._cancelled = True
-        for member in self._members.values():
+        roster = self._roster
+        for member in roster.members.values():
             member.process.status.numbers[Status.CANCELLED] = True
             member.post(protocol.End(self._setup.persistent))
-        self._changed.update(self._members)
-        self._busy = set(self._members)
+        roster.note_change_to_all()
+        roster.busy.update(roster.members)
         try:
             while True:
-                while self._changed:
-                    worker, member = self._changed.popitem()
-                    self._flush(member)
+                for member in roster.take_changed():
+                    self._switchboard.flush(member)
                     if self._is_done(member):
-                        self._busy.discard(worker)
-                if not self._busy or (left := self._seconds_left()) <= 0:
+                        roster.busy.discard(member.worker)
+                if not roster.busy or (left := self._seconds_left()) <= 0:
                     break
                 self._listen(left)
         finally:
             self._let_go()
 
     def _let_go(self) -> None:
-        late = [self._members[worker] for worker in self._busy]
+        late = [self._roster.members[worker] for worker in self._roster.busy]
         for member in late:
             member.process.kill()
         for member in late:
             self._dismiss(member)
-        for members in (self._members, self._changed, *self._available):
-            members.clear()
+        self._roster.clear()
         self._starter = None
         self._submitted.clear()
         self._schedule.clear()

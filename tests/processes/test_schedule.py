@@ -105,16 +105,16 @@ def test_a_worker_that_is_killed_from_outside(max_errors):
 @pytest.mark.subprocess
 def test_a_worker_that_is_killed_as_it_takes_up_a_request_is_replaced(tmp_path):
     def arm(_):
-        def run(server, request, output):
+        def run(runner, request, output):
             if not os.listdir(tmp_path):
                 (tmp_path / "killed").touch()
-                server._status[Status.TASK] = 5  # As a longer request leaves it.
+                runner._status[Status.TASK] = 5  # As a longer request leaves it.
                 light.get_killed()
-            return usual(server, request, output)
+            return usual(runner, request, output)
 
-        server_class = sys.modules["prefetch._processes.server"]._Server
-        usual = server_class._run
-        server_class._run = run
+        runner_class = sys.modules["prefetch._processes.running"].Runner
+        usual = runner_class.run_tasks
+        runner_class.run_tasks = run
 
     assert flat(loader(range(3), workers=1, worker_init_fn=arm, max_errors=1)) == [0, 1, 2]
     assert os.listdir(tmp_path) == ["killed"]
