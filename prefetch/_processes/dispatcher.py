@@ -127,7 +127,7 @@ class Dispatcher:
             None, context, 0, len(workers), pass_options.key, dataset_epoch
         )
         if worker_set.shipment is None or not self._setup.persistent:
-            worker_set.ship(self._work)
+            worker_set.ship(self._work, self._starter.import_ahead)
             for member in worker_set.members.values():
                 member.has_copy = False
         self._enlist(workers)

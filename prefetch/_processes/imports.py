@@ -1,10 +1,12 @@
 """A worker's imports: those to make ahead, and the libraries to set up if they ever come."""
 
 import contextlib
+import functools
 import gc
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
@@ -25,27 +27,39 @@ def import_all(names: Iterable[str]) -> None:
 class NewModules:
     """Finds the installed modules that a worker imports late, so that the template can in future.
 
-    Not the user's own, which may count on being imported after `worker_init_fn`.
+    Not the user's own, nor any once the environment has changed: those may count on being imported
+    after `worker_init_fn`.
     """
 
     def __init__(self) -> None:
         self._known = set(sys.modules)
-        self._count = len(sys.modules)
-        library = sysconfig.get_path("stdlib")
-        self._folders = (library, *site.getsitepackages(), site.getusersitepackages())
+        self._environment = dict(os.environ)
 
     def take(self) -> list[str]:
-        if len(sys.modules) == self._count:
+        if len(sys.modules) == len(self._known):
             return []
-        modules = sys.modules.copy()
-        specs = [
-            vars(module).get("__spec__")
-            for name, module in modules.items()
-            if name not in self._known and type(module) is ModuleType
-        ]
-        self._known = set(modules)
-        self._count = len(modules)
-        return [spec.name for spec in specs if spec and str(spec.origin).startswith(self._folders)]
+        known, self._known = self._known, set(sys.modules)
+        if os.environ != self._environment:
+            return []
+        files = _files(name for name in sys.modules.copy() if name not in known)
+        return [name for name, file in files.items() if file.startswith(_installed_folders())]
+
+
+def users_own() -> list[str]:
+    """The modules that have been imported, and are not installed."""
+    files = _files(sys.modules.copy())
+    return [name for name, file in files.items() if not file.startswith(_installed_folders())]
+
+
+def _files(modules: Iterable[str]) -> dict[str, str]:
+    found = [sys.modules.get(name) for name in modules]
+    specs = [vars(module).get("__spec__") for module in found if type(module) is ModuleType]
+    return {spec.name: spec.origin for spec in specs if spec and spec.has_location}
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    return (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:

@@ -33,6 +33,13 @@ class Context(NamedTuple):
     flags: dict[str, Packet | str]
 
 
+class Import(NamedTuple):
+    """Has a new template import a module while the work is still being pickled. It has no reply."""
+
+    context: Context
+    module: str
+
+
 class Prepare(NamedTuple):
     """Has the template import what a pass will need."""
 
@@ -116,7 +123,9 @@ class Join(NamedTuple):
     rows: RowLayout
 
 
-Request = Prepare | Load | Fork | AwaitExit | Begin | End | Notify | RunTasks | RunShare | Join
+ForTemplate = Import | Prepare | Load | Fork | AwaitExit
+Request = ForTemplate | Begin | End | Notify | RunTasks | RunShare | Join
+Unanswered = Import | End
 
 
 class Envelope(NamedTuple):
@@ -141,8 +150,8 @@ class Reply(NamedTuple):
         cpu: and how much of that on a core.
         needed: The size of a buffer that would have held all its large arrays.
         sizes: Those of the large arrays in its first part's result.
-        answer: Whether the process can be forked, the new pid, the exit code, or, for `Begin`,
-            the global generators whose seed from `worker_init_fn` will not last.
+        answer: What keeps the process from being forked, the new pid, the exit code or, for
+            `Begin`, the global generators whose seed from `worker_init_fn` will not last.
         imported: The installed modules that are new in this process.
         draws: How records have moved the generators that the work owns.
     """

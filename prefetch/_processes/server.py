@@ -1,14 +1,13 @@
 """The main loop of the template, of the fork of it that loads the dataset, and of a worker."""
 
 import contextlib
-import gc
 import sys
 import time
 from typing import Any
 
 from prefetch._memory.buffers import Buffer
 from prefetch._memory.shared_files import IDLE, Status, map_file
-from prefetch._processes import imports, lifeline, pickling, protocol, shipping, template
+from prefetch._processes import lifeline, pickling, protocol, template
 from prefetch._processes.connection import close_all
 from prefetch._processes.link import Link
 from prefetch._processes.pickling import Bytes, Packer
@@ -16,7 +15,7 @@ from prefetch._processes.protocol import Reply
 from prefetch._processes.result_memory import ResultMemory
 from prefetch._processes.running import Cancelled, Runner
 from prefetch._processes.surroundings import Surroundings
-from prefetch._processes.work_copy import WorkCopy, no_collection
+from prefetch._processes.work_copy import WorkCopy
 
 
 def serve(*descriptors: int) -> None:
@@ -43,12 +42,9 @@ class _Server:
         self._link = link
         self._surroundings = Surroundings(link.send)
         self._copy = WorkCopy(self._surroundings)
-        self._new_modules = imports.NewModules()
         self._buffers: dict[int, Any] = {}
-        self._reaper: template.Reaper | None = None
-        self._open_files = 0
+        self._template: template.Template | None = None
         self._is_forked = False
-        self._never_freed: list[object] = []
 
     def answer(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
         began = time.perf_counter()
@@ -63,14 +59,12 @@ class _Server:
         finally:
             self._link.status[Status.PART] = IDLE
             close_all(descriptors)
-        if isinstance(envelope.request, protocol.End):
-            if self._is_forked and not envelope.request.keeps_copy:
-                self._exit()
+        if isinstance(envelope.request, protocol.Unanswered):
             return None
         return reply and reply._replace(
             seconds=time.perf_counter() - began,
             cpu=time.process_time() - cpu,
-            imported=self._new_modules.take(),
+            imported=self._as_template().new_modules.take() if self._is_forked else (),
             draws=self._copy.watch.take_seen(),
         )
 
@@ -84,20 +78,22 @@ class _Server:
                 return runner.run_share(request, ResultMemory(buffer))
             case protocol.Join() as request:
                 return runner.join(request, buffer)
+            case protocol.Import(context, module):
+                self._as_template().import_all(context, [module])
             case protocol.Prepare() as request:
-                return Reply(answer=self._prepare(request))
+                return Reply(answer=self._as_template().prepare(request))
             case protocol.Load(shipment):
-                return Reply(answer=self._load_for_forks(shipment, descriptors[0]))
+                return Reply(answer=self._as_template().load(self._copy, shipment, descriptors[0]))
             case protocol.Fork():
                 return self._fork(descriptors)
             case protocol.AwaitExit(pid):
-                return Reply(answer=self._reaper and self._reaper.exit_code(pid))
+                return Reply(answer=self._as_template().reaper.exit_code(pid))
             case protocol.Begin() as request:
                 return Reply(answer=self._copy.begin(request, descriptors))
             case protocol.Notify(message):
                 self._copy.work.receive(pickling.unpack(message))
             case protocol.End(keeps_copy):
-                self._copy.end(keeps_copy)
+                self._end(keeps_copy)
         return Reply()
 
     def _buffer_for(self, envelope: protocol.Envelope, descriptors: list[int]) -> Bytes | None:
@@ -109,31 +105,9 @@ class _Server:
             self._buffers[envelope.buffer] = map_file(descriptors[0])
         return Buffer(self._buffers[envelope.buffer], is_shared=False).lend()
 
-    def _prepare(self, request: protocol.Prepare) -> bool:
-        """Whether this process can be the template."""
-        if self._reaper is None:
-            self._reaper = template.Reaper()
-            self._open_files = template.count_open_files()
-        self._reaper.stop()
-        self._surroundings.enter(request.context)
-        imports.import_all([*request.shipped, *request.seen_in_workers])
-        self._surroundings.apply()
-        can_fork = self._reaper.works and template.can_fork(self._open_files)
-        if not can_fork or template.have_generators(request.shipped):
-            return False
-        self._reaper.start()
-        return True
-
-    def _load_for_forks(self, shipment: shipping.Shipment, descriptor: int) -> bool:
-        """Whether the workers can all start from this one copy."""
-        open_files = template.count_open_files() + shipment.files
-        with no_collection():
-            self._copy.load(shipment, descriptor)
-            # A worker that freed a long container would copy all its pages, only to exit.
-            generators, self._never_freed = template.survey_new_objects()
-            gc.freeze()
-        has_made_generators = set(map(id, generators)) - set(map(id, self._copy.generators))
-        return template.can_fork(open_files) and not has_made_generators
+    def _as_template(self) -> template.Template:
+        self._template = self._template or template.Template(self._surroundings)
+        return self._template
 
     def _fork(self, descriptors: list[int]) -> Reply | None:
         """None in the new process."""
@@ -143,12 +117,14 @@ class _Server:
             self._link.attach(descriptors)
         descriptors.clear()
         self._is_forked = True
-        if self._reaper is not None:
-            self._reaper.stop()
-            self._reaper = None
+        self._as_template().reaper.stop()
         return None
 
-    def _exit(self) -> None:
-        _flush_output()
-        self._link.connection.close()  # Now, so that nobody waits for its memory to be freed.
-        lifeline.end_group()
+    def _end(self, keeps_copy: bool) -> None:
+        try:
+            self._copy.end(keeps_copy)
+        finally:
+            if self._is_forked and not keeps_copy:
+                _flush_output()
+                self._link.connection.close()  # Now, so that nobody waits for its memory to go.
+                lifeline.end_group()

@@ -7,7 +7,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -49,9 +49,9 @@ class Arena:
         self.descriptor = shared_files.new_file(0)
         self.close = weakref.finalize(self, os.close, self.descriptor)
 
-    def store(self, value: object) -> Shipment:
+    def store(self, value: object, on_module: Callable[[str], None] = lambda _: None) -> Shipment:
         """Overwrites the last value, of which no process may still hold a view."""
-        shipper = Shipper()
+        shipper = Shipper(on_module=on_module)
         packet = shipper.pack((value, shipper.generators))
         if torn := shipper.torn():  # Rare enough to be worth a second pass.
             shipper = Shipper(torn)
@@ -91,17 +91,21 @@ class Shipper(Packer):
 
     Args:
         as_wholes: Owners that are known to have views which overlap.
+        on_module: Is told each module that unpickling will import, as soon as it is met.
 
     Attributes:
         generators, modules, files: What it has met so far, as for `Shipment`.
     """
 
-    def __init__(self, as_wholes: Container[OwnerKey] = ()) -> None:
+    def __init__(
+        self, as_wholes: Container[OwnerKey] = (), on_module: Callable[[str], None] = lambda _: None
+    ) -> None:
         super().__init__(_LEAST_SHARED, set())
         self.generators: list[object] = []
         self.modules: dict[str, None] = {}
         self.files = 0
         self._as_wholes = as_wholes
+        self._on_module = on_module
         self._apart: dict[OwnerKey, list[Array]] = {}  # The views that have gone on their own.
         self._bytes: collections.Counter[OwnerKey] = collections.Counter()
         self._wholes: dict[OwnerKey, object] = {}
@@ -136,7 +140,7 @@ class Shipper(Packer):
 
     def reducer_override(self, value: Any) -> Any:
         if pytorch.is_plain_tensor(value):
-            self.modules["torch"] = None
+            self._note_module("torch")
             return torch_worker.reduce_tensor(value, over_storage=True)
         if isinstance(value, _Whole):
             return super().reduce_array(value.flat)
@@ -147,13 +151,18 @@ class Shipper(Packer):
 
     def _note(self, value: Any) -> None:
         if isinstance(value, type | types.FunctionType):
-            self.modules[value.__module__] = None
+            self._note_module(value.__module__)
         elif isinstance(value, types.ModuleType):
             is_by_value = value.__name__ in cloudpickle.list_registry_pickle_by_value()
             if sys.modules.get(value.__name__) is value and not is_by_value:
-                self.modules[value.__name__] = None
+                self._note_module(value.__name__)
         elif seeds.is_generator(value):
             self.generators.append(value)
+
+    def _note_module(self, name: str) -> None:
+        if name not in self.modules:
+            self.modules[name] = None
+            self._on_module(name)
 
 
 class _Whole:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from absl import logging
+
 from prefetch._processes import launch, logs, pickling, protocol
 from prefetch._processes.launch import Process
 from prefetch._processes.worker_set import WorkerProcess, WorkerSet
@@ -53,6 +55,15 @@ class Starter:
         elif missing and worker_set.template is None:
             worker_set.template = worker_set.spawn()
 
+    def import_ahead(self, module: str) -> None:
+        """Has the template begin on a module that `start` will ask of it, and does not wait."""
+        template = self._set.template
+        if template is not None and module not in template.modules:
+            template.modules.add(module)
+            template.post(protocol.Import(self._context, module))
+            with contextlib.suppress(ConnectionError):  # `start` will find that it has died.
+                template.process.connection.flush()
+
     def start(self, workers: Sequence[int]) -> None:
         """Adds those that are missing to the set, which must have a shipment."""
         worker_set = self._set
@@ -90,9 +101,11 @@ class Starter:
         # With workers alive, an import that made it unfit would leave nobody to report their end.
         late = [] if self._set.members else list(self._set.late_imports)
         request = protocol.Prepare(self._context, self._set.shipment.modules, late)
-        can_fork: bool = self._ask(template, request)
+        obstacle = self._ask(template, request)
         self._prepared = template
-        return can_fork
+        if obstacle:
+            _explain("imports your modules", f"importing them has {obstacle}")
+        return not obstacle
 
     def _fork_workers(self, template: WorkerProcess, count: int) -> list[WorkerProcess]:
         with contextlib.ExitStack() as on_failure:
@@ -117,9 +130,11 @@ class Starter:
         """Whether it can then be forked."""
         assert self._set.shipment is not None
         request = protocol.Load(self._set.shipment)
-        can_fork: bool = self._ask(member, request, [self._set.arena.descriptor])
+        obstacle = self._ask(member, request, [self._set.arena.descriptor])
         member.has_copy = True
-        return can_fork
+        if obstacle:
+            _explain("unpickles your objects", f"that has {obstacle}")
+        return not obstacle
 
     def _ask(
         self, member: WorkerProcess, request: protocol.Request, descriptors: Sequence[int] = ()
@@ -160,3 +175,8 @@ class Starter:
                     return received.message
                 logs.handle(received.message)
         raise Overdue
+
+
+def _explain(what: str, why: str) -> None:
+    # Not `logging.info`, which gives the root logger a handler even if it has nothing to show.
+    logging.get_absl_logger().info(f"prefetch: Each worker process {what} itself, since {why}.")

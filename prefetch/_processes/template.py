@@ -1,7 +1,8 @@
 """What a process needs in order to be forked into workers. It runs on Linux only.
 
 A fork has none of its parent's threads, shares the position in each of its open files, and repeats
-the draws of each of its generators. So a process that has come by any of those is not forked.
+the draws of each of its generators. So a process that has come by any of those is not forked. Such
+an obstacle is named by a phrase, and the lack of one by "".
 """
 
 import contextlib
@@ -14,43 +15,69 @@ import stat
 import sys
 import time
 from collections.abc import Iterable
+from types import ModuleType
 
-from prefetch._processes import seeds
+from prefetch._processes import imports, protocol, seeds
+from prefetch._processes.shipping import Shipment
+from prefetch._processes.surroundings import Surroundings
+from prefetch._processes.work_copy import WorkCopy, no_collection
 
 _BECOME_SUBREAPER = 36
 _EXIT_SECONDS = 0.5
 _LONG = 1000
+_MOST_DEPTH = 8
+_MADE_A_GENERATOR = "made a random generator"
 
 
-def count_open_files() -> int:
-    """Sockets and pipes too. Not devices, such as /dev/urandom."""
-    count = 0
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # The listing's own.
-            count += not stat.S_ISCHR(os.fstat(int(name)).st_mode)
-    return count
+class Template:
+    """Its forks inherit it.
 
+    Attributes:
+        new_modules: Those that this fork has imported, and the template has not.
+    """
 
-def can_fork(most_open_files: int) -> bool:
-    return len(os.listdir("/proc/self/task")) == 1 and count_open_files() <= most_open_files
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.reaper = Reaper()
+        self.new_modules = imports.NewModules()
+        self._surroundings = surroundings
+        self._open_files = _count_open_files()
+        self._searched: set[str] = set()
+        self._never_freed: list[object] = []
 
+    def import_all(self, context: protocol.Context, modules: Iterable[str]) -> None:
+        self.reaper.stop()
+        self._surroundings.enter(context)
+        imports.import_all(modules)
 
-def have_generators(modules: Iterable[str]) -> bool:
-    """Whether one of them keeps a random generator, in a variable or in a class."""
-    for name in modules:
-        values = list(getattr(sys.modules.get(name), "__dict__", {}).values())
-        classes = [value for value in values if issubclass(type(value), type)]
-        attributes = [value for kind in classes for value in vars(kind).values()]
-        if any(map(seeds.is_generator, values + attributes)):
-            return True
-    return False
+    def prepare(self, request: protocol.Prepare) -> str:
+        """Imports, and names any obstacle."""
+        self.import_all(request.context, [*request.shipped, *request.seen_in_workers])
+        self._surroundings.apply()
+        if not self.reaper.works:
+            return "been tried on a system with no subreapers"
+        if obstacle := _thread_or_file(self._open_files):
+            return obstacle
+        modules = {*request.shipped, *imports.users_own()} - self._searched
+        self._searched |= modules
+        if _hold_a_generator(modules):
+            return _MADE_A_GENERATOR
+        self.new_modules = imports.NewModules()
+        self.reaper.start()
+        return ""
 
-
-def survey_new_objects() -> tuple[list[object], list[object]]:
-    """The generators and the long containers among those made since `gc.freeze`."""
-    found = [each for each in gc.get_objects() if type(each) is not tuple]
-    long = [each for each in found if type(each) in (list, dict, set) and len(each) > _LONG]
-    return list(filter(seeds.is_generator, found)), long
+    def load(self, copy: WorkCopy, shipment: Shipment, descriptor: int) -> str:
+        """In a fork, unpickles the copy that all the workers start from, and names any obstacle."""
+        open_files = _count_open_files() + shipment.files
+        with no_collection():
+            copy.load(shipment, descriptor)
+            new = [each for each in gc.get_objects() if type(each) is not tuple]
+            gc.freeze()
+        # A worker that freed a long container would copy all its pages, only to exit.
+        self._never_freed = [x for x in new if type(x) in (list, dict, set) and len(x) > _LONG]
+        sent = set(map(id, copy.generators))
+        if any(id(each) not in sent for each in filter(seeds.is_generator, new)):
+            return _MADE_A_GENERATOR
+        return _thread_or_file(open_files)
 
 
 def fork() -> int:
@@ -63,6 +90,39 @@ def fork() -> int:
     if not pid:
         random.setstate(state)
     return pid
+
+
+def _thread_or_file(most_open_files: int) -> str:
+    if len(os.listdir("/proc/self/task")) > 1:
+        return "started a thread, as a JAX backend does"
+    return "left a file open" if _count_open_files() > most_open_files else ""
+
+
+def _count_open_files() -> int:
+    """Sockets and pipes too. Not devices, such as /dev/urandom."""
+    count = 0
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # The listing's own.
+            count += not stat.S_ISCHR(os.fstat(int(name)).st_mode)
+    return count
+
+
+def _hold_a_generator(modules: Iterable[str]) -> bool:
+    """Whether their variables lead to one, other than by way of another module."""
+    variables = {
+        name: object.__getattribute__(module, "__dict__")  # `vars` would load a lazy one.
+        for name, module in sys.modules.copy().items()
+        if issubclass(type(module), ModuleType)
+    }
+    seen = set(map(id, [sys.modules, *variables.values()]))
+    level: list[object] = [variables[name] for name in modules if name in variables]
+    for _ in range(_MOST_DEPTH):
+        found = {id(each): each for each in gc.get_referents(*level) if id(each) not in seen}
+        seen.update(found)
+        level = list(found.values())
+        if any(map(seeds.is_generator, level)):
+            return True
+    return False
 
 
 class Reaper:

@@ -41,6 +41,7 @@ class WorkerProcess:
         messages: How many of the recipe's messages that copy has been sent.
         tokens: The classes that it knows.
         mapped: The shared buffers that it has.
+        modules: Those that a template has been asked to import ahead.
     """
 
     def __init__(self, process: Process, memory: BufferPool) -> None:
@@ -52,6 +53,7 @@ class WorkerProcess:
         self.messages = 0
         self.tokens: set[int] = set()
         self.mapped: set[int] = set()
+        self.modules: set[str] = set()
         self._memory = memory
         self._dropped = memory.dropped
         self._sent = 0
@@ -89,7 +91,7 @@ class WorkerProcess:
         self._sent += 1
         envelope = protocol.Envelope(self._sent, request, number, retired)
         self.process.connection.post(envelope, descriptors)
-        if not isinstance(request, protocol.End):
+        if not isinstance(request, protocol.Unanswered):
             self.pending.append(Pending(self._sent, purpose, loan))
 
     def _forget_dropped_buffers(self) -> list[int]:
@@ -143,14 +145,14 @@ class WorkerSet:
             if not member.process.is_alive():
                 self.remove(worker)
 
-    def ship(self, work: object) -> None:
+    def ship(self, work: object, on_module: Callable[[str], None]) -> None:
         """Takes the copy of `work` that the workers start from."""
         self.shipment = None
         if not self.forks:  # These workers last, and a module of theirs may keep views of the old.
             self.arena.close()
             self.arena = Arena()
         try:
-            self.shipment = self.arena.store(work)
+            self.shipment = self.arena.store(work, on_module)
         except MemoryError:
             raise
         except Exception as error:

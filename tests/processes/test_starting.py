@@ -1,7 +1,9 @@
 import gc
+import logging
 import os
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -68,14 +70,16 @@ HAZARDS = {
     "thread": "threading.Thread(target=threading.Event().wait, daemon=True).start()",
     "open file": "held = open(__file__)",
     "generator": "held = random.Random()",
+    "JAX backend": "__import__('jax').numpy.zeros(1)",
 }
 
 
 @pytest.mark.parametrize("when", ["import", "unpickling"])
 @pytest.mark.parametrize("hazard", HAZARDS.values(), ids=HAZARDS)
 def test_what_a_fork_would_lose_or_share_is_made_in_each_worker(
-    hazard, when, tmp_path, monkeypatch
+    hazard, when, tmp_path, monkeypatch, caplog
 ):
+    caplog.set_level(logging.INFO, "absl")
     monkeypatch.setenv("TEST_PID", str(os.getpid()))
     module = module_from(
         f"""
@@ -105,16 +109,71 @@ def test_what_a_fork_would_lose_or_share_is_made_in_each_worker(
     (tmp_path / "met").mkdir()
     ((pids, made_in),) = read(loader(module.Data(2, tmp_path / "met"), 2))
     assert pids == made_in and len(set(pids)) == 2
+    assert ("Each worker process imports" in caplog.text) == (when == "import")
+    assert ("Each worker process unpickles" in caplog.text) == (when == "unpickling")
 
 
-def test_an_installed_module_that_a_worker_imports_late_is_there_in_the_next_epoch():
+def test_an_unseeded_generator_deep_in_a_helper_module_does_not_repeat(tmp_path, monkeypatch):
+    helper = module_from(
+        """
+        import types, numpy as np
+        steps = types.SimpleNamespace(all=[types.SimpleNamespace(rng=np.random.default_rng())])
+        """,
+        tmp_path,
+        monkeypatch,
+    )
+    module = module_from(
+        f"""
+        import {helper.__name__} as helper
+
+        def draw(_):
+            return helper.steps.all[0].rng.random()
+        """,
+        tmp_path,
+        monkeypatch,
+    )
+    assert len(set(flat(loader(Computed(8, module.draw)).repeat(2)))) == 16
+
+
+def test_the_template_imports_while_the_dataset_is_pickled(tmp_path, monkeypatch):
+    class Slow:
+        def __reduce__(self):
+            support.wait_until((tmp_path / "imported").exists)
+            return int, ()
+
+    source = """
+        import pathlib
+        from tests import light
+
+        pathlib.Path(__file__).with_name("imported").touch()
+
+        class Data(light.Computed):
+            pass
+    """
+    dataset = module_from(source, tmp_path, monkeypatch).Data(2, abs)
+    dataset.records = Slow()
+    (tmp_path / "imported").unlink()
+    assert flat(loader(dataset)) == [0, 1]
+
+
+def test_where_nothing_is_forked_each_worker_is_an_interpreter_that_lasts(monkeypatch):
+    monkeypatch.setattr(worker_set, "CAN_FORK", False)
+    batches = loader(Computed(1, lambda _: (os.getpid(), os.getppid())), None, 1)
+    first, second = read(batches.repeat(2))
+    assert first == second and first[1] == os.getpid()
+
+
+@pytest.mark.parametrize("sets_up", [False, True])
+def test_a_library_that_is_imported_late_is_there_next_epoch_unless_it_is_set_up_first(sets_up):
     def look(_):
+        if sets_up:
+            os.environ["COLORS"] = "many"
         was_there = "colorsys" in sys.modules
         __import__("colorsys")
         return was_there
 
     batches = loader(Computed(1, look), workers=1)
-    assert [flat(batches) for _ in range(2)] == [[False], [True]]
+    assert [flat(batches) for _ in range(2)] == [[False], [not sets_up]]
 
 
 @pytest.mark.parametrize(("forks", "workers"), [(True, 1), (True, 2), (False, 1)])
@@ -208,21 +267,54 @@ def test_a_timeout_shows_a_stuck_unpickling_and_close_kills_it(tmp_path):
     support.wait_until(lambda: not is_running(pid))
 
 
+def test_close_kills_a_template_that_is_stuck_in_an_import(tmp_path, monkeypatch):
+    source = """
+        import os
+        from tests import light
+
+        if "STUCK" in os.environ:
+            light.hang(os.environ["STUCK"])
+
+        def record(i):
+            return i
+    """
+    batches = loader(Computed(2, module_from(source, tmp_path, monkeypatch).record))
+    (folder := tmp_path / "pids").mkdir()
+    monkeypatch.setenv("STUCK", str(folder))
+    with iter(batches).start():
+        (pid,) = pids_in(folder, 1)
+    support.wait_until(lambda: not is_running(pid))
+    monkeypatch.delenv("STUCK")
+    assert flat(batches) == [0, 1]
+
+
+def test_workers_outlive_their_template_and_a_new_one_replaces_them():
+    def record(i):
+        if i == 3:
+            os.kill(template := os.getppid(), signal.SIGKILL)
+            while os.getppid() == template:
+                time.sleep(0.001)
+        return light.get_killed() if i == 6 else i
+
+    batches = loader(Computed(9, record), workers=1, max_errors=1)
+    assert flat(batches) == [0, 1, 2, 3, 4, 5, 7, 8]
+
+
 def test_a_worker_takes_few_descriptors_and_a_lack_of_them_names_the_remedy():
     result = support.script("""
         import os, resource, prefetch
         from tests import light
 
         def read(workers):
-            dataset = light.Computed(40 * workers, light.image)
+            dataset = light.Computed(20 * workers, light.image)
             loader = prefetch.DataLoader(dataset, 2, num_workers=workers, processes=True)
             return sum(1 for _ in loader)
 
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
-        assert read(36) == 720
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
+        assert read(128) == 1280
         try:
-            read(100)
+            read(400)
         except OSError as error:
             print(error.__notes__)
     """)
