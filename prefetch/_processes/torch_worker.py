@@ -9,19 +9,6 @@ import numpy as np
 from prefetch._interop.pytorch import dtype_name
 
 
-def shard_datapipe(dataset: object, workers: int, worker: int) -> None:
-    """Tells a DataPipe's `sharding_filter` which items are this worker's."""
-    if _is_datapipe(dataset):
-        _graph_settings().apply_sharding(dataset, workers, worker)
-
-
-def seed_datapipe(dataset: object, seed: int) -> None:
-    """Every worker needs the same `seed`, or a shuffle before the filter would lose items."""
-    if _is_datapipe(dataset):
-        generator = sys.modules["torch"].Generator().manual_seed(seed)
-        _graph_settings().apply_random_seed(dataset, generator)
-
-
 def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]:
     """Pickles a plain tensor as a NumPy array, where torch would copy its whole storage.
 
@@ -78,11 +65,3 @@ def rebuild_tensor(array: Any, dtype: str) -> Any:
     torch = sys.modules.get("torch") or importlib.import_module("torch")
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
-
-
-def _is_datapipe(dataset: object) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterDataPipe", ()))
-
-
-def _graph_settings() -> Any:
-    return importlib.import_module("torch.utils.data.graph_settings")

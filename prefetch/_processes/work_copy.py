@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from prefetch._processes import imports, pickling, protocol, shipping, torch_worker
+from prefetch._interop import datapipes
+from prefetch._processes import imports, pickling, protocol, shipping
 from prefetch._processes.seeds import Generators, OwnGenerators
 from prefetch._processes.surroundings import Surroundings
 from prefetch._state import draws
@@ -45,7 +46,7 @@ class WorkCopy:
         if self._has_started:
             return []
         self._has_started = True
-        torch_worker.shard_datapipe(self.work.dataset, request.workers, request.worker)
+        datapipes.shard(self.work.dataset, request.workers, request.worker)
         seeded = self._global_generators.seeded_by(partial(self.work.start, request.worker))
         self.watch = OwnGenerators(self.generators)
         return seeded
@@ -87,7 +88,7 @@ class WorkCopy:
         seed = draws.make_key(request.key) % 2**31 + request.worker
         self._global_generators(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
         if self.work.dataset is not None:
-            torch_worker.seed_datapipe(self.work.dataset, draws.make_key("datapipe", request.key))
+            datapipes.seed(self.work.dataset, draws.make_key("datapipe", request.key))
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._surroundings.identify({**identity, "dataset": self.work.dataset})
 
