@@ -22,5 +22,10 @@ def seed(dataset: object, seed: int) -> None:
         _graph_settings().apply_random_seed(dataset, generator)
 
 
+def with_shuffle(datapipe: object, shuffle: bool) -> object:
+    """Switches its shuffles in place. If it has none to switch on, torch warns and adds one."""
+    return _graph_settings().apply_shuffle_settings(datapipe, shuffle)
+
+
 def _graph_settings() -> Any:
     return importlib.import_module("torch.utils.data.graph_settings")

@@ -8,7 +8,7 @@ from prefetch import _checks
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.dataset import can_gather
 from prefetch._devices.hosts import Hosts
-from prefetch._interop import pytorch
+from prefetch._interop import datapipes, pytorch
 from prefetch._loader import arguments, plans, streaming
 from prefetch._loader.arguments import Arguments, seed_of
 from prefetch._loader.layouts import Reference
@@ -33,6 +33,11 @@ class Builder:
     def __init__(self, given: Arguments) -> None:
         _checks.function("transform", given.transform, optional=True)
         _checks.function("worker_recv_fn", given.worker_recv_fn, optional=True)
+        self._shuffles_datapipe = False
+        if given.shuffle is not None and datapipes.is_datapipe(given.dataset):
+            self._shuffles_datapipe = bool(given.shuffle)
+            datapipe = datapipes.with_shuffle(given.dataset, self._shuffles_datapipe)
+            given = dataclasses.replace(given, dataset=datapipe, shuffle=None)
         self._given = given
         processes = given.processes if given.multiprocessing_context is None else True
         persistent = bool(given.persistent_workers)
@@ -207,9 +212,9 @@ class Builder:
             records = sources.adopted(stage_of(dataset), None, self._given.relay_epoch is not None)
         else:
             wrap = streaming.tolerant if self._max_errors else None
-            records = sources.source(
-                dataset, sources.SourceOptions(on_open=self.relay.tell, wrap=wrap)
-            )
+            seed = self._seed if self._shuffles_datapipe else None
+            on_open = partial(streaming.open_here, self.relay, seed)
+            records = sources.source(dataset, sources.SourceOptions(on_open=on_open, wrap=wrap))
         worker_options = self.worker_options
         start = None
         if worker_options.processes:

@@ -39,7 +39,8 @@ class DataLoader(Attributes, Pipeline[T_co]):
         dataset: Has `__len__` and `__getitem__` (`__getitems__` is used where present), or is
             iterable. For threads it need not be picklable.
         batch_size: Examples in a batch, over all `hosts`. None gives single examples.
-        shuffle: Whether to read in a new random order each epoch.
+        shuffle: Whether to read in a new random order each epoch. For a DataPipe, True and False
+            switch its own `shuffle()` on and off, as in torch, and None leaves that as it is.
         sampler: An iterable of indices, in place of `shuffle`.
         batch_sampler: An iterable of lists of indices, in place of `batch_size` too.
         num_workers: Workers that read and collate, up to 1,024. With 0, the caller does. `"auto"`
@@ -81,7 +82,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool | None = False,
+        shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
         num_workers: WorkerCount = 0,

@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from prefetch._interop import iterating
-from prefetch._loader import streaming
+from prefetch._interop import datapipes, iterating
 from prefetch._loader.iterable_work import IterableWork, Turn, TurnResult, with_failures
 from prefetch._loader.loading import Loading, settled
 from prefetch._runtime.scope import Scope
@@ -16,8 +15,9 @@ from prefetch._stages.batching import group_count
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._stages.sources import SourceOpener
+from prefetch._state import draws
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
-from prefetch._state.history import PassLog
+from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.feeding import run_on_workers
 from prefetch._workers.tasks import Failure, Task
@@ -82,7 +82,7 @@ def _watch_resume(
         if isinstance(result, TurnResult) and result.drawn_from:
             turn = result.turn
             if turn.repeated or turn.number * turn.size < log.replay_until:
-                streaming.warn_of_inexact_resume(scope, result.drawn_from)
+                warn_of_inexact_resume(scope, result.drawn_from)
         yield result, after
 
 
@@ -101,18 +101,28 @@ def _deliver(
             raise result.error
         turn = result.turn
         if result.cut_short:
-            streaming.warn_of_lost_records(scope)
+            warn_of_lost_records(scope)
         if result.loaded is None:
             reading.discard(turn.worker)
             continue
         if result.first_records is not None:
             beginnings.append(result.first_records)
             if len(beginnings) == scope.meter.workers > 1 and len(set(beginnings)) == 1:
-                streaming.warn_of_duplicates(scope)
+                warn_of_duplicates(scope)
         first = turn.number * turn.size
         new_errors = [each for each in result.loaded.errors if first + each[0] not in log.recalled]
         for batch in settled(scope, budget, result.loaded._replace(errors=new_errors), first):
             yield batch, log.marked(after, first + turn.size)
+
+
+def open_here(
+    relay: EpochRelay, datapipe_seed: int | None, scope: Scope, cursor: Cursor, dataset: Any
+) -> tuple[Cursor, tuple[Mark, ...]]:
+    """Readies a dataset for a pass that reads it once, in this process."""
+    if datapipe_seed is not None:
+        place = (scope.place.branch, scope.place.nesting)
+        datapipes.seed(dataset, draws.make_key("datapipe", datapipe_seed, epoch_of(cursor), place))
+    return relay.tell(scope, cursor, dataset)
 
 
 def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:

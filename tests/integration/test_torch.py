@@ -472,6 +472,28 @@ def test_the_copies_of_a_datapipe_shuffle_alike_and_anew_each_epoch():
 
 
 @pytest.mark.subprocess
+@pytest.mark.parametrize("options", [{}, {"processes": True}], ids=["threads", "processes"])
+def test_shuffle_switches_that_of_a_datapipe(options):
+    ordered = [*range(20)]
+    pipe = IterableWrapper(ordered).shuffle()
+    assert read(DataLoader(pipe, None)) != ordered
+    assert read(DataLoader(pipe, None, False)) == [*data.DataLoader(pipe, None, False)] == ordered
+    loader = DataLoader(pipe, None, True, **options)
+    first, second = read(loader), read(loader)
+    assert sorted(first) == sorted(second) == ordered and ordered != first != second
+    seen, state = stopped(loader.iterate(epoch=1), 5)
+    assert seen + read(loader.iterate(state)) == second
+    loader.shuffle = False
+    assert read(loader) == ordered
+
+
+def test_a_datapipe_with_no_shuffle_is_given_one():
+    with pytest.warns(UserWarning, match="Adding one at the end"):
+        items = read(DataLoader(IterableWrapper(range(20)), None, shuffle=True))
+    assert items != sorted(items) == [*range(20)]
+
+
+@pytest.mark.subprocess
 def test_a_copy_of_an_iterable_dataset_may_skip_records_but_not_crash():
     class Flaky(data.IterableDataset):
         crashes = False
