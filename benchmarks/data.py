@@ -72,6 +72,13 @@ class Cheap(Made):
         return np.full((224, 224, 3), index, np.float32)
 
 
+class Small(Made):
+    """12 KB that take almost no time to make."""
+
+    def make(self, index: int) -> np.ndarray:
+        return np.full((32, 32, 3), index, np.float32)
+
+
 class SlowReads(Made):
     """Waits for 2 ms with the GIL released, as for a remote store."""
 

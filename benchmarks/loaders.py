@@ -1,10 +1,12 @@
-"""Each library's `Processes`, by name, and a check of what a loader delivers."""
+"""Each library's `Processes`, by name, a check of what a loader delivers, and its memory."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import numpy as np
+import psutil
 
 import prefetch
 from benchmarks import data, devices, peers
@@ -52,3 +54,14 @@ def check(batch: Any, dataset: data.Dataset, size: int) -> None:
     assert len(delivered) == size
     for index, values in delivered.items():
         np.testing.assert_array_equal(values, dataset[index][0])
+
+
+def proportional_megabytes() -> float:
+    """Of this process and all below it. A page that several share is counted once."""
+    process = psutil.Process()
+    total = 0
+    for each in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            info = each.memory_full_info()
+            total += getattr(info, "pss", info.uss)
+    return total / 1e6

@@ -63,13 +63,15 @@ def split(arrays: Iterable[Any], indices: Any, size: int) -> Iterable[Any]:
 class Processes:
     """With the default collator, which writes straight to shared memory."""
 
-    def __init__(self, dataset: data.Dataset, size: int, workers: int) -> None:
+    def __init__(
+        self, dataset: data.Dataset, size: int, workers: int, persistent: bool = True
+    ) -> None:
         self._loader = DataLoader(
             dataset,
             size,
             shuffle=True,
             num_workers=workers,
-            persistent_workers=workers > 0,
+            persistent_workers=persistent and workers > 0,
             pin_memory=_PIN,
         )
 

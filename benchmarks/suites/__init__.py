@@ -16,6 +16,8 @@ ALL = (
     "processes",
     "first_batch",
     "memory",
+    "large_dataset",
+    "many_workers",
     "auto",
     "tokens",
     "resume",

@@ -1,11 +1,9 @@
 """What four worker processes add to the memory of a job with a large dataset in an array."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 
 import numpy as np
-import psutil
 
 from benchmarks import data, harness, loaders, peers, remote
 from benchmarks.harness import OURS, Column, Figures, Settings, Workload
@@ -45,19 +43,8 @@ def _memory(settings: Settings, name: str) -> Figures:
                 for _ in range(batches // _SAMPLES):
                     batch = next(stream)
                 loaders.check(batch, dataset, _SIZE)
-                sizes.append(_proportional_megabytes())
+                sizes.append(loaders.proportional_megabytes())
         return max(sizes)
 
     without = peak(0)
     return {_MORE.name: peak(settings.fixed(4, 1)) - without, _WITHOUT.name: without}
-
-
-def _proportional_megabytes() -> float:
-    """Of this process and all below it. A page that several share is counted once."""
-    process = psutil.Process()
-    total = 0
-    for each in (process, *process.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):
-            info = each.memory_full_info()
-            total += getattr(info, "pss", info.uss)
-    return total / 1e6
