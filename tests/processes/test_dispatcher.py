@@ -10,7 +10,7 @@ from prefetch._processes.dispatcher import Dispatcher
 from prefetch._processes.schedule import Scheduler
 from tests import light, support
 from tests.light import Computed
-from tests.processes.support import flat, loader
+from tests.processes.support import flat, linux, loader
 from tests.support import read
 
 
@@ -170,3 +170,15 @@ def test_maps():
 
     drawn = source.random_map(noisy, **options).iterate(epoch=2)
     assert list(drawn) == list(source.random_map(noisy).iterate(epoch=2))
+
+
+@pytest.mark.subprocess
+@linux
+def test_a_batch_costs_the_dispatcher_a_few_looks_however_many_workers_there_are(monkeypatch):
+    looks, assign = [], Scheduler.assign
+    monkeypatch.setattr(Scheduler, "assign", lambda *args: looks.append(0) or assign(*args))
+    with iter(loader(range(10**4), workers=32)) as stream:
+        for _ in range(400):
+            next(stream)
+            support.wait_until_resting()
+    assert 0 < len(looks) < 5 * 400

@@ -135,6 +135,15 @@ def test_workers_read_and_write_through_a_managers_proxies():
         cache = manager.dict()
         assert flat(loader(Computed(3, lambda i: cache.setdefault(i, items[i])))) == [5, 6, 7]
         assert dict(cache) == {0: 5, 1: 6, 2: 7}
+        lock, count, seen = manager.Lock(), manager.Value("i", 0), manager.Array("i", [0] * 9)
+
+        def record(i):
+            with lock:
+                count.value += 1
+            seen[i] = i
+            return i
+
+        assert flat(loader(Computed(9, record))) == list(seen) and count.value == 9
 
 
 @pytest.mark.subprocess

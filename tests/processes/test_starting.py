@@ -313,8 +313,9 @@ def test_a_worker_takes_few_descriptors_and_a_lack_of_them_names_the_remedy():
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
         assert read(128) == 1280
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, most))
         try:
-            read(400)
+            read(32)
         except OSError as error:
             print(error.__notes__)
     """)

@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from prefetch import Pipeline
+from tests import support
 from tests.light import Computed
 from tests.processes.support import loader
 
@@ -36,3 +37,12 @@ def test_a_worker_may_use_jax_and_the_package_under_the_callers_settings():
     with jax.enable_x64(True):
         assert list(pipeline) == [("float64", [[0, 1], [0, 1]])]
     assert next(iter(pipeline))[0] == "float32"
+
+
+@pytest.mark.subprocess
+def test_with_a_hash_seed_workers_hash_as_their_parent_does(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    support.script("""
+        import prefetch
+        assert list(prefetch.Pipeline(["ann"]).map(hash, processes=True)) == [hash("ann")]
+    """)
