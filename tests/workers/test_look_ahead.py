@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import numpy as np
@@ -47,7 +48,11 @@ def test_an_input_is_not_kept_while_its_result_waits():
             made.append(weakref.ref(array))
             yield Slotted(array)
 
+    def few_are_alive():
+        gc.collect()  # Without the GIL, one that another thread drops waits for its maker.
+        return len(made) > 12 and sum(each() is not None for each in made) < 5
+
     made = []
     with iter(Pipeline(inputs).map(lambda _: 0, workers=2)) as stream:
         next(stream)
-        support.wait_until(lambda: len(made) > 12 and sum(each() is not None for each in made) < 5)
+        support.wait_until(few_are_alive)
