@@ -36,6 +36,7 @@ class Channel(Generic[T]):
         self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
         self._item_available = Wakeup(Awaited.ITEM)
         self._space_available = Wakeup(Awaited.SPACE)
+        self._space_rings = self._space_available.rings
         self.resize(size, burst)
         scope.on_cancel(self._item_available.ring)
         scope.on_cancel(self._space_available.ring)
@@ -88,8 +89,8 @@ class Channel(Generic[T]):
         meter = self._meter
         meter.takes += 1
         meter.fill += left + 1
-        if left <= self._refill_at and self._space_available.empty():  # `ring`, less a call.
-            self._space_available.put(None)
+        if left <= self._refill_at and self._space_rings.empty():  # `ring`, less a call.
+            self._space_rings.put(None)
 
     def stall(self, message: str) -> None:
         self._stalls[:] = [message]
@@ -102,14 +103,14 @@ class Channel(Generic[T]):
     def _produce(self, pairs: Pairs[T]) -> None:
         items = self.items
         stalls = self._stalls
-        item_available = self._item_available
+        item_rings = self._item_available.rings
         try:
             for pair in pairs:
                 if stalls:
                     stalls.clear()
                 items.append(pair)
-                if item_available.empty():  # `ring`, less a call.
-                    item_available.put(None)
+                if item_rings.empty():  # `ring`, less a call.
+                    item_rings.put(None)
                 while len(items) >= self.size:
                     if self._scope.cancelled:
                         self._scope.cancel()  # It may not have reached the input yet.
@@ -125,7 +126,7 @@ class Channel(Generic[T]):
                 self.error = None
                 return
         self._done = True
-        item_available.ring()
+        self._item_available.ring()
 
     def _timed_out(self) -> str:
         return (

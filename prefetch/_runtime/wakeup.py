@@ -45,20 +45,24 @@ class Waiting:
         _sleepers.pop(threading.get_ident(), None)
 
 
-class Wakeup(queue.SimpleQueue[None]):
+class Wakeup:
     """Wakes the one thread that waits in `while not condition: wakeup.wait(...)`.
 
     A ring that comes early is kept, and one too many costs a turn of that loop. It carries nothing,
     so an interrupted wait loses nothing. Ringing takes no lock, so it is safe in `__del__` and in
     signal handlers.
+
+    Attributes:
+        rings: Not a base class, since Python calls the methods of a subclass at half the speed.
     """
 
     def __init__(self, awaited: Awaited) -> None:
+        self.rings: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._awaited = awaited
 
     def ring(self) -> None:
-        if self.empty():
-            self.put(None)
+        if self.rings.empty():
+            self.rings.put(None)
 
     def wait(self, seconds: float | None = None) -> None:
         ident = threading.get_ident()
@@ -66,7 +70,7 @@ class Wakeup(queue.SimpleQueue[None]):
             seconds = SIGNAL_SECONDS
         try:  # `Waiting`, written out: a small buffer comes here for every few items.
             _sleepers[ident] = self._awaited
-            self.get(True, seconds)
+            self.rings.get(True, seconds)
         except queue.Empty:
             pass
         finally:

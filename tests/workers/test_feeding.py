@@ -7,7 +7,7 @@ from tests.support import Tracked
 def test_workers_read_a_bounded_way_ahead_and_refill_when_half_is_gone(monkeypatch):
     def wait(wakeup, *args):
         # With a ring left from earlier, a thread would seem to rest but be about to look again.
-        return sleep(wakeup, *args) if wakeup.empty() else wakeup.get()
+        return sleep(wakeup, *args) if wakeup.rings.empty() else wakeup.rings.get()
 
     sleep = Wakeup.wait
     monkeypatch.setattr(Wakeup, "wait", wait)
