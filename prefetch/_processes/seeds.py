@@ -70,6 +70,13 @@ def _digest(generator: Any) -> bytes:
     return hashlib.blake2b(state, digest_size=16).digest()
 
 
+def _seeds_from(seed: int) -> dict[str, object]:
+    """What `Generators._seeds` finds once each has been given this one."""
+    _, words, _ = random.Random(seed).getstate()
+    state: Any = np.random.RandomState(seed).get_state(legacy=False)["state"]
+    return {"random": words, "numpy.random": state["key"].tobytes(), "torch": seed}
+
+
 class Generators:
     """A library that is imported in the middle of a record is seeded then, to the same effect."""
 
@@ -94,13 +101,17 @@ class Generators:
         self._spared = {name for name, state in self._states().items() if state != before.get(name)}
 
     def seeded_by(self, fn: Callable[[], object]) -> list[str]:
-        """Calls `fn`, and names those that it leaves with a new seed, which will not last."""
+        """Calls `fn`, and names those that it leaves with a new seed, which will not last.
+
+        Not if that is the worker's own, as in torch's recipe: the records' have the same source.
+        """
         before = self._seeds()
+        own = _seeds_from(self._key >> 32)
         fn()
         return [
             name.replace("numpy", "np")
             for name, seed in self._seeds().items()
-            if seed != before.get(name, seed) and name not in self._spared
+            if seed not in (before.get(name, seed), own[name]) and name not in self._spared
         ]
 
     def _seeds(self) -> dict[str, object]:

@@ -287,6 +287,8 @@ def test_worker_info_settings_and_collators_are_as_in_torch():
         info = data.get_worker_info()
         assert info.id == worker and torch.initial_seed() == info.seed
         info.dataset.started = True
+        np.random.seed(torch.initial_seed() % 2**32)  # torch's recipe gets no warning.
+        random.seed(torch.initial_seed() % 2**32)
 
     class Records(data.Dataset):
         def __len__(self):
