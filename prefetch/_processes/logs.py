@@ -54,15 +54,23 @@ class Mirror:
 
     def __init__(self, send: Callable[[Logged], None]) -> None:
         self._send = send
-        self._names: set[str] = set()
+        self._applied: dict[str, tuple[int, bool, bool]] = {}
+        self._disabled_up_to: int | None = None
 
-    def apply(self, loggers: Loggers) -> None:
-        logging.disable(loggers.disabled_up_to)
-        as_new = dict.fromkeys(self._names, (logging.NOTSET, True, False))
-        self._names = set(loggers.by_name)
-        for name, (level, propagates, handles) in {**as_new, **loggers.by_name}.items():
+    def apply(self, loggers: Loggers, *, only_changes: bool) -> None:
+        """With `only_changes`, what `worker_init_fn` has set lasts while the parent's does."""
+        if not only_changes or loggers.disabled_up_to != self._disabled_up_to:
+            logging.disable(loggers.disabled_up_to)
+        self._disabled_up_to = loggers.disabled_up_to
+        as_new = dict.fromkeys(self._applied, (logging.NOTSET, True, False))
+        for name, setting in {**as_new, **loggers.by_name}.items():
             if name == "absl" and "absl.logging" not in sys.modules:
                 continue  # absl has to make it, from a class of its own.
+            # Setting absl's flags may have changed its level.
+            if only_changes and setting == self._applied.get(name) and name != "absl":
+                continue
+            self._applied[name] = setting
+            level, propagates, handles = setting
             logger = logging.getLogger(name)
             if logger.level != level:
                 logger.setLevel(level)

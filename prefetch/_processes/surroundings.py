@@ -63,12 +63,12 @@ class Surroundings:
         self._libraries.add("multiprocessing")
         self.apply()
 
-    def apply(self) -> None:
-        """To be called again after imports, which may have changed a setting."""
+    def apply(self, *, after_imports: bool = False) -> None:
+        """To be called again `after_imports`, which may have changed a setting."""
         if self._context and self._flags:
             self._flags.apply(self._context.flags)
         if self._context:
-            self._loggers.apply(self._context.loggers)
+            self._loggers.apply(self._context.loggers, only_changes=not after_imports)
         if self._context and "multiprocessing" in self._libraries:
             sys.modules["multiprocessing"].current_process().authkey = self._context.authkey
         if self._context and "jax" in self._libraries:

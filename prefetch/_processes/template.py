@@ -52,7 +52,7 @@ class Template:
     def prepare(self, request: protocol.Prepare) -> str:
         """Imports, and names any obstacle."""
         self.import_all(request.context, [*request.shipped, *request.seen_in_workers])
-        self._surroundings.apply()
+        self._surroundings.apply(after_imports=True)
         if not self.reaper.works:
             return "been tried on a system with no subreapers"
         if obstacle := _thread_or_file(self._open_files):

@@ -67,7 +67,7 @@ class WorkCopy:
                 "process. Connect to the Manager in the worker, on first use or in worker_init_fn."
             )
             raise
-        self._surroundings.apply()
+        self._surroundings.apply(after_imports=True)
         pickling.name_script_classes()
         self._global_generators.spare_none()
         self.work.use_seeder(self._global_generators)

@@ -40,3 +40,17 @@ def test_records_reach_the_parents_handlers_once_at_its_levels(
     assert caplog.messages == ["record 0", "caught"]
     assert caplog.records[0].shard == 7 and caplog.records[0].process != os.getpid()
     assert capfd.readouterr().err == "record 0\n"
+
+
+def test_what_worker_init_fn_sets_up_lasts_through_imports_and_epochs(tmp_path):
+    def set_up(_):
+        logging.basicConfig(filename=tmp_path / "log", level=logging.INFO, force=True)
+
+    def record(i):
+        __import__("absl.logging")
+        logging.info("record %d", i)
+        return i
+
+    batches = loader(Computed(1, record), workers=1, worker_init_fn=set_up, persistent_workers=True)
+    list(batches.repeat(2))
+    assert (tmp_path / "log").read_text() == "INFO:root:record 0\n" * 2
