@@ -42,7 +42,8 @@ class DataLoader(Attributes, Pipeline[T_co]):
       backend, leaves a file open or makes a random generator. Then, and on macOS, each is an
       interpreter that lasts as long as the loader, and so does a change to a module's globals.
       If unpickling does one of those things, each unpickles for itself. absl logs why, at INFO.
-    - A generator that an installed library keeps out of sight is the same in every fork.
+    - A generator that an installed package keeps out of sight is the same in every fork, unless it
+      is one of NumPy's.
     - The wait for them to start counts towards `timeout`. An epoch does not wait for them to drop
       their copies, so an HDF5 file that they opened stays locked for a moment after it.
     - Each takes about five file descriptors. `ulimit -n` raises the limit.

@@ -17,6 +17,8 @@ import time
 from collections.abc import Iterable
 from types import ModuleType
 
+import numpy as np
+
 from prefetch._processes import imports, protocol, seeds
 from prefetch._processes.shipping import Shipment
 from prefetch._processes.surroundings import Surroundings
@@ -42,6 +44,7 @@ class Template:
         self._surroundings = surroundings
         self._open_files = _count_open_files()
         self._searched: set[str] = set()
+        self._searched_at = 0  # How many modules there were at the last search of all objects.
         self._never_freed: list[object] = []
 
     def import_all(self, context: protocol.Context, modules: Iterable[str]) -> None:
@@ -57,9 +60,7 @@ class Template:
             return "been tried on a system with no subreapers"
         if obstacle := _thread_or_file(self._open_files):
             return obstacle
-        modules = {*request.shipped, *imports.users_own()} - self._searched
-        self._searched |= modules
-        if _hold_a_generator(modules):
+        if self._has_made_a_generator(request.shipped):
             return _MADE_A_GENERATOR
         self.new_modules = imports.NewModules()
         self.reaper.start()
@@ -78,6 +79,14 @@ class Template:
         if any(id(each) not in sent for each in filter(seeds.is_generator, new)):
             return _MADE_A_GENERATOR
         return _thread_or_file(open_files)
+
+    def _has_made_a_generator(self, shipped: Iterable[str]) -> bool:
+        """One of NumPy's counts wherever it is. Libraries keep a `Random` just to name files."""
+        modules = {*shipped, *imports.users_own()} - self._searched
+        self._searched |= modules
+        has_imported = len(sys.modules) != self._searched_at
+        self._searched_at = len(sys.modules)
+        return _hold_a_generator(modules) or (has_imported and _is_there_a_numpy_generator())
 
 
 def fork() -> int:
@@ -123,6 +132,14 @@ def _hold_a_generator(modules: Iterable[str]) -> bool:
         if any(map(seeds.is_generator, level)):
             return True
     return False
+
+
+def _is_there_a_numpy_generator() -> bool:
+    gc.unfreeze()
+    everything = gc.get_objects()
+    gc.freeze()
+    kinds = (np.random.Generator, np.random.RandomState)
+    return any(seeds.is_generator(each) for each in everything if type(each) in kinds)
 
 
 class Reaper:

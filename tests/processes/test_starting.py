@@ -3,7 +3,9 @@ import logging
 import os
 import signal
 import sys
+import sysconfig
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -132,6 +134,16 @@ def test_an_unseeded_generator_deep_in_a_helper_module_does_not_repeat(tmp_path,
         tmp_path,
         monkeypatch,
     )
+    assert len(set(flat(loader(Computed(8, module.draw)).repeat(2)))) == 16
+
+
+def test_an_unseeded_generator_in_an_installed_package_does_not_repeat(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUSERBASE", str(tmp_path))
+    installed = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": tmp_path}))
+    installed.mkdir(parents=True)
+    helper = module_from("import numpy; rng = numpy.random.default_rng()", installed, monkeypatch)
+    source = f"import {helper.__name__} as helper\ndef draw(_): return helper.rng.random()"
+    module = module_from(source, installed, monkeypatch)
     assert len(set(flat(loader(Computed(8, module.draw)).repeat(2)))) == 16
 
 
