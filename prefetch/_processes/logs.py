@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _PLAIN = (str, int, float, bool, type(None))
 
 
@@ -81,6 +83,13 @@ class Mirror:
                 logger.handlers = [h for h in logger.handlers if type(h) is not _Forwarder]
 
 
+def _plain(value: object) -> object:
+    """A number stays one, for a format such as `%(loss).2f`."""
+    if isinstance(value, np.number):
+        value = value.item()
+    return value if type(value) in _PLAIN else str(value)
+
+
 class _Forwarder(logging.Handler):
     def __init__(self, logger: str, send: Callable[[Logged], None]) -> None:
         super().__init__()
@@ -92,7 +101,7 @@ class _Forwarder(logging.Handler):
             self.format(record)  # Turns an exception into text.
             # Not the private ones: with absl's mark of a fatal record, the parent would abort.
             fields = {
-                name: value if type(value) in _PLAIN else str(value)
+                name: _plain(value)
                 for name, value in vars(record).items()
                 if not name.startswith("_")
             }

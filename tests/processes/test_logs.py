@@ -15,13 +15,14 @@ def test_records_reach_the_parents_handlers_once_at_its_levels(
     module = module_from(
         """
         import logging
+        import numpy as np
 
         log = logging.getLogger(__name__)
         log.addHandler(logging.StreamHandler())
 
         def record(i):
             log.debug("too fine")
-            log.info("record %d", i, extra={"shard": 7})
+            log.info("record %d", i, extra={"shard": np.int64(7)})
             try:
                 1 / 0
             except ZeroDivisionError:
