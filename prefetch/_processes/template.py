@@ -72,13 +72,15 @@ class Template:
         with no_collection():
             copy.load(shipment, descriptor)
             new = [each for each in gc.get_objects() if type(each) is not tuple]
-            gc.freeze()
+            sent = set(map(id, copy.generators))
+            if any(id(each) not in sent for each in filter(seeds.is_generator, new)):
+                return _MADE_A_GENERATOR
+            if obstacle := _thread_or_file(open_files):
+                return obstacle
+            gc.freeze()  # Not before: a worker could not find its frozen files to flush them.
         # A worker that freed a long container would copy all its pages, only to exit.
         self._never_freed = [x for x in new if type(x) in (list, dict, set) and len(x) > _LONG]
-        sent = set(map(id, copy.generators))
-        if any(id(each) not in sent for each in filter(seeds.is_generator, new)):
-            return _MADE_A_GENERATOR
-        return _thread_or_file(open_files)
+        return ""
 
     def _has_made_a_generator(self, shipped: Iterable[str]) -> bool:
         """One of NumPy's counts wherever it is. Libraries keep a `Random` just to name files."""

@@ -332,3 +332,15 @@ def test_a_worker_takes_few_descriptors_and_a_lack_of_them_names_the_remedy():
             print(error.__notes__)
     """)
     assert "ulimit -n" in result.stdout
+
+
+def test_a_file_that_unpickling_has_opened_is_written_as_its_epoch_ends(tmp_path):
+    class Logged(Computed):
+        def __setstate__(self, state):
+            vars(self).update(state, itself=self, file=open(tmp_path / "log", "a"))  # noqa: SIM115
+
+        def __getitem__(self, i):
+            return self.file.write("x")
+
+    list(loader(Logged(8, None)))
+    support.wait_until(lambda: (tmp_path / "log").read_text() == "x" * 8)
