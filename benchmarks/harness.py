@@ -36,11 +36,11 @@ class Settings:
 
 
 class Column(NamedTuple):
-    """A figure. One that is not `charted` is given without ratios."""
+    """A figure. One that is not `compared` is given without ratios."""
 
     name: str
     more_is_better: bool
-    charted: bool = True
+    compared: bool = True
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class Workload:
         measure: Takes one turn.
         digest: Sums up a runner's data in an untimed pass, which also warms it up.
         rounds: Turns for each runner.
-        charted: Those of ours that are like for like with the peers.
+        compared: Those of ours that are like for like with the peers.
         with_baseline: Those of ours that an earlier revision runs too.
         notes: Further findings, which `measure` and `digest` may add.
     """
@@ -69,7 +69,7 @@ class Workload:
     measure: Callable[[Any], Figures]
     digest: Callable[[Any], object]
     rounds: int = 5
-    charted: Sequence[str] = (OURS,)
+    compared: Sequence[str] = (OURS,)
     with_baseline: Sequence[str] = (OURS,)
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -82,7 +82,7 @@ class Result(TypedDict):
     ours: list[str]
     peers: list[str]
     baselines: dict[str, str]
-    charted: list[str]
+    compared: list[str]
     samples: dict[str, dict[str, list[float]]]
     notes: dict[str, str]
 
@@ -131,7 +131,7 @@ def compare(workload: Workload, rounds: int, earlier: Mapping[str, Contestant], 
         ours=list(workload.ours),
         peers=list(workload.peers),
         baselines=baselines,
-        charted=list(workload.charted),
+        compared=list(workload.compared),
         samples=samples,
         notes=workload.notes,
     )

@@ -43,11 +43,11 @@ def markdown(result: Result) -> str:
     for name in result["samples"]:
         label = f"**{name}**" if name in result["ours"] else name
         lines.append(_row(label, *(_cell(result, column, name) for column in columns)))
-    compared = [column for column in columns if column.charted]
+    compared = [column for column in columns if column.compared]
     rounds = len(result["samples"][result["ours"][0]][columns[0].name])
     lines += ["", f"- Rounds: {rounds}"]
     if result["peers"]:
-        for ours in result["charted"]:
+        for ours in result["compared"]:
             rivals = {column: best_peer(result, column) for column in compared}
             ratios = [f"{_ratio(result, c, ours, peer)} {peer}" for c, peer in rivals.items()]
             lines.append(f"- {ours}, against the best peer: {'; '.join(ratios)}")
@@ -65,7 +65,7 @@ def _row(*cells: str) -> str:
 def _cell(result: Result, column: Column, name: str) -> str:
     median = statistics.median(result["samples"][name][column.name])
     text = f"{float(f'{median:.3g}'):,.0f}" if median >= 100 else f"{median:.3g}"
-    if name == result["ours"][0] or not column.charted:
+    if name == result["ours"][0] or not column.compared:
         return text
     return f"{text} ({advantage(result, column, result['ours'][0], name).middle:.2f}x)"
 

@@ -88,7 +88,7 @@ def workload(
     by_hand: Mapping[str, Source],
     checked_batches: int,
     rounds: int,
-    charted: Sequence[str] = (OURS,),
+    compared: Sequence[str] = (OURS,),
     with_baseline: Sequence[str] = (OURS,),
 ) -> harness.Workload:
     """Every runner gives batches on the devices for ever."""
@@ -128,7 +128,7 @@ def workload(
         measure,
         digest,
         rounds,
-        charted,
+        compared,
         with_baseline,
     )
 

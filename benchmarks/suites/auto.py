@@ -9,7 +9,7 @@ from benchmarks import data, harness, pictures
 from benchmarks.harness import Column, Figures, Settings, Workload
 
 _RATE = Column("Examples a second", more_is_better=True)
-_WORKERS = Column("Workers at the end", more_is_better=False, charted=False)
+_WORKERS = Column("Workers at the end", more_is_better=False, compared=False)
 _LENGTH = 2**18
 
 
@@ -51,6 +51,6 @@ def _workload(
         measure=measure,
         digest=digest,
         rounds=3,
-        charted=(),
+        compared=(),
         with_baseline=[f"num_workers={sizes[0]}"],
     )

@@ -37,5 +37,5 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         by_hand={},
         checked_batches=2,
         rounds=3,
-        charted=(OURS, NO_COPY),
+        compared=(OURS, NO_COPY),
     )

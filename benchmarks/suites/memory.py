@@ -9,7 +9,7 @@ from benchmarks import data, harness, loaders, peers, remote
 from benchmarks.harness import OURS, Column, Figures, Settings, Workload
 
 _MORE = Column("With 4 workers, MB more", more_is_better=False)
-_WITHOUT = Column("With no workers, MB", more_is_better=False, charted=False)
+_WITHOUT = Column("With no workers, MB", more_is_better=False, compared=False)
 _SIZE = 64
 _SAMPLES = 4
 

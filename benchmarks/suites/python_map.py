@@ -30,5 +30,5 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         measure=harness.whole_pass(_RATE, len(items)),
         digest=lambda runner: list(runner()),
         # With the GIL no thread can gain, so any difference is drift.
-        charted=() if has_gil else (OURS,),
+        compared=() if has_gil else (OURS,),
     )

@@ -90,6 +90,6 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         by_hand={},
         checked_batches=2,
         rounds=3,
-        charted=(OURS, _DOUBLE_BUFFER),
+        compared=(OURS, _DOUBLE_BUFFER),
         with_baseline=(OURS, _DOUBLE_BUFFER),
     )

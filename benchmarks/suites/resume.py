@@ -22,8 +22,8 @@ from benchmarks.harness import OURS, Column, Figures, Settings, Workload
 from benchmarks.suites import tokens
 
 _WAIT = Column("First batch, ms", more_is_better=False)
-_STATE = Column("State, bytes", more_is_better=False, charted=False)
-_MEMORY = Column("Memory, MB more", more_is_better=False, charted=False)
+_STATE = Column("State, bytes", more_is_better=False, compared=False)
+_MEMORY = Column("Memory, MB more", more_is_better=False, compared=False)
 _SIZE = 4
 _LAST_SHARDS = 8
 
