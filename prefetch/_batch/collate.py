@@ -40,7 +40,8 @@ class Collate:
 
     Numbers and arrays are stacked, in a dtype that holds them all. Strings and other objects
     stay a list. Images must share one mode. Of a dataclass only the fields are collated: any other
-    attribute is the first example's, with a warning if the examples differ in it.
+    attribute is the first example's, with a warning if the examples differ in it. The static fields
+    of a type that is registered with JAX must be the same in every example.
 
     Args:
         guide: Maps a key, dotted when nested, to `"stack"`, `"skip"` (keep a list on the host),

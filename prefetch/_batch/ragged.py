@@ -62,6 +62,9 @@ class Concat:
         >>> batch["x"].tolist(), batch["x_segment_ids"].tolist()
         ([1, 2, 3, 0], [0, 0, 1, 2])
 
+    The field is a subclass of `np.ndarray` that remembers its groups, so that `shard` can refuse
+    another number of devices. Pickling keeps that, and `np.asarray` makes it forget.
+
     Attributes:
         sizes: The result is padded to the smallest of these that fits, and gains
             `<key>_segment_ids`: each row's example, and on padding the number of examples,
