@@ -8,7 +8,8 @@ The jobs, of which a peer has those that it offers:
 - `one_by_one(dataset, size)`: the same, with a read for each example.
 - `split(arrays, indices, size)`: one shuffled epoch of those rows, on the host.
 - `Processes(dataset, size, workers)`: the same on processes, with `epoch()` and `for_ever()`.
-- `rows(paths, read, length)`: rows of tokens from JSONL shards.
+- `random_map(records, fn)`: `fn(record, rng)` for each, with a generator of its own.
+- `rows(paths, read, tokenize, length)`: rows of tokens from JSONL shards.
 - `Records(paths, size)`: batches of texts from JSONL shards, with a state.
 """
 

@@ -1,7 +1,7 @@
 """grain, whose `device_put` reads on one thread and places on another."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import grain
@@ -85,6 +85,11 @@ class Processes:
 
 def _placed(batches: grain.IterDataset) -> Iterable[Any]:
     return grain.experimental.device_put(batches.map(devices.split), devices.sharding())
+
+
+def random_map(records: Sequence[Any], fn: Callable[..., Any]) -> Iterable[Any]:
+    mapped = grain.MapDataset.source(records).random_map(fn, seed=0)
+    return mapped.to_iter_dataset(_NO_THREADS)
 
 
 def packed(examples: Sequence[corpus.Row], length: int, kind: str, bins: int) -> Iterable[Any]:

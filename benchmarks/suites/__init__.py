@@ -12,6 +12,7 @@ ALL = (
     "splits",
     "hand_over",
     "python_map",
+    "draws",
     "packing",
     "processes",
     "first_batch",
