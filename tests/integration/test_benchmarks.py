@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import harness, suites, tables
+from benchmarks import chart, harness, suites, tables
 from tests import support
 from tests.integration.support import FASHION_MNIST
 
@@ -37,11 +37,18 @@ def test_the_gpu_rows_need_only_flax_optax_and_torch(tmp_path):
 @pytest.mark.subprocess
 def test_the_other_suites_run_and_are_charted(tmp_path):
     others = [name for name in suites.ALL if name not in suites.ON_GPU]
-    chart = tmp_path / "chart.png"
-    options = [f"--fashion_mnist={FASHION_MNIST}", f"--chart={chart}", "--peers=torchdata"]
+    image = tmp_path / "chart.png"
+    options = [f"--fashion_mnist={FASHION_MNIST}", f"--chart={image}", "--peers=torchdata"]
     runners = smoke(tmp_path, "-m", "benchmarks", f"--only={','.join(others)}", *options)
     assert "torchdata" in runners["Fashion-MNIST, example by example"]
-    assert chart.read_bytes().startswith(b"\x89PNG")
+    assert image.read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_bar_of_the_chart_has_a_published_figure():
+    published = json.loads((support.ROOT / "benchmarks" / "results.json").read_text())["workloads"]
+    for title, column in chart.HEADLINES.values():
+        assert published[title]["peers"]
+        assert tables.columns_of(published[title])[column].compared
 
 
 @pytest.mark.subprocess
