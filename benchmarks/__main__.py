@@ -56,8 +56,7 @@ class Record:
             pathlib.Path(self._path).write_text(json.dumps(saved, indent=1) + "\n")
 
     def draw(self, path: str) -> None:
-        usual = [result for result in self._results.values() if result["scale"] == 1]
-        importlib.import_module("benchmarks.chart").draw(usual, self._machine, path)
+        importlib.import_module("benchmarks.chart").draw(self._results, self._machine, path)
 
 
 def main(_: Sequence[str]) -> int:

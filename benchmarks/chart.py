@@ -1,6 +1,6 @@
 """Draws the README's chart: a few figures against the best peer's, won or lost."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import matplotlib.figure
 
@@ -21,9 +21,9 @@ HEADLINES = {
 _WIDEST = 10
 
 
-def draw(results: Iterable[Result], machine: str, path: str) -> None:
-    by_title = {result["title"]: result for result in results if result["peers"]}
-    labels = [label for label, (title, _) in HEADLINES.items() if title in by_title]
+def draw(by_title: Mapping[str, Result], machine: str, path: str) -> None:
+    with_peers = {title for title, result in by_title.items() if result["peers"]}
+    labels = [label for label, (title, _) in HEADLINES.items() if title in with_peers]
     figure = matplotlib.figure.Figure(figsize=(9, 1 + 0.3 * len(labels)), layout="constrained")
     axes = figure.subplots()
     for row, label in enumerate(labels):
