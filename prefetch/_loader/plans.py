@@ -146,7 +146,7 @@ def sampled(
         _, entry = pop(cursor, (0, 0, 0))
         drawn = opener.iterate(scope, box, resuming=False, knows_epoch=is_pipeline)
         del box
-        tally = _Tally(dataset, size is not None, has_draws and not scope.run.from_format_1)
+        tally = _Tally(dataset, size is not None, has_draws and scope.run.rules > 1)
         _draw_again(scope, drawn, tally, entry)
         if size is None:
             lists = (Group(indices, len(indices)) for indices in map(list, drawn))

@@ -44,7 +44,6 @@ class Recipe:
         _refuse(self._obstacle or self._run.obstacle)
         ended = position.ended
         cursor = start_of(position.next_epoch) if ended else position.cursor
-        keeps_old_rules = self._run.from_format_1 and not ended
         fields = {
             "recipe": self._descriptions,
             "settings": [(history.name, history.setting) for history in self._with_settings],
@@ -53,7 +52,7 @@ class Recipe:
             "history": document.encode_histories(cursor),
             "shifts": [] if ended else sorted(self._run.shifts.items()),
             "named": position.named,
-            "rules": 1 if keeps_old_rules else document.VERSION,
+            "rules": document.VERSION if ended else self._run.rules,
         }
         return document.seal(fields)
 
@@ -75,7 +74,7 @@ class Recipe:
         cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
         document.recall_histories(fields["history"], cursor, self._run.history)
         self._run.is_resumed = True
-        self._run.from_format_1 = fields["rules"] == 1
+        self._run.rules = fields["rules"]
         self._run.shifts = dict(fields["shifts"])
         settings = dict(fields["settings"])
         for change in self._change_settings(layout, settings, begun=not is_start(cursor)):
@@ -104,7 +103,7 @@ class Recipe:
             if begun and node.place.replayed:
                 if not setting.replayable:
                     raise _cannot_replay(change, "Change it at the start of an epoch")
-                if self._run.from_format_1 and history.reached is None:
+                if self._run.rules == 1 and history.reached is None:
                     raise _cannot_replay(change, "Resume unchanged, take an item, and save again")
             changes.append(change)
         return changes

@@ -13,6 +13,7 @@ from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime.meter import Meter, clock
 from prefetch._runtime.threads import ThreadGroup
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop_mark
+from prefetch._state.document import VERSION
 from prefetch._state.history import History, PassLog
 from prefetch._state.splits import Checkpoint
 
@@ -24,8 +25,8 @@ class Run:
         threads: Every thread that it has started.
         epoch_named: Whether the program has picked an epoch or gone through several, up to now.
         is_resumed: Whether it goes on from a saved state.
-        from_format_1: Whether it goes on from a state of format 1. Then it keeps that release's
-            ways where today's would give other items.
+        rules: The state format that the run began in. It keeps the rules of that format wherever
+            today's would give other items.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
         histories: Those of its stages, and any others that were in that state.
         obstacle: A reason, found while running, why no position in it can be restored.
@@ -37,7 +38,7 @@ class Run:
         self.threads = ThreadGroup()
         self.epoch_named = False
         self.is_resumed = False
-        self.from_format_1 = False
+        self.rules = VERSION
         self.shifts: dict[str, int] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""

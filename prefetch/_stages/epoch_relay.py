@@ -100,7 +100,7 @@ class EpochRelay:
     ) -> tuple[Cursor, tuple[Mark, ...]]:
         """Sets the epoch of a pass. Gives `cursor` less our mark, and the marks for its items."""
         things = _with_set_epoch(sources)
-        if not things or scope.run.from_format_1 or self._always is False:
+        if not things or scope.run.rules == 1 or self._always is False:
             return cursor, ()
         history = scope.history(_TOPIC)
         cursor, mark = pop_mark(cursor, history)

@@ -130,7 +130,7 @@ class _Patience:
             self._empty_passes = 0
             return False
         self._empty_passes += 1
-        if self._scope.run.from_format_1 and (self._endless or number == 0):
+        if self._scope.run.rules == 1 and (self._endless or number == 0):
             return True
         if self._can_never_give():
             return True

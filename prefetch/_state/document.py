@@ -12,7 +12,7 @@ from prefetch._state import cursor as cursors
 from prefetch._state.cursor import Cursor, Frontier, SavedFrontier, Snapshot, expanded
 from prefetch._state.history import History, Mark, Span, Step
 
-VERSION = 2
+VERSION = 3
 
 _MOST_LEVELS = 200
 _LARGEST_ARRAY = 2**20  # Entries. No part of a state has more.
@@ -20,6 +20,7 @@ _LARGEST_ARRAY = 2**20  # Entries. No part of a state has more.
 _FIELDS = {
     1: ("recipe", "epoch", "position"),
     2: ("recipe", "settings", "epoch", "position", "history", "shifts", "named", "rules"),
+    3: ("recipe", "settings", "epoch", "position", "history", "shifts", "named", "rules"),
 }
 # A field that has its usual value is left out.
 _USUAL: dict[str, object] = {
@@ -27,7 +28,7 @@ _USUAL: dict[str, object] = {
     "history": [],
     "shifts": [],
     "named": False,
-    "rules": 2,
+    "rules": VERSION,
 }
 
 
@@ -49,7 +50,8 @@ def unseal(state: object) -> tuple[int, dict[str, Any]]:
     try:
         version = _restored(given["version"])
         if not isinstance(version, int) or version <= VERSION:
-            values = [_restored({**_USUAL, **given}[name]) for name in _FIELDS[version]]
+            complete = {**_USUAL, "rules": version, **given}
+            values = [_restored(complete[name]) for name in _FIELDS[version]]
             if _restored(given["checksum"]) == _checksum(json.dumps([version, *values])):
                 return version, dict(zip(_FIELDS[version], values))
             version = None

@@ -40,8 +40,8 @@ def test_a_damaged_or_newer_state_is_refused():
     for bad in (*damaged, {}, [], json.dumps(state)[:-1], "[]"):
         with pytest.raises(ValueError, match="damaged|not a saved state"):
             loader().iterate(bad)
-    with pytest.raises(ValueError, match="newer format version 3.*Upgrade"):
-        loader().iterate({**state, "version": 3})
+    with pytest.raises(ValueError, match="newer format version 4.*Upgrade"):
+        loader().iterate({**state, "version": 4})
     as_numpy = {**state, "epoch": np.int64(0), "position": np.array([6])}
     assert loader().iterate(as_numpy).state() == state
 
