@@ -1,12 +1,12 @@
 """Exact, cheap input for JAX: any generator, prefetched on a thread and placed on the devices."""
 
 from prefetch._batch.collate import Collate
-from prefetch._batch.dataset import ArrayDataset
+from prefetch._datasets.dataset import ArrayDataset
 from prefetch._batch.host_fields import split_host_fields
 from prefetch._batch.padding import pad_and_mask
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.sharding import shard, unshard
-from prefetch._batch.subsets import ConcatDataset, Subset
+from prefetch._datasets.subsets import ConcatDataset, Subset
 from prefetch._batch.unpadding import unpad
 from prefetch._compat.jaxline_patch import patch_jaxline
 from prefetch._compat.trees import (

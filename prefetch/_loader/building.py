@@ -6,7 +6,7 @@ from functools import partial
 
 from prefetch import _checks
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.dataset import can_gather
+from prefetch._datasets.dataset import can_gather
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import datapipes, pytorch
 from prefetch._loader import arguments, plans, streaming

@@ -9,7 +9,7 @@ import numpy as np
 
 from prefetch._batch import reuse
 from prefetch._batch.copies import copy_writable
-from prefetch._batch.dataset import can_gather
+from prefetch._datasets.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
 from prefetch._errors import add_note
 from prefetch._loader.refills import RefillFindings, RefillGuard

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.dataset import Gatherer
+from prefetch._datasets.dataset import Gatherer
 from prefetch._batch.limits import check_pad_last
 from prefetch._batch.padding import add_mask
-from prefetch._batch.subsets import innermost_dataset
+from prefetch._datasets.subsets import innermost_dataset
 from prefetch._interop.iterating import shown_epoch
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.fetching import Cancellable, Fetcher

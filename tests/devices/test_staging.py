@@ -9,7 +9,7 @@ import pytest
 
 from prefetch import ArrayDataset, Collate, Pad
 from prefetch._batch.collate import collate_into
-from prefetch._batch.dataset import gather
+from prefetch._datasets.dataset import gather
 from prefetch._batch.padding import pad_into
 from prefetch._batch.stacking import stack_batches
 from prefetch._devices import pinning, staging, transfer

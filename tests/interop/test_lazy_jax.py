@@ -14,7 +14,8 @@ def test_the_batch_modules_work_without_importing_jax():
         package.__path__ = ["prefetch"]
         for module in pkgutil.iter_modules(["prefetch/_batch"]):
             importlib.import_module(f"prefetch._batch.{module.name}")
-        from prefetch._batch import collate, copies, dataset, padding
+        from prefetch._batch import collate, copies, padding
+        from prefetch._datasets import dataset
 
         Pair = collections.namedtuple("Pair", "x y")
         rows = dataset.ArrayDataset({"pair": Pair(np.eye(2), ["a", "b"])})

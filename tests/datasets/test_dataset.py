@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from prefetch import ArrayDataset, Collate, DataLoader
-from prefetch._batch.dataset import gather
+from prefetch._datasets.dataset import gather
 from tests import support
 from tests.batch.support import Audio, Pair, clones
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch.columns import check_range
+from prefetch._datasets.columns import check_range
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import MadeOfDatasets, check_indexable
 from prefetch._types import Array

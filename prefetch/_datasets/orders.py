@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import columns, subsets
+from prefetch._datasets import columns, subsets
 from prefetch._interop import pytorch
 from prefetch._types import Array
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import foreign, joined_arrays, leaves
+from prefetch._batch import foreign, leaves
+from prefetch._datasets import joined_arrays
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
 from prefetch._batch.limits import check_fits
