@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import foreign, leaves
-from prefetch._datasets import joined_arrays
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
 from prefetch._batch.limits import check_fits
+from prefetch._datasets import joined_arrays
 from prefetch._interop import lazy_jax
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import LARGE, Memory

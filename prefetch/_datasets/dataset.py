@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from prefetch._batch import foreign, leaves
-from prefetch._datasets import columns, orders, subsets, tables
 from prefetch._batch.tree import describe, flatten, has_only_built_ins, split
+from prefetch._datasets import columns, orders, subsets, tables
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._types import Array, Batch, Path, Shape
