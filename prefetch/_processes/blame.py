@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefetch._processes.shipping import Shipper
+from prefetch._processes.strict import Unfaithful, room_for_a_copy
+from prefetch._processes.strict import is_from_multiprocessing as is_from_multiprocessing
 
 _MOST_DEPTH = 30
 _MOST_CHILDREN = 10_000
@@ -16,29 +18,20 @@ _MOST_CHILDREN = 10_000
 
 def explain(value: object, name: str, error: Exception) -> str:
     """A sentence that names the part of `value` which made pickling raise `error`."""
-    return sentence(*find(value, name), error)
+    return sentence(*find(value, name, error), error)
 
 
 def sentence(name: str, value: object, error: Exception) -> str:
     return f"{name}, a {type(value).__qualname__}, cannot be sent between processes ({error})."
 
 
-def is_from_multiprocessing(value: object) -> bool:
-    """With `lock=False`, its Value and Array are ctypes objects that hold one of its own."""
-    parts = [value, *getattr(value, "__dict__", {}).values()] if _is_ctypes(value) else [value]
-    return any(type(part).__module__.startswith("multiprocessing.") for part in parts)
-
-
-def _is_ctypes(value: object) -> bool:
-    return any(kind.__module__ == "_ctypes" for kind in type(value).__mro__)
-
-
-def find(value: object, name: str) -> tuple[str, object]:
+def find(value: object, name: str, error: Exception | None = None) -> tuple[str, object]:
     """The part of `value` that cannot be sent, after its name."""
     seen = {id(value): value}
+    room = room_for_a_copy() if isinstance(error, Unfaithful) else None
     is_users = not _is_ours(value)
     for _ in range(_MOST_DEPTH):
-        found = _unsendable_child(value, name, seen)
+        found = _unsendable_child(value, name, seen, room)
         if found is None:
             break
         name, value = found
@@ -50,16 +43,18 @@ def find(value: object, name: str) -> tuple[str, object]:
     return name, value
 
 
-def _unsendable_child(value: object, name: str, seen: dict[int, object]) -> tuple[str, Any] | None:
+def _unsendable_child(
+    value: object, name: str, seen: dict[int, object], room: float | None
+) -> tuple[str, Any] | None:
     with contextlib.suppress(Exception):
         for child_name, child in itertools.islice(_children(value, name), _MOST_CHILDREN):
-            if id(child) not in seen and not _can_send(child, seen):
+            if id(child) not in seen and not _can_send(child, seen, room):
                 seen[id(child)] = child
                 return child_name, child
     return None
 
 
-def _can_send(value: object, holders: dict[int, object]) -> bool:
+def _can_send(value: object, holders: dict[int, object], room: float | None) -> bool:
     """A reference back to one of its holders is not what is wrong with it."""
 
     class Trial(Shipper):
@@ -67,7 +62,7 @@ def _can_send(value: object, holders: dict[int, object]) -> bool:
             return 0 if id(part) in holders else None
 
     try:
-        Trial().pack(value)
+        Trial(room=room).pack(value)
     except Exception:
         return False
     return True

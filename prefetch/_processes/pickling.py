@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from prefetch._batch import marks
 from prefetch._interop import pytorch
 from prefetch._processes import torch_worker
 from prefetch._processes.seeds import GENERATOR_NAMES, global_generators
@@ -76,7 +77,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return self.reduce_array(value)
+            return marks.reduce(value) or self.reduce_array(value)
         if id(value) in _BY_NAME:
             return NotImplemented
         if isinstance(value, type):

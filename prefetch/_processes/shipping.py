@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import os
 import sys
 import types
@@ -16,6 +17,7 @@ import numpy as np
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
 from prefetch._processes import pickling, seeds, torch_worker
+from prefetch._processes import strict as strictness
 from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
 from prefetch._types import Array
 
@@ -49,13 +51,21 @@ class Arena:
         self.descriptor = shared_files.new_file(0)
         self.close = weakref.finalize(self, os.close, self.descriptor)
 
-    def store(self, value: object, on_module: Callable[[str], None] = lambda _: None) -> Shipment:
-        """Overwrites the last value, of which no process may still hold a view."""
-        shipper = Shipper(on_module=on_module)
+    def store(
+        self, value: object, on_module: Callable[[str], None] = lambda _: None, strict: bool = False
+    ) -> Shipment:
+        """Overwrites the last value, of which no process may still hold a view.
+
+        Raises:
+            Unfaithful: If `strict`, and a copy would not serve as the original does.
+        """
+        room = strictness.room_for_a_copy() + os.fstat(self.descriptor).st_size if strict else None
+        shipper = Shipper(on_module=on_module, room=room)
         packet = shipper.pack((value, shipper.generators))
         if torn := shipper.torn():  # Rare enough to be worth a second pass.
-            shipper = Shipper(torn)
+            shipper = Shipper(torn, room=room)
             packet = shipper.pack((value, shipper.generators))
+        strictness.check_size(packet.size(), math.inf if room is None else room)
         spans = []
         end = 0
         for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
@@ -92,15 +102,21 @@ class Shipper(Packer):
     Args:
         as_wholes: Owners that are known to have views which overlap.
         on_module: Is told each module that unpickling will import, as soon as it is met.
+        room: How many bytes it may copy. If given, it raises `Unfaithful` where that applies.
 
     Attributes:
         generators, modules, files: What it has met so far, as for `Shipment`.
     """
 
     def __init__(
-        self, as_wholes: Container[OwnerKey] = (), on_module: Callable[[str], None] = lambda _: None
+        self,
+        as_wholes: Container[OwnerKey] = (),
+        on_module: Callable[[str], None] = lambda _: None,
+        room: float | None = None,
     ) -> None:
         super().__init__(_LEAST_SHARED, set())
+        self._room = room
+        self._copied = 0
         self.generators: list[object] = []
         self.modules: dict[str, None] = {}
         self.files = 0
@@ -122,7 +138,7 @@ class Shipper(Packer):
         owner = _owner(array)
         ordinary = type(array) in (np.ndarray, np.memmap) and pickling.is_raw(array)
         if not ordinary or not array.size or not owner.flags.forc or owner.dtype.hasobject:
-            return super().reduce_array(array)
+            return self._copy(array)
         start = owner.ctypes.data
         key = (start, owner.nbytes)
         if key not in self._bytes and (file := _mapped_file(owner)):
@@ -132,18 +148,29 @@ class Shipper(Packer):
         if key not in self._wholes:
             if self._bytes[key] <= owner.nbytes and key not in self._as_wholes:
                 self._apart.setdefault(key, []).append(array)
-                return super().reduce_array(array)
+                return self._copy(array)
             self._wholes[key] = _Whole(owner)
         whole = self._wholes[key]
         offset = array.ctypes.data - start
         return _view, (whole, array.shape, array.dtype, offset, array.strides, type(array))
 
+    def _copy(self, array: Array) -> Any:
+        if self._room is not None:
+            owner = _owner(array)
+            if getattr(owner, "mode", None) != "c":  # A memmap whose changes are private.
+                strictness.check_buffer(owner.base)
+            self._copied += array.nbytes
+            strictness.check_size(self._copied, self._room)  # Before a strided view is gathered.
+        return super().reduce_array(array)
+
     def reducer_override(self, value: Any) -> Any:
+        if self._room is not None:
+            strictness.check_object(value)
         if pytorch.is_plain_tensor(value):
             self._note_module("torch")
             return torch_worker.reduce_tensor(value, over_storage=True)
         if isinstance(value, _Whole):
-            return super().reduce_array(value.flat)
+            return self._copy(value.flat)
         recipe = super().reducer_override(value)
         if recipe is NotImplemented:
             self._note(value)
