@@ -2,8 +2,10 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-# For the example and the benchmark. The tests use simulated devices.
-JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda12],jax)
+# JAX's CUDA 13 build needs driver 580 and compute capability 7.5, on every GPU.
+JAX ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ {n++; old += $$1 + 0 < 580 || $$2 + 0 < 7.5} \
+		END {print !n ? "jax" : old ? "jax[cuda12]" : "jax[cuda13]"}')
 ARGS ?=
 # Where Debian's dataset-fashion-mnist puts it.
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
@@ -54,5 +56,5 @@ soak: .venv-benchmark/ready
 .venv-%/ready: pyproject.toml
 	$(venv) .venv-$*
 	$(if $(filter $*,integration benchmark),.venv-$*/bin/pip install -q --no-compile "$(TORCH)")
-	$(call install,.venv-$*) -e ".[$*]" $(if $(filter $*,examples benchmark),"$(JAX)")
+	$(call install,.venv-$*) -e ".[$*]" $(if $(filter $*,examples benchmark test),"$(JAX)")
 	touch $@
