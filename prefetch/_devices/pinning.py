@@ -5,20 +5,14 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from absl import logging
 
-from prefetch._memory.buffers import Spares
-
 _VARIABLE = "PREFETCH_PIN"
 
 _reported: set[object] = set()
-# By process, since a forked child would write to the memory that its parent is sending.
-_spares: weakref.WeakValueDictionary[tuple[int, object], Spares] = weakref.WeakValueDictionary()
-_kept: weakref.WeakKeyDictionary[object, set[Spares]] = weakref.WeakKeyDictionary()
 
 
 def client_of(device: Any) -> Any:
@@ -33,14 +27,6 @@ def device_to_pin_for(devices: Iterable[Any]) -> Any | None:
     if setting == "0":
         return None
     return next((device for device in devices if client_of(device).platform != "cpu"), None)
-
-
-def spares_for(device: Any, keepers: Iterable[object]) -> Spares:
-    """The idle buffers that are pinned for `device`. They last as long as any keeper."""
-    spares = _spares.setdefault((os.getpid(), client_of(device)), Spares())
-    for keeper in keepers:
-        _kept.setdefault(keeper, set()).add(spares)
-    return spares
 
 
 def pin(device: Any, address: int, size: int) -> Callable[[], None] | None:

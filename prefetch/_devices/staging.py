@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from prefetch._devices import pinning
 from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Memory, RunParts, usable_cores
+from prefetch._memory.shared_files import FileBuffer
 from prefetch._types import Array, DType, Shape
 
 _BYTES_PER_THREAD = 4 * 2**20  # With less, waking a thread costs more than it saves.
@@ -53,7 +54,10 @@ class StagingMemory(Memory):
         self._device = device
         self._count = count
         self._pins = device is not None  # Until an attempt fails.
-        self._spares = pinning.spares_for(device, keepers) if self._pins else buffers.Spares()
+        self._spares = buffers.Spares()
+        if self._pins:
+            self._spares = buffers.spares_for(pinning.client_of(device), [self, *keepers])
+            buffers.spares_for(FileBuffer, [self, *keepers])
         find_buffer = partial(_find_buffer, self._spares, device)
         self._pool = buffers.BufferPool(find_buffer, buffers.MAX_BYTES)
         self._lock = Lock()
@@ -110,7 +114,7 @@ class StagingMemory(Memory):
 
     def close(self) -> None:
         """Leaves the pinned buffers to later runs, and frees the others. It never blocks."""
-        self._spares.inherit(self._pool)
+        self._spares.keep(self._pool.close(), self._pool.max_bytes)
 
     def _pinned_buffer_of(self, array: Array) -> buffers.Buffer | None:
         buffer = None if self._device is None else buffers.buffer_of(array)
@@ -122,8 +126,7 @@ class StagingMemory(Memory):
 
     def _take(self, nbytes: int) -> Array | None:
         """A free buffer. At the bound, it waits a little for transfers that would free one."""
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while True:
+        for _ in self._polls():
             with self._lock:
                 self._forget_finished()
                 awaited = bool(self._in_flight)
@@ -131,32 +134,32 @@ class StagingMemory(Memory):
                 block = self._pool.take(nbytes)
             except OSError:  # No more mappings are allowed.
                 return None
-            if block is not None or not awaited or self._is_cancelled():
+            if block is not None or not awaited:
                 return block
-            if time.monotonic() > deadline:
-                with self._lock:
-                    self._in_flight.clear()  # They are being kept, so never wait for them again.
-                return None
-            time.sleep(_NUDGE_INTERVAL)
-            _nudge(self._device)
+        with self._lock:
+            self._in_flight.clear()  # JAX is keeping them, so never wait for them again.
+        return None
 
     def _wait_to_borrow(self, buffer: buffers.Buffer) -> None:
         """A loop that runs ahead would use up the workers' buffers, and its batches be copied."""
-        deadline = time.monotonic() + _LONGEST_WAIT
-        while True:
+        for _ in self._polls():
             self._borrowed = {
                 key: views
                 for key, views in self._borrowed.items()
                 if any(view() is not None for view in views)
             }
-            has_room = len(self._borrowed) < _MOST_BORROWED or id(buffer) in self._borrowed
-            if has_room or self._is_cancelled():
+            if len(self._borrowed) < _MOST_BORROWED or id(buffer) in self._borrowed:
                 return
-            if time.monotonic() > deadline:
-                self._borrowed = {}  # They are being kept, so never wait for them again.
-                return
+        self._borrowed = {}  # JAX is keeping them, so never wait for them again.
+
+    def _polls(self) -> Iterator[None]:
+        """Yields now, and after each nudge until the wait times out or is cancelled."""
+        deadline = time.monotonic() + _LONGEST_WAIT
+        yield
+        while not self._is_cancelled() and time.monotonic() <= deadline:
             time.sleep(_NUDGE_INTERVAL)
             _nudge(self._device)
+            yield
 
     def _forget_finished(self) -> None:
         self._in_flight = [view for view in self._in_flight if view() is not None]

@@ -216,10 +216,10 @@ class BufferPool:
 
 
 class Spares:
-    """The pinned buffers of pools that have closed, kept for later ones.
+    """Pinned buffers that a pool has given up, kept for later pools.
 
-    It holds no more than the largest of those pools could. It has no lock, since a finalizer may
-    close a pool at any moment.
+    Pinning is slow, and unpinning may wait for the device with the GIL held. There is no lock,
+    since a finalizer may close a pool at any moment.
     """
 
     def __init__(self) -> None:
@@ -229,27 +229,35 @@ class Spares:
     def __bool__(self) -> bool:
         return bool(self._buffers)
 
-    def inherit(self, pool: BufferPool) -> None:
-        """Closes `pool`, and keeps its pinned buffers."""
-        self._max_bytes = max(self._max_bytes, pool.max_bytes)
-        self._buffers.update({buffer: True for buffer in pool.close() if buffer.is_pinned})
-        room = self._max_bytes
+    def keep(self, buffers: Sequence[Buffer], max_bytes: int) -> None:
+        """Adds the pinned ones. The oldest go, beyond the largest `max_bytes` so far."""
+        self._buffers.update({buffer: True for buffer in buffers if buffer.is_pinned})
+        room = self._max_bytes = max(self._max_bytes, max_bytes)
         for buffer in reversed(self._buffers.copy()):
             room -= buffer.size
             if room < 0:
                 self._buffers.pop(buffer, False)
 
     def take(self, least: int, most: int) -> Buffer | None:
-        """The smallest free one with a size in that range."""
-        while True:
-            free = [buffer for buffer in self._buffers.copy() if buffer.is_free()]
-            best = _smallest(buffer for buffer in free if least <= buffer.size <= most)
-            if best is None or self._buffers.pop(best, False):  # Atomic, so one thread wins.
-                return best
+        """The smallest free buffer with a size in that range."""
+        for buffer in sorted(self._buffers.copy(), key=lambda buffer: buffer.size):
+            if least <= buffer.size <= most and buffer.is_free() and not buffer.is_retired:
+                if self._buffers.pop(buffer, False):  # Atomic, so one thread wins.
+                    return buffer
+        return None
 
 
-def _smallest(buffers: Iterable[Buffer]) -> Buffer | None:
-    return min(buffers, key=lambda buffer: buffer.size, default=None)
+# By process, since a forked child would write to the memory that its parent is sending.
+_spares: weakref.WeakValueDictionary[tuple[int, object], Spares] = weakref.WeakValueDictionary()
+_kept: weakref.WeakKeyDictionary[object, set[Spares]] = weakref.WeakKeyDictionary()
+
+
+def spares_for(kind: object, keepers: Iterable[object] = ()) -> Spares:
+    """This process's spare buffers of one kind. They live as long as any keeper does."""
+    spares = _spares.setdefault((os.getpid(), kind), Spares())
+    for keeper in keepers:
+        _kept.setdefault(keeper, set()).add(spares)
+    return spares
 
 
 def size_class(nbytes: int) -> int:

@@ -9,11 +9,12 @@ import functools
 import itertools
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from typing import Any
 
-from prefetch._memory.buffers import Buffer
+from prefetch._memory.buffers import MAX_BYTES, Buffer, BufferPool, spares_for
 
 _ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1
@@ -84,6 +85,27 @@ class FileBuffer(Buffer):
         """In a forked child, keeps its writes from its parent."""
         address = ctypes.addressof(self.mapping)
         _map(address, self.size, mmap.MAP_PRIVATE | _MAP_FIXED, self.descriptor)
+
+
+class FilePool(BufferPool):
+    """The buffers that one set of workers writes to. Pinned ones go on to serve other sets."""
+
+    def __init__(self) -> None:
+        super().__init__(_find_file_buffer, sys.maxsize, one_size=True)
+
+    def close(self) -> list[Buffer]:
+        """No worker may still be writing."""
+        buffers = super().close()
+        spares_for(FileBuffer).keep(buffers, MAX_BYTES + sum(buffer.size for buffer in buffers))
+        return buffers
+
+    def _drop(self, buffers: dict[Buffer, int], buffer: Buffer) -> None:
+        super()._drop(buffers, buffer)
+        spares_for(FileBuffer).keep([buffer], MAX_BYTES)
+
+
+def _find_file_buffer(size: int, most: int) -> Buffer:
+    return spares_for(FileBuffer).take(size, 2 * size) or FileBuffer(size)
 
 
 def aligned(offset: int) -> int:

@@ -9,10 +9,10 @@ import pytest
 
 from prefetch import ArrayDataset, Collate, Pad
 from prefetch._batch.collate import collate_into
-from prefetch._datasets.dataset import gather
 from prefetch._batch.padding import pad_into
 from prefetch._batch.stacking import stack_batches
-from prefetch._devices import pinning, staging, transfer
+from prefetch._datasets.dataset import gather
+from prefetch._devices import staging, transfer
 from prefetch._memory import buffers
 from tests.devices.support import MB, Stage, refilled, wrong_batches
 from tests.recording_client import RecordingClient, is_copied_on_write
@@ -132,10 +132,10 @@ def test_on_cpu_a_buffer_is_the_batch_so_a_forked_child_gets_its_own():
 
 
 def test_a_forked_child_takes_none_of_its_parents_spares(client, monkeypatch):
-    ours = pinning.spares_for(jax.devices()[0], ())
-    assert pinning.spares_for(jax.devices()[0], ()) is ours
+    ours = buffers.spares_for(client)
+    assert buffers.spares_for(client) is ours
     monkeypatch.setattr(os, "getpid", lambda: -1)
-    assert pinning.spares_for(jax.devices()[0], ()) is not ours
+    assert buffers.spares_for(client) is not ours
 
 
 def test_new_keys_and_shapes_neither_pin_for_each_batch_nor_pass_the_bound(client):

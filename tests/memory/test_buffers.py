@@ -107,7 +107,7 @@ def test_spares_are_the_newest_pinned_buffers_within_the_bound_of_one_pool():
         blocks = [pool.take(MB) for _ in range(3)]
         for block in blocks:
             buffer_of(block).pin(pin)
-        spares.inherit(pool)
+        spares.keep(pool.close(), pool.max_bytes)
         return blocks
 
     spares = buffers.Spares()
