@@ -13,6 +13,7 @@ import numpy as np
 
 from prefetch._devices import pinning
 from prefetch._devices.staging import StagingMemory
+from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Memory
 
 _clients = weakref.WeakSet()
@@ -77,6 +78,7 @@ class RecordingClient:
 
     Attributes:
         pins: How many calls have tried to pin.
+        unpins: How many have unpinned, each of which may stall a GPU.
         puts: How many arrays of `large` bytes or more have been put,
         restaged: and how many of those XLA would have copied first.
     """
@@ -86,6 +88,7 @@ class RecordingClient:
     def __init__(self, monkeypatch, pin_error=None, *, lag=None, large=LARGE):
         self.pinned = {}
         self.pins = 0
+        self.unpins = 0
         self.puts = 0
         self.restaged = 0
         self.nudges = 0
@@ -101,6 +104,7 @@ class RecordingClient:
         self._real_device_put = jax.device_put
         _clients.add(self)
         monkeypatch.setattr(pinning, "client_of", lambda device: self)
+        monkeypatch.setattr(buffers, "_spares", weakref.WeakValueDictionary())
         monkeypatch.setattr(jax, "make_array_from_callback", self._put)
         monkeypatch.setattr(jax, "device_put", self._device_put)
 
@@ -118,6 +122,7 @@ class RecordingClient:
         self.pinned[address] = size
 
     def dma_unmap(self, address):
+        self.unpins += 1
         size = self.pinned.pop(address, None)
         self._old_pages.pop(address, None)
         if size is None:
@@ -143,6 +148,8 @@ class RecordingClient:
 
     def _put(self, shape, target, callback):
         sharding = getattr(target, "sharding", target)
+        if sharding is not target and not jax.sharding.get_abstract_mesh().empty:
+            self.violations.append("applied a layout under a mesh")
         indices = sharding.addressable_devices_indices_map(shape).values()
         with self._lock:
             self._let_go()
@@ -179,6 +186,30 @@ class RecordingClient:
                 self._transfers.remove(transfer)
                 for shard in transfer.shards:
                     shard.source = None
+
+
+def recycle_imports(monkeypatch):
+    """Stands in for the allocator of torch or CuPy, which reuses a block as soon as it is freed.
+
+    XLA frees an imported block when its array dies, and waits for a copy but not for a kernel. So
+    this import spoils its block at once: only `device_put(may_alias=False)` gets the real data.
+    """
+    data = {}
+    real_put = jax.device_put
+
+    def from_dlpack(array):
+        view = real_put(np.full_like(array, 77))
+        data[id(view)] = view, np.array(array)
+        return view
+
+    def device_put(array, *args, **kwargs):
+        if id(array) in data and kwargs.get("may_alias") is False:
+            array = data[id(array)][1]
+        return real_put(array, *args, **kwargs)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.numpy, "from_dlpack", from_dlpack)
+    monkeypatch.setattr(jax, "device_put", device_put)
 
 
 def is_copied_on_write(address):

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from prefetch._batch.leaves import Arrays
+from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._batch.padding import pad_rows
 from prefetch._batch.sharding import Devices, shard, unshard
 from prefetch._devices import replicas
 from prefetch._devices.mesh import PMAP_AXIS, for_pmap
+from prefetch._interop import lazy_jax, narrowing
 
 
 def replicate(tree: Any, devices: Devices = None, axis_name: str = PMAP_AXIS) -> Any:
@@ -90,10 +91,16 @@ def pad_shard_unpad(
         size = count * max(-(-rows // count), min_device_batch or 0)
         # On the host, so that each new number of rows costs no compile.
         on_host = arrays.map(lambda leaf: replicas.to_host(leaf.array))
-        given |= shard(Arrays(on_host).map(lambda leaf: pad_rows(leaf, size)), count)
+        given |= shard(Arrays(on_host, "arguments").map(lambda x: _padded(x, size)), count)
         out = wrapped(*[given[i] for i in range(len(args))], **{key: given[key] for key in kwargs})
         if static_return:
             return out
         return jax.tree.map(lambda x: unshard(replicas.to_host(x))[:rows], out)
 
     return call
+
+
+def _padded(leaf: Leaf, size: int) -> Any:
+    array = np.asarray(leaf.array)
+    narrowing.check(leaf.name, array, lazy_jax.jax_dtype(array.dtype))  # pmap would not.
+    return pad_rows(leaf, size)

@@ -21,15 +21,11 @@ from prefetch._devices.routes import Route, Target, spans_hosts
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
 from prefetch._memory.memory import LARGE, Cuts
-from prefetch._memory.pieces import Pieces
 from prefetch._types import Batch, Path, Shape
 
 Keys = str | Iterable[Hashable]
 
 _MOST_LAYOUTS = 256
-_CHECKED_BATCHES = 16
-_CHECKED_VALUES = 1024
-_COARSE = 2**20  # From here on, float32 has steps of an eighth or more.
 
 
 def to_device(
@@ -47,11 +43,11 @@ def to_device(
         >>> len(batch["x"].devices()) == jax.local_device_count()
         True
 
-    The result never shares memory with the caller's arrays, and an integer that would change in
-    narrowing to 32 bits is an error. Host fields pass through.
+    The result never shares memory with the caller's arrays. Host fields pass through.
 
-    There is a warning if narrowing merges large float64 values, such as Unix times: over 1% of
-    those beyond a million, among an array's first 1,024. A stream checks its first 16 batches.
+    Without `jax_enable_x64`, arrays are narrowed to 32 bits. That raises `ValueError` if a value
+    would wrap or overflow, if an array of whole numbers below 2**63 would change, or if values
+    beyond 2**24 would merge so that an array loses half of its distinct values.
 
     Args:
         batch: Without `sharding`, arrays in pmap's layout: row `i` goes to device `i`.
@@ -240,7 +236,6 @@ class Placer:
         self._memory = memory
         self._owner = owner
         self._on_host = on_host
-        self._checks_left = _CHECKED_BATCHES
         # Small arrays are held until the caller has moved on, which spares it their freeing.
         self._held: collections.deque[list[jax.Array]] = collections.deque(
             maxlen=ahead + 1 if ahead else 0
@@ -249,7 +244,7 @@ class Placer:
     def __call__(self, batch: Batch) -> Batch:
         held: list[jax.Array] = []
         self._held.append(held)
-        with jax.transfer_guard_host_to_device("allow"):
+        with jax.transfer_guard_host_to_device("allow"), transfer.without_mesh():
             arrays = Arrays(batch, for_jax=True, by_dlpack=True, scalars=self._scalars)
             if not self._on_host:
                 return arrays.with_arrays(self._put(arrays.leaves, held))
@@ -259,43 +254,15 @@ class Placer:
             return arrays.map(lambda x: placed[x.path] if x.path in placed else _kept(x))
 
     def _put(self, leaves: list[Leaf], held: list[jax.Array]) -> list[jax.Array]:
-        planned = list(zip(leaves, self._planner.routes_for(leaves)))
-        if self._checks_left:
-            self._checks_left -= 1
-            self._warn_of_merges([leaf for leaf, way in planned if _merges(leaf.array, way)])
+        planned = zip(leaves, self._planner.routes_for(leaves))
         placed = [transfer.put(leaf, way, self._memory, self._owner) for leaf, way in planned]
         held += [x for x, leaf in zip(placed, leaves) if leaf.array.size < LARGE]
         return placed
-
-    def _warn_of_merges(self, merged: list[Leaf]) -> None:
-        for leaf in merged:
-            self._checks_left = 0
-            keys = tree.keys_to(leaf.path)[:1] or ["key"]
-            warnings.warn(
-                f"{leaf.name} is float64, and different values of it become one in JAX's float32. "
-                f"Keep it exact with on_host={keys}, subtract an offset first, or turn on "
-                "jax_enable_x64. To accept the loss, make it float32 yourself.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 def _kept(leaf: Leaf) -> OnHost:
     with jax.transfer_guard("allow"):
         return np.array(leaf.array).view(OnHost)
-
-
-def _merges(array: Any, route: Route) -> bool:
-    """Whether narrowing makes more of its large values equal than chance would."""
-    if array.dtype != np.float64 or route.dtype != np.float32 or isinstance(array, jax.Array):
-        return False
-    values = np.asarray(array.block if type(array) is Pieces else array)
-    some = (values.ravel() if values.flags.c_contiguous else values.flat)[:_CHECKED_VALUES]
-    large = some[abs(some) >= _COARSE]
-    if not large.size:
-        return False
-    with np.errstate(over="ignore"):
-        return len(np.unique(large.astype(np.float32))) < 0.99 * len(np.unique(large))
 
 
 def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:

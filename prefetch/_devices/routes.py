@@ -31,7 +31,6 @@ class Route:
     batch_axis: int
     hosts: Hosts  # This host's part of that axis.
     dtype: DType
-    may_wrap: bool
 
 
 def sharding_of(target: Target) -> Sharding:
@@ -51,15 +50,7 @@ def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
         hosts = Hosts(*part_along(sharding, batch_axis))
         shape[batch_axis] *= hosts.count
     dtype = array.dtype if is_key(array) else lazy_jax.jax_dtype(array.dtype)
-    return Route(
-        target=target,
-        sharding=sharding,
-        shape=tuple(shape),
-        batch_axis=batch_axis,
-        hosts=hosts,
-        dtype=dtype,
-        may_wrap=not is_key(array) and array.size > 0 and lazy_jax.may_wrap(array.dtype, dtype),
-    )
+    return Route(target, sharding, tuple(shape), batch_axis, hosts, dtype)
 
 
 @functools.lru_cache(maxsize=256)

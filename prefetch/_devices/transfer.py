@@ -12,7 +12,7 @@ from prefetch._batch.leaves import Leaf, Weak
 from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
 from prefetch._devices.staging import StagingMemory
-from prefetch._interop import lazy_jax
+from prefetch._interop import lazy_jax, narrowing
 from prefetch._interop.lazy_jax import is_key
 from prefetch._interop.lazy_jax import without_mesh as without_mesh
 from prefetch._memory import pieces
@@ -34,7 +34,7 @@ class Owner(enum.Enum):
 def put(
     leaf: Leaf, route: Route, memory: StagingMemory | None = None, owner: Owner = Owner.CALLER
 ) -> jax.Array:
-    """Places an array."""
+    """Places an array. The caller must have left any mesh that is set."""
     array = leaf.array
     if type(array) is np.ndarray:
         return _from_host(leaf, array, route, memory, owner)
@@ -47,11 +47,8 @@ def put(
     with jax.transfer_guard("allow"):
         if routes.spans_hosts(array):
             return _keep_in_place(leaf, route)
-        if (
-            lazy_jax.is_array(array)
-            and _on_accelerator(array)
-            and route.sharding.is_fully_addressable
-        ):
+        is_as_wanted = lazy_jax.is_array(array) and array.dtype == route.dtype
+        if is_as_wanted and _on_accelerator(array) and route.sharding.is_fully_addressable:
             return _between_devices(array, route)
         if is_key(array):
             return _through_key_data(leaf, lambda data: _put_key_data(data, route))
@@ -88,8 +85,7 @@ def _from_host(
 ) -> jax.Array:
     # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
     if array.nbytes >= LARGE and pieces.are_strided(routes.cuts_of(route), array.shape):
-        if route.may_wrap:
-            lazy_jax.check_range(leaf.name, array, array.dtype, route.dtype)
+        _check_narrowing(leaf, array, route, memory)
         block = pieces.cut_array(array, routes.cuts_of(route), route.dtype, memory or ORDINARY)
         return _send_pieces(block if memory is None else memory.prepare(block), route)
     array = _on_host(leaf, array, route, memory, owner)
@@ -110,8 +106,7 @@ def _on_host(
     JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as the
     device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
     """
-    if route.may_wrap:
-        lazy_jax.check_range(leaf.name, array, array.dtype, route.dtype)
+    _check_narrowing(leaf, array, route, memory)
     if array.nbytes < _WORTH_ALIGNING and owner is Owner.CALLER:
         return array.astype(route.dtype, order="C")
     if array.dtype != route.dtype or _needs_copy(array, memory, owner):
@@ -119,6 +114,11 @@ def _on_host(
         copy_into(copy, array, memory or ORDINARY)
         array = copy
     return array if memory is None else memory.prepare(array)
+
+
+def _check_narrowing(leaf: Leaf, array: Array, route: Route, memory: StagingMemory | None) -> None:
+    if array.itemsize > route.dtype.itemsize:
+        narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
 
 
 def _needs_copy(array: Array, memory: StagingMemory | None, owner: Owner) -> bool:
@@ -144,14 +144,13 @@ def _with_dense_strides(array: Array) -> Array:
 
 
 def _between_devices(array: jax.Array, route: Route) -> jax.Array:
-    """In two steps: JAX forgets `may_alias` when it reshards, and a layout cannot move an array."""
-    with without_mesh():
-        moved: jax.Array = jax.device_put(array, route.sharding)
-        if route.target is route.sharding and moved.devices().isdisjoint(array.devices()):
-            return moved
-        if not is_key(moved) and not _is_row_major(moved):
-            moved = copy_in_place(moved)  # jax 0.8.3's own copy would scramble it.
-        return _device_put(moved, route.target)
+    """In two steps: JAX ignores `may_alias` when it reshards, and a layout cannot move an array."""
+    moved: jax.Array = jax.device_put(array, route.sharding)
+    if route.target is route.sharding and moved.devices().isdisjoint(array.devices()):
+        return moved
+    if not is_key(moved) and not _is_row_major(moved):
+        moved = copy_in_place(moved)  # jax 0.8.3's own copy would scramble it.
+    return _device_put(moved, route.target)
 
 
 def _is_row_major(array: Any) -> bool:

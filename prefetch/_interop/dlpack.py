@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._interop import lazy_jax, pytorch
-from prefetch._types import AnyArray
+from prefetch._interop import lazy_jax, narrowing, pytorch
+from prefetch._types import AnyArray, DType
 
 # DLPack's codes. JAX refuses managed memory.
 _CUDA = 2
@@ -29,14 +29,27 @@ def can_import(value: Any) -> bool:
 
 
 def to_jax(value: Any, name: str) -> AnyArray:
-    """An array that shares nothing with `value`, and is JAX's unless JAX refuses its memory.
+    """A JAX array in JAX's own memory, or a NumPy array if the data must go through the host.
 
-    The copy is made by the array's own library, so it is queued ahead of any later write.
+    The first copy is made by the array's own library, so it is queued ahead of any later write.
     """
+    jax = lazy_jax.module()
+    is_tensor = pytorch.is_tensor(value)
+    given = np.dtype(pytorch.dtype_name(value) if is_tensor else value.dtype)
+    dtype = lazy_jax.jax_dtype(given)
     with _on_its_gpu(value):
-        clone = _checked_clone(value, name)
-        # CuPy's allocator may give managed memory, whatever the original lay in.
-        return clone.get() if _is_managed(clone) else lazy_jax.module().numpy.from_dlpack(clone)
+        if narrowing.is_narrowed(given, dtype) and not _narrows_safely(value, dtype):
+            return pytorch.tensor_to_numpy(value) if is_tensor else value.get()
+        clone = (
+            pytorch.dense_clone(value, dtype.name) if is_tensor else value.astype(dtype, order="C")
+        )
+        if _is_managed(clone):  # CuPy's allocator decides this, not the original array.
+            return clone.get()
+        # XLA frees imported memory as soon as its array dies, even if a queued kernel has yet to
+        # read it. A copy, unlike a kernel, keeps its source alive.
+        with lazy_jax.without_mesh(), jax.transfer_guard("allow"):
+            view = jax.numpy.from_dlpack(clone)
+            return jax.device_put(view, view.sharding, may_alias=False)
 
 
 def _on_its_gpu(value: Any) -> contextlib.AbstractContextManager[Any]:
@@ -52,12 +65,8 @@ def _is_managed(value: Any) -> bool:
     return not pytorch.is_tensor(value) and value.__dlpack_device__()[0] == _MANAGED
 
 
-def _checked_clone(value: Any, name: str) -> Any:
-    is_tensor = pytorch.is_tensor(value)
-    given = np.dtype(pytorch.dtype_name(value) if is_tensor else value.dtype)
-    dtype = lazy_jax.jax_dtype(given)
-    if lazy_jax.may_wrap(given, dtype) and 0 not in value.shape:
-        # torch has no minimum or maximum for uint64.
-        checked = pytorch.tensor_to_numpy(value) if is_tensor and given.kind == "u" else value
-        lazy_jax.check_range(name, checked, given, dtype)
-    return pytorch.dense_clone(value, dtype.name) if is_tensor else value.astype(dtype, order="C")
+def _narrows_safely(value: Any, dtype: DType) -> bool:
+    """If not, placement takes a closer look on the host."""
+    if dtype.kind not in "if" or 0 in value.shape:  # torch has no min for uint64 or complex.
+        return False
+    return narrowing.is_safe(value.min().item(), value.max().item(), dtype)

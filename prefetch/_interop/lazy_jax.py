@@ -1,6 +1,6 @@
 """JAX's types, dtypes and meshes, for modules that must not import it.
 
-Until it is loaded, nothing is one of its types.
+Before JAX is imported, no value can be one of its types.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._interop import lazy_jax
+from prefetch._interop import narrowing
 from prefetch._types import AnyArray, DType
 
 
@@ -39,28 +39,16 @@ def is_container(value: object) -> bool:
 
 
 def jax_dtype(dtype: DType) -> DType:
-    narrowed: DType = lazy_jax.module().dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+    narrowed: DType = module().dtypes.canonicalize_dtype(dtype.newbyteorder("="))
     return np.dtype(narrowed)
-
-
-def may_wrap(given: DType, dtype: DType) -> bool:
-    return dtype.kind in "iu" and dtype.itemsize < given.itemsize
-
-
-def check_range(name: str, array: AnyArray, given: DType, dtype: DType) -> None:
-    """Fails if `array`, which is not empty, holds an integer that `dtype` cannot."""
-    limits = np.iinfo(dtype)
-    for value in (int(array.min()), int(array.max())):
-        if not limits.min <= value <= limits.max:
-            raise ValueError(
-                f"{name} is {given.name} and holds {value}, which would wrap in JAX's {dtype}. "
-                "Turn on jax_enable_x64, or keep this field on the host, with on_host=."
-            )
 
 
 def in_place(fn: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
     """`fn(*arrays)`, on the devices that hold them."""
-    jax = lazy_jax.module()
+    jax = module()
+    for array in arrays:
+        if isinstance(array, np.ndarray):
+            narrowing.check("A NumPy array beside JAX arrays", array, jax_dtype(array.dtype))
     with jax.transfer_guard("allow"):
         if _is_tracing():
             return fn(*arrays)
@@ -75,7 +63,7 @@ def in_place(fn: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
     """Under a mesh, JAX refuses to compute on an array that lies on other devices."""
-    jax = lazy_jax.module()
+    jax = module()
     if jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     no_mesh = jax.sharding.Mesh(np.empty((), object), ())
@@ -85,15 +73,15 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
 def _is_tracing() -> bool:
     """Inside `jit`, the mesh can be neither read nor set."""
     try:
-        lazy_jax.module().sharding.get_mesh()
+        module().sharding.get_mesh()
     except ValueError:
         return True
     return False
 
 
 def _has_explicit_axes(array: AnyArray) -> bool:
-    jax = lazy_jax.module()
-    if not lazy_jax.is_array(array) or isinstance(array, jax.core.Tracer):
+    jax = module()
+    if not is_array(array) or isinstance(array, jax.core.Tracer):
         return False
     return isinstance(array.sharding, jax.NamedSharding) and bool(array.sharding.mesh.explicit_axes)
 
@@ -101,7 +89,7 @@ def _has_explicit_axes(array: AnyArray) -> bool:
 def _with_auto_axes(array: AnyArray) -> AnyArray:
     if not _has_explicit_axes(array):
         return array
-    jax = lazy_jax.module()
+    jax = module()
     mesh = array.sharding.mesh
     auto = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
     return jax.device_put(array, array.sharding.update(mesh=auto))
@@ -113,5 +101,5 @@ def _sharding_for(result: AnyArray, original: AnyArray) -> Any:
         with contextlib.suppress(ValueError):  # Its devices cannot share the result equally.
             original.sharding.shard_shape(result.shape)
             return original.sharding
-    spec = getattr(result.sharding, "spec", lazy_jax.module().P())
+    spec = getattr(result.sharding, "spec", module().P())
     return original.sharding.update(spec=spec)

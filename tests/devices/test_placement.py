@@ -145,40 +145,12 @@ def test_a_field_on_the_host_is_padded_stacked_sharded_and_unpadded_with_its_row
     )
 
 
-def test_narrowing_that_merges_values_gives_one_warning_for_a_stream():
-    batches = Pipeline([{"x": np.ones(16), "meta": {"time": TIMES}}] * 3)
-    message = r"\['time'\] is float64.*on_host=\['meta.time'\]"
-    for call in (
-        lambda: to_device(next(iter(batches)), sharding=TARGETS["rows"]),
-        lambda: list(batches.shard().prefetch_to_device()),
-    ):
-        with pytest.warns(RuntimeWarning, match=message) as caught:
-            call()
-        assert len(caught) == 1
-    with jax.enable_x64():
-        assert plain(to_device(TIMES, sharding=TARGETS["device"])) == TIMES.tolist()
-
-
-def test_narrowing_is_also_checked_in_a_stack_that_is_laid_out_by_device(stand_in):
-    loader = prefetch.DataLoader(
-        prefetch.ArrayDataset(1.7e9 + np.arange(2.0**18).reshape(16, -1)), 8
-    )
-    with pytest.warns(RuntimeWarning, match="float64"):
-        list(loader.stack(2).shard(axis=1).prefetch_to_device())
-
-
-def test_ordinary_floats_are_narrowed_in_silence():
-    rng = np.random.default_rng(0)
-    columns = {
-        "normal": rng.normal(size=4096),
-        "nearly one": 1 + 1e-12 * rng.normal(size=4096),
-        "rounding errors": np.tile([0.1 + 0.2, 0.3], 2048),
-        "prices": rng.lognormal(14, 1, 4096).round(2),
-        "one large value": np.full(4096, -1e9),
-        "days": 1.7e9 + 86400.0 * np.arange(4096),
-        "not finite": np.tile([np.nan, np.inf, -np.inf, 1e30], 1024),
-    }
-    for size in (8, 256, 4096):
-        batches = prefetch.DataLoader(prefetch.ArrayDataset(columns), size).take(16)
-        placed = batches.prefetch_to_device(sharding=TARGETS["device"])
-        assert {batch["prices"].dtype.name for batch in placed} == {"float32"}
+@pytest.mark.parametrize("value", [np.arange(24.0).reshape(8, 3), jnp.ones((8, 3)), 2.5])
+def test_a_format_works_under_a_mesh(value):
+    rank = np.ndim(value)
+    target = Format(Layout(tuple(range(rank))[::-1]), TARGETS["rows" if rank else "replicated"])
+    with jax.set_mesh(MESH):
+        placed = [to_device(value, sharding=target), *prefetch_to_device([value], sharding=target)]
+    for each in placed:
+        assert each.format.layout.major_to_minor == target.layout.major_to_minor
+        assert np.array_equal(each, value)

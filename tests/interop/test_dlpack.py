@@ -6,7 +6,7 @@ import pytest
 
 import prefetch
 from prefetch import to_device
-from tests import support
+from tests import recording_client, support
 from tests.support import DEVICES, plain
 
 
@@ -57,6 +57,33 @@ def test_an_array_on_a_gpu_goes_by_dlpack_if_jax_is_there_too(backend, monkeypat
     with pytest.raises(ValueError, match=r"batch\['x'\] is int64 and holds 1099511627776"):
         to_device({"x": original})
     assert plain(prefetch.pad_and_mask(OnGpu(np.ones(1)), 2)[0]) == [1, 0]
+
+
+CHAINS = {
+    "mesh": lambda source: source,
+    "shard": lambda source: source.shard(1),
+    "pad": lambda source: source.pad_and_mask(DEVICES),
+    "stack": lambda source: source.stack(1),
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+def test_no_kernel_reads_memory_that_its_library_may_reuse(chain, monkeypatch):
+    recording_client.recycle_imports(monkeypatch)
+    monkeypatch.setattr("prefetch._devices.transfer._on_accelerator", lambda _: True)
+    source = prefetch.Pipeline([{"x": OnGpu(np.arange(DEVICES))}])
+    with jax.set_mesh(support.mesh()):
+        (batch,) = chain(source).prefetch_to_device(sharding=jax.P())
+    assert np.ravel(batch["x"]).tolist() == list(range(DEVICES))
+
+
+def test_float64_on_a_gpu_is_checked_as_on_the_host(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    ordinary, large = OnGpu(np.full(DEVICES, 0.5)), OnGpu(np.full(DEVICES, 2.0**40))
+    assert plain(to_device([ordinary, large])) == [[0.5] * DEVICES, [2**40] * DEVICES]
+    assert ordinary.downloads == 0
+    with pytest.raises(ValueError, match=r"batch\['t'\] is float64"):
+        to_device({"t": OnGpu(np.full(DEVICES, 1.7e9 + 1))})
 
 
 @pytest.mark.parametrize("kind", [2, 13])

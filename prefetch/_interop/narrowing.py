@@ -1,0 +1,89 @@
+"""Raises where JAX's 32-bit dtypes would change the meaning of 64-bit data."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from prefetch._types import Array, DType
+
+# `Memory.share`: runs a function on slices of so many rows and bytes, perhaps in parallel.
+RunSliced = Callable[[Callable[[slice], None], int, int], None]
+
+_EXACT_IN_FLOAT32 = 2.0**24
+_FIRST_VALUES = 64
+
+
+def is_narrowed(given: DType, dtype: DType) -> bool:
+    return dtype.itemsize < given.itemsize
+
+
+def is_safe(low: float, high: float, dtype: DType) -> bool:
+    """Whether values in this range can become `dtype` with no closer look. NaN cannot."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
+    return low >= -_EXACT_IN_FLOAT32 and high <= _EXACT_IN_FLOAT32
+
+
+def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -> None:
+    """Raises `ValueError` if `array` cannot become `dtype`. Most data costs a min and a max."""
+    if not array.size or not is_narrowed(array.dtype, dtype):
+        return
+    for values in (array.real, array.imag) if dtype.kind == "c" else (array,):
+        unsafe = _unsafe_ranges(values, dtype, run)
+        if unsafe and dtype.kind in "iu":
+            low, high = unsafe[0]
+            value = high if is_safe(low, low, dtype) else low
+            raise ValueError(
+                f"{name} is {array.dtype.name} and holds {value}, which would "
+                f"wrap in JAX's {dtype}. Turn on jax_enable_x64, or keep this field on the host, "
+                "with on_host=."
+            )
+        if unsafe and (loss := _loss_in_float32(values)):
+            raise ValueError(
+                f"{name} is {array.dtype.name}, and in JAX's {dtype} {loss}. Subtract an origin "
+                "first, keep this field on the host with on_host=, or turn on jax_enable_x64. To "
+                f"accept the loss, cast it yourself with astype('{dtype}')."
+            )
+
+
+def _unsafe_ranges(array: Array, dtype: DType, run: RunSliced | None) -> list[tuple[float, float]]:
+    values = array.reshape(-1) if array.flags.c_contiguous else np.atleast_1d(array)
+    ranges = []
+
+    def measure(rows: slice) -> None:
+        # Unlike min and max, these ignore NaN.
+        ranges.append([f.reduce(values[rows], axis=None).item() for f in (np.fmin, np.fmax)])
+
+    if run is None:
+        measure(slice(None))
+    else:
+        run(measure, len(values), values.nbytes)
+    return [(low, high) for low, high in ranges if not is_safe(low, high, dtype)]
+
+
+def _loss_in_float32(array: Array) -> str:
+    """Describes the loss, or returns "". NaN, infinities and zeros, which pad, do not count."""
+    size = np.abs(array)
+    large = array[(size > _EXACT_IN_FLOAT32) & (size < np.inf)]
+    with np.errstate(over="ignore"):
+        narrow = large.astype(np.float32)
+    changed = large[narrow != large]
+    if not changed.size:
+        return ""
+    if np.isinf(narrow).any():
+        return f"its value {large[np.isinf(narrow)][0]} would overflow"
+    if np.abs(large).max() < 2.0**63 and _are_whole(array.flat[:_FIRST_VALUES]):
+        if _are_whole(array):
+            return f"its whole number {changed[0]:.0f} would become {np.float32(changed[0]):.0f}"
+    kept = len(np.unique(narrow))
+    if len(large) < 2 * kept or (lost := len(np.unique(large)) - kept) < kept:
+        return ""
+    # Enough distinct small values are usually among the first, which saves sorting them all.
+    small = array[(size > 0) & (size <= _EXACT_IN_FLOAT32)]
+    if any(lost < kept + len(np.unique(some)) for some in (small[: 4 * lost], small)):
+        return ""
+    return f"{kept + lost} of its distinct values, such as {changed[0]}, would merge into {kept}"
+
+
+def _are_whole(values: Array) -> bool:
+    return not (np.floor(values) < values).any()
