@@ -1,5 +1,7 @@
 """The recipes behind the saved states. Never edit one, or its saved states: add another."""
 
+import numpy as np
+
 from prefetch import DataLoader, Hosts, Pipeline
 
 
@@ -87,6 +89,33 @@ def totals(items, total):
     return total
 
 
+def unseeded_loaders():
+    for _ in range(3):
+        yield from DataLoader(range(6), 2, shuffle=True)
+
+
+def zipped_loaders():
+    first, second = (DataLoader(range(8), 2, shuffle=True) for _ in range(2))
+    return Pipeline(lambda: zip(first, second))
+
+
+class EagerTensor:
+    """Like TensorFlow's, whose values no attribute holds."""
+
+    __module__ = "tensorflow.python.framework.ops"
+    __slots__ = ()
+
+
+def tensor(*values):
+    methods = {"__array__": lambda *_, **__: np.array(values), "__slots__": ()}
+    return type("EagerTensor", (EagerTensor,), {**methods, "__module__": EagerTensor.__module__})()
+
+
+class Unsplit:
+    def __iter__(self):
+        return iter(range(11))
+
+
 RECIPES_SINCE_2 = {
     "skips": lambda: numbers().map(Recovering(), max_errors=1).shuffle(8).take(10),
     "flat_map": lambda: numbers().take(5).flat_map(range),
@@ -108,4 +137,17 @@ RECIPES_SINCE_2 = {
     "unbatch, skip": lambda: numbers().skip(1).batch(5).unbatch().skip(2),
     "concat": lambda: Pipeline.concat([numbers().take(4), numbers().shuffle(3)]),
     "named mix": lambda: Pipeline.mix({"a": numbers(), "b": numbers().shuffle(3)}).shuffle(2),
+    "unseeded loaders from a factory": lambda: Pipeline(unseeded_loaders).repeat(2),
+    "unseeded loaders as inputs": lambda: Pipeline([4, 5]).interleave(
+        lambda n: Pipeline.zip([DataLoader(range(n), None, True) for _ in range(2)])
+    ),
+    "unseeded loaders within a factory": zipped_loaders,
+    "a skip before for_host": lambda: (
+        numbers().map(lambda x: x // bool(x % 5), max_errors=3).for_host(Hosts(1, 2)).repeat(2)
+    ),
+    "tensors": lambda: Pipeline(lambda: (tensor(i, -i) for i in range(12))).map(np.asarray),
+    "tensors as inputs": lambda: (
+        Pipeline([3, 4]).flat_map(lambda n: map(tensor, range(n))).map(np.asarray)
+    ),
+    "worker_init_fn": lambda: DataLoader(Unsplit(), 2, num_workers=2, worker_init_fn=abs),
 }
