@@ -7,14 +7,15 @@ import traceback
 from types import FrameType, TracebackType
 from typing import Any
 
+_probe = [object()]
+# What `getrefcount(container[key])` gives if only the container refers to the object. It is
+# measured, since it may differ between versions of Python.
+ONE_REFERENCE = sys.getrefcount(_probe[0])
+
 
 def is_shared(box: list[Any]) -> bool:
-    """Whether anything but `box` refers to what is in it.
-
-    Counts of references differ between versions of Python, so this compares with a known one.
-    """
-    alone = [object()]
-    return sys.getrefcount(box[0]) > sys.getrefcount(alone[0])
+    """Whether anything but `box` refers to what is in it."""
+    return sys.getrefcount(box[0]) > ONE_REFERENCE
 
 
 def is_held_here(lock: Any) -> bool:

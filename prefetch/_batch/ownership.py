@@ -1,0 +1,282 @@
+"""Takes ownership of an item that the user's code hands over, so that it cannot change later.
+
+A snapshot copies the containers and the writable arrays, tensors and images that something else
+can still reach. Reference counts tell which those are, so a fresh array costs no copy.
+"""
+
+import array
+import collections
+import copy
+import dataclasses
+import gc
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from prefetch._batch import marks, tree
+from prefetch._interop import dlpack, lazy_jax, pytorch, tensor_storage
+from prefetch._interpreter import ONE_REFERENCE
+from prefetch._memory.memory import LARGE, ORDINARY, Memory, copy_into
+from prefetch._types import Array
+
+_NUMPY_SCALARS = set(np.sctypeDict.values()) - {np.void}  # A record is a view of its array.
+IMMUTABLE = frozenset([int, float, complex, bool, str, bytes, type(None), *_NUMPY_SCALARS])
+_WORTH_TRACING = 2**16  # Bytes. A smaller array is quicker to copy than to trace.
+_SHARED = itertools.repeat(0)  # Stands for the reference counts within a shared container.
+_IN_PROGRESS = object()
+
+
+def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any] = ()) -> Any:
+    """`box[0]`, with a copy of each part that anything but `box` could still change.
+
+    Args:
+        box: A list or a tuple. The caller must have no other reference to the item.
+        memory: Where large arrays are copied to.
+        given: Another such box, with the input of the function that made the item. An array that
+            the function has only passed on is then not taken for a shared one.
+    """
+    if type(box[0]) in IMMUTABLE:
+        return box[0]
+    is_private = getrefcount(box[0]) == ONE_REFERENCE
+    try:
+        try:
+            return _Snapshot(memory, None).of(box[0], is_private, 0)
+        except _WorthTracing:
+            pass  # Outside the handler, whose traceback refers to the item.
+        traced = _only_reachable_from(box, given)
+        return _Snapshot(memory, traced).of(box[0], False, 0)
+    except _Cyclic:
+        return box[0]
+
+
+class _WorthTracing(Exception):
+    """A large array has several references, which may all be within the item or its input."""
+
+
+class _Cyclic(Exception):
+    """The item contains itself, or is nested without end. It is a graph, and passes as it is."""
+
+
+class _Snapshot:
+    """One walk over an item. A private container is edited in place, and a shared one is copied.
+
+    Args:
+        traced: The ids of the private objects, or None to go by each one's reference count.
+    """
+
+    __slots__ = ("_copies", "_memory", "_traced")
+
+    def __init__(self, memory: Memory, traced: set[int] | None) -> None:
+        self._memory = memory
+        self._traced = traced
+        self._copies: dict[int, Any] = {}
+
+    def of(self, value: Any, is_private: bool, depth: int) -> Any:
+        if self._traced is not None:
+            is_private = id(value) in self._traced
+        if is_private:
+            return self._take(value, True, depth)
+        key = id(value)
+        if key not in self._copies:
+            self._copies[key] = _IN_PROGRESS
+            self._copies[key] = self._take(value, False, depth)
+        elif self._copies[key] is _IN_PROGRESS:
+            raise _Cyclic
+        return self._copies[key]
+
+    def _take(self, value: Any, is_private: bool, depth: int) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return self._array(value, is_private, depth)
+        if kind is dict:
+            new = self._children(value.values(), is_private, depth)
+            value = value if is_private else value.copy()
+            if new is not None:
+                value.update(zip(list(value), new))
+            return value
+        if kind is list or kind is tuple:
+            new = self._children(value, is_private, depth)
+            if new is not None:
+                return kind(new)
+            return value if is_private else value[:]
+        if isinstance(value, np.ndarray):
+            return self._array(value, is_private and not np.ma.isMaskedArray(value), depth)
+        if isinstance(value, dict | list | tuple | collections.deque):
+            return self._collection(value, is_private, depth)
+        if isinstance(value, collections.UserDict):
+            new = self._children([value.data], is_private, depth, holders=2)
+            if new is not None:
+                value = copy.copy(value)
+                (value.data,) = new
+            return value
+        if _is_record(value):
+            return self._record(value, is_private, depth)
+        return _leaf(value, is_private)
+
+    def _children(
+        self, children: Iterable[Any], is_private: bool, depth: int, holders: int = 1
+    ) -> list[Any] | None:
+        """Their snapshots, or None if each is its own. A private one has `holders` references."""
+        if IMMUTABLE.issuperset(map(type, children)):
+            return None
+        if depth > tree.MAX_DEPTH:
+            raise _Cyclic
+        counts = list(map(getrefcount, children)) if is_private else _SHARED
+        alone = ONE_REFERENCE + holders - 1
+        new = []
+        has_changed = False
+        for child, count in zip(children, counts):
+            if type(child) not in IMMUTABLE:
+                owned = self.of(child, count == alone, depth + 1)
+                has_changed = has_changed or owned is not child
+                child = owned
+            new.append(child)
+        return new if has_changed else None
+
+    def _collection(self, value: Any, is_private: bool, depth: int) -> Any:
+        """A deque, or a subclass of dict, list or tuple. It keeps its type."""
+        children = dict.values(value) if isinstance(value, dict) else value
+        new = self._children(children, is_private, depth)
+        if new is None:
+            return value if is_private or isinstance(value, tuple) else copy.copy(value)
+        if isinstance(value, dict):
+            owned = dict(zip(dict.keys(value), new))
+            return tree.like(value, {key: owned[key] for key in value})
+        if isinstance(value, tuple):
+            return getattr(value, "_make", type(value))(new)
+        value = copy.copy(value)
+        value.clear()
+        value.extend(new)
+        return value
+
+    def _record(self, value: Any, is_private: bool, depth: int) -> Any:
+        node = tree.split_object(value)
+        if node is None:
+            return value
+        new = self._children(node.children, is_private, depth, holders=2)
+        is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+        if new is None and (is_private or is_frozen):
+            return value
+        return node.make(new or list(node.children))
+
+    def _array(self, value: Array, is_private: bool, depth: int) -> Array:
+        if value.dtype.kind == "O":
+            return self._objects(value, is_private, depth)
+        if is_private and self._has_private_memory(value):
+            return value
+        if not value.flags.writeable and not _is_alias_of_writable(value):
+            return value
+        if 0 in value.strides and _is_broadcast(value.shape, value.strides):
+            return value
+        if value.nbytes >= _WORTH_TRACING and self._traced is None:
+            raise _WorthTracing
+        if value.nbytes < LARGE or type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+            return marks.carry(value, value.copy("K"))
+        copied = self._memory.empty(value.shape, value.dtype)
+        copy_into(copied, value, self._memory)
+        return marks.carry(value, copied)
+
+    def _objects(self, value: Array, is_private: bool, depth: int) -> Array:
+        """An array of objects is a container."""
+        is_private = is_private and self._has_private_memory(value)
+        new = self._children(list(value.flat), is_private, depth, holders=2)
+        if new is None:
+            return value if is_private or not value.flags.writeable else value.copy()
+        copied = value.copy()
+        copied.flat[:] = np.fromiter(new, object, len(new))
+        return copied
+
+    def _has_private_memory(self, view: Any) -> bool:
+        """Whether its memory is Python's or NumPy's, and only `view` leads to it."""
+        while not weakref.getweakrefcount(view):
+            if type(view) is bytearray:
+                return True
+            if not isinstance(view, np.ndarray | memoryview):
+                break
+            name = "obj" if type(view) is memoryview else "base"
+            if getattr(view, name) is None:
+                return isinstance(view, np.ndarray) and view.flags.owndata
+            if getrefcount(getattr(view, name)) != ONE_REFERENCE:
+                if self._traced is None or id(getattr(view, name)) not in self._traced:
+                    break
+            view = getattr(view, name)
+        return False
+
+
+def _is_alias_of_writable(view: Array) -> bool:
+    """Whether it shows the whole of a writable array that something else refers to."""
+    if not isinstance(view.base, np.ndarray) or getrefcount(view.base) == ONE_REFERENCE:
+        return False
+    return view.base.flags.writeable and view.base.nbytes == view.nbytes
+
+
+def _is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return any(length > 1 and not stride for length, stride in zip(shape, strides))
+
+
+def _is_record(value: object) -> bool:
+    """Whether it is a container that keeps its children in attributes."""
+    kind = type(value)
+    if hasattr(kind, "__array__"):
+        return False
+    return dataclasses.is_dataclass(kind) or lazy_jax.is_container(value)
+
+
+def _leaf(value: Any, is_private: bool) -> Any:
+    """Anything but a container or a NumPy array. An object of another class passes as it is."""
+    if isinstance(value, set | bytearray | array.array):
+        return value if is_private else copy.copy(value)
+    if isinstance(value, np.void):
+        return value.copy()
+    if isinstance(value, memoryview):
+        return value if value.readonly else np.array(value).data
+    if pytorch.is_tensor(value):
+        is_fresh = is_private and tensor_storage.is_private(value)
+        return value if is_fresh or _is_broadcast(value.shape, value.stride()) else value.clone()
+    if hasattr(type(value), "putpixel"):
+        return _image(value, is_private)
+    if hasattr(type(value), "__dlpack_device__") and dlpack.is_on_gpu(value):
+        is_fresh = is_private and getattr(value, "base", None) is None
+        return value if is_fresh else value.astype(value.dtype, order="C")
+    return value
+
+
+def _image(image: Any, is_private: bool) -> Any:
+    """Pillow sets `readonly` on an image that shows an array's memory."""
+    if getattr(image, "fp", None) is not None:  # Not decoded yet, or one of several frames.
+        if is_private or not getattr(image, "is_animated", False):
+            return image
+    elif is_private and not image.readonly:
+        return image
+    copied = image.copy()
+    copied.format = image.format
+    return copied
+
+
+def _only_reachable_from(*boxes: Sequence[Any]) -> set[int]:
+    """The ids of the objects whose every reference is from a box, or from another such object."""
+    found: dict[int, object] = {}
+    references: collections.Counter[int] = collections.Counter()
+
+    def note(referents: Sequence[object]) -> set[int]:
+        keys = [id(each) for each in referents if type(each) not in IMMUTABLE]
+        found.update((id(each), each) for each in referents if type(each) not in IMMUTABLE)
+        references.update(keys)
+        return set(keys)
+
+    private: set[int] = set()
+    waiting = note([box[0] for box in boxes if box])
+    while waiting:
+        key = waiting.pop()
+        if key not in private and getrefcount(found[key]) - ONE_REFERENCE == references[key]:
+            private.add(key)
+            waiting |= note(_referents(found[key]))
+    return private
+
+
+def _referents(value: object) -> Sequence[object]:
+    return [value.base] if isinstance(value, np.ndarray) else gc.get_referents(value)
