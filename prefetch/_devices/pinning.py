@@ -19,14 +19,16 @@ def client_of(device: Any) -> Any:
     return device.client
 
 
+def accelerator_in(devices: Iterable[Any]) -> Any | None:
+    return next((device for device in devices if client_of(device).platform != "cpu"), None)
+
+
 def device_to_pin_for(devices: Iterable[Any]) -> Any | None:
-    """The first that is an accelerator. None if there is none, or pinning is turned off."""
+    """The first accelerator. None if there is none, or pinning is turned off."""
     setting = os.environ.get(_VARIABLE) or "1"
     if setting not in ("0", "1"):
         raise ValueError(f"{_VARIABLE} is {setting!r}. Set it to 0 to turn pinning off, or to 1.")
-    if setting == "0":
-        return None
-    return next((device for device in devices if client_of(device).platform != "cpu"), None)
+    return accelerator_in(devices) if setting == "1" else None
 
 
 def pin(device: Any, address: int, size: int) -> Callable[[], None] | None:

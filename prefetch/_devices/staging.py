@@ -46,7 +46,7 @@ class StagingMemory(Memory):
         is_cancelled: Callable[[], bool],
         device: Any = None,
         keepers: Iterable[object] = (),
-        count: Callable[[int, bool], None] = lambda nbytes, is_pinned: None,
+        count: Callable[[int, bool], None] | None = None,
     ) -> None:
         self._run_parts = run_parts
         self._is_cancelled = is_cancelled
@@ -98,7 +98,7 @@ class StagingMemory(Memory):
     def prepare(self, array: Array) -> Array:
         """The view of a private array to hand to JAX, pinned if it lies in a buffer."""
         buffer = self._pinned_buffer_of(array)
-        if array.nbytes >= LARGE:
+        if self._count and array.nbytes >= LARGE:
             self._count(array.nbytes, buffer is not None)
         if buffer is None:
             return array

@@ -189,6 +189,7 @@ class Builder:
             shuffle=bool(given.shuffle),
             seed=self._seed,
             hosts=self._hosts,
+            has_hosts=given.hosts is not None,
             weights=None if given.weights is None else Weights(given.weights),
             num_samples=_checks.optional_integer("num_samples", given.num_samples, 1),
         )

@@ -43,6 +43,7 @@ class Planner:
     shuffle: bool
     seed: int
     hosts: Hosts
+    has_hosts: bool
     weights: Weights | None
     num_samples: int | None
 
@@ -112,7 +113,8 @@ def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
         order = dataclasses.replace(order, draws="a shuffled DataLoader", shared_draws=(shared,))
     share = Share(planner.hosts, exact=True) if planner.hosts.count > 1 else None
     output = Output(length, indexed=True, share=share)
-    return Stage("indices", run, (), order, Execution(), output, check)
+    execution = Execution(hosts="own" if planner.has_hosts else "all")
+    return Stage("indices", run, (), order, execution, output, check)
 
 
 def sampled(

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from prefetch import _interpreter
 from prefetch._memory.memory import usable_cores
-from prefetch._runtime.meter import Counts, Meter
+from prefetch._runtime.meter import PARTS, Counts, Meter
 
 # A caller who waits for less of its time than this has nothing to gain from faster input.
 _NEGLIGIBLE = 0.05
 
 _CACHE = "If each epoch gives the same items and they fit in memory, add cache() after it."
+
+_PART_NAMES = {"read": "reading records", "transform": "the transform", "collate": "collation"}
 
 
 class Cost(NamedTuple):
@@ -39,7 +41,16 @@ def judge(lanes: list[Lane], wait_fraction: float, step: float) -> tuple[str | N
         )
     if slowest is None or bottleneck is None:
         return None, "Input is fast enough on average, but comes in bursts. Use a larger buffer."
-    return bottleneck, f"{bottleneck} limits throughput. {_remedy(slowest, lane)}"
+    where = _slowest_part(slowest.counts)
+    return bottleneck, f"{bottleneck} limits throughput{where}. {_remedy(slowest, lane)}"
+
+
+def _slowest_part(counts: Counts) -> str:
+    seconds = {part: getattr(counts, part) for part in PARTS}
+    part = max(PARTS, key=seconds.__getitem__)
+    if not seconds[part]:
+        return ""
+    return f", with {seconds[part] / sum(seconds.values()):.0%} of its time in {_PART_NAMES[part]}"
 
 
 def _total(lane: Lane) -> float:
@@ -54,6 +65,11 @@ def _remedy(slowest: Cost, lane: Lane) -> str:
     if cuts and min(cuts) < 0.8 * _total(lane):
         before = lane[cuts.index(min(cuts))].meter.name
         return f"Add prefetch() after {before}, so that the stages on each side run at once."
+    if execution.transfers and slowest.counts.pinned < slowest.counts.sent / 2:
+        return (
+            "Its arrays are not pinned. That needs jax 0.10.2 or later, no PREFETCH_PIN=0 and no "
+            "copy=False."
+        )
     if execution.transfers:
         return (
             "The transfer is the limit, so send fewer bytes: keep images as uint8, and convert "
@@ -63,20 +79,30 @@ def _remedy(slowest: Cost, lane: Lane) -> str:
 
 
 def _for_workers(meter: Meter, counts: Counts) -> str:
-    option = meter.execution.workers_option
+    execution = meter.execution
+    option = execution.workers_option
     cores = usable_cores()
-    if meter.workers > 1:
-        cores_used = meter.workers * counts.cpu / max(counts.work, 1e-9)
-        share_the_gil = _interpreter.has_gil() and not meter.execution.processes
-        if share_the_gil and cores > 1 and 0.6 < cores_used < 1.25:
-            return (
-                f"Its {meter.workers} workers share one core's time, so they are contending for "
-                "the GIL. Do that work with processes=True, or use free-threaded Python."
-            )
-        if cores_used > 0.8 * cores:
-            return f"Its workers fill every core. Make its work cheaper. {_CACHE}"
-    if meter.execution.auto:
-        if meter.execution.processes:
-            return f"More workers would not help. Make its work cheaper. {_CACHE}"
+    busy = counts.cpu / max(counts.work, 1e-9)  # The share of a worker's time that is on a core.
+    cores_used = meter.workers * busy
+    has_gil = _interpreter.has_gil() and not execution.processes and cores > 1
+    if cores_used > 0.8 * cores:
+        return f"Its workers fill every core. Make its work cheaper. {_CACHE}"
+    # Python code that calls NumPy or Pillow leaves the GIL in part, so it may pass one core.
+    if has_gil and meter.workers > 1 and cores_used > 0.5 and busy < 0.7:
+        return (
+            f"Its {meter.workers} threads use only {cores_used:.1f} cores, so unless they wait for "
+            "I/O, they are contending for the GIL. Do that work with processes=True."
+        )
+    if execution.processes and cores_used < 0.25 * min(meter.workers, cores):
+        return (
+            "Its processes mostly wait, as for I/O, which threads do more cheaply. If its code is "
+            f'thread-safe, pass processes=False and {option}="auto". If not, raise {option}.'
+        )
+    if execution.auto and execution.processes:
+        return f"More workers would not help. Make its work cheaper. {_CACHE}"
+    if execution.auto:
         return f"More threads would not help. If its work is Python, pass processes=True. {_CACHE}"
-    return f'Give it more workers: {option}={max(2, 2 * meter.workers)}, or {option}="auto".'
+    more = f'Give it more workers: {option}={max(2, 2 * meter.workers)}, or {option}="auto".'
+    if has_gil and meter.workers < 2 and (busy > 0.5 or not meter.workers):
+        return f"{more} Python code holds the GIL, so for that also pass processes=True."
+    return more

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from prefetch._report import advice
 from prefetch._report.advice import Cost, Lane
 from prefetch._report.report import Report, StageReport
-from prefetch._runtime.meter import Counts, Meter, Reading, Stopwatch
+from prefetch._runtime.meter import PARTS, Counts, Meter, Reading, Stopwatch
 
 
 class Period(NamedTuple):
@@ -48,24 +48,18 @@ class Reporter:
 def build(last: Meter, period: Period) -> Report:
     lanes: list[Lane] = [[]]
     rows = tuple(_visit(last, period, 1.0, lanes[0], lanes))
-    pinned = _pinned_fraction(last, period)
+    senders = [_gain(x, period.counted_from, period) for x in last.walk() if x.execution.transfers]
+    sent, pinned = sum(x.sent for x in senders), sum(x.pinned for x in senders)
+    pinning = (min(1.0, pinned / max(1, sent)) if senders else None, max(0, sent - pinned))
     if period.elapsed <= 0:
         too_few = "Too few items have been read to tell where time goes."
-        return Report(0.0, None, rows, too_few, pinned)
+        return Report(0.0, None, rows, too_few, *pinning)
     items = _gain(last, period.timed_from, period).items
     step = (period.elapsed - period.waited) / max(1, items)
     # Clamped for rounding, and since another thread may be between two counters.
     wait_fraction = min(1.0, max(0.0, period.waited / period.elapsed))
     bottleneck, next_step = advice.judge(lanes, wait_fraction, step)
-    return Report(wait_fraction, bottleneck, rows, next_step, pinned)
-
-
-def _pinned_fraction(last: Meter, period: Period) -> float | None:
-    senders = [meter for meter in last.walk() if meter.execution.transfers]
-    if not senders:
-        return None
-    gains = [_gain(meter, period.counted_from, period) for meter in senders]
-    return min(1.0, sum(gain.pinned for gain in gains) / max(1, sum(gain.sent for gain in gains)))
+    return Report(wait_fraction, bottleneck, rows, next_step, *pinning)
 
 
 def _period(earlier: Reading | None, startup: Reading | None, now: Reading) -> Period:
@@ -109,8 +103,9 @@ def _visit(
     counted = _gain(meter, period.counted_from, period)
     fill = None
     if meter.buffer:
-        fill = min(1.0, counted.fill / max(1, counted.takes) / meter.buffer)
+        fill = min(1.0, max(0, counted.fill) / max(1, counted.takes) / meter.buffer)
+    parts = {x: getattr(own, x) / max(1, own.items) for x in PARTS if getattr(own, x)}
     rows.append(
-        StageReport(meter.name, counted.items, per_item, meter.workers, counted.skips, fill)
+        StageReport(meter.name, counted.items, per_item, meter.workers, counted.skips, fill, parts)
     )
     return rows

@@ -10,12 +10,15 @@ class StageReport:
     """One row of a `Report`.
 
     Attributes:
-        name: The stage, with the name of its function. A second of one name gains `#2`.
+        name: The stage, with the name of its function. A second of one name gains `#2`, and a
+            stage within a named input of a mix begins with that name, as in `books/map(parse)`.
         items: How many items it has passed on.
         seconds_per_item: Its own time for one, without its inputs' and without start-up.
         workers: How many workers share that work now; 0 if it has none of its own.
         skips: How many items or records it has left out.
-        fill: For a stage that reads ahead, how full it was on average when read, from 0 to 1.
+        fill: For a stage that reads ahead, the average share of its buffer that was ready when
+            an item was asked for, from 0 to 1. Near 0, its reader is starved.
+        parts: For a loader, `seconds_per_item` split into `"read"`, `"transform"` and `"collate"`.
     """
 
     name: str
@@ -24,6 +27,7 @@ class StageReport:
     workers: int
     skips: int
     fill: float | None
+    parts: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +42,9 @@ class Report:
         bottleneck: The name of the stage that limits throughput, or None if the caller does.
         stages: A row for each stage, sources first.
         advice: One next step.
-        pinned_fraction: Of the bytes in arrays of 1 MiB or more, the share that went to the devices
-            from pinned memory. None if the stream has no device stage.
+        pinned_fraction: Of the bytes in arrays of 1 MiB or more, the share that went to an
+            accelerator from pinned memory. 0 on CPU, and None if the stream has no device stage.
+        unpinned_bytes: How many such bytes went to an accelerator from other memory.
     """
 
     wait_fraction: float
@@ -47,6 +52,7 @@ class Report:
     stages: tuple[StageReport, ...]
     advice: str
     pinned_fraction: float | None = None
+    unpinned_bytes: int = 0
 
     def metrics(self) -> dict[str, float]:
         """The figures as a flat dict of numbers, for a logger.
@@ -58,13 +64,15 @@ class Report:
 
         The keys are `wait_fraction`, `pinned_fraction` if there is one, and for each stage
         `<name>/items`, `/seconds_per_item`, `/workers`, `/skips` and, if it reads ahead, `/fill`.
+        A loader adds `/read_seconds_per_item`, and the same for its other `parts`.
         """
         metrics = {"wait_fraction": self.wait_fraction}
         if self.pinned_fraction is not None:
             metrics["pinned_fraction"] = self.pinned_fraction
         for stage in self.stages:
             figures = dataclasses.asdict(stage)
-            del figures["name"]
+            del figures["name"], figures["parts"]
+            figures |= {f"{part}_seconds_per_item": x for part, x in stage.parts.items()}
             for figure, value in figures.items():
                 if value is not None:
                     metrics[f"{stage.name}/{figure}"] = value
@@ -78,7 +86,7 @@ class Report:
         return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
-        width = max(len(stage.name) for stage in self.stages)
+        width = max(len("  transform"), *(len(stage.name) for stage in self.stages))
         lines = [
             f"The caller waited for input {self.wait_fraction:.0%} of the time.",
             f"{'stage':{width}}     items   ms/item  workers  skips  fill",
@@ -89,12 +97,14 @@ class Report:
                 f"{stage.name:{width}} {stage.items:9} {stage.seconds_per_item * 1e3:9.3f} "
                 f"{stage.workers or '-':>8} {stage.skips:6} {fill:>5}"
             )
+            for part, seconds in stage.parts.items():
+                lines.append(f"{'  ' + part:{width}} {seconds * 1e3:19.3f}")
         if self.pinned_fraction:
             lines.append(
                 f"Large arrays went from pinned memory: {self.pinned_fraction:.0%} of their bytes."
             )
-        elif self.pinned_fraction is not None:
+        elif self.unpinned_bytes:
             lines.append(
-                "Nothing went from pinned memory, which is for large arrays on an accelerator."
+                "Nothing went from pinned memory, so transfers are slower than they could be."
             )
         return "\n".join([*lines, self.advice])

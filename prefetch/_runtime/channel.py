@@ -66,6 +66,7 @@ class Channel(Generic[T]):
     def wait(self) -> bool:
         """Waits for an item. False if there will be no more."""
         began = clock()
+        was_empty = not self.items
         while not self.items:
             self._scope.check()
             if self._done:
@@ -81,6 +82,7 @@ class Channel(Generic[T]):
             else:
                 self._scope.stall(self._timed_out())
                 began = clock()
+        self._meter.fill -= was_empty  # `taken` will count the item that had to be waited for.
         return True
 
     def taken(self) -> None:

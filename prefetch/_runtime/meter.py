@@ -1,5 +1,6 @@
 """Counts each stage's items and time. Each counter has one writer, so none needs a lock."""
 
+import collections
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from prefetch._devices.hosts import Share
 from prefetch._runtime.traits import Execution
 
 clock = time.perf_counter
+
+PARTS = ("read", "transform", "collate")  # Of a loader's work.
 
 
 class Counts(NamedTuple):
@@ -22,6 +25,9 @@ class Counts(NamedTuple):
     fill: int = 0
     sent: int = 0
     pinned: int = 0
+    read: float = 0.0
+    transform: float = 0.0
+    collate: float = 0.0
 
     def since(self, earlier: "Counts") -> "Counts":
         return Counts._make(now - then for now, then in zip(self, earlier))
@@ -51,9 +57,11 @@ class Meter:
         self.since = 0.0  # When the request now in progress began, or 0.
         self.work = 0.0  # Spent by its workers on the items that it has passed on,
         self.cpu = 0.0  # and how much of that on a core.
+        self.parts: dict[str, float] = collections.defaultdict(float)  # Seconds, by `PARTS`.
         self.takes = 0  # Items taken from its buffer,
         self.fill = 0  # and the sum of how many it held at those moments.
-        self.sent = 0  # Bytes of large arrays that it has sent to the devices,
+        self.ready = 0  # With workers, the same sum for results that were finished.
+        self.sent = 0  # Bytes of large arrays that it has sent to an accelerator,
         self.pinned = 0  # and how many of those from pinned memory.
 
     @property
@@ -78,9 +86,10 @@ class Meter:
             self.cpu,
             skips,
             self.takes,
-            self.fill,
+            self.ready if self.workers else self.fill,
             self.sent,
             pinned,
+            *(self.parts[part] for part in PARTS),
         )
 
     def count_sent(self, nbytes: int, is_pinned: bool) -> None:
@@ -100,6 +109,16 @@ class Meter:
             if share is not None:
                 return Share(share.hosts, exact=False)
         return None
+
+    def repeats_on_hosts(self) -> bool:
+        """Whether items come from a loader that reads the same indices on every host."""
+        if self.execution.hosts:
+            return self.execution.hosts == "all"
+        sources = self.inputs if self.opened is None else [*self.inputs, self.opened.meter]
+        if self.opened is not None:  # A split of either the inputs or what they open is enough.
+            if any(x.execution.hosts == "own" for source in sources for x in source.walk()):
+                return False
+        return any(source.repeats_on_hosts() for source in sources)
 
     def deepest_busy(self) -> "Meter":
         """The stage that this one is waiting for, in the end."""

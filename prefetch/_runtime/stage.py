@@ -137,6 +137,7 @@ class RunLayout:
         self.named_inputs: dict[str, str] = {}
         self._run = run
         self._within = ""
+        self._input_path = ""  # Such as "books/", within the inputs of a mix that have names.
         self._prefix = prefix
         self._ordered = 0
         self._unordered = 0
@@ -148,13 +149,14 @@ class RunLayout:
     def _lay_out(self, stage: Stage[Any], place: Place) -> StageNode:
         inputs = []
         for which, each in enumerate(stage.inputs):
-            outside = (self._within, self._ordered, self._unordered)
+            outside = (self._within, self._input_path, self._ordered, self._unordered)
             if stage.order.input_names:
                 self._within += f"{self._ordered + 1}[{json.dumps(stage.order.input_names[which])}]"
+                self._input_path += f"{stage.order.input_names[which]}/"
                 self._ordered = self._unordered = 0
             inputs.append(self._lay_out(each, _place_of_input(stage, place, which)))
             if stage.order.input_names:
-                self._within, self._ordered, self._unordered = outside
+                self._within, self._input_path, self._ordered, self._unordered = outside
         label = self._prefix + self._within + self._next_number(stage)
         self.named_inputs[label] = self._within
         meter = Meter(self._next_name(stage), stage.execution, [each.meter for each in inputs])
@@ -182,9 +184,9 @@ class RunLayout:
         return f"{self._ordered}.{self._unordered}"
 
     def _next_name(self, stage: Stage[Any]) -> str:
-        self._names[stage.name] += 1
-        count = self._names[stage.name]
-        return stage.name if count == 1 else f"{stage.name} #{count}"
+        name = self._input_path + stage.name
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
 
 
 def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:

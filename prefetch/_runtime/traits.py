@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 from prefetch._batch.masks import Masks
 from prefetch._devices.hosts import Share
@@ -102,6 +102,8 @@ class Execution:
         transfers: Whether its work is to place batches on the devices.
         hands_on_memory: Whether its input may write into the memory that it is offered. Then no
             code of the user's may see an item in this stage.
+        hosts: "own" if it gives each host its own items, and "all" if it reads the same indices
+            on every host, because it was not told of hosts.
     """
 
     buffer: int = 0
@@ -112,6 +114,7 @@ class Execution:
     collective: bool = False
     transfers: bool = False
     hands_on_memory: bool = False
+    hosts: Literal["", "own", "all"] = ""
 
 
 HANDS_ON_MEMORY = Execution(hands_on_memory=True)

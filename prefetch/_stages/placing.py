@@ -64,7 +64,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
             lambda: scope.cancelled,
             pinning.device_to_pin_for(placement.devices()),
             keepers=sources,
-            count=scope.meter.count_sent,
+            count=scope.meter.count_sent if pinning.accelerator_in(placement.devices()) else None,
         )
         scope.on_cancel(memory.close)  # Not later, or the next pass might find no buffer.
         find_share = partial(share_of, scope.meter)

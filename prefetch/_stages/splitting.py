@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from prefetch._devices.hosts import Hosts, Share
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, Setting, resumable
+from prefetch._runtime.traits import ENDLESS, Execution, Setting, resumable
 from prefetch._stages.holding import watched
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start
 from prefetch._state.splits import SequenceLog
@@ -72,7 +72,8 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     if hosts.count > 1:
         output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)
     output = output.counted(upstream.output, length)
-    return upstream.then("for_host", run, order=order, execution=HANDS_ON_MEMORY, output=output)
+    execution = Execution(hands_on_memory=True, hosts="own")
+    return upstream.then("for_host", run, order=order, execution=execution, output=output)
 
 
 def own_positions(done: int, total: int, hosts: Hosts | None) -> tuple[range, Iterator[int]]:

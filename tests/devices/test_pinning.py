@@ -85,6 +85,13 @@ def test_a_stream_with_no_device_stage_reports_nothing_of_pinning():
     assert report.pinned_fraction is None and "pinned" not in f"{report}{report.metrics()}"
 
 
+@pytest.mark.cpu_backend
+def test_a_report_on_cpu_does_not_speak_of_pinning():
+    stream = prefetch_to_device(generated(), sharding=DEVICE)
+    next(stream)
+    assert stream.report().pinned_fraction == 0 and "pinned" not in str(stream.report())
+
+
 def test_a_failure_to_pin_is_logged_once_and_changes_no_data(monkeypatch):
     logged = []
     monkeypatch.setattr(logging, "warning", lambda *args: logged.append(args))

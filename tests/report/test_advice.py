@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from prefetch import DataLoader, _interpreter
+from prefetch import DataLoader, Pipeline, _interpreter
 from prefetch._report import advice as advising
 from tests.report.support import SOURCE, augment, decode, judge
 
@@ -34,6 +36,7 @@ def test_the_advice_fits_the_stage():
     ("cores", "gil", "cpu", "advice"),
     [
         (8, True, 0.25, "contending for the GIL. Do that work with processes=True"),
+        (8, True, 0.4, "only 1.6 cores.*GIL"),
         (8, False, 0.25, "workers=8"),
         (8, True, 0.01, "workers=8"),
         (8, True, 1.0, "workers=8"),
@@ -45,7 +48,32 @@ def test_workers_that_cannot_run_at_once_are_not_told_to_multiply(
 ):
     monkeypatch.setattr(advising, "usable_cores", lambda: cores)
     monkeypatch.setattr(_interpreter, "has_gil", lambda: gil)
-    assert advice in judge(SOURCE.map(decode, workers=4), {"map(decode)": 9}, cpu=cpu).advice
+    report = judge(SOURCE.map(decode, workers=4), {"map(decode)": 9}, cpu=cpu)
+    assert re.search(advice, report.advice)
+
+
+@pytest.mark.parametrize(
+    ("options", "cpu", "advice"),
+    [
+        ({}, 0, "holds the GIL.*processes=True"),
+        ({"workers": 1}, 1, "holds the GIL.*processes=True"),
+        ({"workers": 1}, 0.1, 'workers="auto".$'),
+        ({"workers": 4, "processes": True}, 0.05, "mostly wait.*processes=False"),
+        ({"workers": 4, "processes": True}, 1, "workers=8"),
+    ],
+)
+def test_the_advice_chooses_between_threads_and_processes(options, cpu, advice, monkeypatch):
+    monkeypatch.setattr(advising, "usable_cores", lambda: 8)
+    monkeypatch.setattr(_interpreter, "has_gil", lambda: True)
+    report = judge(SOURCE.map(decode, **options), {"map(decode)": 9}, cpu=cpu)
+    assert re.search(advice, report.advice)
+
+
+def test_the_slow_input_of_a_mix_is_called_by_its_name():
+    inputs = {"web": SOURCE.map(decode), "books": SOURCE.map(decode)}
+    report = judge(Pipeline.mix(inputs).map(decode).prefetch(), {"books/map(decode)": 5})
+    assert report.bottleneck == "books/map(decode)" and "web/map(decode)" in str(report)
+    assert report.stages[-2].name == "map(decode)"
 
 
 def test_the_advice_knows_of_transfers_caches_and_pools_that_size_themselves():
