@@ -20,8 +20,7 @@ def numpy_arrays(values: list[Any], path: Path) -> list[Array]:
 
 
 def _as_arrays(values: list[Any], path: Path) -> list[AnyArray | None]:
-    if foreign.is_image(values[0]) or foreign.is_images(values[0]):
-        foreign.check_modes(values, field_name(path))
+    foreign.check_examples(values, field_name(path))
     return [leaves.as_array(list(x) if type(x) is tuple else x, path) for x in values]
 
 

@@ -1,49 +1,94 @@
-"""Other libraries' arrays, as NumPy's."""
+"""Converts other libraries' arrays to NumPy, or says why their meaning would be lost."""
 
+import array as builtin_array
+import collections
 import sys
-import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence, Set, ValuesView
 from typing import Any
 
 import numpy as np
 
-from prefetch._batch import tree
+from prefetch._batch import arrow, tree
 from prefetch._interop import dlpack, pytorch
 from prefetch._types import Array, Path
 
-_EXACT_IN_FLOAT32 = 2**24
+_COLLECTIONS = (
+    builtin_array.array,
+    collections.deque,
+    collections.UserList,
+    range,
+    Set,
+    ValuesView,
+)
 
 
 def to_numpy(value: Any, path: Path) -> Array | None:
     """None if `value` is no kind of array."""
+    if type(value) is np.ndarray:
+        return value
     if pytorch.is_opaque(value):
         return None
     if pytorch.is_tensor(value):
         return np.asarray(pytorch.tensor_to_numpy(value))
     if dlpack.is_on_gpu(value):
         return np.asarray(value.get())
-    if not (
-        is_image(value) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")
-    ):
+    if not (is_image(value) or _is_array_like(value)):
         return None
-    array = _matrix_of(value) if is_pandas_table(value) else np.asarray(value)
-    if array.dtype.kind == "f":
-        check_integers(value, array, path)
+    if not isinstance(value, np.ndarray) and arrow.library_of(value):
+        if columns := arrow.columns_of(value):
+            return arrow.to_matrix(columns, path)
+        if hasattr(value, "is_null") or (hasattr(value, "isna") and value.ndim == 1):
+            return arrow.to_rows(value, path)
+    # dask's own conversion drops the mask.
+    array: Array = np.asanyarray(value.compute() if hasattr(value, "dask") else value)
+    for source in (array, value):
+        check_unmasked(source, path)
     return array
 
 
-def is_pandas_table(value: object) -> bool:
-    return hasattr(type(value), "iloc") and hasattr(type(value), "itertuples")
+def check_unmasked(value: Any, path: Path) -> None:
+    mask = getattr(value, "mask", None)
+    if isinstance(mask, np.ndarray | np.bool_) and np.count_nonzero(mask):
+        raise ValueError(
+            f"{tree.describe(path)} is a masked array, and JAX would read its masked entries as "
+            "data. Pass array.filled(np.nan), or fill it and make the mask a field of its own."
+        )
 
 
-def _matrix_of(table: Any) -> Array:
-    """pandas makes objects of bools beside numbers, and of numbers that may be null."""
-    dtypes = set(table.dtypes)
-    are_numbers = all(dtype.kind in "biuf" for dtype in dtypes)
-    are_plain = all(isinstance(dtype, np.dtype) and dtype.kind != "b" for dtype in dtypes)
-    if are_numbers and not are_plain:
-        return np.column_stack([np.asarray(column) for _, column in table.items()])
-    return np.asarray(table)
+def _is_array_like(value: object) -> bool:
+    if hasattr(value, "data_vars"):  # An xarray Dataset, whose `__array__` only raises.
+        return False
+    return hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+
+
+def how_to_convert(value: Any, path: Path) -> str | None:
+    """Advice for a container of numbers that did not convert to an array. None for the rest."""
+    if is_sparse(value):
+        return "Make it dense with value.toarray()"
+    if pytorch.is_opaque(value):
+        return "Make a sparse tensor dense with value.to_dense(), and pad a nested or packed one"
+    if isinstance(value, np.ndarray | np.generic):
+        is_record = value.dtype.names and _has_numbers(value.ravel()[:1].tolist())
+        return "Pass {name: value[name] for name in value.dtype.names}" if is_record else None
+    if isinstance(value, _COLLECTIONS) and _has_numbers(list(value)):
+        return "Pass np.array(list(value))"
+    if hasattr(type(value), "as_py"):
+        return "Pass value.as_py()" if _has_numbers(value.as_py()) else None
+    if isinstance(value, type | memoryview):
+        return None
+    array = to_numpy(value, path)
+    if array is None:
+        return "Convert it to a dense NumPy array" if hasattr(type(value), "shape") else None
+    if array.dtype == object and array.ndim and _has_numbers(array.tolist()):
+        return "Give each column or field a key of its own, and pad lists to one length"
+    return None
+
+
+def _has_numbers(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_numbers, value.values() if isinstance(value, dict) else value))
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    return value.dtype.kind in "biufc" if is_numpy else isinstance(value, int | float | complex)
 
 
 def is_sparse(value: object) -> bool:
@@ -71,20 +116,54 @@ def _first_in(value: Any) -> Any:
     return value
 
 
-def check_modes(values: list[Any], name: str) -> None:
-    """Images of two modes may have one shape, but their channels mean different things."""
-    modes = {i: x.mode for i, x in enumerate(map(_first_in, values)) if is_image(x)}
-    first = min(modes, default=0)
-    for i, mode in modes.items():
-        if mode != modes[first]:
+def labels_of(value: Any, first_axis: int = 0) -> str | None:
+    """Describes what gives an array's entries their meaning, from `first_axis` on."""
+    value = _first_in(value)
+    kind = type(value)
+    if is_image(value):
+        return f"an image of mode {value.mode}"
+    if axes := axes_of(value)[first_axis:]:
+        indexes = getattr(value, "indexes", {})
+        names = {axis: _names_in(indexes[axis]) for axis in axes if axis in indexes}
+        return f"an array with the axes {[(x, *names[x]) if names.get(x) else x for x in axes]}"
+    if hasattr(kind, "columns") and arrow.library_of(value):
+        columns = value.column_names if hasattr(kind, "itercolumns") else value.columns
+        return f"a table with the columns {list(columns)}"
+    if hasattr(kind, "iloc") and not first_axis and _names_in(value.index):
+        return f"a series with the labels {list(value.index)}"
+    unit = next((getattr(value, name) for name in ("unit", "units") if hasattr(kind, name)), None)
+    return f"a quantity in {unit}" if unit is not None and hasattr(kind, "shape") else None
+
+
+def axes_of(value: Any) -> tuple[Any, ...]:
+    """The names of an xarray's axes."""
+    return value.dims if hasattr(type(value), "isel") and hasattr(type(value), "shape") else ()
+
+
+def _names_in(index: Any) -> list[str]:
+    """Text labels name features. Numbers and dates are positions, which differ by example."""
+    return list(index) if index.inferred_type == "string" else []
+
+
+def check_labels(labels: Sequence[str | None], name: str, what: str = "example") -> None:
+    """Arrays of one shape cannot be joined if their entries mean different things."""
+    given = [(i, each) for i, each in enumerate(labels) if each is not None]
+    for i, each in given:
+        if each != given[0][1]:
             raise ValueError(
-                f"{name} is an image of mode {modes[first]} in example {first} and of mode {mode} "
-                f"in example {i}. Give them one mode, as with image.convert('RGB')."
+                f"{name} is {given[0][1]} in {what} {given[0][0]} and {each} in {what} {i}. Make "
+                "them agree, as with image.convert('RGB'), array.transpose(*axes) or "
+                "table[columns]. To join them by position, pass np.asarray(value)."
             )
 
 
+def check_examples(values: list[Any], name: str) -> None:
+    if set(map(type, values)) != {np.ndarray}:
+        check_labels(list(map(labels_of, values)), name)
+
+
 def stack_images(images: list[Any], path: Path) -> Array:
-    check_modes(images, tree.describe(path))
+    check_examples(images, tree.describe(path))
     arrays = [stack_images(x, path) if isinstance(x, list) else np.asarray(x) for x in images]
     for i, array in enumerate(arrays):
         if array.shape != arrays[0].shape or array.dtype == object:
@@ -94,58 +173,3 @@ def stack_images(images: list[Any], path: Path) -> Array:
                 "or collate the examples with Collate({key: 'pad2d'})."
             )
     return np.stack(arrays)
-
-
-def check_integers(value: Any, array: Array, path: Path) -> None:
-    """A table library turns integers into floats if one is null, or is beside a float column."""
-    types = _column_types(value)
-    integers = [i for i, kind in enumerate(types) if _is_of_integers(kind)]
-    if not integers:
-        return
-    columns = array[:, integers] if len(types) > 1 and array.ndim == 2 else array
-    were_integers = np.concatenate([np.zeros(0), *_floats_in(columns)])
-    remedy = "Fill in its nulls."
-    if len(types) > 1:
-        remedy += " Give each column a field of its own, as ArrayDataset.from_table does."
-    if (np.abs(were_integers) > _EXACT_IN_FLOAT32).any():
-        raise ValueError(
-            f"{tree.describe(path)} has integers that reach NumPy as floats, and some are too "
-            f"large to stay exact in JAX's float32. {remedy}"
-        )
-    if np.isnan(were_integers).any():
-        message = f"{tree.describe(path)} has integers with nulls, so it becomes floats with NaN."
-        warnings.warn(f"{message} {remedy}", RuntimeWarning, stacklevel=2)
-
-
-def _is_of_integers(kind: Any) -> bool:
-    """Also through lists, dictionaries and categories."""
-    if hasattr(kind, "pyarrow_dtype"):
-        return _is_of_integers(kind.pyarrow_dtype)
-    if hasattr(kind, "value_type"):
-        return _is_of_integers(kind.value_type)
-    if hasattr(kind, "inner"):
-        return _is_of_integers(kind.inner)
-    if hasattr(getattr(kind, "categories", None), "dtype"):
-        return _is_of_integers(kind.categories.dtype)
-    return str(kind).lower().startswith(("int", "uint"))
-
-
-def _floats_in(array: Array) -> Iterator[Array]:
-    """A column of lists is an array of arrays."""
-    if array.dtype.kind == "f":
-        yield array.ravel()
-    elif array.dtype == object:
-        for element in array.flat:
-            if isinstance(element, np.ndarray):
-                yield from _floats_in(element)
-
-
-def _column_types(value: Any) -> list[object]:
-    """The types that pyarrow, pandas or polars declare for a column or for those of a table."""
-    if hasattr(value, "dtype"):
-        return [value.dtype]
-    if hasattr(value, "dtypes"):
-        return list(value.dtypes)
-    if hasattr(value, "schema"):
-        return list(getattr(value.schema, "types", ()))
-    return [getattr(value, "type", None)]

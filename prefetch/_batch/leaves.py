@@ -76,7 +76,7 @@ class Leaf(NamedTuple):
 
 
 class Arrays:
-    """The arrays of a batch, and the way back to a batch of the same structure.
+    """Flattens a batch into its arrays, and rebuilds it with new ones.
 
     Args:
         batch: It must hold an array.
@@ -139,6 +139,17 @@ class Arrays:
                     f"{argument} names {key!r}, but the batch has the keys {sorted(known)[:50]}."
                 )
 
+    def check_placeable(self, on_host: Collection[str]) -> None:
+        """Raises if a container of numbers would stay on the host, and `on_host` omits it."""
+        for path, value in self._fields:
+            if isinstance(value, Leaf | list) or any(x in on_host for x in tree.keys_to(path)):
+                continue
+            if advice := foreign.how_to_convert(value, path):
+                raise TypeError(
+                    f"{tree.describe(path)} is a {type(value).__name__}, which cannot be placed on "
+                    f"a device. {advice}. To keep it on the host, name its key in on_host."
+                )
+
     def rebuild(self, values: Iterable[object]) -> Batch:
         """The batch with a new value for each of `fields()`."""
         return self._build(iter(list(values)))
@@ -169,7 +180,7 @@ class Arrays:
 
 
 def _split_if_flat(batch: Batch) -> tree.Node | None:
-    """The usual batch is a dict or a tuple of NumPy arrays, and has nothing to be decided."""
+    """The fast path, for a dict or a tuple of numeric NumPy arrays."""
     node = tree.split(batch) if type(batch) in (dict, tuple) else None
     if node is None or not node.children:
         return None
@@ -187,7 +198,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
 
 
 def is_leaf(value: object) -> bool:
-    """Whether `value` is not to be looked into, even if it is a container."""
+    """Whether `value` is one field of an example, even if it is a container."""
     if isinstance(value, (np.ndarray, Skipped, Pieces)):
         return True
     if isinstance(value, list):
@@ -226,13 +237,7 @@ def as_array(value: Any, path: Path = ()) -> AnyArray | None:
 
 
 def _to_numpy(value: Any, path: Path) -> Array | None:
-    if isinstance(value, np.ndarray):
-        # Asking plain arrays about masks would import `np.ma`, which is slow.
-        if type(value) is not np.ndarray and np.ma.is_masked(value):
-            raise ValueError(
-                f"{tree.describe(path)} is a masked array, and JAX would read its masked "
-                "entries as data. Pass array.filled(...), and the mask as a field of its own."
-            )
+    if type(value) is np.ndarray:
         return value
     if value is None or isinstance(value, (Skipped, type, *TEXT)):
         return None
@@ -240,7 +245,13 @@ def _to_numpy(value: Any, path: Path) -> Array | None:
         return from_numbers(value, path)
     if foreign.is_images(value):
         return foreign.stack_images(value, path)
-    return foreign.to_numpy(value, path)
+    array = foreign.to_numpy(value, path)
+    if array is None or array.dtype != object or array.ndim != 1 or isinstance(value, np.ndarray):
+        return array
+    # A table's column of lists is one array if they have one shape.
+    rows = [_to_numpy(row, path) if isinstance(row, list | np.ndarray) else None for row in array]
+    shapes = {None if row is None else row.shape for row in rows}
+    return np.array(rows) if len(shapes) == 1 and None not in shapes else array
 
 
 def from_numbers(values: Any, path: Path) -> Array:

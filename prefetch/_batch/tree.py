@@ -152,10 +152,13 @@ def of_same_type(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
         return plain
     if isinstance(mapping, collections.defaultdict):
         return collections.defaultdict(mapping.default_factory, plain)
+    if hasattr(type(mapping), "data_vars"):  # An xarray Dataset holds only arrays with named axes.
+        fits = plain.keys() == set(mapping) and all(hasattr(x, "dims") for x in plain.values())
+        return mapping.assign(plain) if fits else plain  # type: ignore[attr-defined]
     try:
         rebuilt = type(mapping)(plain)  # type: ignore[call-arg]
         return rebuilt if set(rebuilt) == set(plain) else plain
-    except (TypeError, AttributeError):
+    except Exception:  # Its constructor takes something else, as that of an HDF5 group does.
         return plain
 
 

@@ -1,20 +1,17 @@
 """The columns of an `ArrayDataset`: in memory, or in a store that is read on demand."""
 
-import importlib
 import math
 import operator
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from prefetch._batch import foreign, leaves
+from prefetch._batch import foreign, leaves, marks, tree
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
-from prefetch._batch.limits import check_fits
-from prefetch._datasets import joined_arrays
+from prefetch._datasets import joined_arrays, stores
+from prefetch._datasets.stores import Stored, check_range
 from prefetch._interop import lazy_jax
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import LARGE, Memory
@@ -23,86 +20,8 @@ from prefetch._types import AnyArray, Array, Batch, DType, Path, Shape
 _LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
 
 
-class Stored:
-    """An HDF5, zarr or dask array. Only the rows that are asked for are read."""
-
-    def __init__(self, array: Any) -> None:
-        self._array = array
-        self._rows: int = array.shape[0]
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self._open(), "dtype", None)
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self._open().shape)
-
-    def __len__(self) -> int:
-        return self._rows
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, int | np.integer):
-            row = self._open()[range(self._rows)[index]]
-            return row if isinstance(row, leaves.TEXT) else np.asarray(row)[()]
-        if isinstance(index, tuple):
-            return np.asarray(self._open()[index])
-        index = np.arange(self._rows)[index] if _selects_by_position(index) else np.asarray(index)
-        check_range(index, self._rows)
-        wanted, order = np.unique(
-            index % self._rows, return_inverse=True
-        )  # HDF5 needs them sorted.
-        return np.asarray(self._open()[wanted])[order]
-
-    def _open(self) -> Any:
-        return self._array
-
-
-class _Sparse(Stored):
-    """A SciPy matrix, whose rows are made dense as they are read."""
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, int | np.integer):
-            return self._array[[index]].toarray()[0]
-        return self._array[index].toarray()
-
-
-class _StoredInHdf5(Stored):
-    """Opens its file again if that has been closed, and so can also be pickled."""
-
-    def __init__(self, array: Any) -> None:
-        super().__init__(array)
-        self._filename = os.path.abspath(array.file.filename)
-        self._name = array.name
-        self._is_being_written = False
-
-    def __getstate__(self) -> dict[str, object]:
-        is_being_written = bool(self._array) and self._array.file.mode != "r"
-        return {**vars(self), "_array": None, "_is_being_written": is_being_written}
-
-    def _open(self) -> Any:
-        if not self._array:
-            try:
-                self._array = importlib.import_module("h5py").File(self._filename, "r")[self._name]
-            except (OSError, KeyError) as error:
-                raise OSError(
-                    f"ArrayDataset reads {self._name!r} on demand, and cannot open "
-                    f"{self._filename} again. {self._remedy(error)}, or pass array[:] to load it."
-                ) from error
-        return self._array
-
-    def _remedy(self, error: Exception) -> str:
-        is_locked = isinstance(error, BlockingIOError)
-        if is_locked or (self._is_being_written and os.path.exists(self._filename)):
-            return (
-                "It is open for writing, so no other process can read it. Close it, or open it "
-                'with mode "r"'
-            )
-        return "It has gone or changed, or was only in memory. Keep it open and use threads"
-
-
 class Joined:
-    """Columns of one `row_type`, end to end. None is empty."""
+    """Non-empty columns of one `row_type`, end to end."""
 
     def __init__(self, parts: list[Any]) -> None:
         self._parts = parts
@@ -145,7 +64,7 @@ class Joined:
 
 
 def row_type(column: Any) -> object:
-    """What columns must share, for a batch to be alike from whichever of them it is read."""
+    """Columns with equal row types can be gathered into one batch."""
     if _is_numeric(column):
         return str(column.dtype), column.shape[1:]
     return column is None
@@ -158,22 +77,30 @@ def _is_numeric(column: Any) -> bool:
 
 def as_column(value: Any, path: Path) -> Any:
     """`value` as something with one row for each example, or None if it has no rows."""
-    if isinstance(value, Stored) or foreign.is_images(value):
+    if isinstance(value, list) and not leaves.is_column(value):
+        _check_no_arrays(value, path)
+    if foreign.is_images(value):
         return value
-    if foreign.is_sparse(value):
-        return _Sparse(value.tocsr())
-    if not isinstance(value, np.ndarray) and _is_stored(value):
-        return _StoredInHdf5(value) if _is_hdf5(value) else Stored(value)
-    array = leaves.as_array(value, path)
-    if array is None and isinstance(value, list):
-        return value
-    if array is None and not isinstance(value, type):
-        array = foreign.to_numpy(value, path)  # Of strings or lists, say.
-        if array is not None:
-            foreign.check_integers(value, array, path)
-    if array is None or not array.ndim:
-        return None
-    return array if lazy_jax.is_key(array) else np.asarray(array)
+    if (stored := stores.wrap(value, path)) is not None:
+        return stored
+    if isinstance(value, list):
+        array = leaves.as_array(value, path)
+        return value if array is None else array
+    if lazy_jax.is_key(value):
+        return value if value.ndim else None
+    array = None if isinstance(value, type) else foreign.to_numpy(value, path)
+    return None if array is None or not array.ndim else np.asarray(array)
+
+
+def _check_no_arrays(rows: list[Any], path: Path) -> None:
+    found: list[tuple[Path, Any]] = []
+    tree.flatten(rows, leaves.is_leaf, found)
+    if any(hasattr(x, "shape") and not isinstance(x, np.generic) for _, x in found):
+        raise ValueError(
+            f"{tree.describe(path, 'dataset')} is a list that holds arrays, which could be "
+            "examples or columns. For examples, pass np.stack(arrays), or np.fromiter(examples, "
+            "object) if they are records or differ in shape. For columns, pass a tuple."
+        )
 
 
 def read_row(column: Any, index: Any) -> Any:
@@ -184,7 +111,7 @@ def read_row(column: Any, index: Any) -> Any:
         return [read_row(column, each) for each in np.asarray(index)]
     row = column[index]
     if type(row) is np.ndarray and row.dtype != object:
-        return row.copy()
+        return marks.carry(column, row.copy())
     if isinstance(row, (*leaves.NUMBERS, *leaves.TEXT)):
         return row
     return copy_arrays(row)
@@ -196,7 +123,7 @@ def read_rows(column: Any, path: Path, indices: Array, memory: Memory) -> Batch:
         return None
     if isinstance(column, np.ndarray):
         if leaves.is_numeric(column.dtype):
-            return _take(column, path, indices, memory)
+            return marks.carry(column, _take(column, path, indices, memory))
         return _collated(column[indices], path, memory)
     if isinstance(column, Stored):
         rows = column[indices]
@@ -242,7 +169,6 @@ def _write(
     take: Callable[[slice, Array], None], path: Path, shape: Shape, dtype: DType, memory: Memory
 ) -> AnyArray:
     """An array in `memory`, of which `take` fills each run of rows."""
-    check_fits(f"A batch of {shape[0]} examples", math.prod(shape) * dtype.itemsize)
     by_device = stack_memory.empty_pieces(memory, path, shape, dtype)
     if by_device is not None:
         by_device.fill(take, memory)
@@ -250,23 +176,3 @@ def _write(
     rows = memory.empty(shape, dtype)
     memory.share(lambda part: take(part, rows[part]), shape[0], rows.nbytes)
     return rows
-
-
-def check_range(indices: Array, rows: int) -> None:
-    if indices.size and not -rows <= indices.min() <= indices.max() < rows:
-        raise IndexError(
-            f"The indices run from {indices.min()} to {indices.max()}, but there are {rows} rows."
-        )
-
-
-def _is_stored(value: Any) -> bool:
-    is_on_disk = _is_hdf5(value) or getattr(value, "chunks", None) is not None
-    return is_on_disk and bool(getattr(value, "shape", ()))
-
-
-def _is_hdf5(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("h5py"), "Dataset", ()))
-
-
-def _selects_by_position(index: Any) -> bool:
-    return isinstance(index, slice) or np.asarray(index).dtype == bool

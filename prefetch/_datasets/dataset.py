@@ -1,6 +1,6 @@
 """A dataset of arrays, from which a batch is one gather per array."""
 
-import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from threading import Lock
@@ -8,18 +8,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from prefetch._batch import foreign, leaves
-from prefetch._batch.tree import describe, flatten, has_only_built_ins, split
-from prefetch._datasets import columns, orders, subsets, tables
+from prefetch._batch import arrow, foreign, leaves
+from prefetch._batch.tree import describe, flatten, has_only_built_ins
+from prefetch._datasets import columns, orders, subsets
 from prefetch._memory import stack_memory
 from prefetch._memory.memory import ORDINARY, Memory
-from prefetch._types import Array, Batch, Path, Shape
+from prefetch._types import Array, Batch, Path
 
 _Read = Callable[[Array, Memory], Batch]
 
 
-class ArrayDataset:
-    """Examples that are the rows of arrays: in memory, memory-mapped, or in HDF5 or zarr.
+class ArrayDataset(subsets.Labelled):
+    """Examples that are the rows of arrays: in memory, memory-mapped or in a lazy store.
 
     Examples:
         >>> dataset = prefetch.ArrayDataset({"x": np.eye(3), "name": ["a", "b", "c"]})
@@ -28,36 +28,53 @@ class ArrayDataset:
 
     A `DataLoader` with no `transform` or `collate_fn` reads each batch with one gather per array.
     An example is a copy of its rows, so changing it leaves the dataset as it was. Strings and
-    dates come as a list in each batch, and the rows of a SciPy sparse matrix come dense. A table
-    is one matrix: to keep its columns apart, use `from_table`.
+    dates come as a list in each batch, and the rows of a SciPy sparse matrix come dense. HDF5,
+    netCDF, zarr, dask and xarray are read a batch at a time. A table is one matrix: to keep its
+    columns apart, use `from_table`.
 
     Args:
-        tree: Arrays, or lists of strings or images, with one row per example. They are not
-            copied. A list of such columns becomes a tuple, unless the other columns show that
-            it has one array for each example.
+        tree: A dict, tuple or other pytree of columns, each with one row per example. They are
+            not copied. A list is one column, of numbers, strings, images or records.
+
+    Raises:
+        ValueError: For a list of arrays, which could be examples or columns.
     """
 
     def __init__(self, tree: Batch) -> None:
         found: list[tuple[Path, Any]] = []
-        settled = _settle_lists(tree, _rows_outside_lists(tree))
-        self._build = flatten(settled, _is_column, found)
-        self._may_hold_pieces = has_only_built_ins(settled, _is_column)
+        self._build = flatten(tree, _is_column, found)
+        self._may_hold_pieces = has_only_built_ins(tree, _is_column)
         self._columns = [columns.as_column(value, path) for path, value in found]
         self._paths = [path for path, _ in found]
         self._length = _common_length(found, self._columns)
+        arrays = [(path, value) for path, value in found if not isinstance(value, list)]
+        self._labels = {path: text for path, x in arrays if (text := foreign.labels_of(x, 1))}
+        _check_aligned(arrays)
 
     @classmethod
     def from_table(cls, table: Any) -> Self:
         """The rows of a pandas, polars or Arrow table, as dicts of its columns.
 
-        Each column keeps its own dtype. Strings and dates are host fields, with None for a
-        missing string. Categories give their values, not their codes. Integers with nulls become
-        floats with NaN, with a warning. The index of a pandas table is left out.
+        Each column keeps its own dtype, and categories give their values. Strings and dates are
+        host fields. A struct is a dict, and a list of numbers or a tensor is an array. The index
+        of a pandas table is left out. A column that NumPy cannot view is copied, once.
 
-        A column that NumPy cannot view is copied, once. A column of lists is collated row by row,
-        unless its type has a fixed size.
+        A missing number is NaN, so integers and booleans with nulls become floats. Any other
+        missing value is None.
+
+        Raises:
+            ValueError: For integers with nulls that are too large to be exact in float32.
         """
-        return cls(tables.columns_of(table))
+        found = arrow.columns_of(table)
+        if found is None:
+            raise TypeError(
+                f"from_table takes a pandas, polars or Arrow table, not {type(table).__name__}. "
+                "Call collect() on a lazy one. For a dict of arrays, use ArrayDataset(arrays)."
+            )
+        for name, count in Counter(name for name, _ in found).items():
+            if count > 1:
+                raise ValueError(f"The table has {count} columns named {name!r}. Rename them.")
+        return cls({name: arrow.to_rows(column, (name,)) for name, column in found})
 
     def __len__(self) -> int:
         return self._length
@@ -76,14 +93,8 @@ class ArrayDataset:
         return self._build(iter([None] * len(self._columns)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._may_hold_pieces = False  # An older pickle lacks these two.
-        self._paths = [()] * len(state["_columns"])
         vars(self).update(state)
         self._build = flatten(state["_build"], _is_column, [])
-
-
-class _PerExample(list[Any]):
-    """A list that is known to be one column."""
 
 
 def can_gather(dataset: object) -> bool:
@@ -92,11 +103,11 @@ def can_gather(dataset: object) -> bool:
     if not all(subsets.reads_as(part, ArrayDataset) for part in parts):
         return False
     first, *rest = [part for part in parts if len(part)] or parts
-    return all(_layout(part) == _layout(first) for part in rest if part is not first)
+    return all(_layout(part) == _layout(first) for part in rest)
 
 
 class Gatherer:
-    """Reads batches in one pass. The indices of a subset may have changed by the next."""
+    """Reads the batches of one epoch. A subset's indices may change between epochs."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -108,20 +119,22 @@ class Gatherer:
 
     def __call__(self, indices: Array, memory: Memory) -> Batch:
         read, order = self._flat or self._flatten()
-        return read(orders.rows_at(order, indices), memory)
+        return read(order.take(indices), memory)
 
     def _flatten(self) -> tuple[_Read, orders.Order]:
         with self._lock:  # An order may be large, so only one thread works it out.
             if self._flat is None:
-                order, _ = orders.order_of(self._dataset)
-                parts = [part for part in orders.innermost(self._dataset) if len(part)]
+                inner = orders.innermost(self._dataset)
+                known = {id(x): orders.Order(at) for x, at in zip(inner, orders.end_to_end(inner))}
+                order = orders.order_of(self._dataset, known)
+                parts = [part for part in inner if len(part)]
                 read = partial(gather, *parts) if len(parts) == 1 else _Joined(parts)
                 self._flat = read, order
             return self._flat
 
 
 class _Joined:
-    """Gathers from array datasets of one layout, end to end. None is empty."""
+    """Gathers from non-empty array datasets of one layout, end to end."""
 
     def __init__(self, parts: list[ArrayDataset]) -> None:
         self._first = parts[0]
@@ -152,56 +165,29 @@ def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> 
 
 
 def _is_column(value: object) -> bool:
-    return isinstance(value, _PerExample) or leaves.is_column(value) or foreign.is_sparse(value)
+    return isinstance(value, list) or leaves.is_leaf(value) or foreign.is_sparse(value)
 
 
-def _rows(value: Any) -> int | None:
-    """The length of what may be a column, found without reading it."""
-    if isinstance(value, list):
-        return len(value) if leaves.is_column(value) else None
-    shape: Shape = getattr(value, "shape", ())
-    return shape[0] if len(shape) else None
-
-
-def _rows_outside_lists(tree: Batch) -> int | None:
-    found: list[tuple[Path, Any]] = []
-    flatten(tree, lambda value: isinstance(value, list) or _is_column(value), found)
-    return next((_rows(value) for _, value in found if _rows(value) is not None), None)
-
-
-def _settle_lists(value: Any, rows: int | None, path: Path = ()) -> Batch:
-    """Makes each list either one column or a tuple of columns."""
-    node = None if _is_column(value) else split(value)
-    if node is None:
-        return value
-    if type(value) is list and _has_one_for_each_example(value, rows, path):
-        return _PerExample(value)
-    children = [_settle_lists(x, rows, (*path, key)) for key, x in zip(node.keys, node.children)]
-    # One row of a list of columns could be a list of numbers, which collates as one array.
-    return tuple(children) if type(value) is list else node.make(children)
-
-
-def _has_one_for_each_example(items: list[Any], rows: int | None, path: Path) -> bool:
-    lengths = {_rows(item) for item in items if item is not None}
-    could_be_columns = len(lengths - {None}) <= 1 and (rows is None or lengths <= {rows, None})
-    if lengths == {None} and len(items) == rows:
-        return all(_rows_outside_lists(item) != rows for item in items)
-    if not could_be_columns:
-        return len(items) == rows or (rows is None and bool(path))
-    if rows is None:
-        (length,) = lengths - {None} or {None}
-        is_in_doubt = length is not None and (bool(path) or len(items) > length)
-    else:
-        is_in_doubt = len(items) == rows and None not in lengths
-    if is_in_doubt:
-        warnings.warn(
-            f"{describe(path, 'dataset')} is a list of {len(items)} arrays, and each is taken as "
-            "a column with one row per example. If each is one example, pass np.stack(arrays). "
-            "If they are columns, pass a tuple.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return False
+def _check_aligned(found: list[tuple[Path, Any]]) -> None:
+    """Rows are paired by position, which must not contradict their labels or axis names."""
+    axes = [(path, x.dims[0]) for path, x in found if foreign.axes_of(x)]
+    for path, axis in axes:
+        if axis != axes[0][1]:
+            raise ValueError(
+                f"{describe(path, 'dataset')} has the axis {axis!r} first, but "
+                f"{describe(axes[0][0], 'dataset')} has {axes[0][1]!r}. Put the examples' axis "
+                "first in each, with array.transpose(axis, ...)."
+            )
+    indexes = [(path, x.index) for path, x in found if hasattr(type(x), "iloc")]
+    indexes += [(p, x.get_index(x.dims[0])) for p, x in found if hasattr(type(x), "get_index")]
+    for path, index in indexes[1:]:
+        first = indexes[0][1]
+        if not index.equals(first) and index.isin(first).all() and first.isin(index).all():
+            raise ValueError(
+                f"{describe(path, 'dataset')} has the row labels of "
+                f"{describe(indexes[0][0], 'dataset')} in another order. Sort both by label. To "
+                "pair the rows by position, pass np.asarray(value)."
+            )
 
 
 def _common_length(found: list[tuple[Path, Any]], as_columns: list[Any]) -> int:
@@ -214,9 +200,9 @@ def _common_length(found: list[tuple[Path, Any]], as_columns: list[Any]) -> int:
         name = describe(path, "dataset")
         if value is None or (column is not None and len(column) == length):
             continue
-        if column is None or isinstance(column, list):
-            problem = f"is a {type(value).__name__} that does not have {length} rows"
-        else:
-            problem = f"has {len(column)} rows, but {describe(first, 'dataset')} has {length}"
-        raise ValueError(f"{name} {problem}. Give every field one row per example.")
+        problem = f"is a {type(value).__name__}" if column is None else f"has {len(column)} rows"
+        raise ValueError(
+            f"{name} {problem}, but {describe(first, 'dataset')} has {length} rows. Give every "
+            "field one row per example."
+        )
     return length

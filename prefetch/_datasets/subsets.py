@@ -8,10 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._datasets.columns import check_range
+from prefetch._batch import foreign, tree
+from prefetch._datasets.stores import check_range
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import MadeOfDatasets, check_indexable
-from prefetch._types import Array
+from prefetch._types import Array, Path
+
+
+class Labelled:
+    """A dataset that knows the column names, axis names and units of its fields."""
+
+    _labels: dict[Path, str]
 
 
 class Subset(MadeOfDatasets):
@@ -26,7 +33,7 @@ class Subset(MadeOfDatasets):
 
     No example is copied. Over an `ArrayDataset`, also through other subsets and `ConcatDataset`,
     a batch is still one gather. The same holds for torch's classes of these names, whose indices
-    are then read once, at the start of each pass.
+    are then read once, at the start of each epoch.
 
     `set_epoch` and `__getitems__` are passed on to a dataset that has them. Subsets of one dataset
     share its epoch.
@@ -41,7 +48,7 @@ class Subset(MadeOfDatasets):
         self.dataset = dataset
         self.indices = _checked_indices(indices)
         if isinstance(dataset, Sized) and not isinstance(dataset, Mapping):
-            check_range(_ends(self.indices), len(dataset))
+            check_range(self.indices, len(dataset))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -65,7 +72,7 @@ class Subset(MadeOfDatasets):
         return f"Subset({len(self)} examples)"
 
     def _parts(self) -> list[Any]:
-        return [self.dataset]
+        return distinct_within([self.dataset], _epoch_parts)
 
 
 class ConcatDataset(MadeOfDatasets):
@@ -96,6 +103,7 @@ class ConcatDataset(MadeOfDatasets):
             raise ValueError("ConcatDataset needs a list of one or more datasets.")
         for i, dataset in enumerate(self.datasets):
             _check_dataset(f"datasets[{i}]", dataset)
+        _check_labels(self.datasets)
         self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
 
     def __len__(self) -> int:
@@ -114,22 +122,36 @@ class ConcatDataset(MadeOfDatasets):
         return f"ConcatDataset({len(self)} examples)"
 
     def _parts(self) -> list[Any]:
-        return self.datasets
+        return distinct_within(self.datasets, _epoch_parts)
 
 
-def is_subset(dataset: object) -> bool:
-    """Whether it reads as our `Subset` or torch's does."""
-    return reads_as(dataset, Subset) or reads_as(dataset, pytorch.data_class("Subset"))
+def distinct_within(datasets: list[Any], parts_of: Callable[[Any], list[Any] | None]) -> list[Any]:
+    """The datasets at the bottom of a nesting. A shared part is visited once."""
+    found, seen, pending = [], set(), datasets[::-1]
+    while pending:
+        dataset = pending.pop()
+        if id(dataset) not in seen:
+            seen.add(id(dataset))
+            if (parts := parts_of(dataset)) is None:
+                found.append(dataset)
+            else:
+                pending += reversed(parts)
+    return found
 
 
-def is_concatenation(dataset: object) -> bool:
-    """Whether it reads as our `ConcatDataset` or torch's does."""
-    torchs = pytorch.data_class("ConcatDataset")
-    return reads_as(dataset, ConcatDataset) or reads_as(dataset, torchs)
+def _epoch_parts(dataset: Any) -> list[Any] | None:
+    if type(dataset) is Subset:
+        return [dataset.dataset]
+    return dataset.datasets if type(dataset) is ConcatDataset else None
+
+
+def is_a(dataset: object, kind: type) -> bool:
+    """Whether it reads as our class `kind` does, or as torch's class of that name."""
+    return reads_as(dataset, kind) or reads_as(dataset, pytorch.data_class(kind.__name__))
 
 
 def reads_as(dataset: object, kind: Any) -> bool:
-    """Whether it is a `kind` with no way of reading of its own."""
+    """Whether it is a `kind` that overrides neither `__getitem__` nor `__getitems__`."""
     return isinstance(dataset, kind) and all(
         getattr(type(dataset), name, None) is getattr(kind, name, None)
         for name in ("__getitem__", "__getitems__")
@@ -141,6 +163,14 @@ def innermost_dataset(dataset: Any) -> object:
     while isinstance(dataset, (Subset, pytorch.data_class("Subset"))):
         dataset = dataset.dataset
     return dataset
+
+
+def _check_labels(datasets: list[Any]) -> None:
+    parts = map(innermost_dataset, datasets)
+    labels = [part._labels if isinstance(part, Labelled) else {} for part in parts]
+    for path in {path for each in labels for path in each}:
+        name = tree.describe(path, "dataset")
+        foreign.check_labels([each.get(path) for each in labels], name, "part")
 
 
 def _check_dataset(name: str, dataset: object) -> None:
@@ -163,9 +193,3 @@ def _checked_indices(indices: Any) -> range | Array:
             "For a mask, pass np.flatnonzero(mask)."
         )
     return array.astype(np.int64)
-
-
-def _ends(indices: range | Array) -> Array:
-    if isinstance(indices, range):
-        return np.array([*indices[:1], *indices[-1:]])
-    return indices

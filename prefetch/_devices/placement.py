@@ -246,6 +246,7 @@ class Placer:
         self._held.append(held)
         with jax.transfer_guard_host_to_device("allow"), transfer.without_mesh():
             arrays = Arrays(batch, for_jax=True, by_dlpack=True, scalars=self._scalars)
+            arrays.check_placeable(self._on_host)
             if not self._on_host:
                 return arrays.with_arrays(self._put(arrays.leaves, held))
             arrays.check_keys("on_host", self._on_host)

@@ -1,3 +1,4 @@
+import array
 import collections
 import dataclasses
 import types
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 from prefetch import Pipeline, pad_and_mask, shard, to_device, unpad, unshard
 from tests import support
@@ -189,3 +191,21 @@ def test_a_bad_batch_fails_after_the_good_ones(bad):
     assert len(support.read(stream, 2)) == 2
     with pytest.raises(ValueError, match="batch"):
         next(stream)
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"),
+    [
+        (sparse.csr_array(X), "toarray"),
+        (np.zeros(3, [("a", int), ("b", "U1")]), "dtype.names"),
+        (array.array("i", [1]), "np.array"),
+        (collections.deque([X]), "np.array"),
+        (range(3), "np.array"),
+    ],
+)
+def test_a_container_of_numbers_stays_on_the_host_only_by_name(value, advice):
+    device = jax.devices()[0]
+    for field in (value, [value, value]):
+        with pytest.raises(TypeError, match=f"'odd'.* is a {type(value).__name__}.*{advice}"):
+            to_device({"x": X, "odd": field}, sharding=device)
+    assert to_device({"x": X, "odd": value}, sharding=device, on_host="odd")["odd"] is value

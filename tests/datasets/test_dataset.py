@@ -19,7 +19,7 @@ def test_changing_an_example_leaves_the_dataset_as_it_was():
 
     objects = np.empty(4, object)
     objects[:] = [np.zeros(2) for _ in range(4)]
-    columns = {"x": np.zeros((4, 2)), "list": [np.zeros(2) for _ in range(4)], "objects": objects}
+    columns = {"x": np.zeros((4, 2)), "objects": objects}
     dataset = ArrayDataset(columns)
     spoil(dataset[0], None)
     dataset[1:3]["x"][...] = 7
@@ -71,3 +71,21 @@ def test_strings_and_dates_are_gathered_as_they_are_collated(column, indices):
     dataset = ArrayDataset({"x": column})
     batch, expected = gather(dataset, np.array(indices)), Collate()([dataset[i] for i in indices])
     assert repr(batch) == repr(expected)  # Which tells NumPy's strings from Python's.
+
+
+IMAGES = [np.ones((3, 2))] * 5
+
+
+@pytest.mark.parametrize(
+    "tree", [IMAGES, {"x": IMAGES, "y": np.arange(5)}, [list("abc"), IMAGES[0]], [{"x": IMAGES[0]}]]
+)
+def test_a_list_of_arrays_is_refused(tree):
+    with pytest.raises(ValueError, match=r"np.stack\(arrays\).*tuple"):
+        ArrayDataset(tree)
+
+
+def test_the_ways_to_pass_several_arrays():
+    assert len(ArrayDataset(np.stack(IMAGES))) == 5 and len(ArrayDataset(tuple(IMAGES))) == 3
+    ragged = np.fromiter([np.ones(n) for n in range(3)], object)
+    assert ArrayDataset({"x": ragged})[2]["x"].tolist() == [1, 1]
+    assert ArrayDataset({"meta": [{"a": 1}, {"a": 2}]})[1] == {"meta": {"a": 2}}

@@ -34,9 +34,13 @@ def nested(draw, depth=3):
         return ConcatDataset([each for each, _ in parts]), [i for _, ids in parts for i in ids]
     dataset, ids = draw(nested(depth - 1))
     ranges = st.slices(len(ids)).map(range(len(ids)).__getitem__)
+    ranges |= st.slices(2 * len(ids)).map(range(-len(ids), len(ids)).__getitem__)
     lists = st.lists(st.integers(-len(ids), len(ids) - 1), max_size=6) if ids else st.just([])
     indices = draw(ranges | lists)
-    return Subset(dataset, indices), [ids[i] for i in indices]
+    subset, chosen = Subset(dataset, indices), [ids[i] for i in indices]
+    if draw(st.booleans()):
+        return ConcatDataset([subset, dataset]), chosen + ids
+    return subset, chosen
 
 
 @hypothesis.settings(max_examples=200)
@@ -223,3 +227,17 @@ def test_a_part_that_changes_its_length_is_an_error():
     subset.indices = range(3)
     with pytest.raises(ValueError, match="changed its length"):
         list(loader)
+
+
+def test_subsets_by_range_take_no_memory_for_each_example():
+    n = 10**15
+    data = ArrayDataset(np.broadcast_to(np.uint8(7), n))
+    joined = ConcatDataset([Subset(data, range(n)[::-2]), data, Subset(data, [5])])
+    assert read(DataLoader(Subset(joined, range(-n // 2, n // 2)), 2, True).take(1)) == [[7, 7]]
+
+
+def test_a_part_that_many_subsets_share_is_visited_once():
+    dataset = ConcatDataset([part(0, 1), part(1, 2)])
+    for _ in range(60):  # It has 2**60 paths to each part.
+        dataset = ConcatDataset([Subset(dataset, range(1)), Subset(dataset, range(1, 2))])
+    assert [batch["i"] for batch in read(DataLoader(dataset, 2).repeat(2))] == [[0, 1]] * 2

@@ -63,9 +63,9 @@ def test_an_hdf5_file_that_a_worker_cannot_open_says_why(tmp_path, monkeypatch):
     with h5py.File(tmp_path / "store.h5", "w") as store:
         store["x"] = np.arange(4)
         loader = DataLoader(ArrayDataset(store["x"]), 4, processes=True)
-        with pytest.raises(OSError, match=r"open for writing.*Close it"):
+        with pytest.raises(OSError, match=r"open for writing, close it"):
             list(loader)
     assert read(loader) == [[0, 1, 2, 3]]
     (tmp_path / "store.h5").unlink()
-    with pytest.raises(OSError, match="It has gone"):
+    with pytest.raises(OSError, match="has gone"):
         list(loader)

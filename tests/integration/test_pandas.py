@@ -3,7 +3,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from prefetch import ArrayDataset, DataLoader, to_device
+from prefetch import ArrayDataset, Collate, ConcatDataset, DataLoader, Subset, to_device
 from tests.integration.support import DEVICE, TABLE, X, assert_columns_keep_their_dtypes, only_batch
 from tests.support import plain
 
@@ -22,8 +22,8 @@ def test_integers_with_a_null_never_change_silently(make):
     for call in (lambda batch: to_device(batch, sharding=DEVICE), ArrayDataset):
         with pytest.raises(ValueError, match=r"\['id'\] has integers.*float32.*nulls"):
             call({"id": make([2**24 + 1, None])})
-        with pytest.warns(RuntimeWarning, match="nulls"):
-            call({"id": make([1, None])})
+    placed = to_device(make([1, None]), sharding=DEVICE)
+    np.testing.assert_array_equal(placed.ravel()[1::2] if placed.ndim > 1 else placed, [1, np.nan])
 
 
 def test_tables_that_lose_nothing_are_placed_in_silence():
@@ -68,9 +68,7 @@ def test_from_table_with_pandas_own_dtypes():
     }
 
 
-def test_from_table_never_changes_or_loses_a_column_in_silence():
-    with pytest.warns(RuntimeWarning, match=r"\['n'\] has integers with nulls"):
-        ArrayDataset.from_table(pd.DataFrame({"n": pd.array([1, None], "Int64")}))
+def test_from_table_refuses_what_is_no_table_of_named_columns():
     with pytest.raises(ValueError, match="2 columns named 'a'"):
         ArrayDataset.from_table(pd.DataFrame(X, columns=["a", "a"]))
     with pytest.raises(TypeError, match="not dict.*ArrayDataset"):
@@ -83,3 +81,16 @@ def test_a_frame_of_bools_and_floats_is_one_matrix():
     for matrix in (batch, to_device({"x": frame}, sharding=DEVICE)["x"]):
         assert matrix.dtype.kind == "f" and plain(matrix) == [[0.5, 1, 0], [1.5, 0, 1]]
     assert np.asarray(to_device(frame[["kind_a"]], sharding=DEVICE)).dtype == bool
+
+
+def test_values_whose_labels_differ_are_not_joined_by_position():
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    swapped = frame[["b", "a"]]
+    for examples in ([frame, swapped], [frame.iloc[0], swapped.iloc[1]]):
+        with pytest.raises(ValueError, match=r"\['a', 'b'\] in example 0.*\['b', 'a'\]"):
+            Collate()(examples)
+    with pytest.raises(ValueError, match=r"\['b', 'a'\] in part 1"):
+        ConcatDataset([ArrayDataset(frame), Subset(ArrayDataset(swapped), [0])])
+    with pytest.raises(ValueError, match="another order"):
+        ArrayDataset({"x": frame, "y": frame["a"][::-1]})
+    assert Collate()([frame["a"][:2], frame["a"][2:4]]).tolist() == [[0, 2], [4, 6]]

@@ -519,13 +519,15 @@ def test_a_copy_of_an_iterable_dataset_may_skip_records_but_not_crash():
         list(loader)
 
 
-def test_packed_and_sparse_tensors_stay_untouched_on_the_host():
+def test_packed_and_sparse_tensors_stay_on_the_host_only_by_name():
     special = {
         "packed": rnn.pack_sequence([torch.ones(2), torch.ones(1)]),
         "sparse": torch.eye(2).to_sparse(),
     }
     loader = DataLoader(range(2), 2, collate_fn=lambda x: {"y": torch.tensor(x), **special})
-    (batch,) = loader.pad_and_mask(8).shard().prefetch_to_device()
+    with pytest.raises(TypeError, match="PackedSequence, which cannot be placed"):
+        list(loader.pad_and_mask(8).shard().prefetch_to_device())
+    (batch,) = loader.pad_and_mask(8).shard().prefetch_to_device(on_host=list(special))
     assert all(batch[name] is value for name, value in special.items())
     (copied,) = Pipeline([special], copy=True)
     assert isinstance(copied["packed"], rnn.PackedSequence) and copied["sparse"].is_sparse
