@@ -207,17 +207,44 @@ def a_share_is_never_placed_as_the_whole():
             (share.stack(2 * COUNT), ROWS),
             (share, EVERYWHERE),
             (share.map(with_extras), EVERYWHERE),
+            (share.map(with_extras), mixed),
         ):
             with pytest.raises(ValueError, match=r"shares.*stack\(\).*batch_axis=.*Hosts.of"):
                 first(pipeline, sharding)
-        with pytest.warns(RuntimeWarning, match=r"batch\['mask'\]") as caught:
-            list(share.map(with_extras).prefetch_to_device(sharding=mixed))
-        assert len(caught) == 1
         batch = first(share.map(with_extras), {**mixed, "mask": ROWS})
         assert batch["table"].shape == (9,) and batch["step"].sharding == EVERYWHERE
         assert first(share, jax.local_devices()[0])["i"].shape == (8 // COUNT,)
     with pytest.raises(ValueError, match=r"batch\['mask'\]"):
         first(shares()[0], mixed)
+
+
+@check
+def a_loader_with_no_hosts_is_refused_where_the_hosts_split_the_rows():
+    def first(batches, sharding=ROWS):
+        return next(prefetch.prefetch_to_device(batches, sharding=sharding))
+
+    plain = DataLoader(range(64), 4)
+    split = DataLoader(range(64), 4 * COUNT, hosts=Hosts.current())
+    for batches in (
+        plain,
+        iter(plain),
+        lambda: plain,
+        plain.map(abs).repeat().prefetch(),
+        DataLoader(range(64), 4, True, num_workers=1, processes=False),
+        Pipeline([0]).flat_map(lambda _: plain),
+        Pipeline.mix([split, plain]),
+    ):
+        with pytest.raises(ValueError, match=r"no hosts=.*Hosts.of\(sharding\).*Hosts\(0, 1\)"):
+            first(batches)
+    for batches in (
+        DataLoader(range(64), 4, hosts=Hosts(0, 1)),
+        DataLoader(range(64), 4, sampler=range(INDEX, 64, COUNT)),
+        plain.for_host(Hosts.current()),
+        Pipeline(range(COUNT)).for_host(Hosts.current()).flat_map(lambda _: plain),
+        plain.flat_map(lambda _: split),
+    ):
+        assert first(batches).shape == (4 * COUNT,)
+    assert first(plain, EVERYWHERE).shape == first(plain, jax.local_devices()[0]).shape == (4,)
 
 
 def uneven(on_end="pad", fault=lambda i: i):
@@ -332,7 +359,7 @@ def sync_hosts_finds_hosts_that_split_other_sequences():
         for other in (files[::-1], files[:-2] + files[:-3:-1], files[:-1]):
             with pytest.raises(ValueError, match=r"another sequence.*sorted\(os.listdir"):
                 steps(kind(other if is_odd_one else files))
-    with pytest.warns(RuntimeWarning, match="another sequence"):
+    with pytest.raises(ValueError, match="another sequence"):
         steps(tuple(arrays[::-1] if is_odd_one else arrays))
 
 

@@ -1,12 +1,10 @@
-"""Lets hosts tell each other how they stand, and lend each other a batch.
-
-Only the caller's thread may come here.
-"""
+"""Small collectives among the hosts. Only the thread that runs the step may call them."""
 
 import hashlib
 import io
 import pickle
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +17,8 @@ from prefetch._devices import mesh, transfer
 from prefetch._interop.lazy_jax import is_key
 from prefetch._types import AnyArray, Array, Batch, Shape
 
+T = TypeVar("T")
+
 _WORD = 4  # Bytes in an int32, which every backend can send.
 
 
@@ -26,23 +26,37 @@ def exchange(*numbers: int) -> list[list[int]]:
     """Every host's numbers. They must fit in int32."""
     if jax.process_count() == 1:
         return [list(numbers)]
-    with transfer.without_mesh(), jax.transfer_guard("allow"):
-        gathered = multihost_utils.process_allgather(np.array(numbers, np.int32))
-    return gathered.tolist()  # type: ignore[no-any-return]
+    return _all_gather(np.array(numbers, np.int32)).tolist()  # type: ignore[no-any-return]
 
 
-def exchange_bytes(data: bytes) -> list[bytes]:
-    """Every host's bytes."""
+def gather(what: str, make: Callable[[], T]) -> list[T]:
+    """Every host's result of `make`. If it raises on one host, every host raises."""
+    try:
+        data = pickle.dumps(("", make()))
+    except Exception as error:  # The others are waiting.
+        _exchange_bytes(pickle.dumps((f"{type(error).__name__}: {error}", None)))
+        raise
+    errors, results = zip(*map(pickle.loads, _exchange_bytes(data)))
+    for host, text in enumerate(errors):
+        if text:
+            raise RuntimeError(f"{what} failed on host {host}, so every host stops. {text}")
+    return list(results)
+
+
+def _exchange_bytes(data: bytes) -> list[bytes]:
     sizes = [size for (size,) in exchange(len(data))]
     padded = max(_WORD, 1 << max(sizes).bit_length())  # Each new size costs a compile.
-    words = np.frombuffer(data.ljust(padded, b"\0"), np.int32)
-    with transfer.without_mesh(), jax.transfer_guard("allow"):
-        gathered = multihost_utils.process_allgather(words)
+    gathered = _all_gather(np.frombuffer(data.ljust(padded, b"\0"), np.int32))
     return [each.tobytes()[:size] for each, size in zip(gathered, sizes)]
 
 
+def _all_gather(words: Array) -> Any:
+    with transfer.without_mesh(), jax.transfer_guard("allow"):
+        return multihost_utils.process_allgather(words)
+
+
 def borrow_model(model: Batch | None, donor: int) -> Batch | None:
-    """`model`, or for a host that has none, a batch like the donor's. All hosts must call it."""
+    """`model`, or on a host that has none, a batch like the donor's. All hosts must call it."""
     is_donor = jax.process_index() == donor
     data = b""
     problem = None
@@ -60,7 +74,7 @@ def borrow_model(model: Batch | None, donor: int) -> Batch | None:
             ) from problem
         words = np.frombuffer(data.ljust(size * _WORD, b"\0"), np.int32)
         received = multihost_utils.broadcast_one_to_all(words, is_source=is_donor)
-        return loads(np.asarray(received, np.int32).tobytes()) if model is None else model
+        return pickle.loads(np.asarray(received, np.int32).tobytes()) if model is None else model
 
 
 def layout(arrays: Arrays) -> str:
@@ -102,11 +116,6 @@ def dumps(batch: Batch) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> Batch:
-    """Only for bytes from another process of the same program."""
-    return pickle.loads(data)
-
-
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, jax.Array):
@@ -146,7 +155,7 @@ def _sharding(place: _Place) -> Sharding:
 
 
 def _build(shape: Shape, place: _Place, blocks: list[Array]) -> jax.Array:
-    """This host's first block is the other's first, and so on."""
+    """Puts the donor's blocks on this host's devices, in the same order."""
     sharding = _sharding(place)
     indices = sharding.addressable_devices_indices_map(shape).values()
     corners = sorted({_corner(index) for index in indices})

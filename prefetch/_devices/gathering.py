@@ -1,7 +1,6 @@
 """Brings the real rows of every host to all of them."""
 
 import itertools
-import pickle
 from typing import Any
 
 import jax
@@ -42,24 +41,21 @@ def gather_rows(tree: Batch, mask: AnyArray) -> Batch:
 
 
 def _gather(outputs: Batch, mask: AnyArray) -> Batch:
-    try:
+    rows: RealRows
+    fields: dict[Path, Any]
+    own: dict[Path, Any] = {}
+
+    def own_part() -> tuple[list[str], Array, dict[Path, Any]]:
+        nonlocal rows, fields
         rows = RealRows(outputs, mask)
         fields = rows.arrays.fields()
-        own = {path: _own_rows(rows, path, field) for path, field in fields.items()}
-        own = {path: kept for path, kept in own.items() if kept is not None}
-        names = sorted(tree.describe(path) + "*" * (path in own) for path in fields)
-        data = pickle.dumps((names, _positions(rows), own))
-    except Exception:
-        agreement.exchange_bytes(b"")  # The others are waiting.
-        raise
-    sent = agreement.exchange_bytes(data)
-    if b"" in sent:
-        raise RuntimeError(
-            f"gather_rows failed on host {sent.index(b'')}, so every host stops. Its own log has "
-            "the error."
-        )
-    all_names, positions, parts = zip(*map(pickle.loads, sent))
-    if any(each != names for each in all_names):
+        for path, field in fields.items():
+            if (kept := _own_rows(rows, path, field)) is not None:
+                own[path] = kept
+        return sorted(tree.describe(x) + "*" * (x in own) for x in fields), _positions(rows), own
+
+    names, positions, parts = zip(*agreement.gather("gather_rows", own_part))
+    if any(each != names[0] for each in names):
         raise ValueError("The hosts gave gather_rows different fields. Pass the same on each.")
     wanted, order = np.unique(np.concatenate(positions), return_index=True)
 

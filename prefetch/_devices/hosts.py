@@ -39,7 +39,7 @@ class Hosts:
         """The part that this host's devices hold. Hosts that replicate each other share one.
 
         Raises:
-            ValueError: If the hosts do not hold equal, unbroken runs of rows.
+            ValueError: If the hosts do not hold equal, contiguous ranges of rows.
         """
         if isinstance(sharding, jax.sharding.PartitionSpec):
             sharding = on_mesh(sharding)
@@ -49,10 +49,14 @@ class Hosts:
 
 
 class Share(NamedTuple):
-    """Says that a pipeline holds only this host's rows of each global batch."""
+    """Says that a pipeline yields only this host's rows of each global batch."""
 
     hosts: Hosts
     exact: bool  # False once user code may have added arrays that are the same on every host.
+
+
+# For a loader that was given no `hosts`, and so reads the same rows on every host.
+UNSPLIT = Share(Hosts(0, 1), exact=False)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,8 +1,7 @@
 """Decides where each array of a batch goes."""
 
 import collections
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,11 @@ from jax.experimental.layout import Format
 from jax.sharding import PartitionSpec, Sharding
 
 from prefetch import _checks
-from prefetch._batch import tree
+from prefetch._batch import marks, tree
 from prefetch._batch.leaves import Arrays, Leaf, OnHost
 from prefetch._batch.sharding import Devices
 from prefetch._devices import mesh, routes, transfer
-from prefetch._devices.hosts import Share
+from prefetch._devices.hosts import UNSPLIT, Share
 from prefetch._devices.routes import Route, Target, spans_hosts
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
@@ -113,9 +112,9 @@ class Placement:
 
         Args:
             memory: Where large arrays are staged; ordinary memory by default.
-            ahead: How many batches the caller is behind.
-            owner: Whose the batches are.
-            find_share: Says whether the batches hold only this host's share of the data.
+            ahead: How many batches are placed ahead of the caller.
+            owner: Who owns the batches, which decides whether they are copied.
+            find_share: Returns how the batches are split among hosts, if that is known.
         """
         targets = self._targets()
         if self._given is None:
@@ -123,8 +122,8 @@ class Placement:
         else:
             find_target = partial(_by_prefix, targets)
         scalars = {path for path, target in targets.items() if routes.takes_scalars(target)}
-        planner = _Planner(find_target, self._batch_axis, ShareCheck(find_share), memory)
-        return Placer(planner, scalars, memory, ahead, owner, self._on_host)
+        find_route = partial(_route, find_target, self._batch_axis)
+        return Placer(find_route, find_share, scalars, memory, ahead, owner, self._on_host)
 
     def _targets(self) -> dict[Path, Target]:
         targets: dict[Path, Target] = {}
@@ -138,105 +137,27 @@ class Placement:
         return targets
 
 
-class ShareCheck:
-    """Checks the layouts of one run against the share that its pipeline holds, if it holds one."""
-
-    def __init__(self, find_share: Callable[[], Share | None]) -> None:
-        self._find_share = find_share
-        self._warned = False
-
-    def __call__(self, leaves: Sequence[Leaf], routes: Sequence[Route]) -> None:
-        share = self._find_share()
-        if share is None:
-            return
-        split_rows = set()
-        whole = []
-        for leaf, route in zip(leaves, routes):
-            is_local = route.sharding.is_fully_addressable
-            if is_local or spans_hosts(leaf.array) or leaf.array.ndim <= route.batch_axis:
-                continue
-            if route.hosts.count >= share.hosts.count:
-                split_rows.add(leaf.array.shape[route.batch_axis])
-            else:
-                whole.append((leaf, route))
-        if whole and (share.exact or not split_rows):
-            raise ValueError(_message(share, *whole[0]))
-        # The user's code may have added an array that really is the same on every host.
-        for leaf, route in whole:
-            if leaf.array.shape[route.batch_axis] in split_rows and not self._warned:
-                self._warned = True
-                warnings.warn(_message(share, leaf, route), RuntimeWarning, stacklevel=2)
-
-
-class _Planner:
-    """Checks each layout of a batch once, and remembers its routes."""
-
-    def __init__(
-        self,
-        find_target: Callable[[Leaf], Target],
-        batch_axis: int,
-        check_share: ShareCheck,
-        memory: StagingMemory | None,
-    ) -> None:
-        self._find_target = find_target
-        self._batch_axis = batch_axis
-        self._check_share = check_share
-        self._memory = memory
-        self._known: dict[Hashable, list[Route]] = {}
-
-    def routes_for(self, leaves: list[Leaf]) -> list[Route]:
-        layout = [
-            (path, x.shape, x.dtype, type(x) is not np.ndarray and routes.spans_hosts(x))
-            for path, x, _ in leaves
-        ]
-        key = (jax.dtypes.canonicalize_dtype(int), *layout)  # That follows jax_enable_x64.
-        known = self._known.get(key)
-        if known is None:
-            if len(self._known) == _MOST_LAYOUTS:
-                self._known.clear()
-            known = self._known[key] = self._plan(leaves)
-        return known
-
-    def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
-        leaf = Leaf(path, np.broadcast_to(np.uint8(0), shape))
-        try:
-            route = routes.plan(leaf, self._find_target(leaf), self._batch_axis)
-            routes.check_shape(leaf, route)
-            return routes.cuts_of(route)
-        except ValueError:  # If the array does come like this, placing it will say what is wrong.
-            return None
-
-    def _plan(self, leaves: list[Leaf]) -> list[Route]:
-        planned = [routes.plan(x, self._find_target(x), self._batch_axis) for x in leaves]
-        self._check_share(leaves, planned)  # First, as it may be the cause of a bad shape.
-        for leaf, route in zip(leaves, planned):
-            routes.check_shape(leaf, route)
-        if self._memory is not None:
-            self._memory.expect_batch(
-                [leaf.array.size * leaf.array.dtype.itemsize for leaf in leaves]
-            )
-        return planned
-
-
 class Placer:
-    """Places the batches of one run."""
+    """Places the batches of one stream. It checks each layout of a batch once."""
 
     def __init__(
         self,
-        planner: _Planner,
+        find_route: Callable[[Leaf], Route],
+        find_share: Callable[[], Share | None],
         scalars: set[Path],
         memory: StagingMemory | None,
         ahead: int,
         owner: Owner,
         on_host: set[str],
     ) -> None:
-        self.cuts_of = planner.cuts_of
-        self._planner = planner
+        self._find_route = find_route
+        self._find_share = find_share
         self._scalars = scalars
         self._memory = memory
         self._owner = owner
         self._on_host = on_host
-        # Small arrays are held until the caller has moved on, which spares it their freeing.
+        self._routes: dict[Hashable, list[Route]] = {}
+        # Holding small arrays until the caller has moved on frees them on this thread instead.
         self._held: collections.deque[list[jax.Array]] = collections.deque(
             maxlen=ahead + 1 if ahead else 0
         )
@@ -254,16 +175,46 @@ class Placer:
             placed = dict(zip((leaf.path for leaf in sent), self._put(sent, held)))
             return arrays.map(lambda x: placed[x.path] if x.path in placed else _kept(x))
 
+    def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
+        leaf = Leaf(path, np.broadcast_to(np.uint8(0), shape))
+        try:
+            route = self._find_route(leaf)
+            routes.check_shape(leaf, route)
+            return routes.cuts_of(route)
+        except ValueError:  # If the array does come like this, placing it will raise.
+            return None
+
     def _put(self, leaves: list[Leaf], held: list[jax.Array]) -> list[jax.Array]:
-        planned = zip(leaves, self._planner.routes_for(leaves))
-        placed = [transfer.put(leaf, way, self._memory, self._owner) for leaf, way in planned]
+        placed = [
+            marks.carry(leaf.array, transfer.put(leaf, route, self._memory, self._owner))
+            for leaf, route in zip(leaves, self._routes_for(leaves))
+        ]
         held += [x for x, leaf in zip(placed, leaves) if leaf.array.size < LARGE]
         return placed
+
+    def _routes_for(self, leaves: list[Leaf]) -> list[Route]:
+        layout = [
+            (path, x.shape, x.dtype, type(x) is not np.ndarray and spans_hosts(x))
+            for path, x, _ in leaves
+        ]
+        key = (jax.dtypes.canonicalize_dtype(int), *layout)  # That follows jax_enable_x64.
+        known = self._routes.get(key)
+        if known is None:
+            known = [self._find_route(leaf) for leaf in leaves]
+            _check_share(self._find_share(), leaves, known)  # First: it may explain a bad shape.
+            for leaf, route in zip(leaves, known):
+                routes.check_shape(leaf, route)
+            if self._memory is not None:
+                self._memory.expect_batch([x.size * x.dtype.itemsize for _, x, _ in leaves])
+            if len(self._routes) == _MOST_LAYOUTS:
+                self._routes.clear()
+            self._routes[key] = known
+        return known
 
 
 def _kept(leaf: Leaf) -> OnHost:
     with jax.transfer_guard("allow"):
-        return np.array(leaf.array).view(OnHost)
+        return marks.carry(leaf.array, np.array(leaf.array).view(OnHost))
 
 
 def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:
@@ -282,6 +233,10 @@ def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:
 
 def _is_target(value: object) -> bool:
     return isinstance(value, (PartitionSpec, Sharding, Format, jax.Device))
+
+
+def _route(find_target: Callable[[Leaf], Target], batch_axis: int, leaf: Leaf) -> Route:
+    return routes.plan(leaf, find_target(leaf), batch_axis)
 
 
 def _for_pmap(sharding: Sharding, leaf: Leaf) -> Target:
@@ -304,12 +259,33 @@ def _by_prefix(targets: dict[Path, Target], leaf: Leaf) -> Target:
     )
 
 
-def _message(share: Share, leaf: Leaf, route: Route) -> str:
-    spec = getattr(route.sharding, "spec", route.sharding)
-    return (
-        f"This pipeline holds one of {share.hosts.count} hosts' shares of the data, but "
-        f"{spec} gives the hosts {route.hosts.count} different part(s) of axis "
-        f"{route.batch_axis} of {leaf.name}, so rows would be lost or hosts would disagree. "
-        "If the rows lie along another axis, group batches with stack() or pass batch_axis=. "
-        "Otherwise split this axis across the hosts, or read with hosts=Hosts.of(sharding)."
-    )
+def _check_share(share: Share | None, leaves: list[Leaf], planned: list[Route]) -> None:
+    """Raises if the shardings split rows among the hosts in another way than the pipeline does."""
+    if share is None:
+        return
+    arrays = [
+        (leaf.name, leaf.array.shape[route.batch_axis], route)
+        for leaf, route in zip(leaves, planned)
+        if not route.sharding.is_fully_addressable and not spans_hosts(leaf.array)
+        if leaf.array.ndim > route.batch_axis
+    ]
+    split_rows = {rows for _, rows, route in arrays if route.hosts.count >= share.hosts.count}
+    for name, rows, route in arrays:
+        spec = getattr(route.sharding, "spec", route.sharding)
+        if share is UNSPLIT and route.hosts.count > 1:
+            raise ValueError(
+                f"{spec} splits the rows of {name} among {route.hosts.count} hosts, but the "
+                "DataLoader has no hosts=, so each global batch would repeat its examples. Pass "
+                "hosts=Hosts.of(sharding), which makes batch_size global. If each host's dataset "
+                "is already its own part, pass hosts=Hosts(0, 1)."
+            )
+        # User code may have added a constant. One of another length cannot be the batch's rows.
+        has_rows = share.exact or not split_rows or rows in split_rows
+        if has_rows and route.hosts.count < share.hosts.count:
+            raise ValueError(
+                f"This pipeline holds one of {share.hosts.count} hosts' shares of the data, but "
+                f"{spec} splits axis {route.batch_axis} of {name} among {route.hosts.count}, so "
+                "hosts would disagree on its rows. If the rows lie along another axis, group "
+                "batches with stack() or pass batch_axis=. Otherwise split this axis across the "
+                "hosts, or read with hosts=Hosts.of(sharding). Add a constant after placement."
+            )

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from prefetch._batch import padding, sharding
 from prefetch._devices import pinning
-from prefetch._devices.hosts import Share
+from prefetch._devices.hosts import UNSPLIT, Share
 from prefetch._devices.placement import Placement
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
@@ -56,7 +56,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
     known_share = upstream.output.share
 
     def share_of(meter: Meter) -> Share | None:
-        return known_share or meter.opened_share()
+        return UNSPLIT if meter.repeats_on_hosts() else known_share or meter.opened_share()
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         memory = StagingMemory(

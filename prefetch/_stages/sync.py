@@ -1,6 +1,5 @@
 """Keeps hosts in step when their streams differ in length."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,47 +19,40 @@ _BATCH, _FINISHED, _FAILED = range(3)
 _MOST_POINTS = 1024
 
 
-class _Report(NamedTuple):
-    """How one host stands before a step."""
+class _Status(NamedTuple):
+    """What one host tells the others before a step."""
 
     status: int
     layout: int  # A digest.
-    # The next checkpoint of what `for_host` has split, if there is one.
+    # The next checkpoint of the sequence that `for_host` splits, if any is waiting.
     waiting: int = 0
     point: int = 0
     point_again: int = 0  # A second digest, since a long run has many points.
     checksum: int = 0
-    is_proof: int = False
 
     @property
     def has_had_no_batch(self) -> bool:
         return self.layout == agreement.text_digest("")
 
 
-class _Talk:
-    """The collective of each step. Every host hears the same, so all come to one conclusion.
+class _StatusExchange:
+    """The collective of each step. All hosts get the same statuses, so they all decide alike.
 
     Args:
-        first_epoch: What to count epochs from, so that hosts which are in different ones compare.
-        is_one_part_each: If not, the program may give groups of hosts different data.
+        first_epoch: Epochs are counted from this, so that hosts in different ones still compare.
     """
 
-    def __init__(
-        self, scope: Scope, first_epoch: int, is_one_part_each: Callable[[], bool]
-    ) -> None:
-        self._run = scope.run
+    def __init__(self, scope: Scope, first_epoch: int) -> None:
         self._first_epoch = first_epoch
-        self._is_one_part_each = is_one_part_each
-        self._checksums: dict[
-            object, tuple[int, int]
-        ] = {}  # The first host at each point, and its.
+        # Maps a checkpoint to the first host that reported it, and that host's checksum.
+        self._checksums: dict[object, tuple[int, int]] = {}
         self._checkpoints = splits.new_queue()
         if jax.process_count() > 1:
             scope.run.splits = self._checkpoints
 
-    def exchange(self, status: int, layout: str) -> list[_Report]:
-        own = self._with_checkpoint(_Report(status, agreement.text_digest(layout)))
-        reports = [_Report(*each) for each in agreement.exchange(*own)]
+    def __call__(self, status: int, layout: str) -> list[_Status]:
+        own = (status, agreement.text_digest(layout), *self._next_checkpoint())
+        reports = [_Status(*each) for each in agreement.exchange(*_Status(*own))]
         for host, report in enumerate(reports):
             if report.status == _FAILED:
                 raise RuntimeError(
@@ -72,75 +64,52 @@ class _Talk:
                 self._compare(host, report)
         return reports
 
-    def finish(self, reports: list[_Report], status: int, layout: str) -> None:
-        """Compares the checkpoints that were still waiting at the last step."""
-        for _ in range(1, max(report.waiting for report in reports)):
-            self.exchange(status, layout)
-
-    def _with_checkpoint(self, report: _Report) -> _Report:
+    def _next_checkpoint(self) -> tuple[int, ...]:
         waiting = len(self._checkpoints)
         if not waiting:
-            return report
-        label, epoch, items, checksum, are_names = self._checkpoints.popleft()
+            return ()
+        label, epoch, items, checksum = self._checkpoints.popleft()[:4]
         point = f"{label} {epoch - self._first_epoch} {items}"
-        return report._replace(
-            waiting=waiting,
-            point=agreement.text_digest(point),
-            point_again=agreement.text_digest(point * 2),
-            checksum=checksum - 2**31,
-            is_proof=int(are_names and self._is_one_part_each()),
-        )
+        return waiting, *map(agreement.text_digest, (point, point * 2)), checksum - 2**31
 
-    def _compare(self, host: int, report: _Report) -> None:
+    def _compare(self, host: int, report: _Status) -> None:
         point = (report.point, report.point_again)
         first, checksum = self._checksums.setdefault(point, (host, report.checksum))
         if len(self._checksums) > _MOST_POINTS:
             del self._checksums[next(iter(self._checksums))]
-        if checksum == report.checksum or first == host:
-            return
-        message = (
-            f"for_host splits another sequence on host {host} than on host {first}, so items are "
-            "lost and repeated. Give all hosts the same items in the same order, as with "
-            "sorted(os.listdir(folder)), and the same seeds and epoch."
-        )
-        if report.is_proof:
-            raise ValueError(message)
-        self._run.warn_once("split", message)
+        if checksum != report.checksum and first != host:
+            raise ValueError(
+                f"for_host splits another sequence on host {host} than on host {first}, so items "
+                "would be lost and repeated. Give all hosts the same items in the same order, as "
+                "with sorted(os.listdir(folder)), and the same seeds and epoch. Put unseeded "
+                "augmentation after for_host."
+            )
 
 
 def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
     masks = upstream.output.masks
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        # With the cursor goes the one before it, from which a finished host can read a model.
+        # The previous cursor is saved too, so that a finished host can read a batch to copy.
         cursor, before = pop(cursor, None)
-        talk = _Talk(scope, 0 if scope.run.is_resumed else epoch_of(cursor), is_one_part_each)
-        return steps(_Host(scope, cursor, before, masks if on_end == "pad" else None), talk)
+        exchange = _StatusExchange(scope, 0 if scope.run.is_resumed else epoch_of(cursor))
+        return steps(_Host(scope, cursor, before, masks if on_end == "pad" else None), exchange)
 
-    def is_one_part_each() -> bool:
-        share = upstream.output.share
-        return share is None or share.hosts.count == jax.process_count()
-
-    def steps(host: _Host, talk: _Talk) -> Pairs[Batch]:
+    def steps(host: _Host, exchange: _StatusExchange) -> Pairs[Batch]:
         while True:
-            if threads.in_background():
-                raise RuntimeError(
-                    "sync_hosts is being read on a background thread, where a collective can hang "
-                    "or give wrong numbers. Read it from the thread that runs the step."
-                )
+            check_thread("sync_hosts")
             status, batch = _advance_or_tell_others(host)
-            reports = talk.exchange(status, host.layout)
+            reports = exchange(status, host.layout)
             statuses = [report.status for report in reports]
-            if _BATCH not in statuses:
-                talk.finish(reports, status, host.layout)
-                return
-            if on_end == "stop" and _FINISHED in statuses:
-                talk.finish(reports, status, host.layout)
-                _check_all_have_begun(reports)
+            if _BATCH not in statuses or (on_end == "stop" and _FINISHED in statuses):
+                for _ in range(1, max(report.waiting for report in reports)):
+                    exchange(status, host.layout)  # Compares the checkpoints that are left.
+                if _BATCH in statuses:
+                    _check_all_have_begun(reports)
                 return
             if any(report.has_had_no_batch for report in reports):
                 host.share_model(donor=statuses.index(_BATCH))
-                reports = talk.exchange(status, host.layout)
+                reports = exchange(status, host.layout)
             _check_layouts(reports, host.layout)
             if status == _FINISHED:
                 batch = host.masked_batch()
@@ -156,6 +125,14 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
         execution=Execution(collective=True),
         output=upstream.output.regrouped(),
     )
+
+
+def check_thread(name: str) -> None:
+    if threads.in_background():
+        raise RuntimeError(
+            f"{name} is running on a background thread, where a collective can hang or give wrong "
+            "numbers. Use it on the thread that runs the step."
+        )
 
 
 class _Host:
@@ -213,11 +190,11 @@ def _advance_or_tell_others(host: _Host) -> tuple[int, Batch | None]:
     except Cancelled:
         raise
     except BaseException:
-        agreement.exchange(*_Report(_FAILED, 0))
+        agreement.exchange(*_Status(_FAILED, 0))
         raise
 
 
-def _check_all_have_begun(reports: list[_Report]) -> None:
+def _check_all_have_begun(reports: list[_Status]) -> None:
     for host, report in enumerate(reports):
         if report.has_had_no_batch:
             raise ValueError(
@@ -226,7 +203,7 @@ def _check_all_have_begun(reports: list[_Report]) -> None:
             )
 
 
-def _check_layouts(reports: list[_Report], layout: str) -> None:
+def _check_layouts(reports: list[_Status], layout: str) -> None:
     for host, report in enumerate(reports):
         if report.layout != agreement.text_digest(layout):
             raise ValueError(
