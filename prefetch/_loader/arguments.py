@@ -1,56 +1,44 @@
 """The arguments of `DataLoader`, and which of them go together."""
 
-import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from prefetch import _checks
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import varying_fields
+from prefetch._datasets.dataset import ArrayDataset
+from prefetch._datasets.orders import innermost
+from prefetch._datasets.subsets import reads_as
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import check_indexable
-from prefetch._loader.fetching import Transform
-from prefetch._workers.options import WorkerCount
 
 Args = Sequence[Sequence[Any]] | None
 Kwargs = Sequence[Mapping[str, Any]] | None
 
+# The packages whose own classes, when indexed, only look up data.
+_DATA_PACKAGES = frozenset(
+    [
+        "builtins",
+        "array",
+        "collections",
+        "numpy",
+        "jax",
+        "jaxlib",
+        "pyarrow",
+        "scipy",
+        "h5py",
+        "zarr",
+    ]
+)
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """Those of `DataLoader`, as they were given."""
 
-    dataset: Any
-    batch_size: int | None
-    shuffle: bool | None
-    sampler: Iterable[Any] | None
-    batch_sampler: Iterable[Iterable[Any]] | None
-    num_workers: WorkerCount
-    collate_fn: Callable[[Any], Any] | None
-    drop_last: bool
-    timeout: float
-    worker_init_fn: Callable[..., object] | None
-    seed: int
-    pad_last: bool
-    mask_key: Hashable
-    transform: Transform | None
-    hosts: Hosts | None
-    max_errors: int
-    prefetch_factor: int | None
-    worker_init_args: Sequence[Sequence[Any]] | None
-    worker_init_kwargs: Sequence[Mapping[str, Any]] | None
-    worker_recv_fn: Callable[[Any], object] | None
-    weights: object
-    num_samples: int | None
-    processes: bool
-    persistent_workers: bool
-    multiprocessing_context: object
-    generator: Any
-    pin_memory: bool
-    pin_memory_device: str
-    in_order: bool
-    relay_epoch: bool | None = None
+class Arguments(types.SimpleNamespace):
+    """Those of `DataLoader.__init__`, as they were given."""
+
+    def replace(self, **changes: object) -> "Arguments":
+        return Arguments(**{**vars(self), **changes})
 
 
 def seed_of(given: Arguments) -> int:
@@ -78,6 +66,17 @@ def is_map_style(dataset: object, sampled: bool) -> bool:
             f"{type(dataset).__name__} lacks."
         )
     return False
+
+
+def only_holds_data(dataset: object) -> bool:
+    """Whether it is arrays, tables or lists, so that reading it runs none of the user's code."""
+
+    def is_data(part: object) -> bool:
+        if type(part).__module__.partition(".")[0] in _DATA_PACKAGES or pytorch.is_tensor(part):
+            return True
+        return reads_as(part, ArrayDataset) or reads_as(part, pytorch.data_class("TensorDataset"))
+
+    return all(map(is_data, innermost(dataset)))
 
 
 def check_order(orders: list[str], indexed: bool, size: int | None, batcher: Batcher) -> None:

@@ -1,5 +1,7 @@
 """Makes a batch from the records that were read, some of which may have failed."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import map_leaves
 from prefetch._batch.limits import check_pad_last
+from prefetch._batch.ownership import snapshot
 from prefetch._errors import add_note
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import check_record
@@ -29,6 +32,20 @@ class Loaded(NamedTuple):
     errors: list[tuple[int, BaseException]]
     batches: list[Batch]
     disagreement: str = ""
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    collate_seconds: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Unbatched:
+    """The collator of a loader with `batch_size=None`, whose every batch is one example."""
+
+    collate_fn: Callable[[Any], object] | None
+
+    def __call__(self, examples: list[Any]) -> object:
+        (example,) = examples
+        return example if self.collate_fn is None else self.collate_fn(example)
 
 
 class Assembler:
@@ -36,9 +53,9 @@ class Assembler:
         self._fetcher = fetcher
         self._batcher = batcher
         self._max_errors = max_errors
+        self._is_identity = batcher.collate_fn == Unbatched(None)
 
     def assemble(self, rows: Rows, results: list[Any], memory: Memory) -> Loaded:
-        results = self._fetcher.mend(rows, results)
         kinds = set(map(type, results))
         # A collator or a transform of the user's may know what to do with a None.
         is_as_read = rows.examples is None and self._fetcher.transform is None
@@ -54,22 +71,32 @@ class Assembler:
                 raise
         return self._from_results(rows, blamed, True, memory)
 
-    def collate(self, rows: Rows, examples: Any, memory: Memory, real: Any = None) -> Batch:
+    def collate(
+        self, rows: Rows, examples: Any, memory: Memory, real: Any = None, is_ours: bool = True
+    ) -> Batch:
+        """If the list of examples `is_ours`, it is emptied, so that no snapshot copies them."""
         self._fetcher.seed_globals("collation", rows)
         try:
             if real is None:
-                batch = self._batcher.collate(examples, memory)
+                box = [self._batcher.collate(list(examples) if is_ours else examples, memory)]
             else:
-                batch = self._batcher.padded(examples, real, memory)
+                box = [self._batcher.padded(list(examples), real, memory)]
         except Exception as error:
             add_note(error, f"Raised in collating the records at indices {some_of(rows.indices)}.")
             raise
-        return batch if self._batcher.fresh else _without_tensors(batch)
+        if self._batcher.fresh:
+            return box[0]
+        if self._is_identity or self._fetcher.seeder is not None:  # A process sends a copy at once.
+            return _without_tensors(box[0])
+        if is_ours:
+            examples.clear()
+            (rows.examples or []).clear()
+        return _without_tensors(snapshot(box, memory))
 
     def first_readable(self, epoch: int) -> Any:
         """An example that every host can read, and that all read alike."""
         for index in range(min(len(self._fetcher.dataset), self._max_errors + 1)):
-            example = self._fetcher.read(Rows(epoch, [index], 0, 1), 0)
+            example = self._fetcher.read_all(Rows(epoch, [index], 0, 1))[0]
             if not isinstance(example, Failure):
                 return example
         raise example.error
@@ -96,7 +123,7 @@ class Assembler:
         return Loaded(errors, [self.collate(rows, good, memory, real)])
 
     def _errors(self, rows: Rows, results: list[Any]) -> list[tuple[int, BaseException]]:
-        # A bad filler is for its own host to count.
+        # A bad padding row is for its own host to count.
         ignored = Exception if self._max_errors and not rows.real else EarlierSkip
         return [
             (row, result.error)

@@ -1,10 +1,6 @@
 """The attributes of a `DataLoader`. Assigning one builds the loader anew."""
 
-import dataclasses
 import functools
-import gc
-import types
-import weakref
 from typing import Any, Generic, TypeVar
 
 from prefetch._loader.arguments import Arguments
@@ -15,7 +11,6 @@ from prefetch._workers.options import WorkerCount
 
 T = TypeVar("T")
 
-_NAMES = frozenset(field.name for field in dataclasses.fields(Arguments))
 _FUNCTIONS = ("collate_fn", "worker_init_fn")
 
 
@@ -77,11 +72,13 @@ class Attributes(Chain):
         cls.__init__ = marked_init  # type: ignore[assignment, method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _NAMES or "_builder" not in vars(self) or self._is_a_subclasses(name):
+        is_argument = "_builder" in vars(self) and name in vars(self._arguments)
+        if not is_argument or self._belongs_to_subclass(name):
             super().__setattr__(name, value)
             return
-        if not _is_same(value, _shown(name, vars(self))) or self._has_changed_within(name):
-            self._rebuild(name, value)
+        # Assigning back what `_shown` makes up, such as the default collator, changes nothing.
+        if value is not _shown(name, vars(self)) or value is getattr(self._arguments, name):
+            self._rebuild(self._arguments.replace(**{name: value}))
         vars(self).pop(name, None)
         if not hasattr(type(self), name):
             vars(self)[name] = value
@@ -98,7 +95,7 @@ class Attributes(Chain):
         self._builder.worker_options.messages.extend(vars(self).pop("_messages"))
         self._stage = self._builder.stage()
 
-    def _is_a_subclasses(self, name: str) -> bool:
+    def _belongs_to_subclass(self, name: str) -> bool:
         """A subclass may have a use of its own for a name such as `transform` or `seed`."""
         if Attributes in type(self).__bases__:
             return False
@@ -106,24 +103,10 @@ class Attributes(Chain):
             return True  # It has passed up a wrapper, and keeps the function that is inside.
         return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
 
-    def _has_changed_within(self, name: str) -> bool:
-        """Weights and a generator are read once, and may since have been changed in place."""
-        if name not in ("weights", "generator"):
-            return False
-        stages = zip(Builder(self._arguments).stage().walk(), self._stage.walk())
-        return any(new.order.describe() != old.order.describe() for new, old in stages)
-
-    def _rebuild(self, name: str, value: Any) -> None:
-        arguments = dataclasses.replace(self._arguments, **{name: value})
+    def _rebuild(self, arguments: Arguments) -> None:
         builder = Builder(arguments)
         stage = builder.stage()
-        if self._has_chains():
-            raise AttributeError(
-                f"{name} cannot change, since a pipeline that was made from this loader would go "
-                "on with the old value. Assign it first, or make a new DataLoader."
-            )
         builder.worker_options.messages.extend(self._builder.worker_options.messages)
-        builder.warn()
         epochs = builder.epochs()
         if isinstance(arguments.dataset, Chain) or isinstance(self._arguments.dataset, Chain):
             self._epochs = epochs
@@ -131,16 +114,6 @@ class Attributes(Chain):
         self._arguments = arguments
         self._builder = builder
         self._stage = stage
-
-    def _has_chains(self) -> bool:
-        """Every chain from this loader holds its last stage, and nothing else does for long."""
-        last = weakref.ref(self._stage)
-        spare = dataclasses.replace(self._stage)
-        self._stage = spare
-        if last() is not None:
-            gc.collect()
-        self._stage = last() or spare
-        return self._stage is not spare
 
 
 def _shown(name: str, fields: dict[str, Any]) -> Any:
@@ -152,9 +125,3 @@ def _shown(name: str, fields: dict[str, Any]) -> Any:
     if name == "collate_fn" and arguments.batch_size is not None:
         return fields["_builder"].batcher.collate_fn
     return getattr(arguments, name)
-
-
-def _is_same(new: object, old: object) -> bool:
-    """A bound method is a new object each time that it is read."""
-    comparable = type(new) is type(old) and isinstance(new, int | float | str | types.MethodType)
-    return new is old or (comparable and new == old)

@@ -6,17 +6,19 @@ from functools import partial
 
 from prefetch import _checks
 from prefetch._batch.batcher import Batcher
+from prefetch._batch.collate import is_library_collator
 from prefetch._datasets.dataset import can_gather
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import datapipes, pytorch
-from prefetch._loader import arguments, plans, streaming
+from prefetch._loader import arguments, plans, samplers, streaming
 from prefetch._loader.arguments import Arguments, seed_of
+from prefetch._loader.assembling import Unbatched
+from prefetch._loader.getitems import GetItems
 from prefetch._loader.layouts import Reference
 from prefetch._loader.loading import Loading, load
 from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
-from prefetch._loader.whole_batches import WholeBatch
-from prefetch._loader.work import EachRecord, Gather, Unbatched
+from prefetch._loader.work import EachRecord, Gather
 from prefetch._processes.availability import choose_workers
 from prefetch._runtime.epochs import Chain, Epochs, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
@@ -37,12 +39,21 @@ class Builder:
         if given.shuffle is not None and datapipes.is_datapipe(given.dataset):
             self._shuffles_datapipe = bool(given.shuffle)
             datapipe = datapipes.with_shuffle(given.dataset, self._shuffles_datapipe)
-            given = dataclasses.replace(given, dataset=datapipe, shuffle=None)
+            given = given.replace(dataset=datapipe, shuffle=None)
         self._given = given
+        self._sampled = given.sampler is not None or given.batch_sampler is not None
+        self._indexed = arguments.is_map_style(given.dataset, self._sampled)
+        self._in_memory = self._indexed and arguments.only_holds_data(given.dataset)
         processes = given.processes if given.multiprocessing_context is None else True
-        persistent = bool(given.persistent_workers)
+        self._is_default = processes is None
+        if self._is_default:
+            processes = self._indexed and self._runs_user_code()
         self.worker_options = choose_workers(
-            "num_workers", given.num_workers, processes, persistent
+            "num_workers",
+            given.num_workers,
+            processes,
+            bool(given.persistent_workers),
+            self._is_default,
         )
         factor = 2 if given.prefetch_factor is None else given.prefetch_factor
         self._factor = _checks.integer("prefetch_factor", factor, 1)
@@ -62,14 +73,12 @@ class Builder:
             given.worker_init_kwargs,
             None if self.worker_options.is_auto else self.worker_options.count,
         )
-        self._copies = processes and pytorch.expects_copies(given.dataset)
+        self._copies = processes and not self._indexed and pytorch.expects_copies(given.dataset)
         if self._copies and self.worker_options.is_auto:
             raise ValueError(
                 "Each process reads its own copy of an iterable dataset, so the order depends on "
                 'their number. Pass a number for num_workers, not "auto".'
             )
-        self._sampled = given.sampler is not None or given.batch_sampler is not None
-        self._indexed = arguments.is_map_style(given.dataset, self._sampled)
         self._check_together()
         _checks.optional_flag("relay_epoch", given.relay_epoch)
         self.relay = EpochRelay(
@@ -110,19 +119,18 @@ class Builder:
             else stage
         )
 
-    @property
-    def reads_in_parent(self) -> bool:
-        """Whether the caller's own dataset is read, rather than only copies of it."""
-        return not self.worker_options.processes or not (self._indexed or self._copies)
+    def send(self, message: object) -> None:
+        """Gives `message` to every copy of the dataset that is read."""
+        pool = self.worker_options.pool
+        is_sent = pool is not None and pool.send(message)
+        if not is_sent or not (self._indexed or self._copies):
+            self._given.worker_recv_fn(message)
 
-    def warn(self) -> None:
-        """Of arguments that may lose data."""
+    def _runs_user_code(self) -> bool:
         given = self._given
-        if self._indexed or self._copies or isinstance(given.dataset, Chain):
-            return
-        can_be_split = not isinstance(given.dataset, Generator | Sequence)
-        if can_be_split and given.worker_init_fn is not None and self.worker_options.count > 1:
-            streaming.warn_of_one_reader()
+        has_hooks = given.transform is not None or given.worker_init_fn is not None
+        has_collator = given.collate_fn is not None and not is_library_collator(given.collate_fn)
+        return has_hooks or has_collator or not self._in_memory
 
     def _loading(self) -> Loading:
         given = self._given
@@ -140,6 +148,8 @@ class Builder:
             max_errors=self._max_errors,
             on_start=on_start,
             worker_recv_fn=given.worker_recv_fn,
+            is_stable=self._in_memory,
+            writes_rows=given.collate_fn is None and self._size is not None,
             shared_layout=None,
             worker_options=self.worker_options,
             relays_epoch=given.relay_epoch is not False,
@@ -152,7 +162,7 @@ class Builder:
         plain = not self._sampled and given.collate_fn is None and given.transform is None
         if plain and can_gather(given.dataset):
             return Gather
-        return WholeBatch if pytorch.has_getitems(given.dataset) else EachRecord
+        return GetItems if pytorch.has_getitems(given.dataset) else EachRecord
 
     def _execution(self, worker_options: WorkerOptions) -> Execution:
         if not worker_options.count:
@@ -202,7 +212,7 @@ class Builder:
             sampler = given.sampler
             size = self._size or 1
         has_draws = given.transform is not None or self.worker_options.processes
-        return plans.sampled(
+        return samplers.sampled(
             given.dataset, sampler, size, self.batcher.drop_last, has_draws, self.relay
         )
 
@@ -218,6 +228,10 @@ class Builder:
             records = sources.source(dataset, sources.SourceOptions(on_open=on_open, wrap=wrap))
         worker_options = self.worker_options
         start = None
+        may_split = loading.on_start is not None and not isinstance(
+            dataset, Chain | Generator | Sequence
+        )
+        is_in_doubt = self._is_default and may_split and worker_options.count > 1
         if worker_options.processes:
             loading = dataclasses.replace(loading, dataset=None)
         elif loading.on_start is not None:
@@ -230,5 +244,7 @@ class Builder:
             )
             others = partial(loading.on_start, first=1)
             loading = dataclasses.replace(loading, on_start=others, worker_options=worker_options)
-        rows = plans.streamed(records, self._size or 1, self.batcher.drop_last, start)
+        rows = streaming.streamed(
+            records, self._size or 1, self.batcher.drop_last, start, is_in_doubt
+        )
         return load(rows, loading, EachRecord, self._execution(worker_options))

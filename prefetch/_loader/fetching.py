@@ -1,113 +1,58 @@
-"""Reads the records of a batch."""
+"""Reads and transforms the records of a batch."""
 
-import warnings
-from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any, Protocol
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-from prefetch._batch import reuse
-from prefetch._batch.copies import copy_writable
-from prefetch._datasets.dataset import can_gather
 from prefetch._batch.leaves import map_leaves
+from prefetch._batch.ownership import snapshot
 from prefetch._errors import add_note
-from prefetch._loader.refills import RefillFindings, RefillGuard
+from prefetch._loader.row_writer import RowWriter
 from prefetch._loader.rows import Rows, built_in
 from prefetch._state import draws
-from prefetch._state.generators import Key, Seed, generator, seed_of, seeds_of
+from prefetch._state.generators import generator, seeds_of
 from prefetch._workers.tasks import Failure, Seeder
 
 Branch = tuple[tuple[int, ...], tuple[int, ...]]  # A `Place`'s branch and nesting.
 Transform = Callable[[Any, np.random.Generator], Any]
 
-_epoch_key = lru_cache(maxsize=16)(draws.make_key)
+_epoch_key = functools.lru_cache(maxsize=16)(draws.make_key)
 
 
 class EarlierSkip(Exception):
     """Stands for a record that was skipped before the state was saved."""
 
 
-class Cancellable(Protocol):
-    cancelled: bool
+class Written:
+    """The class itself stands for an example that is already in its row of the batch."""
 
 
+@dataclasses.dataclass
 class Fetcher:
-    """One for each pass.
-
-    Args:
-        decodes: Whether to decode lazy images as they are read, so that a fault is their own.
-        branch: Where the loader is in its pipeline, for the keys of its draws.
-        findings: What earlier passes have found out about refills.
-        threads: How many workers share the dataset.
+    """How one pass reads its records.
 
     Attributes:
+        is_stable: Whether a record stays as it is while later ones are read.
+        decodes: Whether to decode lazy images as they are read, so that a fault is their own.
+        branch: Where the loader is in its pipeline, which its random numbers depend on.
         seeder: Set in a worker process.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        transform: Transform | None,
-        seed: int,
-        decodes: bool,
-        branch: Branch,
-        findings: RefillFindings,
-        threads: int,
-    ) -> None:
-        self.dataset = dataset
-        self.transform = transform
-        self.seeder: Seeder | None = None
-        self._on_threads = threads > 0
-        self._seed = seed
-        self._branch = branch
-        _, nesting = branch
-        self._nesting = (nesting,) if nesting else ()
-        self._decodes = decodes
-        self._transformed = reuse.Watcher()
-        self._copies = transform is not None and not can_gather(dataset)
-        self._findings = findings
-        if can_gather(dataset) or type(dataset) in (list, tuple, range, dict, np.ndarray):
-            findings.trusted = True
-        self.guard = RefillGuard(dataset, findings, threads, holds=transform is None)
+    dataset: Any
+    transform: Transform | None
+    seed: int
+    is_stable: bool
+    decodes: bool
+    branch: Branch
+    seeder: Seeder | None = None
 
-    def read(self, rows: Rows, row: int) -> Any:
-        """One example, or a `Failure`."""
-        if row in rows.skipped:
-            return Failure(EarlierSkip())
-        index = rows.indices[row]
-        self.seed_globals("record", rows, row)
-        try:
-            if rows.examples is not None:
-                example = rows.examples[row]
-                if type(example) is Failure:
-                    return example
-                example = self._take(example)
-            elif self._findings.trusted:
-                example = self._take(self.dataset[index])
-            else:
-                example = self.guard.read(index, self._take)
-            return self._prepare(example, rows, row)
-        except Exception as error:
-            return _failure(error, index)
-
-    def read_all(self, rows: Rows, scope: Cancellable | None = None) -> list[Any]:
-        """Every example in turn. It stops short if `scope` is cancelled."""
-        scope = scope or _NeverCancelled()
-        has_more_to_do = self.transform or self._decodes or rows.skipped or rows.examples
-        if has_more_to_do or self.seeder or not self._findings.trusted:
-            rows = rows._replace(seeds=[])
-            return [self.read(rows, row) for row in range(len(rows.indices)) if not scope.cancelled]
-        dataset = self.dataset
-        results = []
-        for index in rows.indices:  # `read`, less the calls, which cost as much as a small record.
-            if scope.cancelled:
-                break
-            try:
-                results.append(dataset[index])
-            except Exception as error:
-                results.append(_failure(error, index))
-        return results
+    def read_all(self, rows: Rows) -> list[Any]:
+        """For each record, its example or a `Failure`."""
+        return Fetch(self, rows).read_each(range(len(rows.indices)))
 
     def seed_globals(self, purpose: str, rows: Rows, row: int = 0) -> None:
         if self.seeder is None:
@@ -115,55 +60,68 @@ class Fetcher:
         index = built_in(rows.indices[row])
         if type(index) is int and not (rows.repeats and rows.repeats[row]):
             # Hashing for each record would cost as much as seeding does.
-            self.seeder(
-                draws.draw(_epoch_key(purpose, self._seed, self._branch, rows.epoch), index)
-            )
+            self.seeder(draws.draw(_epoch_key(purpose, self.seed, self.branch, rows.epoch), index))
         else:
-            self.seeder(draws.make_key(purpose, self._seed, self._branch, rows.key(row)))
+            self.seeder(draws.make_key(purpose, self.seed, self.branch, rows.key(row)))
 
-    def mend(self, rows: Rows, results: list[Any]) -> list[Any]:
-        """Replaces the records that were read before the dataset was seen to refill a buffer."""
-        if rows.examples is not None:
-            return results
-        return self.guard.mend(rows.indices, results, partial(self.read, rows))
-
-    def _take(self, example: Any) -> Any:
-        """A transform may work in place, so it gets a copy."""
-        return copy_writable(example) if self._copies else example
-
-    def _watch_transform(self, example: Any) -> None:
-        name = self._transformed.overwritten_by(example)
-        self._transformed.remember(example)
-        if name:
-            warnings.warn(
-                f"The loader's transform overwrote {name}, which it had returned for an earlier "
-                "example, so that one may be lost. Return a new array each time.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    def _seed_for(self, rows: Rows, row: int) -> Seed:
-        if rows.seeds is None:
-            return seed_of(self._key(rows, row))
-        if not rows.seeds:  # Threads that race here all write the same.
-            rows.seeds[:] = seeds_of([self._key(rows, each) for each in range(len(rows.indices))])
-        return rows.seeds[row]
-
-    def _key(self, rows: Rows, row: int) -> Key:
-        return ("transform", self._seed, *rows.key(row), *self._nesting)
-
-    def _prepare(self, example: Any, rows: Rows, row: int) -> Any:
-        if self.transform is not None:
-            example = self.transform(example, generator(self._seed_for(rows, row)))
-            if self._on_threads or len(rows.indices) > 1:
-                self._watch_transform(example)
-        if self._decodes:
-            map_leaves(_decode, example)
-        return example
+    def transform_seeds(self, rows: Rows) -> list[Any]:
+        _, nesting = self.branch
+        suffix = (nesting,) if nesting else ()
+        rows_keys = map(rows.key, range(len(rows.indices)))
+        return seeds_of([("transform", self.seed, *key, *suffix) for key in rows_keys])
 
 
-class _NeverCancelled:
-    cancelled = False
+class Fetch:
+    """The reading of one batch. Several threads may share it, each with rows of its own.
+
+    Attributes:
+        seconds: What each call of `read_each` has taken,
+        transform_seconds: and each call of the transform within those.
+    """
+
+    def __init__(self, fetcher: Fetcher, rows: Rows, writer: RowWriter | None = None) -> None:
+        self.writer = writer
+        self.seconds: list[float] = []
+        self.transform_seconds: list[float] = []
+        self._fetcher = fetcher
+        self._rows = rows
+        self._seeds = [] if fetcher.transform is None else fetcher.transform_seeds(rows)
+
+    def read_each(self, row_numbers: Iterable[int]) -> list[Any]:
+        """For each row, its example, `Written` or a `Failure`. This is the hot loop."""
+        fetcher, rows = self._fetcher, self._rows
+        dataset, transform, seeder = fetcher.dataset, fetcher.transform, fetcher.seeder
+        indices, given, failed = rows.indices, rows.examples, rows.failed
+        write = None if self.writer is None else self.writer.write
+        may_change = transform is not None or not (fetcher.is_stable or given)
+        results: list[Any] = []
+        began = perf_counter()
+        for row in row_numbers:
+            if failed and row in failed:
+                results.append(Failure(failed[row]))
+                continue
+            if seeder is not None:
+                fetcher.seed_globals("record", rows, row)
+            try:
+                box = [dataset[indices[row]] if given is None else given[row]]
+                if transform is not None and type(box[0]) is not Failure:
+                    self._transform(transform, box, row)
+                if write is not None and write(row, box[0]):
+                    results.append(Written)
+                    continue
+                if fetcher.decodes:
+                    map_leaves(_decode, box[0])
+                results.append(snapshot(box) if may_change else box[0])
+            except Exception as error:
+                results.append(_failure(error, indices[row]))
+        self.seconds.append(perf_counter() - began)
+        return results
+
+    def _transform(self, transform: Transform, box: list[Any], row: int) -> None:
+        """A transform may work in place, so it gets an example that the dataset does not hold."""
+        began = perf_counter()
+        box[0] = transform(snapshot(box), generator(self._seeds[row]))
+        self.transform_seconds.append(perf_counter() - began)
 
 
 def _decode(leaf: object) -> None:

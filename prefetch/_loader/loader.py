@@ -33,8 +33,8 @@ class DataLoader(Attributes, Pipeline[T_co]):
         [[2, 2], [2, 2]] [1. 0.]
 
     The batches are the same for every `num_workers`, except from a torch iterable dataset on
-    processes. Assigning to an attribute, such as `loader.batch_size = 8`, holds from the next run.
-    It is an error while a pipeline that was made from the loader exists.
+    processes. Assigning to an attribute, such as `loader.batch_size = 8`, rebuilds the loader for
+    its next epoch. A pipeline that was made from it before keeps the old value.
 
     **Worker processes**
 
@@ -143,49 +143,18 @@ class DataLoader(Attributes, Pipeline[T_co]):
         worker_recv_fn: Callable[[Any], object] | None = None,
         weights: ArrayLike | None = None,
         num_samples: int | None = None,
-        processes: bool = False,
+        processes: bool | None = False,
         generator: Any = None,
         multiprocessing_context: object = None,
         in_order: bool = True,
         pin_memory_device: str = "",
         relay_epoch: bool | None = None,
     ) -> None:
-        self._arguments = Arguments(
-            dataset=dataset,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            num_workers=num_workers,
-            collate_fn=collate_fn,
-            drop_last=drop_last,
-            timeout=timeout,
-            worker_init_fn=worker_init_fn,
-            seed=seed,
-            pad_last=pad_last,
-            mask_key=mask_key,
-            transform=transform,
-            hosts=hosts,
-            max_errors=max_errors,
-            prefetch_factor=prefetch_factor,
-            worker_init_args=worker_init_args,
-            worker_init_kwargs=worker_init_kwargs,
-            worker_recv_fn=worker_recv_fn,
-            weights=weights,
-            num_samples=num_samples,
-            processes=processes,
-            persistent_workers=persistent_workers,
-            multiprocessing_context=multiprocessing_context,
-            generator=generator,
-            pin_memory=pin_memory,
-            pin_memory_device=pin_memory_device,
-            in_order=in_order,
-            relay_epoch=relay_epoch,
-        )
+        given = {name: value for name, value in locals().items() if name != "self"}
+        self._arguments = Arguments(**given)
         self._builder = Builder(self._arguments)
         self._stage = self._builder.stage()
         self._epochs = self._builder.epochs()
-        self._builder.warn()
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next run. Later runs follow on from it.
@@ -209,7 +178,4 @@ class DataLoader(Attributes, Pipeline[T_co]):
         """
         if self._arguments.worker_recv_fn is None:
             raise ValueError("There is nothing to send to. Pass worker_recv_fn to the DataLoader.")
-        if self._builder.worker_options.pool is not None:
-            self._builder.worker_options.pool.send(data)
-        if self._builder.reads_in_parent:
-            self._arguments.worker_recv_fn(data)
+        self._builder.send(data)

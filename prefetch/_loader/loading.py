@@ -9,24 +9,22 @@ import jax
 from prefetch._batch.batcher import Batcher
 from prefetch._interop.iterating import shown_epoch, takes_epoch
 from prefetch._loader.assembling import Loaded
-from prefetch._loader.fetching import Fetcher, Transform
+from prefetch._loader.fetching import EarlierSkip, Fetcher, Transform
 from prefetch._loader.layouts import LayoutCheck, Reference
-from prefetch._loader.refills import RefillFindings
 from prefetch._loader.rows import Rows
 from prefetch._loader.work import EachRecord, LoaderWork
-from prefetch._runtime import sharing
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.batching import collated
-from prefetch._stages.epoch_relay import look_when_read, told_epoch
+from prefetch._stages.epoch_relay import told_epoch
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, epoch_of
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
-from prefetch._workers.feeding import run_on_workers
 from prefetch._workers.options import WorkerOptions
-from prefetch._workers.tasks import Failure, PassOptions, Task, attempt
+from prefetch._workers.ordered_map import ordered_map
+from prefetch._workers.tasks import Failure, PassOptions
 
 W = TypeVar("W", bound=LoaderWork)
 
@@ -52,17 +50,16 @@ class Loading:
     shared_layout: Reference | None
     worker_options: WorkerOptions
     relays_epoch: bool
-    findings: RefillFindings = dataclasses.field(default_factory=RefillFindings)
+    is_stable: bool
+    writes_rows: bool
 
     def work(self, scope: Scope, kind: type[W]) -> W:
         """For one pass."""
         decodes = bool(self.max_errors) and self.batcher.fresh
         branch = (scope.place.branch, scope.place.nesting)
-        threads = 0 if self.worker_options.processes else self.worker_options.count
-        fetcher = Fetcher(
-            self.dataset, self.transform, self.seed, decodes, branch, self.findings, threads
-        )
+        fetcher = Fetcher(self.dataset, self.transform, self.seed, self.is_stable, decodes, branch)
         work = kind(fetcher, self.batcher, self.max_errors)
+        work.writes_rows = self.writes_rows
         work.on_start = self.on_start
         work.worker_recv_fn = self.worker_recv_fn
         if self.shared_layout is not None:
@@ -95,11 +92,6 @@ class Loading:
         execution: Execution,
     ) -> Stage[Batch]:
         order = resumable(f"load(seed={self.seed})", items_left=upstream.items_left)
-        if self.transform is not None:
-            shared = (f"a DataLoader whose transform draws from seed={self.seed}",)
-            order = dataclasses.replace(
-                order, draws="a DataLoader's transform", shared_draws=shared
-            )
         output = collated(upstream.output, self.batcher)
         output = dataclasses.replace(
             output,
@@ -119,15 +111,12 @@ def load(
         keep_only_if_skipping(log, loading.max_errors)
         if loading.shared_layout is not None:  # A skip only masks a row, and is one host's own.
             log.kept = False
-        look_when_read(scope, loading.dataset)
         work = loading.work(scope, kind)
-        tasks = _tasks(work, scope.open(cursor), log)
-        if execution.workers:
-            pass_options = loading.pass_options(scope, cursor)
-            return deliver(
-                scope, run_on_workers(scope, loading.worker_options, work, tasks, pass_options), log
-            )
-        return deliver(scope, _run_here(scope, work, tasks), log)
+        tasks = _tasks(scope.open(cursor), log)
+        pass_options = loading.pass_options(scope, cursor)
+        return deliver(
+            scope, ordered_map(scope, loading.worker_options, work, tasks, pass_options), log
+        )
 
     def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
         budget = ErrorBudget(scope, log, loading.max_errors)
@@ -150,30 +139,24 @@ def settled(
         raise outcome.error
     for row, error in outcome.errors:
         budget.spend(error, first + row)
+    if outcome.collate_seconds:
+        parts = scope.meter.parts
+        parts["read"] += outcome.read_seconds
+        parts["collate"] += outcome.collate_seconds
+        if outcome.transform_seconds:
+            parts["transform"] += outcome.transform_seconds
     if outcome.disagreement:
         scope.run.warn_once("layout", outcome.disagreement)
     return outcome.batches
 
 
-def _tasks(work: EachRecord, batches: Pairs[Rows], log: PassLog) -> Pairs[Task]:
+def _tasks(batches: Pairs[Rows], log: PassLog) -> Pairs[Rows]:
     """Each record is one step of the log."""
     first = log.first
     for rows, after in batches:
         count = len(rows.indices)
         if first < log.replay_until:
-            skipped = frozenset(row for row in range(count) if first + row in log.recalled)
-            rows = rows._replace(skipped=skipped)
+            skipped = [row for row in range(count) if first + row in log.recalled]
+            rows = rows._replace(failed={row: EarlierSkip() for row in skipped})
         first += count
-        yield work.task(rows), log.marked(after, first)
-
-
-def _run_here(scope: Scope, work: EachRecord, tasks: Pairs[Task]) -> Pairs[Loaded | Failure]:
-    with sharing.one_pass(scope, work.subject):
-        for task, after in tasks:
-            yield _load_here(scope, work, task.data), after
-
-
-def _load_here(scope: Scope, work: EachRecord, rows: Rows) -> Any:
-    results = work.run_all(rows, scope)
-    scope.check()
-    return attempt(work.join, rows, results, scope.memory.for_next_batch())
+        yield rows, log.marked(after, first)

@@ -1,30 +1,18 @@
-"""The first stage of a loader, which decides the records of each batch."""
+"""The first stage of a loader that computes its own indices."""
 
-import collections
 import dataclasses
-import itertools
-import zlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from prefetch._devices.hosts import Hosts, Share
-from prefetch._loader.rows import Plan, Rows, built_in
+from prefetch._loader.rows import Plan, Rows
 from prefetch._loader.weighting import Weights
-from prefetch._pipeline import Pipeline
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.traits import Execution, Order, Output, resumable, size_setting
-from prefetch._stages.batching import Group, group_count, groups, open_groups
+from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import Execution, Output, resumable, size_setting
+from prefetch._stages.batching import group_count
 from prefetch._stages.epoch_relay import EpochRelay
-from prefetch._stages.sources import SourceOpener
 from prefetch._stages.splitting import own_positions
-from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
-from prefetch._state.history import Mark
-from prefetch._stream import Stream
-
-_LONGEST_TALLY = 2**27
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,174 +103,3 @@ def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
     output = Output(length, indexed=True, share=share)
     execution = Execution(hosts="own" if planner.has_hosts else "all")
     return Stage("indices", run, (), order, execution, output, check)
-
-
-def sampled(
-    dataset: Any,
-    sampler: Any,
-    size: int | None,
-    drop_last: bool,
-    has_draws: bool,
-    relay: EpochRelay,
-) -> Stage[Rows]:
-    """Rows from a sampler, or with no `size` from a batch sampler.
-
-    A sampler may be random in ways that we cannot see. So the cursor carries a checksum of its
-    indices so far, and a resume that draws others fails rather than repeat or lose examples.
-    """
-    opener = SourceOpener(sampler)
-
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        with opener.one_pass(scope):
-            yield from one_pass(scope, cursor)
-
-    def one_pass(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        epoch = epoch_of(cursor)
-        box = opener.make(epoch)
-        cursor, marks = relay.tell(scope, cursor, box[0], dataset)
-        is_pipeline = isinstance(sampler, Pipeline)
-        if is_pipeline:
-            cursor, box[0], mark = _run_of_pipeline(scope, cursor, sampler)
-            marks += (mark,)
-        cursor, log = scope.log(cursor)
-        _, entry = pop(cursor, (0, 0, 0))
-        drawn = opener.iterate(scope, box, resuming=False, knows_epoch=is_pipeline)
-        del box
-        tally = _Tally(dataset, size is not None, has_draws and scope.run.rules > 1)
-        _draw_again(scope, drawn, tally, entry)
-        if size is None:
-            lists = (Group(indices, len(indices)) for indices in map(list, drawn))
-        else:
-            lists = (group for group, _ in groups(drawn, log, tally.count, drop_last))
-        for indices, full_size in lists:
-            scope.check()
-            repeats = tally.add(indices)
-            after = (epoch, (tally.count, tally.checksum, 0), *marks)
-            rows = Rows(epoch, indices, len(indices), full_size, repeats=repeats)
-            yield rows, log.marked(after, tally.count)
-
-    def length(done: int = 0) -> float | None:
-        count = opener.length()
-        if count is None:
-            return None
-        return count - done if size is None else group_count(count - done, size, drop_last)
-
-    def describe() -> str:
-        count = len(dataset) if hasattr(dataset, "__len__") else None
-        batches = "batch_size=None, " if size is None else ""
-        return f"sampler(length={count}, {batches}drop_last={drop_last})"
-
-    setting = None if size is None else size_setting("its batch size", size)
-    order = Order(
-        describe,
-        opener.unresumable,
-        setting,
-        single_pass=opener.single_pass,
-        draws=opener.draws,
-        items_left=lambda cursor: length(cursor[1][0]),
-    )
-    return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
-
-
-def _run_of_pipeline(
-    scope: Scope, cursor: Cursor, sampler: Pipeline[Any]
-) -> tuple[Cursor, Stream[Any], Mark]:
-    """A pipeline counts its own epochs, so a mark says which one this pass of the loader has."""
-    history = scope.history("p")
-    cursor, mark = pop_mark(cursor, history)
-    epoch = epoch_of(cursor)
-    own_epoch = None
-    if scope.run.is_resumed and history.setting is None:  # Later passes follow on from this one.
-        mark = mark or history.reached
-        own_epoch = history.setting = max(0, epoch + (mark.check - mark.epoch if mark else 0))
-    stream = sampler.iterate(epoch=own_epoch)
-    return cursor, stream, Mark(history, epoch, 0, stream.epoch)
-
-
-class _Tally:
-    """What a sampler has given so far in one pass.
-
-    Attributes:
-        count: Indices, or from a batch sampler, batches.
-    """
-
-    def __init__(self, dataset: Any, single_indices: bool, numbers_repeats: bool) -> None:
-        self.single_indices = single_indices
-        self.count = 0
-        self.checksum = 0
-        self._numbers_repeats = numbers_repeats
-        length = len(dataset) if numbers_repeats and hasattr(dataset, "__len__") else 0
-        self._times = np.zeros(min(length, _LONGEST_TALLY), np.uint32).data  # A dict is 25x this.
-        self._times_of_others: collections.Counter[str] = collections.Counter()
-
-    def add(self, indices: list[Any]) -> list[int] | None:
-        """How often each of `indices` has come before, if that is wanted."""
-        if not indices:
-            raise ValueError(f"Batch {self.count} of batch_sampler is empty. Leave it out.")
-        plain = built_in(indices)
-        text = repr(plain)
-        if self.single_indices:  # The same text however they are batched.
-            text = f"{text[1:-1]}, "
-        self.checksum = zlib.crc32(text.encode(), self.checksum)
-        self.count += len(indices) if self.single_indices else 1
-        return [self._count_one(index) for index in plain] if self._numbers_repeats else None
-
-    def _count_one(self, index: object) -> int:
-        if type(index) is int and 0 <= index < len(self._times):
-            self._times[index] += 1
-            return self._times[index] - 1
-        self._times_of_others[repr(index)] += 1
-        return self._times_of_others[repr(index)] - 1
-
-
-def _draw_again(
-    scope: Scope, drawn: Iterator[Any], tally: _Tally, entry: tuple[int, int, int]
-) -> None:
-    """A state of format 1 has a checksum over whole batches, of the size that it gives."""
-    done, expected, format_1_size = entry
-    format_1_checksum = 0
-    while tally.count < done:
-        scope.check()
-        if tally.single_indices:
-            indices = list(itertools.islice(drawn, min(format_1_size or 1024, done - tally.count)))
-        else:
-            indices = list(next(drawn, ()))
-        if not indices:
-            break
-        tally.add(indices)
-        if format_1_size:
-            format_1_checksum = zlib.crc32(repr(built_in(indices)).encode(), format_1_checksum)
-    if expected != (format_1_checksum if format_1_size else tally.checksum):
-        raise ValueError(
-            "The sampler gives other indices than it did before the state was saved. Make it "
-            "depend only on a seed and on its set_epoch, or use shuffle=True."
-        )
-
-
-def streamed(
-    upstream: Stage[Any], size: int, drop_last: bool, start: Callable[[], object] | None
-) -> Stage[Rows]:
-    """Rows of an iterable dataset, whose indices are its positions. `start` is called first."""
-
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        cursor, done = pop(cursor, 0)
-        return rows(open_groups(scope, cursor, drop_last), done)
-
-    def rows(lists: Pairs[Group[Any]], done: int) -> Pairs[Rows]:
-        if start:
-            start()
-        for (examples, full_size), after in lists:
-            indices = range(done, done + len(examples))
-            done = indices.stop
-            yield Rows(epoch_of(after), indices, len(examples), full_size, examples), (*after, done)
-
-    def count(items: float) -> float:
-        return group_count(items, size, drop_last)
-
-    order = resumable(
-        f"rows(drop_last={drop_last})",
-        setting=size_setting("its size", size),
-        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0], count),
-    )
-    output = upstream.output.regrouped().counted(upstream.output, count)
-    return upstream.then("rows", run, order=order, output=output)

@@ -3,14 +3,13 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefetch._loader.weighting import Weights
 from prefetch._state import draws
-from prefetch._state.generators import Seed
 from prefetch._types import Array
 
 # Indices are computed for this many rows at once, since one batch's worth is mostly overhead.
@@ -23,27 +22,25 @@ class Rows(NamedTuple):
     Attributes:
         epoch: The epoch that they belong to.
         indices: Those to read: at least one. Only planned ones are an array.
-        real: How many of them count. 0 for a host with no rows of its own, which reads a filler.
+        real: How many of them count. 0 on a host with no rows of its own, which reads padding.
         size: How many rows the batch has if it is padded.
         examples: The records themselves, where an iterable dataset has already given them.
-        repeats: For each, a number that sets apart the draws of one index, or 0 for its first.
+        repeats: For each, a number that gives a repeated index new random numbers, or 0.
         start: For a planned batch, where the global batch starts in its epoch.
-        skipped: Those that were skipped before a save, by their place in `indices`.
-        seeds: Where those of the transform's generators are kept, once one has been needed.
+        failed: The errors of those that are not to be read again, by their place in `indices`.
     """
 
     epoch: int
     indices: Any
     real: int
     size: int
-    examples: Sequence[Any] | None = None
+    examples: list[Any] | None = None
     repeats: Sequence[int] | None = None
     start: int | None = None
-    skipped: frozenset[int] = frozenset()
-    seeds: list[Seed] | None = None
+    failed: Mapping[int, Exception] | None = None
 
     def key(self, row: int) -> tuple[object, ...]:
-        """What the draws of one record depend on, besides the seed."""
+        """What the random numbers of one record depend on, besides the seed."""
         key = (self.epoch, built_in(self.indices[row]))
         if self.repeats is not None and self.repeats[row]:
             return (*key, self.repeats[row])
@@ -75,7 +72,7 @@ class Plan:
             own_starts = np.minimum(
                 np.fromiter(some, np.int64) + min(host * share, self.length), self.length
             )
-            # Past the end, every host's filler is the epoch's last example.
+            # Past the end, every host pads with the epoch's last example.
             positions = np.minimum(own_starts[:, None] + np.arange(width), self.length - 1)
             indices = order(positions.ravel()).reshape(-1, width)
             reals = np.clip(self.length - own_starts, 0, width).tolist()

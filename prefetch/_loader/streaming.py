@@ -1,26 +1,77 @@
-"""The stages of an iterable dataset, which torch reads as a copy in each worker process."""
+"""The stages of an iterable dataset, which is read once or, as in torch, by each worker process."""
 
+import collections
 import itertools
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from prefetch._interop import datapipes, iterating
-from prefetch._loader.iterable_work import IterableWork, Turn, TurnResult, with_failures
+from prefetch._loader.iterable_work import (
+    RECORDS_COMPARED,
+    IterableWork,
+    Turn,
+    TurnResult,
+    with_failures,
+)
 from prefetch._loader.loading import Loading, settled
+from prefetch._loader.rows import Rows
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Execution, Output, resumable
-from prefetch._stages.batching import group_count
+from prefetch._runtime.traits import Execution, Output, resumable, size_setting
+from prefetch._stages.batching import Group, group_count, open_groups
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._stages.sources import SourceOpener
 from prefetch._state import draws
-from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
-from prefetch._workers.feeding import run_on_workers
-from prefetch._workers.tasks import Failure, Task
+from prefetch._workers.ordered_map import ordered_map
+from prefetch._workers.tasks import Failure
+
+
+def streamed(
+    upstream: Stage[Any],
+    size: int,
+    drop_last: bool,
+    start: Callable[[], object] | None,
+    is_in_doubt: bool,
+) -> Stage[Rows]:
+    """Rows of an iterable dataset, whose indices are its positions.
+
+    Args:
+        start: Is called before the first read.
+        is_in_doubt: Whether `worker_init_fn` may leave the one reader only a part of the data.
+    """
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+        if is_in_doubt and scope.run.rules >= 3:
+            raise ValueError(
+                "An iterable dataset is read once, so if worker_init_fn gives each worker a part "
+                "of it, the other parts would be lost. Pass processes=True for a copy of a torch "
+                "IterableDataset in each worker, or processes=False if it does not split itself."
+            )
+        cursor, done = pop(cursor, 0)
+        return rows(open_groups(scope, cursor, drop_last), done)
+
+    def rows(lists: Pairs[Group[Any]], done: int) -> Pairs[Rows]:
+        if start:
+            start()
+        for (examples, full_size), after in lists:
+            indices = range(done, done + len(examples))
+            done = indices.stop
+            yield Rows(epoch_of(after), indices, len(examples), full_size, examples), (*after, done)
+
+    def count(items: float) -> float:
+        return group_count(items, size, drop_last)
+
+    order = resumable(
+        f"rows(drop_last={drop_last})",
+        setting=size_setting("its size", size),
+        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0], count),
+    )
+    output = upstream.output.regrouped().counted(upstream.output, count)
+    return upstream.then("rows", run, order=order, output=output)
 
 
 def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRelay) -> Stage[Turn]:
@@ -49,70 +100,87 @@ def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRe
 
 
 def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -> Stage[Batch]:
-    pool = loading.worker_options.pool
-    starts_once = pool is not None and pool.persistent and loading.on_start is not None
-
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        history = scope.history("b")
+        cursor, saved = pop_mark(cursor, history)
         cursor, log = scope.log(cursor)
-        if not starts_once:  # Or else the log must tell when a later stage reads this one again.
-            keep_only_if_skipping(log, loading.max_errors)
+        keep_only_if_skipping(log, loading.max_errors)
         work = loading.work(scope, IterableWork)
+        work.may_end_on_error = scope.run.rules < 3
         reading = set(range(execution.workers))
         unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
-        tasks = (
-            (Task(turn, worker=turn.worker), after)
-            for turn, after in unfinished
-            if turn.worker in reading
-        )
-        outcomes = run_on_workers(
-            scope, loading.worker_options, work, tasks, loading.pass_options(scope, cursor)
-        )
-        if starts_once:
-            outcomes = _watch_resume(scope, outcomes, log)
-        return _deliver(scope, outcomes, reading, log, loading.max_errors)
+        tasks = (pair for pair in unfinished if pair[0].worker in reading)
+        pass_options = loading.pass_options(scope, cursor)
+        results = ordered_map(scope, loading.worker_options, work, tasks, pass_options)
+        start = Mark(history, epoch_of(cursor), 0)
+        return deliver(scope, _checked(scope, results, start, saved), reading, log)
+
+    def deliver(
+        scope: Scope, results: Iterator[tuple[Any, Cursor, Mark]], reading: set[int], log: PassLog
+    ) -> Pairs[Batch]:
+        """Takes each worker out of `reading` as it runs out."""
+        budget = ErrorBudget(scope, log, loading.max_errors)
+        for result, after, mark in results:
+            if isinstance(result, Failure):
+                raise result.error
+            turn, loaded, _ = result
+            if loaded is None:
+                reading.discard(turn.worker)
+                continue
+            first = turn.number * turn.size
+            errors = [each for each in loaded.errors if first + each[0] not in log.recalled]
+            for batch in settled(scope, budget, loaded._replace(errors=errors), first):
+                yield batch, (*log.marked(after, first + turn.size), mark)
 
     return loading.stage(upstream, run, execution)
 
 
-def _watch_resume(
-    scope: Scope, outcomes: Pairs[TurnResult | Failure], log: PassLog
-) -> Pairs[TurnResult | Failure]:
-    """Warns if turns that are played again depend on draws that ran on from earlier passes."""
-    for result, after in outcomes:
-        if isinstance(result, TurnResult) and result.drawn_from:
-            turn = result.turn
-            if turn.repeated or turn.number * turn.size < log.replay_until:
-                warn_of_inexact_resume(scope, result.drawn_from)
-        yield result, after
+def _checked(
+    scope: Scope, results: Pairs[TurnResult | Failure], start: Mark, saved: Mark | None
+) -> Iterator[tuple[TurnResult | Failure, Cursor, Mark]]:
+    """Holds the first batches back until the copies are seen to differ, and to resume alike.
 
-
-def _deliver(
-    scope: Scope,
-    outcomes: Pairs[TurnResult | Failure],
-    reading: set[int],
-    log: PassLog,
-    max_errors: int,
-) -> Pairs[Batch]:
-    """Takes each worker out of `reading` as it runs out."""
-    budget = ErrorBudget(scope, log, max_errors)
-    beginnings = []
-    for result, after in outcomes:
+    Each result comes with a mark that holds a checksum of the workers' first batches.
+    """
+    workers = scope.meter.workers
+    beginnings: list[list[int]] = [[] for _ in range(workers)]
+    held: collections.deque[Any] = collections.deque()
+    for result, after in results:
+        held.append((result, after))
         if isinstance(result, Failure):
-            raise result.error
-        turn = result.turn
-        if result.cut_short:
-            warn_of_lost_records(scope)
-        if result.loaded is None:
-            reading.discard(turn.worker)
+            break
+        beginnings[result.turn.worker] += result.fingerprints
+        if len(held) == workers:
+            start = start._replace(check=draws.make_key(beginnings) % 2**32)
+            _check_resume(scope, start, saved or start.history.reached)
+        if len(held) % workers:
             continue
-        if result.first_records is not None:
-            beginnings.append(result.first_records)
-            if len(beginnings) == scope.meter.workers > 1 and len(set(beginnings)) == 1:
-                warn_of_duplicates(scope)
-        first = turn.number * turn.size
-        new_errors = [each for each in result.loaded.errors if first + each[0] not in log.recalled]
-        for batch in settled(scope, budget, result.loaded._replace(errors=new_errors), first):
-            yield batch, log.marked(after, first + turn.size)
+        first = beginnings[0]
+        if workers == 1 or scope.run.rules < 3 or 0 in first or beginnings.count(first) < workers:
+            break
+        if len(first) >= RECORDS_COMPARED or result.loaded is None:
+            if len(first) == 1 or len(set(first)) > 1:  # Constant records prove nothing.
+                raise ValueError(
+                    f"All {workers} workers of {scope.meter.name} begin with the same records, so "
+                    f"each would come {workers} times: every process reads its own copy of an "
+                    "iterable dataset. Split the data in __iter__ by torch's get_worker_info(), or "
+                    "leave processes out to read it once."
+                )
+            break
+    while held:
+        result, after = held.popleft()
+        yield result, after, start
+    for result, after in results:
+        yield result, after, start
+
+
+def _check_resume(scope: Scope, now: Mark, saved: Mark | None) -> None:
+    if saved is not None and saved.epoch == now.epoch and saved.check not in (None, now.check):
+        raise ValueError(
+            f"{scope.meter.name} begins this epoch with other records than before the state was "
+            "saved, so resuming would lose and repeat some. Make the dataset's order depend only "
+            "on a seed and the epoch. If worker_init_fn seeds it, pass persistent_workers=False."
+        )
 
 
 def open_here(
@@ -126,46 +194,9 @@ def open_here(
 
 
 def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
-    has_just_failed = False
-    for record in with_failures(iterating.iterate(dataset)):
-        has_just_failed = type(record) is Failure
-        yield record
-    if has_just_failed:
-        warn_of_lost_records(scope)
+    """`dataset`'s records, with a `Failure` for each error that `max_errors` may skip."""
 
+    def may_end(count: int) -> bool:
+        return scope.run.rules < 3 or (isinstance(dataset, Sized) and len(dataset) == count)
 
-def warn_of_lost_records(scope: Scope) -> None:
-    scope.run.warn_once(
-        "cut short",
-        f"{scope.meter.name} ended straight after an error. Unless that was its last record, "
-        "the rest of the data is lost. Do the work that can fail in `transform`.",
-    )
-
-
-def warn_of_one_reader() -> None:
-    warnings.warn(
-        "This iterable dataset is read once, not by every worker. If worker_init_fn gives each "
-        "worker a part of it, only one part is read. Then make it a torch IterableDataset and "
-        "pass processes=True, or pass num_workers=1.",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-
-
-def warn_of_duplicates(scope: Scope) -> None:
-    scope.run.warn_once(
-        "duplicates",
-        f"All {scope.meter.workers} workers of {scope.meter.name} begin with the same items. Each "
-        "reads its own copy of an iterable dataset, as in torch, so every item may come that many "
-        "times. Split the data in __iter__ by torch's get_worker_info(), or use threads.",
-    )
-
-
-def warn_of_inexact_resume(scope: Scope, generators: tuple[str, ...]) -> None:
-    scope.run.warn_once(
-        "inexact resume",
-        f"Resuming {scope.meter.name} may lose and repeat items in this epoch. It draws from "
-        f"{' and '.join(generators)}, which worker_init_fn has set, so in persistent workers the "
-        "draws run on from earlier epochs. Pass persistent_workers=False, or leave the seeding to "
-        "the loader.",
-    )
+    yield from with_failures(iterating.iterate(dataset), may_end)

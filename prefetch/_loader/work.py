@@ -1,22 +1,28 @@
-"""The work of one pass of a loader. Each task is a batch, and its data is the `Rows`."""
+"""What a loader's workers do. Each task is the `Rows` of one batch."""
 
+import contextlib
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from prefetch._batch.batcher import Batcher
-from prefetch._datasets.dataset import Gatherer
 from prefetch._batch.limits import check_pad_last
 from prefetch._batch.padding import add_mask
+from prefetch._datasets.dataset import Gatherer
 from prefetch._datasets.subsets import innermost_dataset
 from prefetch._interop.iterating import shown_epoch
+from prefetch._interpreter import clear_our_frames
 from prefetch._loader.assembling import Assembler, Loaded
-from prefetch._loader.fetching import Cancellable, Fetcher
+from prefetch._loader.fetching import Fetch, Fetcher, Written
 from prefetch._loader.layouts import LayoutCheck
+from prefetch._loader.row_writer import RowWriter
 from prefetch._loader.rows import Rows, some_of
 from prefetch._memory.memory import Memory
-from prefetch._workers.tasks import Seeder, Task, Work
+from prefetch._memory.stack_memory import is_for_stack
+from prefetch._types import Batch
+from prefetch._workers.tasks import Parts, Progress, Seeder, Work
 
 
 class LoaderWork(Work):
@@ -25,6 +31,7 @@ class LoaderWork(Work):
     Attributes:
         on_start: What each worker calls first, with its id.
         worker_recv_fn: What a worker process calls with each message.
+        writes_rows: Whether the collator is the default one, for which a `RowWriter` can stand in.
         layout_check: Set where there are several hosts.
     """
 
@@ -33,10 +40,10 @@ class LoaderWork(Work):
         self.dataset = fetcher.dataset
         self.batcher = batcher
         self.max_errors = max_errors
-        self.shareable = batcher.fresh
         self.assembler = Assembler(fetcher, batcher, max_errors)
         self.on_start: Callable[[int], object] | None = None
         self.worker_recv_fn: Callable[[Any], object] | None = None
+        self.writes_rows = False
         self.layout_check: LayoutCheck | None = None
 
     @property
@@ -55,33 +62,86 @@ class LoaderWork(Work):
         assert self.worker_recv_fn is not None
         self.worker_recv_fn(message)
 
+    def load(self, rows: Rows, memory: Memory, progress: Progress) -> Loaded:
+        batch = _BatchInProgress(self, rows, memory)
+        return batch.join(batch.fetch.read_each(progress(len(batch))))
+
+
+class _BatchInProgress:
+    """Its parts are its records."""
+
+    def __init__(self, work: LoaderWork, rows: Rows, memory: Memory) -> None:
+        self._work = work
+        self._rows = rows
+        self._memory = memory
+        self.fetch = Fetch(work.fetcher, rows, self._row_writer())
+
+    def __len__(self) -> int:
+        return len(self._rows.indices)
+
+    def run(self, part: int) -> object:
+        return self.fetch.read_each((part,))[0]
+
+    def join(self, results: list[Any]) -> Loaded:
+        began = perf_counter()
+        loaded = self._assemble(results)
+        for _, error in loaded.errors:
+            clear_our_frames(error.__traceback__)  # As in `attempt`.
+        if self._work.layout_check is not None:
+            loaded = self._work.layout_check.agree(self._rows, loaded)
+        transform_seconds = sum(self.fetch.transform_seconds)
+        return loaded._replace(
+            read_seconds=sum(self.fetch.seconds) - transform_seconds,
+            transform_seconds=transform_seconds,
+            collate_seconds=perf_counter() - began,
+        )
+
+    def _row_writer(self) -> RowWriter | None:
+        work, rows = self._work, self._rows
+        is_owned = work.fetcher.is_stable or rows.examples is not None
+        if not work.writes_rows or (is_owned and work.fetcher.transform is None):
+            return None
+        if is_for_stack(self._memory) or (work.batcher.pad_last and rows.real < rows.size):
+            return None
+        return RowWriter(len(self), self._memory)
+
+    def _assemble(self, results: list[Any]) -> Loaded:
+        writer = self.fetch.writer
+        if writer is not None:
+            if all(result is Written for result in results):
+                with contextlib.suppress(Exception):  # The assembler names the record at fault.
+                    return Loaded([], [_masked(self._work.batcher, self._rows, writer.batch())])
+            results = [writer.example(i) if x is Written else x for i, x in enumerate(results)]
+        return self._work.assembler.assemble(self._rows, results, self._memory)
+
 
 class EachRecord(LoaderWork):
-    """Reads a batch one record at a time, so that several workers can share it."""
+    """Reads a batch one record at a time, so that several threads can share it."""
 
-    def task(self, rows: Rows) -> Task:
-        return Task(with_python_indices(rows)._replace(seeds=[]), len(rows.indices))
+    def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
+        return self.load(with_python_indices(task), memory, progress)
 
-    def run(self, data: Rows, part: int) -> object:
-        return self.fetcher.read(data, part)
-
-    def run_all(self, data: Rows, scope: Cancellable) -> list[Any]:
-        """Every part, on this thread."""
-        return self.fetcher.read_all(data, scope)
-
-    def join(self, data: Rows, results: list[Any], memory: Memory) -> Loaded:
-        loaded = self.assembler.assemble(data, results, memory)
-        for batch in loaded.batches:
-            self.fetcher.guard.note_delivered(batch)
-        return loaded if self.layout_check is None else self.layout_check.agree(data, loaded)
+    def split(self, task: Rows, memory: Memory) -> Parts | None:
+        return _BatchInProgress(self, with_python_indices(task), memory)
 
     def use_seeder(self, seeder: Seeder) -> None:
         self.fetcher.seeder = seeder
 
-    def describe(self, data: Rows, part: int | None) -> str:
+    def turn_of(self, task: Rows, number: int) -> int:
+        """As in torch, so that what `worker_init_fn` makes meets the same records in each run."""
+        return number
+
+    def describe(self, task: Rows, part: int | None) -> str:
+        indices = with_python_indices(task).indices
         if part is None:
-            return f"collating the records at indices {some_of(data.indices)}"
-        return f"the record at index {data.indices[part]!r}"
+            return f"collating the records at indices {some_of(indices)}"
+        return f"the record at index {indices[part]!r}"
+
+    def after_crash(self, task: Rows, part: int, error: Exception) -> Rows | None:
+        failed = task.failed or {}
+        if len(failed) >= self.max_errors or part in failed:
+            return None
+        return task._replace(failed={**failed, part: error})
 
 
 class Gather(EachRecord):
@@ -91,36 +151,25 @@ class Gather(EachRecord):
         super().__init__(fetcher, batcher, max_errors)
         self._gather = Gatherer(fetcher.dataset)
 
-    def task(self, rows: Rows) -> Task:
-        return Task(rows)
+    def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
+        indices = task.indices
+        if self.batcher.pad_last and len(indices) < task.size:
+            check_pad_last(task.size)
+            indices = np.pad(indices, (0, task.size - len(indices)), "edge")
+        return Loaded([], [_masked(self.batcher, task, self._gather(indices, memory))])
 
-    def run(self, data: Rows, part: int) -> object:
-        return None  # Only the join knows the memory to gather into.
+    def split(self, task: Rows, memory: Memory) -> None:
+        return None
 
-    def run_all(self, data: Rows, scope: Cancellable) -> list[Any]:
-        return []
-
-    def join(self, data: Rows, results: list[Any], memory: Memory) -> Loaded:
-        indices = data.indices
-        if not self.batcher.pad_last:
-            return Loaded([], [self._gather(indices, memory)])
-        if len(indices) < data.size:
-            check_pad_last(data.size)
-            indices = np.pad(indices, (0, data.size - len(indices)), "edge")
-        batch = self._gather(indices, memory)
-        real = np.arange(data.size) < data.real
-        return Loaded([], [add_mask(batch, real, self.batcher.mask_key)])
+    def describe(self, task: Rows, part: int | None) -> str:
+        return f"the records at indices {some_of(task.indices)}"
 
 
-class Unbatched:
-    """The collator of a loader with `batch_size=None`, whose every batch is one example."""
-
-    def __init__(self, collate_fn: Callable[[Any], object] | None) -> None:
-        self._collate_fn = collate_fn
-
-    def __call__(self, examples: list[Any]) -> object:
-        (example,) = examples
-        return example if self._collate_fn is None else self._collate_fn(example)
+def _masked(batcher: Batcher, rows: Rows, batch: Batch) -> Batch:
+    """For a batch that has all its rows, the real ones first."""
+    if not batcher.pad_last:
+        return batch
+    return add_mask(batch, np.arange(rows.size) < rows.real, batcher.mask_key)
 
 
 def with_python_indices(rows: Rows) -> Rows:

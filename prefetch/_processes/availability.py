@@ -1,32 +1,39 @@
-"""The way in to worker processes, whose other modules need the extra and a POSIX system."""
+"""Chooses between threads and processes. The other modules here need a POSIX system."""
 
-import importlib.util
 import os
 
 from prefetch._workers.options import WorkerCount, WorkerOptions
+from prefetch._workers.ordered_map import warn_of_one_thread
+
+_NEEDS_POSIX = "Worker processes need Linux, macOS or WSL."
 
 
 def choose_workers(
-    argument: str, count: WorkerCount, processes: bool, persistent: bool = False
+    argument: str,
+    count: WorkerCount,
+    processes: bool,
+    persistent: bool = False,
+    is_default: bool = False,
 ) -> WorkerOptions:
-    """Checks the user's arguments. `argument` is the name of the one that gave `count`."""
+    """Checks the user's arguments.
+
+    Args:
+        argument: The name of the one that gave `count`.
+        is_default: Whether we chose processes, not the user. Then one thread may stand in.
+    """
     if not isinstance(processes, bool):
         raise TypeError(
             f"processes must be True or False, not {processes!r}. {argument} says how many."
         )
-    if not processes:
-        return WorkerOptions.checked(argument, count, None)
-    _check_processes_can_run()
-    from prefetch._processes.process_pool import ProcessPool
+    threads = WorkerOptions.checked(argument, count, None)
+    if not processes or (is_default and not threads.count):
+        return threads
+    if os.name == "posix":
+        from prefetch._processes.process_pool import ProcessPool
 
-    return WorkerOptions.checked(argument, count, ProcessPool(persistent))
-
-
-def _check_processes_can_run() -> None:
-    if os.name != "posix":
-        raise NotImplementedError("processes=True needs Linux or macOS. Use threads, or WSL.")
-    if importlib.util.find_spec("cloudpickle") is None:
-        raise ModuleNotFoundError(
-            "processes=True needs the extra `processes`. Run: pip install cloudpickle",
-            name="cloudpickle",
-        )
+        return WorkerOptions.checked(argument, count, ProcessPool(persistent, is_default))
+    if not is_default:
+        raise NotImplementedError(f"{_NEEDS_POSIX} Pass processes=False.")
+    if threads.count > 1:
+        warn_of_one_thread(_NEEDS_POSIX)
+    return WorkerOptions(argument, 1)

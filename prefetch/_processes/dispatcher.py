@@ -9,16 +9,13 @@ from typing import NamedTuple
 
 from prefetch._memory.shared_files import Status
 from prefetch._processes import launch, logs, pickling, protocol
-from prefetch._processes.deaths import Deaths
+from prefetch._processes.poller import Poller
 from prefetch._processes.protocol import Reply
-from prefetch._processes.repeats import DrawWarnings
-from prefetch._processes.roster import Roster
-from prefetch._processes.schedule import Scheduler, Ticket
+from prefetch._processes.schedule import Scheduler
 from prefetch._processes.starting import Died, Overdue, Starter
-from prefetch._processes.switchboard import Switchboard
 from prefetch._processes.worker_set import WorkerProcess, WorkerSet
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import PassOptions, Work
+from prefetch._workers.tasks import Future, PassOptions, Work
 
 # A cancelled worker has this long to finish its record. Then it is killed.
 _GRACE_SECONDS = 1.0
@@ -27,55 +24,69 @@ _DESCRIPTORS_EACH = 5  # Its socket, its status, its lifeline, and two buffers.
 
 
 class Setup(NamedTuple):
-    """One pass of one stage."""
+    """One pass of one stage.
+
+    Attributes:
+        persistent: Whether the processes outlast the pass,
+        keeps_copies: and whether their copies of the work do.
+        strict: Whether to raise `Unsendable` for what a copy would not serve for.
+    """
 
     name: str
     workers: int
     pass_options: PassOptions
     look_ahead: LookAhead
     persistent: bool
+    keeps_copies: bool
+    strict: bool
     messages: list[pickling.Packet]
-    warnings: DrawWarnings
 
 
 class Dispatcher:
     """`run` is the thread's. Any other may call the rest.
 
-    A turn looks only at the workers that have news, so its cost does not grow with their number.
+    Its loop looks only at workers whose state has changed, so more workers cost it nothing.
 
     Attributes:
         ready: Whether every worker has started. `on_ready` is called then.
     """
 
-    def __init__(self, work: Work, setup: Setup, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, work: Work, setup: Setup, on_ready: Callable[[], None], on_result: Callable[[], None]
+    ) -> None:
         self.ready = False
         self._work = work
         self._setup = setup
         self._on_ready = on_ready
-        self._schedule = Scheduler(work, setup.workers, setup.pass_options, setup.look_ahead)
-        self._submitted: collections.deque[Ticket] = collections.deque()
-        self._deaths = Deaths(self._schedule, setup.pass_options.max_errors, work.replaceable)
-        self._roster = Roster()
-        self._switchboard = Switchboard()
+        self._schedule = Scheduler(
+            work, setup.workers, setup.pass_options, setup.look_ahead, on_result
+        )
+        self._submitted: collections.deque[Future] = collections.deque()
+        self._members: dict[int, WorkerProcess] = {}
+        self._starting: set[int] = set()  # Those that have not answered `Begin`.
+        self._changed: dict[int, WorkerProcess] = {}
+        # Those with no request, and those with one, that may be given another.
+        self._available: tuple[dict[int, WorkerProcess], ...] = ({}, {})
+        self._poller = Poller()
         self._starter: Starter | None = None
         self._messages = 0
         self._deadline: float | None = None
         self._cancelled = False
 
-    def submit(self, ticket: Ticket) -> None:
-        self._submitted.append(ticket)
-        self._switchboard.ring_if_asked()
+    def submit(self, future: Future) -> None:
+        self._submitted.append(future)
+        self._poller.wake_if_asked()
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._switchboard.ring()
+        self._poller.wake()
 
     def is_cancelled(self) -> bool:
         return self._cancelled
 
     def stacks(self) -> str:
         """Where the busy workers are."""
-        members = [self._starter and self._starter.awaited, *self._roster.members.copy().values()]
+        members = [self._starter and self._starter.awaited, *self._members.copy().values()]
         busy = [member.process for member in members if member and member.pending]
         return "".join(
             f"\nWorker process {process.pid} is at:\n{process.stack()}"
@@ -98,11 +109,11 @@ class Dispatcher:
             raise
 
     def _run(self) -> None:
-        with self._switchboard.opened():
+        with self._poller.opened():
             try:
                 self._start()
                 while not self._cancelled:
-                    self._switchboard.ask_for_bell()
+                    self._poller.ask_for_wakeup()
                     self._send()
                     self._listen(None)
             finally:
@@ -120,14 +131,14 @@ class Dispatcher:
         pass_options = self._setup.pass_options
         dataset_epoch = (
             pass_options.dataset_epoch()
-            if pass_options.dataset_epoch and self._setup.persistent
+            if pass_options.dataset_epoch and self._setup.keeps_copies
             else None
         )
         self._begin = protocol.Begin(
             None, context, 0, len(workers), pass_options.key, dataset_epoch
         )
-        if worker_set.shipment is None or not self._setup.persistent:
-            worker_set.ship(self._work, self._starter.import_ahead)
+        if worker_set.shipment is None or not self._setup.keeps_copies:
+            worker_set.ship(self._work, self._starter.import_ahead, self._setup.strict)
             for member in worker_set.members.values():
                 member.has_copy = False
         self._enlist(workers)
@@ -140,7 +151,7 @@ class Dispatcher:
             except Died as death:
                 pid, cause, advice = death.args
                 what = f"A worker process (pid {pid}) of {self._setup.name} {cause}"
-                self._deaths.at_start(what, advice)
+                self._schedule.excuse_death(what, "as it started", advice)
             else:
                 for worker in workers:
                     self._post_begin(self._worker_set.members[worker])
@@ -149,8 +160,9 @@ class Dispatcher:
 
     def _post_begin(self, member: WorkerProcess) -> None:
         worker_set = self._worker_set
-        self._switchboard.connect(member)
-        self._roster.add(member)
+        self._poller.connect(member)
+        self._members[member.worker] = self._changed[member.worker] = member
+        self._starting.add(member.worker)
         member.process.status.numbers[Status.CANCELLED] = False
         begin = self._begin._replace(worker=member.worker)
         assert worker_set.shipment is not None
@@ -165,16 +177,15 @@ class Dispatcher:
     def _send(self) -> None:
         # Before the messages are looked at, or a task could overtake one that was sent before it.
         while self._submitted:
-            ticket = self._submitted.popleft()
-            self._schedule.add(ticket)
-            if ticket.task.worker is not None:
-                self._roster.note_change(ticket.task.worker)
+            worker = self._schedule.add(self._submitted.popleft())
+            if worker is not None:
+                self._changed[worker] = self._members[worker]
         if self._messages != len(self._setup.messages):
             self._messages = len(self._setup.messages)
-            self._roster.note_change_to_all()
-        for member in self._roster.take_changed():
-            self._attend_to(member)
-        for available in self._roster.available:  # Idle workers first.
+            self._changed.update(self._members)
+        while self._changed:
+            self._attend_to(self._changed.popitem()[1])
+        for available in self._available:  # Idle workers first.
             while available and self._schedule.has_work():
                 member = available.pop(next(iter(available)))
                 if self._schedule.assign(self._worker_set, member) or not member.pending:
@@ -182,19 +193,26 @@ class Dispatcher:
 
     def _attend_to(self, member: WorkerProcess) -> None:
         """Sends what is for this worker alone."""
-        if member.worker not in self._roster.starting:
+        if member.worker not in self._starting:
             for message in self._setup.messages[member.messages :]:
                 member.messages += 1
                 member.post(protocol.Notify(message), protocol.Notify)
             while self._schedule.has_work_for(member.worker):
                 if not self._schedule.assign(self._worker_set, member):
                     break
-        self._switchboard.flush(member)
-        self._roster.sort(member)
+            self._mark_unavailable(member)
+            if len(member.pending) < len(self._available):
+                self._available[len(member.pending)][member.worker] = member
+        self._poller.flush(member)
+
+    def _mark_unavailable(self, member: WorkerProcess) -> None:
+        for available in self._available:
+            available.pop(member.worker, None)
 
     def _listen(self, seconds: float | None) -> None:
-        for member in self._switchboard.wait(seconds, bool(self._roster.busy)):
-            self._roster.note_change(member.worker)
+        is_any_busy = any(member.pending for member in self._members.values())
+        for member in self._poller.wait(seconds, is_any_busy):
+            self._changed[member.worker] = member
             try:
                 received = member.process.connection.receive()
             except EOFError:
@@ -212,20 +230,16 @@ class Dispatcher:
         is_begin = isinstance(pending.purpose, protocol.Begin)
         if is_begin:
             member.has_copy = reply.error is None
-            self._roster.starting.discard(member.worker)
+            self._starting.discard(member.worker)
         if reply.imported:
             self._worker_set.late_imports.update(dict.fromkeys(reply.imported))
         if self._cancelled:
             return
-        if is_begin:
-            self._setup.warnings.note_lost_seeds(self._setup.name, reply.answer)
-        if reply.draws:
-            self._setup.warnings.note_draws(self._setup.name, reply.draws)
         if not is_begin and pending.purpose is not protocol.Notify:
             self._schedule.settle(self._worker_set, pending, reply)
         elif reply.error is not None:
             raise pickling.unpack(reply.error)
-        elif not self._roster.starting and not self.ready:
+        elif not self._starting and not self.ready:
             self.ready = True
             self._on_ready()
 
@@ -239,15 +253,17 @@ class Dispatcher:
         cause, advice = self._starter.obituary(member)
         what = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name} {cause}"
         self._dismiss(member)
-        if member.worker in self._roster.starting:
-            self._deaths.at_start(what, advice)
+        if member.worker in self._starting:
+            self._schedule.excuse_death(what, "as it started", advice)
         else:
-            self._deaths.at_work(member, what, advice)
+            self._schedule.recover(member, what, advice)
         self._enlist([member.worker])
 
     def _dismiss(self, member: WorkerProcess) -> None:
-        self._switchboard.disconnect(member)
-        self._roster.remove(member.worker)
+        self._poller.disconnect(member)
+        del self._members[member.worker]
+        self._changed.pop(member.worker, None)
+        self._mark_unavailable(member)
         self._worker_set.remove(member.worker)
 
     def _seconds_left(self) -> float:
@@ -266,31 +282,29 @@ class Dispatcher:
     def _wind_down(self) -> None:
         """Leaves each worker idle, or else dead."""
         self._cancelled = True
-        roster = self._roster
-        for member in roster.members.values():
+        for member in self._members.values():
             member.process.status.numbers[Status.CANCELLED] = True
             member.post(protocol.End(self._setup.persistent))
-        roster.note_change_to_all()
-        roster.busy.update(roster.members)
+        self._changed.update(self._members)
         try:
             while True:
-                for member in roster.take_changed():
-                    self._switchboard.flush(member)
-                    if self._is_done(member):
-                        roster.busy.discard(member.worker)
-                if not roster.busy or (left := self._seconds_left()) <= 0:
+                while self._changed:
+                    self._poller.flush(self._changed.popitem()[1])
+                is_done = all(map(self._is_done, self._members.values()))
+                if is_done or (left := self._seconds_left()) <= 0:
                     break
                 self._listen(left)
         finally:
             self._let_go()
 
     def _let_go(self) -> None:
-        late = [self._roster.members[worker] for worker in self._roster.busy]
+        late = [member for member in self._members.values() if not self._is_done(member)]
         for member in late:
             member.process.kill()
         for member in late:
             self._dismiss(member)
-        self._roster.clear()
+        for members in (self._members, self._changed, *self._available):
+            members.clear()
         self._starter = None
         self._submitted.clear()
         self._schedule.clear()

@@ -1,51 +1,69 @@
-"""Keeps a recipe's worker processes from one pass to the next, and ends them with the recipe."""
+"""Keeps a stage's worker processes from one pass to the next, and ends them with the stage."""
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from prefetch._processes.dispatcher import Dispatcher, Setup
-from prefetch._processes.pickling import Packer, Packet
-from prefetch._processes.repeats import DrawWarnings
-from prefetch._processes.schedule import Ticket
+from prefetch._processes.pickling import Packer, Packet, unpack
 from prefetch._processes.worker_set import WorkerSet, unsendable
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Job, PassOptions, Task, Work
+from prefetch._workers.tasks import Future, PassOptions, Work
 
 # How long a pass waits for a cancelled one to give its processes back, before it starts its own.
 _HANDOVER_SECONDS = 2.0
 
 
 class ProcessPool:
-    """Owns the sets of workers of one recipe: usually one, and more if passes run at the same time.
+    """Owns the sets of workers of one stage: usually one, and more if passes run at the same time.
 
     Attributes:
-        persistent: Whether workers keep their copies of the work from one pass to the next.
+        persistent: Whether the processes last from one pass to the next.
+        is_default: Whether the user left the choice to us. Then each pass gets a new copy of the
+            work, even in persistent processes, and one thread stands in if it cannot be sent.
+        is_abandoned: Whether that has happened.
         messages: All that have been sent, since each new copy of the work must get them too.
     """
 
-    def __init__(self, persistent: bool = False) -> None:
+    def __init__(self, persistent: bool = False, is_default: bool = False) -> None:
         self.persistent = persistent
+        self.is_default = is_default
+        self.is_abandoned = False
         self.messages: list[Packet] = []
-        self.warnings = DrawWarnings()
+        self._sending = threading.RLock()
         self._worker_sets: dict[int, list[WorkerSet]] = {}  # By process, since a fork copies this.
         weakref.finalize(self, _close_all, self._worker_sets)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a recipe has processes of its own."""
-        return ProcessPool, (self.persistent,), {"messages": list(self.messages)}
+        """A copy of a pipeline has processes of its own."""
+        return ProcessPool, (self.persistent, self.is_default), {"messages": list(self.messages)}
 
-    def send(self, message: object) -> None:
-        packer = Packer(sys.maxsize, self._shipped_tokens())
-        try:
-            self.messages.append(packer.pack(message))
-        except Exception as error:
-            raise unsendable(message, "data", error) from error
+    def send(self, message: object) -> bool:
+        """False if the pool has been abandoned, so that the message is for this process."""
+        with self._sending:
+            if self.is_abandoned:
+                return False
+            try:
+                self.messages.append(Packer(sys.maxsize, self._shipped_tokens()).pack(message))
+            except Exception as error:
+                raise unsendable(message, "data", error) from error
+            return True
+
+    def abandon(self, receive: Callable[[Any], object]) -> None:
+        """Ends the processes for good, and gives `receive` the messages that they were to get."""
+        with self._sending:
+            self.is_abandoned = True
+            for worker_set in self._worker_sets.get(os.getpid(), []):
+                if worker_set.user_is_leaving():  # Another pass may be using the rest.
+                    worker_set.close()
+            while self.messages:
+                receive(unpack(self.messages.pop(0)))
 
     def for_pass(
         self, scope: Scope, work: Work, pass_options: PassOptions, look_ahead: LookAhead
@@ -107,12 +125,12 @@ class ProcessWorkers:
             pass_options,
             look_ahead,
             pool.persistent,
+            pool.persistent and not pool.is_default,
+            pool.is_default,
             pool.messages,
-            pool.warnings,
         )
         self._pool = pool
-        self._dispatcher = Dispatcher(work, setup, self._started.ring)
-        self._first = True
+        self._dispatcher = Dispatcher(work, setup, self._started.ring, self.finished.ring)
         scope.on_cancel(self._wake)
 
     def start(self) -> None:
@@ -126,11 +144,10 @@ class ProcessWorkers:
                 raise self.failure
             self._started.wait()
 
-    def submit(self, task: Task) -> Job:
-        job = Job()
-        self._dispatcher.submit(Ticket(task, partial(_deliver, job, self.finished), self._first))
-        self._first = False
-        return job
+    def submit(self, task: Any) -> Future:
+        future = Future(task)
+        self._dispatcher.submit(future)
+        return future
 
     def _drive(self) -> None:
         try:
@@ -153,9 +170,3 @@ def _stacks(reference: "weakref.ref[Dispatcher]") -> str:
     """The thread outlives its pass, and must not keep the dataset or the processes alive."""
     dispatcher = reference()
     return "" if dispatcher is None else dispatcher.stacks()
-
-
-def _deliver(job: Job, finished: Wakeup, outcome: object, seconds: float, cpu: float) -> None:
-    job.times.append((seconds, cpu))
-    job.outcome.append(outcome)
-    finished.ring()

@@ -1,15 +1,12 @@
 """The requests that a worker process serves, one at a time and in order, and its reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prefetch._memory.shared_files import aligned
 from prefetch._processes.logs import Loggers
 from prefetch._processes.pickling import Packet
 from prefetch._processes.shipping import Shipment
 
-# An example's array goes to its row of the batch's buffer from this size on.
-LEAST_ROW = 2**12
 # A batch's array stays in shared memory from this size on. Smaller ones are copied, so that whoever
 # keeps a batch's labels does not keep its images.
 LEAST_SHARED = 2**15
@@ -85,46 +82,12 @@ class Notify(NamedTuple):
     message: Packet
 
 
-class Whole(NamedTuple):
-    """A task. `crashes` has the errors of the parts that have ended other workers."""
-
-    data: Packet
-    parts: int
-    crashes: Mapping[int, BaseException]
-
-
 class RunTasks(NamedTuple):
-    tasks: Sequence[Whole]
-
-
-class RowLayout(NamedTuple):
-    """Room for `length` examples whose large arrays have these sizes, one array after another."""
-
-    sizes: tuple[int, ...]
-    length: int
-
-    def end(self) -> int:
-        return sum(aligned(size * self.length) for size in self.sizes)
-
-
-class RunShare(NamedTuple):
-    """Some parts of a task that several workers share."""
-
-    data: Packet
-    parts: range
-    rows: RowLayout
-
-
-class Join(NamedTuple):
-    """Finishes a shared task, from the results of all its parts."""
-
-    data: Packet
-    results: Sequence[Packet]
-    rows: RowLayout
+    tasks: Sequence[Packet]
 
 
 ForTemplate = Import | Prepare | Load | Fork | AwaitExit
-Request = ForTemplate | Begin | End | Notify | RunTasks | RunShare | Join
+Request = ForTemplate | Begin | End | Notify | RunTasks
 Unanswered = Import | End
 
 
@@ -141,7 +104,7 @@ class Envelope(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """A packet for each task or part, or else the error that stopped the request.
+    """A packet for each task, or else the error that stopped the request.
 
     Attributes:
         packets: None if the request was cancelled or failed.
@@ -149,11 +112,8 @@ class Reply(NamedTuple):
         seconds: How long it took,
         cpu: and how much of that on a core.
         needed: The size of a buffer that would have held all its large arrays.
-        sizes: Those of the large arrays in its first part's result.
-        answer: What keeps the process from being forked, the new pid, the exit code or, for
-            `Begin`, the global generators whose seed from `worker_init_fn` will not last.
+        answer: What keeps the process from being forked, the new pid or the exit code.
         imported: The installed modules that are new in this process.
-        draws: How records have moved the generators that the work owns.
     """
 
     packets: Sequence[Packet] | None = ()
@@ -161,7 +121,5 @@ class Reply(NamedTuple):
     seconds: float = 0.0
     cpu: float = 0.0
     needed: int = 0
-    sizes: tuple[int, ...] = ()
     answer: Any = None
     imported: Sequence[str] = ()
-    draws: Sequence[tuple[bytes, str]] = ()

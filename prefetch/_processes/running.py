@@ -1,86 +1,112 @@
-"""Runs tasks in a worker process, and keeps its status page up with where it is."""
+"""Runs tasks in a worker process, and writes their results to shared memory."""
 
+import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from prefetch._memory.buffers import offer_rows
-from prefetch._memory.shared_files import JOINING, Status
-from prefetch._processes import blame, pickling, protocol
-from prefetch._processes.pickling import Bytes, Extent, Packet
-from prefetch._processes.protocol import Reply
-from prefetch._processes.result_memory import ResultMemory
-from prefetch._processes.work_copy import WorkCopy
-from prefetch._workers.tasks import Failure
+import numpy as np
+
+from prefetch._memory.memory import Memory
+from prefetch._memory.shared_files import JOINING, Status, aligned
+from prefetch._processes import blame, pickling
+from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
+from prefetch._processes.protocol import LEAST_SHARED, Reply, RunTasks
+from prefetch._workers.tasks import Failure, Work
 
 
 class Cancelled(BaseException):
     """The parent wants no more of this pass."""
 
 
-class Runner:
-    def __init__(self, copy: WorkCopy, status: "memoryview[int]") -> None:
-        self._copy = copy
-        self._status = status
-
-    def run_tasks(self, request: protocol.RunTasks, output: ResultMemory) -> Reply:
-        packets = []
-        for position, task in enumerate(request.tasks):
-            self._status[Status.TASK] = position
-            self._status[Status.PART] = JOINING
-            try:
-                data = pickling.unpack(task.data)
-            except Exception as error:
-                error.add_note("Raised in unpickling an item in a worker process.")
-                packets.append(output.pack(Failure(error)))
-                continue
-            results = [
-                Failure(task.crashes[part]) if part in task.crashes else self._run_part(data, part)
-                for part in range(task.parts)
-            ]
-            packets.append(self._finish(data, results, output))
-        return Reply(packets, needed=output.needed)
-
-    def run_share(self, request: protocol.RunShare, output: ResultMemory) -> Reply:
-        self._status[Status.TASK] = 0
-        data = pickling.unpack(request.data)
-        packets = [
-            output.pack_row(self._run_part(data, part), request.rows, part)
-            for part in request.parts
-        ]
-        sizes = tuple(b.size if isinstance(b, Extent) else len(b) for b in packets[0].blobs)
-        return Reply(packets, sizes=sizes)
-
-    def join(self, request: protocol.Join, buffer: Bytes | None) -> Reply:
-        self._status[Status.TASK] = 0
-        self._status[Status.PART] = JOINING
-        data = pickling.unpack(request.data)
-        start = 0 if buffer is None else request.rows.end()
-        if buffer is not None:
-            offer_rows(buffer)
-        output = ResultMemory(buffer, start)
-        results = [pickling.unpack(packet, buffer) for packet in request.results]
-        return Reply([self._finish(data, results, output)], needed=output.needed)
-
-    def _run_part(self, data: Any, part: int) -> object:
-        if self._status[Status.CANCELLED]:
+def run_tasks(
+    work: Work, request: RunTasks, buffer: Bytes | None, status: "memoryview[int]"
+) -> Reply:
+    """Keeps `status` up to date, so that the parent can tell which record a crash was on."""
+    memory = ResultMemory(buffer)
+    packets = []
+    for position, packet in enumerate(request.tasks):
+        if status[Status.CANCELLED]:
             raise Cancelled
-        self._status[Status.PART] = part
+        status[Status.TASK] = position
+        result = _run(work, packet, memory, status)
+        status[Status.PART] = JOINING
         try:
-            return self._copy.work.run(data, part)
-        except BaseException as error:
-            return Failure(error)
-        finally:
-            if self._copy.watch.parts_left:
-                self._copy.watch.look(self._copy.work.describe(data, part))
-
-    def _finish(self, data: Any, results: list[object], output: ResultMemory) -> Packet:
-        self._status[Status.PART] = JOINING
-        try:
-            outcome = self._copy.work.join(data, results, output)
-        except BaseException as error:
-            outcome = Failure(error)
-        try:
-            return output.pack(outcome)
+            packets.append(memory.pack(result))
         except Exception as error:
-            problem = blame.explain(outcome, "result", error)
-            advice = "Return arrays and plain values, or use threads."
-            return output.pack(Failure(TypeError(f"{problem} {advice}")))
+            problem = blame.explain(result, "result", error)
+            advice = "Return arrays and plain values, or pass processes=False."
+            packets.append(memory.pack(Failure(TypeError(f"{problem} {advice}"))))
+    return Reply(packets, needed=memory.needed)
+
+
+def _run(work: Work, packet: Packet, memory: Memory, status: "memoryview[int]") -> object:
+    status[Status.PART] = JOINING
+    try:
+        task = pickling.unpack(packet)
+    except Exception as error:
+        error.add_note("Raised in unpickling an item in a worker process.")
+        return Failure(error)
+    status[Status.PART] = 0
+    try:
+        return work.run(task, memory, partial(_progress, status))
+    except Cancelled:
+        raise
+    except BaseException as error:
+        return Failure(error)
+
+
+def _progress(status: "memoryview[int]", count: int) -> Iterator[int]:
+    for part in range(count):
+        if status[Status.CANCELLED]:
+            raise Cancelled
+        status[Status.PART] = part
+        yield part
+    status[Status.PART] = JOINING
+
+
+class ResultMemory(Memory):
+    """Hands out the shared buffer of a request. What does not fit goes through the socket.
+
+    Attributes:
+        needed: How far it has got, or would have in a buffer that was large enough.
+    """
+
+    feeds_device = True
+
+    def __init__(self, buffer: Bytes | None) -> None:
+        self._buffer = np.empty(0, np.uint8) if buffer is None else buffer
+        self._address = self._buffer.ctypes.data
+        self.needed = 0
+        self._overflow: set[int] = set()  # The addresses of arrays that are counted in `needed`.
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+        size = math.prod(shape) * dtype.itemsize
+        if size < LEAST_SHARED or dtype.hasobject:
+            return np.empty(shape, dtype)
+        if span := self._take(size):
+            return np.ndarray(shape, dtype, self._buffer, span.offset)
+        array = np.empty(shape, dtype)
+        self._overflow.add(array.ctypes.data)
+        return array
+
+    def pack(self, value: object) -> Packet:
+        packet = Packer(LEAST_SHARED).pack(value)
+        return packet._replace(blobs=[self._place(blob) for blob in packet.blobs])
+
+    def _place(self, blob: Any) -> Bytes | Extent:
+        address = blob.ctypes.data
+        if 0 <= address - self._address < len(self._buffer):
+            return Extent(address - self._address, len(blob))
+        if address in self._overflow:
+            self._overflow.remove(address)
+            return blob  # type: ignore[no-any-return]
+        if span := self._take(len(blob)):
+            self._buffer[span.offset : span.offset + span.size] = blob
+            return span
+        return blob.copy()  # type: ignore[no-any-return]
+
+    def _take(self, size: int) -> Extent | None:
+        offset = aligned(self.needed)
+        self.needed = offset + size
+        return Extent(offset, size) if self.needed <= len(self._buffer) else None

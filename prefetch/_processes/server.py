@@ -12,8 +12,7 @@ from prefetch._processes.connection import close_all
 from prefetch._processes.link import Link
 from prefetch._processes.pickling import Bytes, Packer
 from prefetch._processes.protocol import Reply
-from prefetch._processes.result_memory import ResultMemory
-from prefetch._processes.running import Cancelled, Runner
+from prefetch._processes.running import Cancelled, run_tasks
 from prefetch._processes.surroundings import Surroundings
 from prefetch._processes.work_copy import WorkCopy
 
@@ -65,19 +64,13 @@ class _Server:
             seconds=time.perf_counter() - began,
             cpu=time.process_time() - cpu,
             imported=self._as_template().new_modules.take() if self._is_forked else (),
-            draws=self._copy.watch.take_seen(),
         )
 
     def _route(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
         buffer = self._buffer_for(envelope, descriptors)
-        runner = Runner(self._copy, self._link.status)
         match envelope.request:
             case protocol.RunTasks() as request:
-                return runner.run_tasks(request, ResultMemory(buffer))
-            case protocol.RunShare() as request:
-                return runner.run_share(request, ResultMemory(buffer))
-            case protocol.Join() as request:
-                return runner.join(request, buffer)
+                return run_tasks(self._copy.work, request, buffer, self._link.status)
             case protocol.Import(context, module):
                 self._as_template().import_all(context, [module])
             case protocol.Prepare() as request:
@@ -89,7 +82,7 @@ class _Server:
             case protocol.AwaitExit(pid):
                 return Reply(answer=self._as_template().reaper.exit_code(pid))
             case protocol.Begin() as request:
-                return Reply(answer=self._copy.begin(request, descriptors))
+                self._copy.begin(request, descriptors)
             case protocol.Notify(message):
                 self._copy.work.receive(pickling.unpack(message))
             case protocol.End(keeps_copy):

@@ -5,12 +5,11 @@ import gc
 import io
 import sys
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from prefetch._interop import datapipes
 from prefetch._processes import imports, pickling, protocol, shipping
-from prefetch._processes.seeds import Generators, OwnGenerators
+from prefetch._processes.seeds import Generators
 from prefetch._processes.surroundings import Surroundings
 from prefetch._state import draws
 
@@ -20,20 +19,17 @@ class WorkCopy:
 
     Attributes:
         work: None while there is no copy.
-        generators: The random generators that came with it,
-        watch: and what its first records have done to them.
+        generators: The random generators that came with it.
     """
 
     def __init__(self, surroundings: Surroundings) -> None:
         self.work: Any = None
         self.generators: list[Any] = []
-        self.watch = OwnGenerators([])
         self._surroundings = surroundings
         self._global_generators = Generators()
         self._has_started = False
 
-    def begin(self, request: protocol.Begin, descriptors: list[int]) -> list[str]:
-        """Names the global generators that `worker_init_fn` has seeded in vain."""
+    def begin(self, request: protocol.Begin, descriptors: list[int]) -> None:
         self._surroundings.enter(request.context)
         if request.shipment is not None:
             self.end(keeps_copy=False)
@@ -44,12 +40,10 @@ class WorkCopy:
             self.work.catch_up(request.dataset_epoch)
         self._seed_and_identify(request)
         if self._has_started:
-            return []
+            return
         self._has_started = True
         datapipes.shard(self.work.dataset, request.workers, request.worker)
-        seeded = self._global_generators.seeded_by(partial(self.work.start, request.worker))
-        self.watch = OwnGenerators(self.generators)
-        return seeded
+        self.work.start(request.worker)
 
     def load(self, shipment: shipping.Shipment, descriptor: int) -> None:
         arena = shipping.map_privately(descriptor)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from prefetch._memory.buffers import BufferPool, buffer_of
-from prefetch._memory.shared_files import FileBuffer
+from prefetch._memory.shared_files import FileBuffer, FilePool
 from prefetch._processes import blame, protocol
 from prefetch._processes.costs import Costs
 from prefetch._processes.launch import Process
 from prefetch._processes.pickling import Bytes, Packer, Packet
 from prefetch._processes.shipping import Arena, Shipment
+from prefetch._workers.tasks import Unsendable
 
 CAN_FORK = sys.platform == "linux"
 
@@ -24,7 +25,7 @@ class Loan(NamedTuple):
     array: Bytes
 
 
-class Pending(NamedTuple):
+class SentRequest(NamedTuple):
     """A request that has no reply yet, and what its sender needs to know when one comes."""
 
     number: int
@@ -47,7 +48,7 @@ class WorkerProcess:
     def __init__(self, process: Process, memory: BufferPool) -> None:
         self.worker = -1  # Until it is given a place.
         self.process = process
-        self.pending: collections.deque[Pending] = collections.deque()
+        self.pending: collections.deque[SentRequest] = collections.deque()
         self.has_copy = False
         self.blocked = False
         self.messages = 0
@@ -92,7 +93,7 @@ class WorkerProcess:
         envelope = protocol.Envelope(self._sent, request, number, retired)
         self.process.connection.post(envelope, descriptors)
         if not isinstance(request, protocol.Unanswered):
-            self.pending.append(Pending(self._sent, purpose, loan))
+            self.pending.append(SentRequest(self._sent, purpose, loan))
 
     def _forget_dropped_buffers(self) -> list[int]:
         if self._dropped == self._memory.dropped:
@@ -116,7 +117,7 @@ class WorkerSet:
         self.forks = CAN_FORK
         self.template: WorkerProcess | None = None
         self.late_imports: dict[str, None] = {}
-        self.memory = BufferPool(lambda size, _: FileBuffer(size), sys.maxsize, one_size=True)
+        self.memory = FilePool()
         self.costs = Costs()
         self.arena = Arena()
         self.shipment: Shipment | None = None
@@ -145,14 +146,14 @@ class WorkerSet:
             if not member.process.is_alive():
                 self.remove(worker)
 
-    def ship(self, work: object, on_module: Callable[[str], None]) -> None:
-        """Takes the copy of `work` that the workers start from."""
+    def ship(self, work: object, on_module: Callable[[str], None], strict: bool) -> None:
+        """Takes the copy of `work` that the workers start from: if `strict`, a faithful one."""
         self.shipment = None
-        if not self.forks:  # These workers last, and a module of theirs may keep views of the old.
+        if self.members:  # Workers that last may still hold views of the old arena.
             self.arena.close()
             self.arena = Arena()
         try:
-            self.shipment = self.arena.store(work, on_module)
+            self.shipment = self.arena.store(work, on_module, strict)
         except MemoryError:
             raise
         except Exception as error:
@@ -171,15 +172,15 @@ class WorkerSet:
             self.arena.close()
 
 
-def unsendable(value: object, name: str, error: Exception) -> TypeError:
+def unsendable(value: object, name: str, error: Exception) -> Unsendable:
     name, culprit = blame.find(value, name)
     advice = (
         "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
-        "__getstate__. Or use threads."
+        "__getstate__. Or pass processes=False."
     )
     if blame.is_from_multiprocessing(culprit):
         advice = (
             "Only a process that multiprocessing has started can share it. Use the Value, Array, "
             "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
         )
-    return TypeError(f"{blame.sentence(name, culprit, error)} {advice}")
+    return Unsendable(blame.sentence(name, culprit, error), advice)

@@ -18,9 +18,9 @@ from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, pop
 from prefetch._state.generators import Key, Seed, numbered_seeds
 from prefetch._state.history import Mark, PassLog
 from prefetch._workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
-from prefetch._workers.feeding import run_on_workers
 from prefetch._workers.options import WorkerOptions
-from prefetch._workers.tasks import Failure, PassOptions, Task
+from prefetch._workers.ordered_map import ordered_map
+from prefetch._workers.tasks import Failure, PassOptions
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -198,9 +198,8 @@ def _results(
 def _on_workers(
     scope: Scope, worker_options: WorkerOptions, call: Call, pairs: Pairs[Any], max_errors: int
 ) -> Pairs[Any]:
-    tasks = ((Task(item), after) for item, after in watched(scope, pairs))
     pass_options = PassOptions((scope.label,), max_errors, single_items=True)
-    return run_on_workers(scope, worker_options, call, tasks, pass_options)
+    return ordered_map(scope, worker_options, call, watched(scope, pairs), pass_options)
 
 
 def _keyed(scope: Scope, pairs: Pairs[T], output: Output) -> Pairs[tuple[T, tuple[object, ...]]]:

@@ -7,15 +7,16 @@ from typing import Any
 
 from prefetch._batch.copies import copy_arrays
 from prefetch._interop import iterating
+from prefetch._memory.memory import Memory
 from prefetch._state import draws
 from prefetch._state.generators import generator, seed_of
-from prefetch._workers.tasks import Failure, Seeder, Work
+from prefetch._workers.tasks import Failure, Progress, Seeder, Work
 
 Keyed = tuple[object, tuple[object, ...]]
 
 
 class Call(Work):
-    """A task's data is the item."""
+    """A task is the item."""
 
     def __init__(self, fn: Callable[..., object]) -> None:
         self.fn = fn
@@ -26,18 +27,18 @@ class Call(Work):
 
     @property
     def function(self) -> Callable[[Any], object]:
-        """What makes the result from a task's data."""
+        """What makes the result from a task."""
         return self.fn
 
-    def run(self, data: Any, part: int) -> object:
-        return self.function(data)
+    def run(self, task: Any, memory: Memory, progress: Progress) -> object:
+        return self.function(task)
 
-    def describe(self, data: Any, part: int | None) -> str:
-        return f"the item {reprlib.repr(data)}"
+    def describe(self, task: Any, part: int | None) -> str:
+        return f"the item {reprlib.repr(task)}"
 
 
 class SeededCall(Call):
-    """A task's data is the item, and the key of its draws."""
+    """A task is the item, and the key of its random numbers."""
 
     _seeder: Seeder | None = None
 
@@ -48,23 +49,23 @@ class SeededCall(Call):
     def use_seeder(self, seeder: Seeder) -> None:
         self._seeder = seeder
 
-    def run(self, data: Keyed, part: int) -> object:
+    def run(self, task: Keyed, memory: Memory, progress: Progress) -> object:
         if self._seeder is not None:
-            self._seeder(draws.make_key("globals", *data[1]))
-        return self._call(data)
+            self._seeder(draws.make_key("globals", *task[1]))
+        return self._call(task)
 
-    def describe(self, data: Keyed, part: int | None) -> str:
-        return super().describe(data[0], part)
+    def describe(self, task: Keyed, part: int | None) -> str:
+        return super().describe(task[0], part)
 
-    def _call(self, data: Keyed) -> object:
-        return self.fn(data[0])
+    def _call(self, task: Keyed) -> object:
+        return self.fn(task[0])
 
 
 class CallWithGenerator(SeededCall):
-    """A task's data is the item, the key of its draws, and their seed if that has been made."""
+    """A task is the item, the key of its RNG, and its seed if that has been made."""
 
-    def _call(self, data: Any) -> object:
-        item, key, seed = data
+    def _call(self, task: Any) -> object:
+        item, key, seed = task
         return self.fn(item, generator(seed_of(key) if seed is None else seed))
 
 
@@ -90,15 +91,15 @@ class Listed:
 class Listing(SeededCall):
     """The first half of a `flat_map` on a pool."""
 
-    def _call(self, data: Keyed) -> Listed:
+    def _call(self, task: Keyed) -> Listed:
         items: list[object] = []
         try:
-            iterable = self._open(data[0])
+            iterable = self._open(task[0])
             _read_into(items, iterable)
         except Exception as error:
             # Not appended: the error keeps the frames that hold `items`, which would be a cycle.
-            return Listed(reprlib.repr(data[0]), [*items, Failure(error)])
-        return Listed(reprlib.repr(data[0]), items, are_keys=isinstance(iterable, Mapping))
+            return Listed(reprlib.repr(task[0]), [*items, Failure(error)])
+        return Listed(reprlib.repr(task[0]), items, are_keys=isinstance(iterable, Mapping))
 
     def _open(self, item: object) -> Any:
         iterable = self.fn(item)

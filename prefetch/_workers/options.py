@@ -1,6 +1,7 @@
 """What a stage's workers are."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from prefetch import _checks
@@ -10,7 +11,7 @@ from prefetch._runtime.traits import Execution
 from prefetch._runtime.wakeup import Wakeup
 from prefetch._workers import sizing
 from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Job, PassOptions, Task, Work
+from prefetch._workers.tasks import Future, PassOptions, Work
 
 WorkerCount = int | Literal["auto"]
 
@@ -19,8 +20,8 @@ class Workers(Protocol):
     """Whatever does the tasks of one pass. It ends when its scope is cancelled.
 
     Attributes:
-        finished: Rings when a job has its outcome, or there is a failure.
-        failure: An error that is no one task's, after which no job need finish.
+        finished: Rings when a future has its result, or there is a failure.
+        failure: An error that is no one task's, after which no task need finish.
     """
 
     finished: Wakeup
@@ -28,16 +29,24 @@ class Workers(Protocol):
 
     def start(self) -> None: ...
 
-    def submit(self, task: Task) -> Job: ...
+    def submit(self, task: Any) -> Future: ...
 
 
 class Processes(Protocol):
-    """A recipe's worker processes, which last from pass to pass."""
+    """A pipeline's worker processes, which last from pass to pass.
 
-    persistent: bool
+    Attributes:
+        is_default: Whether the user left the choice to us, so that one thread may stand in.
+        is_abandoned: Whether that has happened.
+    """
+
+    is_default: bool
+    is_abandoned: bool
     messages: list[Any]
 
-    def send(self, message: object) -> None: ...
+    def send(self, message: object) -> bool: ...
+
+    def abandon(self, receive: Callable[[Any], object]) -> None: ...
 
     def for_pass(
         self, scope: Scope, work: Work, pass_options: PassOptions, look_ahead: LookAhead
@@ -46,7 +55,7 @@ class Processes(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class WorkerOptions:
-    """They belong to a recipe.
+    """They belong to a pipeline.
 
     Attributes:
         argument: The name of the one that gave `count`.

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import threading
+from typing import Any
 
 from prefetch._memory.memory import ORDINARY
 from prefetch._runtime.meter import clock
@@ -11,17 +12,17 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
-from prefetch._workers.tasks import Failure, Task, Work
-from prefetch._workers.thread_workers import SharedJob, ThreadWorkers
+from prefetch._workers.tasks import Failure, Work
+from prefetch._workers.thread_workers import ThreadFuture, ThreadWorkers
 
 # Parts to have at hand for each thread, so that one slow part does not leave the others idle.
 _PARTS_AHEAD = 16
-# Joining a job has a cost, so a thread is called in only for up to this many of its parts.
+# Joining a task has a cost, so a thread is called in only for up to this many of its parts.
 _PARTS_PER_PLACE = 8
 _LOOK_SECONDS = 0.002
 
-# Here the queue only wakes a thread, which then looks for a job with parts left.
-_NO_JOB = SharedJob(Task(None, 0), ORDINARY)
+# Here the queue only wakes a thread, which then looks for a task with parts left.
+_WAKE_UP = ThreadFuture(None, ORDINARY, None)
 
 
 class SelfSizingWorkers(ThreadWorkers):
@@ -35,7 +36,7 @@ class SelfSizingWorkers(ThreadWorkers):
         self._look_ahead = look_ahead
         self._sizer = Sizer(count)
         self._size = count
-        self._places: collections.deque[SharedJob] = collections.deque()
+        self._places: collections.deque[ThreadFuture] = collections.deque()
         self._parts_per_task = 1
         self._recalls = [Wakeup(Awaited.WORK) for _ in range(count)]
         self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
@@ -47,46 +48,47 @@ class SelfSizingWorkers(ThreadWorkers):
         super().__init__(scope, work, count)
         scope.meter.workers = count
 
-    def submit(self, task: Task) -> SharedJob:
-        job = SharedJob(task, self._memory.for_next_batch())
-        if task.parts > self._parts_per_task or self._next_look == 0:
-            self._parts_per_task = task.parts
+    def submit(self, task: Any) -> ThreadFuture:
+        memory = self._memory.for_next_batch()
+        future = ThreadFuture(task, memory, self._work.split(task, memory))
+        if future.count > self._parts_per_task or self._next_look == 0:
+            self._parts_per_task = future.count
             self._ask_for_tasks()
-        places = min(MOST, math.ceil(task.parts / self._parts_each))
-        self._places.extend([job] * places)
+        places = min(MOST, math.ceil(future.count / self._parts_each))
+        self._places.extend([future] * places)
         for _ in range(min(places, self._size - self._pool.queued())):
-            self._pool.put(_NO_JOB)
+            self._pool.put(_WAKE_UP)
         # Half of what is ahead may be done already, and the rest must keep every thread at work.
         parts_at_hand = self._look_ahead.size * self._parts_per_task // 2
         self._parts_each = min(_PARTS_PER_PLACE, max(1, parts_at_hand // self._size))
-        return job
+        return future
 
-    def _take_jobs(self, worker: int) -> None:
+    def _take_tasks(self, worker: int) -> None:
         if worker >= self._count and isinstance(outcome := self._starts.pop(worker), Failure):
             self.failure = outcome.error
             self.finished.ring()
             return
         while not self._scope.cancelled:
             if worker >= self._size:
-                self._pool.put(_NO_JOB)  # It may have been woken in another's place.
+                self._pool.put(_WAKE_UP)  # It may have been woken in another's place.
                 while worker >= self._size and not self._scope.cancelled:
                     self._recalls[worker].wait()
-            elif job := self._find_job():
+            elif future := self._find_task():
                 self._began[worker] = clock()
-                self._join_in(worker, job)
-                if job.todo:  # It has been sent to sleep, or cancelled.
-                    self._places.appendleft(job)
-                del job
+                self._join_in(worker, future)
+                if future.todo:  # It has been sent to sleep, or cancelled.
+                    self._places.appendleft(future)
+                del future
             elif self._pool.take() is None:
                 return
 
-    def _find_job(self) -> SharedJob | None:
+    def _find_task(self) -> ThreadFuture | None:
         """The oldest with a free place. It takes no lock, for which many threads would queue."""
         with contextlib.suppress(IndexError):
             while True:
-                job = self._places.popleft()
-                if job.todo:
-                    return job
+                future = self._places.popleft()
+                if future.todo:
+                    return future
         return None
 
     def _goes_on(self, worker: int) -> bool:

@@ -1,21 +1,33 @@
-"""What a stage asks of its workers. All of it is plain data, so that it can go to a process."""
+"""What a stage asks of its workers.
+
+A task is plain data, such as an item or the indices of a batch. `Work` says how to turn a task into
+a result, and a `Future` is where that result arrives.
+"""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from prefetch._interpreter import clear_our_frames
 from prefetch._memory.memory import Memory
 
+# Like `range`, over the parts of a task. Between two parts, it raises if the pass is cancelled.
+Progress = Callable[[int], Iterable[int]]
+
 
 class Seeder(Protocol):
-    """Seeds the global generators of a worker process."""
+    """Seeds the global RNGs of a worker process."""
 
     def __call__(self, key: int) -> None: ...
 
     def spare_those_changed_by(self, fn: Callable[[], object]) -> None: ...
 
-    def spared_states(self) -> dict[str, object]: ...
+
+class Unsendable(TypeError):
+    """Worker processes cannot get a faithful copy of something. Its arguments: cause, remedy."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 class Failure(NamedTuple):
@@ -24,22 +36,11 @@ class Failure(NamedTuple):
     error: BaseException
 
 
-class Task(NamedTuple):
-    """One result to make, from `parts` pieces that different workers may make.
-
-    A task for one `worker` in particular needs processes.
-    """
-
-    data: Any
-    parts: int = 1
-    worker: int | None = None
-
-
 class PassOptions(NamedTuple):
     """How one pass uses its workers.
 
     Attributes:
-        key: What the draws of a process that is starting depend on.
+        key: Seeds the global RNGs of a process as it starts.
         max_errors: How many dead processes to replace.
         single_items: Whether tasks are items, which are best moved in bursts, and not batches.
         dataset_epoch: Gives the epoch that a persistent copy is to be put in, or None.
@@ -51,12 +52,29 @@ class PassOptions(NamedTuple):
     dataset_epoch: Callable[[], object] | None = None
 
 
-class Job:
-    """A task that has been submitted."""
+class Future:
+    """A task that has been submitted.
 
-    def __init__(self) -> None:
-        self.outcome: list[Any] = []  # Its one entry comes last of all.
-        self.times: list[tuple[float, float]] = []  # Each worker's, in all and on a core.
+    Attributes:
+        result: Empty until the task is done. Its one entry is written last of all.
+        times: Each worker's seconds on it, by the clock and on a core.
+    """
+
+    def __init__(self, task: Any) -> None:
+        self.task = task
+        self.result: list[Any] = []
+        self.times: list[tuple[float, float]] = []
+
+
+class Parts(Protocol):
+    """One task, split so that several threads can share it."""
+
+    def __len__(self) -> int: ...
+
+    def run(self, part: int) -> object: ...
+
+    def join(self, results: list[Any]) -> object:
+        """Makes the task's result. Each part that raised has a `Failure` in `results`."""
 
 
 class Work(abc.ABC):
@@ -67,13 +85,10 @@ class Work(abc.ABC):
 
     Attributes:
         dataset: What torch's `get_worker_info` shows, if it is to show anything.
-        shareable: Whether pieces may be joined in another process than made them. Not if the
-            user's code does it, which may keep them, or rely on what making them has left behind.
         replaceable: Whether a new copy could go on where a dead worker's has stopped.
     """
 
     dataset: Any = None
-    shareable = False
     replaceable = True
 
     @property
@@ -86,23 +101,27 @@ class Work(abc.ABC):
         return
 
     @abc.abstractmethod
-    def run(self, data: Any, part: int) -> object:
-        """Makes one piece."""
+    def run(self, task: Any, memory: Memory, progress: Progress) -> object:
+        """Does a whole task. The arrays of its result are best written to `memory`."""
 
-    def join(self, data: Any, results: list[Any], memory: Memory) -> object:
-        """Makes the result from the pieces, among which is a `Failure` for each that raised."""
-        return results[0]
+    def split(self, task: Any, memory: Memory) -> Parts | None:
+        """The task as parts, if threads can share it."""
+        return None
 
     def use_seeder(self, seeder: Seeder) -> None:
-        """Gives a new copy what seeds its process's global generators from a 64-bit key."""
+        """Gives a new copy the function that seeds its process's global RNGs from a 64-bit key."""
         return
 
-    @abc.abstractmethod
-    def describe(self, data: Any, part: int | None) -> str:
-        """Names a piece, or with None the join, for an error."""
+    def turn_of(self, task: Any, number: int) -> int | None:
+        """Processes take turns by this. None lets any take the `number`-th task of the pass."""
+        return None
 
-    def split(self, data: Any) -> Task | None:
-        """The same task in smaller pieces, to find out which of them ends its worker."""
+    @abc.abstractmethod
+    def describe(self, task: Any, part: int | None) -> str:
+        """Names a part, or with None what follows the last part, for an error."""
+
+    def after_crash(self, task: Any, part: int, error: Exception) -> Any:
+        """The task to run instead, since `part` ended its process. None fails it with `error`."""
         return None
 
     def catch_up(self, dataset_epoch: object) -> None:
@@ -124,5 +143,5 @@ def attempt(
     try:
         return fn(*args)
     except catch as error:
-        clear_our_frames(error.__traceback__)  # They may hold it, and nobody may come for it.
+        clear_our_frames(error.__traceback__)  # They may be in a cycle with the error.
         return Failure(error)

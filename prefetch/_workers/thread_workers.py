@@ -2,6 +2,7 @@
 
 import collections
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,25 +11,34 @@ from jax.profiler import TraceAnnotation
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
-from prefetch._runtime.scope import Scope
+from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
-from prefetch._workers.tasks import Failure, Job, Task, Work, attempt
+from prefetch._workers.tasks import Failure, Future, Parts, Work, attempt
 from prefetch._workers.thread_pool import ThreadPool
 
 # Joining a task has a cost, so a worker is called in only for this many of its parts.
 _PARTS_PER_WORKER = 16
 
 
-class SharedJob(Job):
-    """A task in progress. Workers meet only in `pop`, which is atomic."""
+def until_cancelled(scope: Scope, count: int) -> Iterator[int]:
+    """The `Progress` of a thread."""
+    for part in range(count):
+        if scope.cancelled:
+            raise Cancelled
+        yield part
 
-    def __init__(self, task: Task, memory: Memory) -> None:
-        super().__init__()
+
+class ThreadFuture(Future):
+    """A task that threads may share. They meet only in `pop`, which is atomic."""
+
+    def __init__(self, task: Any, memory: Memory, parts: Parts | None) -> None:
+        super().__init__(task)
         self.memory = memory
-        self.data = task.data
-        self.todo = collections.deque(range(task.parts))
-        self.results: list[Any] = [None] * task.parts
-        self.parts_remaining = list(range(task.parts))
+        self.parts = parts
+        self.count = 1 if parts is None else len(parts)
+        self.todo = collections.deque(range(self.count))
+        self.part_results: list[Any] = [None] * self.count
+        self.unfinished = list(range(self.count))
 
 
 class ThreadWorkers:
@@ -41,8 +51,9 @@ class ThreadWorkers:
         self._work = work
         self._count = count
         self._memory = scope.memory
+        self._progress = partial(until_cancelled, scope)
         self._name = f"prefetch: {scope.meter.name}"
-        self._pool: ThreadPool[SharedJob] = ThreadPool(scope, f"{scope.meter.name} worker")
+        self._pool: ThreadPool[ThreadFuture] = ThreadPool(scope, f"{scope.meter.name} worker")
         self._starts: dict[int, object] = {}
         self._started = Wakeup(Awaited.WORK)
         self._parts_each = 1  # The caller is waiting for the first task.
@@ -62,12 +73,14 @@ class ThreadWorkers:
             if isinstance(outcome, Failure):
                 raise outcome.error
 
-    def submit(self, task: Task) -> SharedJob:
-        job = SharedJob(task, self._memory.for_next_batch())
-        for _ in range(min(self._count, -(-task.parts // self._parts_each))):
-            self._pool.put(job)
+    def submit(self, task: Any) -> ThreadFuture:
+        memory = self._memory.for_next_batch()
+        parts = self._work.split(task, memory) if self._count > 1 else None
+        future = ThreadFuture(task, memory, parts)
+        for _ in range(min(self._count, -(-future.count // self._parts_each))):
+            self._pool.put(future)
         self._parts_each = _PARTS_PER_WORKER
-        return job
+        return future
 
     def _add_worker(self, worker: int) -> None:
         self._pool.add_thread(partial(self._serve, worker))
@@ -76,44 +89,50 @@ class ThreadWorkers:
         with sharing.visiting(self._scope, self._work.subject):
             self._starts[worker] = attempt(self._work.start, worker, catch=BaseException)
             self._started.ring()
-            self._take_jobs(worker)
+            self._take_tasks(worker)
 
-    def _take_jobs(self, worker: int) -> None:
+    def _take_tasks(self, worker: int) -> None:
         self._pool.serve(partial(self._join_in, worker))
 
-    def _join_in(self, worker: int, job: SharedJob) -> None:
-        if job.todo:
+    def _join_in(self, worker: int, future: ThreadFuture) -> None:
+        if future.todo:
             with TraceAnnotation(self._name):
-                self._run_parts(job, worker)
-        del job  # An error keeps the frames above it, so they must not lead back to it.
+                self._run_parts(future, worker)
+        del future  # An error keeps the frames above it, so they must not lead back to it.
 
     def _goes_on(self, worker: int) -> bool:
         """Called after each part."""
         return True
 
-    def _run_parts(self, job: SharedJob, worker: int) -> None:
+    def _run_parts(self, future: ThreadFuture, worker: int) -> None:
         began = clock()
         cpu = time.thread_time()
-        outcome = []
+        result = []
+        parts = future.parts
         while not self._scope.cancelled:
             try:
-                part = job.todo.popleft()
+                part = future.todo.popleft()
             except IndexError:
                 break
-            job.results[part] = attempt(self._work.run, job.data, part, catch=BaseException)
-            if job.parts_remaining.pop() == 0:
-                join = self._work.join
-                outcome = [attempt(join, job.data, job.results, job.memory, catch=BaseException)]
-                job.data = None
-                job.results = []
-                job.memory = ORDINARY
-            if not self._goes_on(worker) or outcome:
+            if parts is None:
+                run = self._work.run
+                result = [
+                    attempt(run, future.task, future.memory, self._progress, catch=BaseException)
+                ]
+            else:
+                future.part_results[part] = attempt(parts.run, part, catch=BaseException)
+                if future.unfinished.pop() == 0:
+                    result = [attempt(parts.join, future.part_results, catch=BaseException)]
+            if not self._goes_on(worker) or result:
                 break
-        job.times.append((clock() - began, time.thread_time() - cpu))
-        if outcome:
-            job.outcome.extend(outcome)
+        future.times.append((clock() - began, time.thread_time() - cpu))
+        if result:
+            future.task = future.parts = None
+            future.part_results = []
+            future.memory = ORDINARY
+            future.result.extend(result)
             self.finished.ring()
-        del job, outcome  # As in `_join_in`.
+        del future, parts, result  # As in `_join_in`.
 
     def _wake(self) -> None:
         self._started.ring()

@@ -22,7 +22,7 @@ BAD_CALLS = {
     ),
     "Pass worker_recv_fn": lambda: DataLoader([1]).send_to_worker(1),
     r"dataset\[1\] has 1 rows": lambda: ArrayDataset(([1, 2], [1])),
-    r"dataset\['name'\] is a list": lambda: ArrayDataset({"x": [1, 2], "name": ["a"]}),
+    r"dataset\['name'\] has 1 rows": lambda: ArrayDataset({"x": [1, 2], "name": ["a"]}),
 }
 
 

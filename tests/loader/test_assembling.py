@@ -80,7 +80,7 @@ def test_max_errors_covers_an_iterable_that_can_go_on(workers):
     assert read(build([1, 0, 2, 3, 0, 4]).iterate(stream.state())) == read(stream) == [[3]]
     with pytest.raises(ZeroDivisionError, match="max_errors=1"):
         list(build([0, 0, 1], most=1))
-    with pytest.warns(RuntimeWarning, match="straight after an error"):
+    with pytest.raises(ZeroDivisionError, match="iterator has ended with it"):
         list(build([1, 0]))
-    with pytest.raises(Boom, match="a generator ends when it raises"):
+    with pytest.raises(Boom, match="ended with it, as a generator does"):
         list(DataLoader(support.Tracked(9, 3), 2, num_workers=workers, max_errors=9))

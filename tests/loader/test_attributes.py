@@ -25,11 +25,9 @@ def test_the_attributes_of_torchs_loader_can_be_read_and_assigned():
     with pytest.raises(ValueError, match="batch_size must"):
         loader.batch_size = 0
     chain = loader.prefetch()
+    loader.batch_size = 3
+    assert list(chain) == [(0, 1, 2, 3)] and list(loader) == [(0, 1, 2)]
     loader.batch_size = 4
-    with pytest.raises(AttributeError, match="made from this loader"):
-        loader.batch_size = 3
-    assert list(chain) == list(loader) == [(0, 1, 2, 3)]
-    del chain
     loader.dataset = "abcde"
     assert list(loader) == [tuple("abcd")]
 
@@ -65,9 +63,6 @@ def test_a_subclass_may_pass_up_a_wrapper_and_keep_the_collator_that_is_inside()
 def test_assigning_weights_that_were_changed_in_place_takes_effect():
     weights = np.ones(4)
     loader = DataLoader(range(4), 200, weights=weights, num_samples=200)
-    chain = loader.prefetch()
-    loader.weights = weights  # Nothing has changed, so the chain is no obstacle.
-    del chain
     weights[3] = 0
     loader.weights = weights
     assert set(next(iter(loader)).tolist()) == {0, 1, 2}

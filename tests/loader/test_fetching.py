@@ -38,7 +38,7 @@ def test_a_gather_gives_what_collating_each_example_does(options, tmp_path):
         {
             "x": np.load(tmp_path / "x.npy", mmap_mode="r"),
             "more": (jnp.arange(10.0), np.arange(20)[::2], list(range(10)), None),
-            "text": [names, np.array(names)],
+            "text": (names, np.array(names)),
         }
     )
     fast = list(DataLoader(dataset, 4, True, **options))

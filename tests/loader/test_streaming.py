@@ -12,7 +12,7 @@ def test_an_iterable_dataset_is_read_once_by_one_thread():
     assert source.opened == len(source.threads) == 1
 
 
-def test_threads_warn_that_they_may_read_only_one_workers_part():
+def test_a_worker_init_fn_that_may_split_the_data_needs_processes_to_be_given():
     class Split:
         local = threading.local()
 
@@ -22,6 +22,7 @@ def test_threads_warn_that_they_may_read_only_one_workers_part():
     def init(worker):
         Split.local.worker = worker
 
-    with pytest.warns(RuntimeWarning, match="only one part.*processes=True") as caught:
-        assert read(DataLoader(Split(), 9, num_workers=2, worker_init_fn=init)) == [[0, 2, 4]]
-    assert [warning.filename for warning in caught] == [__file__]
+    options = {"num_workers": 2, "worker_init_fn": init}
+    with pytest.raises(ValueError, match="processes=True.*processes=False"):
+        list(DataLoader(Split(), 9, processes=None, **options))
+    assert read(DataLoader(Split(), 9, processes=False, **options)) == [[0, 2, 4]]

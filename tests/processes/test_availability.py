@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from prefetch import DataLoader, Pipeline
@@ -18,10 +16,3 @@ BAD_CALLS = {
 def test_a_bad_argument_fails_at_the_call(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
-
-
-@pytest.mark.subprocess
-def test_without_cloudpickle_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cloudpickle", None)
-    with pytest.raises(ModuleNotFoundError, match="pip install cloudpickle"):
-        DataLoader([1], processes=True)

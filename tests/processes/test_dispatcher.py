@@ -23,7 +23,6 @@ def assert_same(ours, theirs):
 
 def mixed():
     def record(i):
-        light.time.sleep(0.002)  # Slow enough to be shared.
         return {
             **light.image(i),
             "turned": np.arange(6000.0).reshape(20, 300).T + i,
@@ -71,7 +70,6 @@ def test_a_collator_runs_where_its_examples_were_read():
     read_here = {}
 
     def record(i):
-        light.time.sleep(0.003)  # Slow enough to be shared, were the collator the library's.
         return read_here.setdefault(i, object())
 
     def collate(examples):
@@ -81,9 +79,22 @@ def test_a_collator_runs_where_its_examples_were_read():
 
 
 @pytest.mark.subprocess
-def test_the_workers_share_the_first_batch(tmp_path):
-    (pids,) = read(loader(Computed(3, lambda i: light.meet(tmp_path, 3)), 3, workers=3))
-    assert len(set(pids)) == 3
+def test_whole_batches_go_to_the_workers_in_turn_however_long_each_takes(tmp_path):
+    state = {}
+
+    def record(i):
+        if i in (0, 4):  # The first two workers are held up until the third has made a batch.
+            wait_for(tmp_path / "done")
+        if i == 11:
+            (tmp_path / "done").touch()
+        return state["worker"]
+
+    def wait_for(path):
+        while not path.exists():
+            light.time.sleep(0.001)
+
+    batches = loader(Computed(24, record), 4, 3, worker_init_fn=lambda i: state.update(worker=i))
+    assert read(batches) == [[worker] * 4 for worker in (0, 1, 2, 0, 1, 2)]
 
 
 @pytest.mark.subprocess
@@ -99,14 +110,13 @@ def test_an_example_need_not_be_picklable_if_its_batch_is():
 
 
 @pytest.mark.subprocess
-def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
+def test_init_and_messages_reach_every_worker_in_every_epoch():
     state = {"messages": []}
 
     def init(worker, name, *, scale):
         state.update(worker=worker, name=name, scale=scale)
 
     def record(i):
-        light.meet(tmp_path, 2)
         return state["worker"], state["name"], state["scale"], sum(state["messages"])
 
     batches = loader(
@@ -119,7 +129,8 @@ def test_init_and_messages_reach_every_worker_in_every_epoch(tmp_path):
     )
     batches.send_to_worker(1)
     stream = iter(batches)
-    assert sorted(zip(*next(stream))) == [(0, "a", 1, 1), (1, "b", 2, 1)]
+    firsts = [next(zip(*next(stream))) for _ in range(2)]
+    assert firsts == [(0, "a", 1, 1), (1, "b", 2, 1)]
     batches.send_to_worker(10)
     assert {total for batch in list(stream)[4:] for total in batch[3]} == {11}
     assert {total for batch in batches for total in batch[3]} == {11}

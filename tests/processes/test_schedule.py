@@ -53,12 +53,9 @@ def test_under_max_errors_a_crashed_worker_is_replaced_and_only_its_record_skipp
 
 
 @pytest.mark.subprocess
-def test_crashes_in_several_shares_of_one_batch_count_once_each(tmp_path):
-    def crash():
-        light.meet(tmp_path, 3)
-        light.get_killed()
-
-    assert read(loader(failing_at({0, 2, 4}, crash, 6), 6, 3, max_errors=3)) == [[1, 3, 5]]
+def test_several_crashes_in_one_batch_count_once_each():
+    dataset = failing_at({0, 2, 4}, light.get_killed, 6)
+    assert read(loader(dataset, 6, 1, max_errors=3)) == [[1, 3, 5]]
 
 
 @pytest.mark.subprocess
@@ -105,16 +102,16 @@ def test_a_worker_that_is_killed_from_outside(max_errors):
 @pytest.mark.subprocess
 def test_a_worker_that_is_killed_as_it_takes_up_a_request_is_replaced(tmp_path):
     def arm(_):
-        def run(runner, request, output):
+        def run(work, request, buffer, status):
             if not os.listdir(tmp_path):
                 (tmp_path / "killed").touch()
-                runner._status[Status.TASK] = 5  # As a longer request leaves it.
+                status[Status.TASK] = 5  # As a longer request leaves it.
                 light.get_killed()
-            return usual(runner, request, output)
+            return usual(work, request, buffer, status)
 
-        runner_class = sys.modules["prefetch._processes.running"].Runner
-        usual = runner_class.run_tasks
-        runner_class.run_tasks = run
+        server = sys.modules["prefetch._processes.server"]
+        usual = server.run_tasks
+        server.run_tasks = run
 
     assert flat(loader(range(3), workers=1, worker_init_fn=arm, max_errors=1)) == [0, 1, 2]
     assert os.listdir(tmp_path) == ["killed"]

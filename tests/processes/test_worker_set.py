@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from prefetch import Pipeline
+from prefetch._memory import shared_files
 from prefetch._memory.buffers import buffer_of
-from prefetch._processes import worker_set
 from tests import light, support
 from tests.light import Computed
 from tests.processes.support import linux, loader
@@ -77,13 +77,13 @@ def test_a_forked_child_and_its_parent_each_keep_their_own_batch():
 
 @pytest.mark.subprocess
 def test_one_huge_item_does_not_make_every_buffer_huge(monkeypatch):
-    class Counted(worker_set.FileBuffer):
+    class Counted(shared_files.FileBuffer):
         def __init__(self, size):
             sizes.append(size)
             super().__init__(size)
 
     sizes = []
-    monkeypatch.setattr(worker_set, "FileBuffer", Counted)
+    monkeypatch.setattr(shared_files, "FileBuffer", Counted)
     items = Pipeline(range(3000)).map(
         lambda i: np.zeros(2**26 if i == 500 else 2**15, np.uint8), workers=2, processes=True
     )

@@ -20,6 +20,6 @@ def test_a_large_copy_is_shared_by_size_and_cores(megabytes, cores, expected, or
             list(threads.map(lambda part: part(), parts))
 
     monkeypatch.setattr(staging, "usable_cores", lambda: cores)
-    array = np.arange(megabytes * MB // 4).reshape(1, 1024, -1).copy(order)
+    array = np.arange(megabytes * MB // 4, dtype=np.int32).reshape(1, 1024, -1).copy(order)
     placed = Stage(run_parts=run_parts).place(array)
     assert counts == expected and np.array_equal(placed, array)

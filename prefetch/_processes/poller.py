@@ -1,4 +1,4 @@
-"""Waits on the sockets of all a pass's workers at once, and on a bell that any thread may ring."""
+"""Waits on the sockets of all a pass's workers at once, until any thread wakes it."""
 
 import contextlib
 import selectors
@@ -10,37 +10,37 @@ from prefetch._processes.worker_set import WorkerProcess
 from prefetch._runtime.wakeup import Awaited, Waiting
 
 
-class Switchboard:
-    """Any thread may ring. The rest is for the one that has opened it."""
+class Poller:
+    """Any thread may wake it. The rest is for the thread that has opened it."""
 
     def __init__(self) -> None:
-        self._needs_bell = False
-        self._alarm: socket.socket | None = None
+        self._wants_wakeup = False
+        self._write_end: socket.socket | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         with selectors.DefaultSelector() as self._selector:
-            self._bell, alarm = socket.socketpair()
-            weakref.finalize(self, alarm.close)  # Not before: another thread may be sending.
-            with self._bell:
-                alarm.setblocking(False)
-                self._alarm = alarm
-                self._selector.register(self._bell, selectors.EVENT_READ)
+            self._read_end, write_end = socket.socketpair()
+            weakref.finalize(self, write_end.close)  # Not before: another thread may be sending.
+            with self._read_end:
+                write_end.setblocking(False)
+                self._write_end = write_end
+                self._selector.register(self._read_end, selectors.EVENT_READ)
                 yield
 
-    def ask_for_bell(self) -> None:
-        """Comes before a look for work, so that any which is too late for that look rings."""
-        self._needs_bell = True
+    def ask_for_wakeup(self) -> None:
+        """Call this before looking for tasks, so that one which comes too late wakes it."""
+        self._wants_wakeup = True
 
-    def ring_if_asked(self) -> None:
-        if self._needs_bell:
-            self.ring()
+    def wake_if_asked(self) -> None:
+        if self._wants_wakeup:
+            self.wake()
 
-    def ring(self) -> None:
-        self._needs_bell = False
-        if self._alarm is not None:
+    def wake(self) -> None:
+        self._wants_wakeup = False
+        if self._write_end is not None:
             with contextlib.suppress(OSError):
-                self._alarm.send(b"!")
+                self._write_end.send(b"!")
 
     def connect(self, member: WorkerProcess) -> None:
         self._selector.register(member.process.connection.socket, selectors.EVENT_READ, member)
@@ -49,7 +49,7 @@ class Switchboard:
         self._selector.unregister(member.process.connection.socket)
 
     def flush(self, member: WorkerProcess) -> None:
-        """Sends what it can. If some is left, room in the socket will be news."""
+        """Sends what it can. If some is left, `wait` returns once the socket has room."""
         connection = member.process.connection
         try:
             blocked = not connection.flush()
@@ -61,12 +61,12 @@ class Switchboard:
             self._selector.modify(connection.socket, events, member)
 
     def wait(self, seconds: float | None, is_any_busy: bool) -> list[WorkerProcess]:
-        """Those that have news."""
+        """The workers whose sockets are ready."""
         # While a worker is busy, this thread stands for it in the report of a timeout.
         with contextlib.nullcontext() if is_any_busy else Waiting(Awaited.WORK):
             events = self._selector.select(seconds)
-        self._needs_bell = False
-        members = [key.data for key, _ in events if key.fileobj is not self._bell]
+        self._wants_wakeup = False
+        members = [key.data for key, _ in events if key.fileobj is not self._read_end]
         if len(members) < len(events):
-            self._bell.recv(4096)
+            self._read_end.recv(4096)
         return members

@@ -11,6 +11,7 @@ def test_getitems_must_agree_with_its_indices_and_its_own_errors_are_kept():
     for getitems, error, message in (
         (lambda indices: [{}], ValueError, "1 examples for 2 indices"),
         (lambda indices: {"i": indices, "j": [0]}, TypeError, "do not all have 2 rows"),
+        (lambda indices: (0, 1), TypeError, "tuple of columns.*Return a list"),
         (set, TypeError, "gave a set. Return a list"),
         (lambda indices: 1 / 0, ZeroDivisionError, r"indices \[0, 1\]"),
     ):
@@ -35,24 +36,9 @@ def test_getitems_may_return_columns(size):
     expected = read(DataLoader(pairs, size))
     assert batches(columns) == expected
     assert batches(columns, collate_fn=lambda given: given) == expected
-    assert batches(lambda indices: tuple(pairs[i] for i in indices)) == expected
+    assert batches(lambda indices: [pairs[i] for i in indices]) == expected
     nested = batches(lambda indices: {"a": {"b": indices}}, transform=lambda x, _: x["a"]["b"])
     assert nested == [first for first, _ in expected]
-
-
-def test_a_square_tuple_from_getitems_is_told_by_its_types_with_no_further_call():
-    calls = []
-    pairs = [(i, i / 2) for i in range(4)]
-
-    def examples(indices):
-        calls.append(indices)
-        return tuple(pairs[i] for i in indices)
-
-    for getitems in (examples, lambda indices: tuple(zip(*examples(indices)))):
-        dataset = Bulk(4)
-        dataset.__getitems__ = getitems
-        assert read(DataLoader(dataset, 2)) == read(DataLoader(pairs, 2))
-    assert calls == [[0, 1], [2, 3]] * 2
 
 
 class Forwarding:

@@ -1,0 +1,115 @@
+"""The work of a loader whose dataset reads many records at once, with `__getitems__`."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+from prefetch._batch.collate import Collate
+from prefetch._errors import add_note
+from prefetch._loader.assembling import Loaded
+from prefetch._loader.rows import Rows, some_of
+from prefetch._loader.work import EachRecord, with_python_indices
+from prefetch._memory.memory import Memory
+from prefetch._workers.tasks import Failure, Progress, attempt
+
+
+class _OneByOne(Rows):
+    """A batch that has ended a worker process, and is to be read record by record."""
+
+
+class GetItems(EachRecord):
+    """From `__getitems__`, a list is examples, and a dict or a tuple is columns."""
+
+    def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
+        began = perf_counter()
+        loaded = self._load(with_python_indices(task), memory, progress)
+        rest = loaded.transform_seconds + loaded.collate_seconds
+        return loaded._replace(read_seconds=perf_counter() - began - rest)
+
+    def _load(self, rows: Rows, memory: Memory, progress: Progress) -> Loaded:
+        if isinstance(rows, _OneByOne) or rows.failed:
+            return super().run(rows, memory, progress)
+        self.fetcher.seed_globals("records", rows)
+        given = attempt(self.dataset.__getitems__, list(rows.indices))
+        if isinstance(given, Failure):
+            return self._find_bad_records(rows, memory, progress, given.error)
+        count = len(rows.indices)
+        if isinstance(given, list) and len(given) == count:
+            rows = rows._replace(examples=list(given))
+        elif self._takes_any_batch():
+            return Loaded([], [self.assembler.collate(rows, given, memory, is_ours=False)])
+        else:
+            rows = rows._replace(examples=_examples_in(given, count))
+        del given
+        return super().run(rows, memory, progress)
+
+    def split(self, task: Rows, memory: Memory) -> None:
+        return None
+
+    def describe(self, task: Rows, part: int | None) -> str:
+        if part is None or isinstance(task, _OneByOne):
+            return super().describe(task, part)
+        return f"the records at indices {some_of(task.indices)}"
+
+    def after_crash(self, task: Rows, part: int, error: Exception) -> Rows | None:
+        if isinstance(task, _OneByOne) or not self.max_errors:
+            return super().after_crash(task, part, error)
+        return _OneByOne(*task)
+
+    def _takes_any_batch(self) -> bool:
+        """Whether the user's collator gets what `__getitems__` gave, whatever that is."""
+        needs_examples = self.batcher.pad_last or isinstance(self.batcher.collate_fn, Collate)
+        return not needs_examples and self.fetcher.transform is None
+
+    def _find_bad_records(
+        self, rows: Rows, memory: Memory, progress: Progress, error: BaseException
+    ) -> Loaded:
+        loaded = super().run(rows, memory, progress)
+        if rows.real and not loaded.errors:
+            add_note(error, f"Raised by __getitems__ at indices {some_of(rows.indices)}.")
+            raise error
+        error.__traceback__ = None  # Its frames are in a cycle with it.
+        return loaded
+
+
+def _examples_in(given: object, count: int) -> list[Any]:
+    if _has_rows(given, count):
+        return [_row_of(given, row) for row in range(count)]
+    if isinstance(given, list):
+        raise ValueError(
+            f"__getitems__ gave {len(given)} examples for {count} indices. Return one for each."
+        )
+    fault = f"a {type(given).__name__}"
+    if isinstance(given, Mapping | tuple):
+        fault += f" of columns that do not all have {count} rows"
+    raise TypeError(
+        f"__getitems__ gave {fault}. Return a list of examples, or a dict or tuple of columns. Or "
+        "pass a collate_fn that takes this, with no transform and no pad_last."
+    )
+
+
+def _has_rows(columns: object, count: int) -> bool:
+    """Whether `columns` is a mapping or tuple of columns of that length, however nested."""
+    if isinstance(columns, Mapping):
+        columns = tuple(columns.values())
+    if not isinstance(columns, tuple) or not columns:
+        return False
+    return all(_is_column(each, count) for each in columns)
+
+
+def _is_column(value: Any, count: int) -> bool:
+    if isinstance(value, Mapping):
+        return _has_rows(value, count)
+    is_array = len(getattr(value, "shape", ())) > 0
+    return (is_array or isinstance(value, list | tuple)) and len(value) == count
+
+
+def _row_of(columns: Any, row: int) -> Any:
+    if isinstance(columns, Mapping):
+        return {key: _cell(column, row) for key, column in columns.items()}
+    cells = [_cell(column, row) for column in columns]
+    return columns._make(cells) if hasattr(columns, "_make") else tuple(cells)
+
+
+def _cell(column: Any, row: int) -> Any:
+    return _row_of(column, row) if isinstance(column, Mapping) else column[row]
