@@ -8,5 +8,5 @@ _POOL = process_pool.ProcessPool()
 
 
 def on_processes(make, *args, **options):
-    with mock.patch.object(process_pool, "ProcessPool", lambda persistent: _POOL):
+    with mock.patch.object(process_pool, "ProcessPool", lambda *_: _POOL):
         return make(*args, **options, processes=True)

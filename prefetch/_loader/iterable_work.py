@@ -127,6 +127,7 @@ def with_failures(records: Iterator[Any], may_end: Callable[[int], bool]) -> Ite
         if error is not None and isinstance(records, types.GeneratorType):
             break
         yield box.pop()
+    assert error is not None
     add_note(
         error,
         "max_errors cannot skip this: the dataset's iterator has ended with it, as a generator "
