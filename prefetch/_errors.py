@@ -3,6 +3,10 @@
 import contextlib
 
 
+class ResumeError(ValueError):
+    """A resume cannot give the rest of the saved stream. `max_errors` never skips this."""
+
+
 class NamingErrors:
     """Applies `note_stage` to what is raised within it."""
 

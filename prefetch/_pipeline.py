@@ -70,7 +70,8 @@ class Pipeline(Chain, Generic[T_co]):
             start from the source's beginning and, but for Hugging Face's, be its only reader.
         name: What reports and errors call the source.
         relay_epoch: Whether to call the source's own `set_epoch` in every pass, or never. By
-            default `repeat`, a named epoch and a resume call it, unless the program does.
+            default `repeat`, `iterate(epoch=n)` and their resumes call it, unless the source shows
+            an `epoch` that you have set.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Pipeline(Chain, Generic[T_co]):
             options = SourceOptions(
                 name,
                 length,
-                on_open=EpochRelay(relay_epoch, source).tell,
+                on_open=EpochRelay(relay_epoch).tell,
                 read_by_own_state=read_by_own_state if own_state else None,
             )
             self._stage = sources.source(source, options)
@@ -303,12 +304,13 @@ class Pipeline(Chain, Generic[T_co]):
             [1, 4]
 
         From indexed data, also through `map`, the other hosts' items are never read. The hosts may
-        get different numbers of items, so end with `sync_hosts`. All must split the same sequence,
-        so put `max_errors` after this stage.
+        get different numbers of items, so end with `sync_hosts`.
 
-        A later `sync_hosts`, or a later stage that holds items, ties the state to its host. After a
-        later `filter`, `repeat` or skipped error, one host's state does not serve another either,
-        which is not checked. To change the number of hosts then, start a new epoch with `iterate`.
+        All hosts must split the same sequence. So after a shuffle, each run but the first must name
+        its epoch, and `max_errors` before this stage works only in the last maps.
+
+        One host's state serves any host, on any number of hosts, if only maps, batching, padding
+        and buffers follow. Otherwise, save with `gather_state`.
         """
         if not isinstance(hosts, Hosts):
             raise TypeError(f"hosts must be a prefetch.Hosts, not {hosts!r}.")
@@ -332,8 +334,7 @@ class Pipeline(Chain, Generic[T_co]):
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
         """Goes through `epochs` epochs, or for ever, each in a new order.
 
-        Empty data ends it. A filter that lets nothing through ends it only after 1,000 passes in a
-        row, with a warning.
+        Empty data ends it. A filter that lets nothing through for 1,000 epochs is an error.
         """
         epochs = _checks.optional_integer("epochs", epochs)
         return self._with(flow.repeat(self._stage, epochs))
@@ -342,8 +343,8 @@ class Pipeline(Chain, Generic[T_co]):
         """Keeps in memory the first pass that runs to its end, and serves later ones from it.
 
         Each item is a copy, so later stages may change it. Hold on to the result, since the cache
-        belongs to it and to the chains made from it. A random stage before it would be frozen, so
-        that gives a warning.
+        belongs to it and to the chains made from it. Every epoch is then the same, so put `shuffle`
+        and random augmentation after it.
 
         Args:
             max_bytes: A pass that needs more than this is an error.
@@ -524,8 +525,8 @@ class Pipeline(Chain, Generic[T_co]):
             >>> sorted(prefetch.Pipeline.mix(inputs, {"web": 3, "code": 1}, stop="all"))
             ['c', 'c', 'w', 'w', 'w']
 
-        Give each shuffled input its own `seed`, or they share their draws, and you get a warning.
-        You also get one if an input under `repeat` turns out to be empty.
+        Inputs of one length that shuffle with one `seed` have the same permutation. An empty input
+        under `repeat` is an error.
 
         Args:
             pipelines: A list, or a dict by name. On resume, named inputs are matched by name, so
@@ -663,19 +664,28 @@ class Pipeline(Chain, Generic[T_co]):
         return self._with(sync.sync_hosts(self._stage, on_end))
 
     def iterate(
-        self, state: Mapping[str, Any] | str | bytes | None = None, *, epoch: int | None = None
+        self,
+        state: Mapping[str, Any] | str | bytes | None = None,
+        *,
+        epoch: int | None = None,
+        strict: bool = True,
     ) -> Stream[T_co]:
         """Makes a run: of the next epoch, of `epoch`, or from a saved `state` on.
 
         A state may also be given as its JSON text, or with the lists that a checkpoint library has
         turned into dicts or arrays. Later runs follow on from this one.
 
+        A resume compares the source's first items with those of the saved stream, and raises
+        `ValueError` if they differ. `strict=False` goes on by position, for a source that has a
+        fixed order but random augmentation of its own.
+
         Raises:
-            ValueError: If `state` is damaged, from another recipe or from a newer format.
+            ValueError: If `state` is damaged, from another pipeline or from a newer format.
         """
         if state is not None and epoch is not None:
             raise ValueError("Pass a state or an epoch, not both: a state holds its epoch.")
-        return Stream(self._stage, self._epochs, state, _checks.optional_integer("epoch", epoch))
+        epoch = _checks.optional_integer("epoch", epoch)
+        return Stream(self._stage, self._epochs, state, epoch, bool(strict))
 
     def __iter__(self) -> Stream[T_co]:
         return self.iterate()

@@ -30,11 +30,14 @@ class Stream(ReaderHandle[T_co]):
     raises its error again on each `next()`.
     """
 
-    def __init__(self, last: Stage[T_co], epochs: Epochs, state: object, epoch: int | None) -> None:
+    def __init__(
+        self, last: Stage[T_co], epochs: Epochs, state: object, epoch: int | None, strict: bool
+    ) -> None:
         for stage in last.walk():
             if stage.check is not None:
                 stage.check()
         run = Run()
+        run.strict = strict
         layout = RunLayout(last, run, Place())
         self._recipe = Recipe(layout, run)
         saved = None if state is None else self._recipe.load(state, layout)

@@ -1,7 +1,6 @@
-"""Numbers the runs of a pipeline."""
+"""Decides which epoch each stream of a pipeline starts in."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -87,22 +86,22 @@ class Epochs:
         self, chain: Stage[Any], kind: tuple[str, ...]
     ) -> tuple[Position, dict[Stage[Any], int]]:
         roots = self.roots(chain)
-        if self._last and any(strict and named is None for _, named, strict in roots):
+        splits_a_shuffle = any(stage.order.needs_one_epoch_on_all_hosts for stage in chain.walk())
+        unnamed = [strict or splits_a_shuffle for _, named, strict in roots if named is None]
+        if self._last and any(unnamed):
             raise ValueError(
                 "With several hosts, each shuffled run after the first must name its epoch: "
-                "one extra run on one host would silently give it another order. Call "
-                "set_epoch(n) or iterate(epoch=n), or use repeat()."
+                "one extra run on one host would silently give it another order. Use "
+                "iterate(epoch=n), a loader's set_epoch(n), or repeat(). To look at a first batch, "
+                "use stream.peek()."
             )
         own = self._last_of_chain.get(chain) or self._last_of_kind.get(kind)
         epoch = max((position.next_epoch for position in (self._last, own) if position), default=0)
         named = {stage: epoch for stage, epoch, _ in roots if epoch is not None}
-        if len(set(named.values())) == 1 and all(each is not None for _, each, _ in roots):
+        if len(set(named.values())) == 1 and not unnamed:
             (epoch,) = set(named.values())
-        if not named and self._last and not self._last.ended:
-            _warn_if_hosts_could_differ(chain)
         shifts = {stage: each - epoch for stage, each in named.items() if each != epoch}
-        follows_a_named_one = self._last is not None and self._last.named
-        return Position(start_of(epoch), bool(named) or follows_a_named_one), shifts
+        return Position(start_of(epoch), bool(named)), shifts
 
     def __getstate__(self) -> tuple[bool, int | None, int | None]:
         """A copy goes on from the same epoch, and counts for itself."""
@@ -115,17 +114,6 @@ class Epochs:
         self._named = named
         if last is not None:
             self._last = Position(start_of(last))
-
-
-def _warn_if_hosts_could_differ(chain: Stage[Any]) -> None:
-    if any(stage.order.needs_one_epoch_on_all_hosts for stage in chain.walk()):
-        warnings.warn(
-            "The run before this one was cut short, and still counts as an epoch. Unless every "
-            "host made it too, for_host now splits another order on each, and they overlap. Name "
-            "the epoch with iterate(epoch=n), or look at a first batch with stream.peek().",
-            RuntimeWarning,
-            stacklevel=7,
-        )
 
 
 class Chain:

@@ -1,4 +1,4 @@
-"""Saves the position of a run, and checks a saved one against the pipeline that is to resume it."""
+"""Saves the position of a stream, and checks a saved one against the pipeline that resumes it."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._runtime.scope import Run
+from prefetch._runtime.scope import Place, Run
 from prefetch._runtime.stage import RunLayout
 from prefetch._state import document, format_1
 from prefetch._state.cursor import Position, epoch_of, is_start, start_of
@@ -67,7 +67,7 @@ class Recipe:
         for saved, own in itertools.zip_longest(saved_stages, own_stages):
             if saved != own:
                 raise ValueError(
-                    f"The state is from another recipe: it has {saved or 'nothing'} where this "
+                    f"The state is from another pipeline: it has {saved or 'nothing'} where this "
                     f"pipeline has {own or 'nothing'}. Build the pipeline as it was, or start "
                     "afresh with iterate(epoch=n)."
                 )
@@ -78,7 +78,7 @@ class Recipe:
         self._run.shifts = dict(fields["shifts"])
         settings = dict(fields["settings"])
         for change in self._change_settings(layout, settings, begun=not is_start(cursor)):
-            logging.warning("prefetch: on resume, %s.", change)
+            logging.info("prefetch: on resume, %s.", change)
         return Position(cursor, fields["named"])
 
     def _change_settings(
@@ -100,11 +100,13 @@ class Recipe:
             if not change:
                 continue
             change = f"{node.meter.name} changes {change}"
-            if begun and node.place.replayed:
-                if not setting.replayable:
-                    raise _cannot_replay(change, "Change it at the start of an epoch")
-                if self._run.rules == 1 and history.reached is None:
-                    raise _cannot_replay(change, "Resume unchanged, take an item, and save again")
+            if begun and setting.is_host:
+                _check_other_host(self._run, node.place, change)
+            if begun and node.place.replayed and self._run.rules == 1 and history.reached is None:
+                raise ValueError(
+                    f"The state is from another pipeline: {change}, but a later stage must read "
+                    "again the items that it held. Resume unchanged, take an item, and save again."
+                )
             changes.append(change)
         return changes
 
@@ -116,11 +118,19 @@ def _in_inputs_of(other: Sequence[str], descriptions: Sequence[str]) -> list[str
     return [text.replace(_SEPARATOR, " ") for text in kept]
 
 
-def _cannot_replay(change: str, remedy: str) -> ValueError:
-    return ValueError(
-        f"The state is from another recipe: {change}, but a later stage must read again the "
-        f"items that it held. {remedy}."
-    )
+def _check_other_host(run: Run, place: Place, change: str) -> None:
+    remedy = "Save all the hosts' positions with gather_state, and resume on as many hosts"
+    if place.replayed:
+        raise ValueError(
+            f"The state is another host's: {change}, but a later stage holds that host's items. "
+            f"{remedy}. To change their number, build each shard's stages in from_shards, or wait "
+            "for the start of an epoch."
+        )
+    if place.drifts:
+        run.resume_differs(
+            f"{change}, and after a later filter, repeat or max_errors each host has a position "
+            f"of its own. {remedy}, or use from_shards"
+        )
 
 
 def _refuse(obstacle: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from jax.profiler import TraceAnnotation
 
 from prefetch._devices.hosts import Hosts
+from prefetch._errors import ResumeError
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime.meter import Meter, clock
 from prefetch._runtime.threads import ThreadGroup
@@ -23,7 +24,8 @@ class Run:
 
     Attributes:
         threads: Every thread that it has started.
-        epoch_named: Whether the program has picked an epoch or gone through several, up to now.
+        epoch_named: Whether the program picked its epoch, here or before a resume.
+        strict: Whether a resume that is seen to differ is an error.
         is_resumed: Whether it goes on from a saved state.
         rules: The state format that the run began in. It keeps the rules of that format wherever
             today's would give other items.
@@ -37,6 +39,7 @@ class Run:
     def __init__(self) -> None:
         self.threads = ThreadGroup()
         self.epoch_named = False
+        self.strict = True
         self.is_resumed = False
         self.rules = VERSION
         self.shifts: dict[str, int] = {}
@@ -48,6 +51,14 @@ class Run:
 
     def history(self, name: str) -> History:
         return self.histories.setdefault(name, History(name))
+
+    def resume_differs(self, cause_and_remedy: str) -> None:
+        if self.strict:
+            raise ResumeError(
+                f"This resume would lose and repeat items: {cause_and_remedy}. To go on by "
+                "position anyway, as for a source with random augmentation of its own, pass "
+                "strict=False to iterate."
+            )
 
     def warn_once(self, topic: str, message: str) -> None:
         claim = object()
@@ -72,12 +83,16 @@ class Place:
         nesting: For a pipeline that was opened at run time, which one it is.
         replayed: Whether a later stage reads it again on resume.
         repeated: Whether a `repeat` comes after it.
+        before_split: Whether a later `for_host` counts its items, so that it must skip none.
+        drifts: Whether a later stage may put the hosts at different positions in it.
     """
 
     branch: tuple[int, ...] = ()
     nesting: tuple[int, ...] = ()
     replayed: bool = False
     repeated: bool = False
+    before_split: bool = False
+    drifts: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

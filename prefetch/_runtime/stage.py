@@ -10,7 +10,14 @@ from typing import Any, Generic, Self, TypeVar
 
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Place, Run, Scope, StageNode
-from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, Execution, Order, Output
+from prefetch._runtime.traits import (
+    ENDLESS,
+    HANDS_ON_MEMORY,
+    Execution,
+    Order,
+    Output,
+    unknown_length,
+)
 from prefetch._state.cursor import Cursor, Pairs, is_start
 from prefetch._state.draws import make_key
 from prefetch._state.history import History
@@ -200,7 +207,14 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
         repeated=place.repeated or stage.output.repeats > 0,
+        before_split=place.before_split or stage.order.splits_by_count,
+        drifts=place.drifts or stage.order.drifts or _has_no_count(stage),
     )
+
+
+def _has_no_count(stage: Stage[Any]) -> bool:
+    """Whether the number of its items depends on the data, as a filter's does."""
+    return stage.output.length is unknown_length and not stage.execution.collective
 
 
 def name_of(thing: object) -> str:

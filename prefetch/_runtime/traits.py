@@ -26,13 +26,13 @@ class Setting:
         value: Gives it as numbers, None and tuples, as a stream is made.
         change_from: Given the saved value, says for the log what has changed, or "" if nothing
             has. Raises `ValueError` if that change cannot be made.
-        replayable: Whether the stage goes by its history when it is read again.
+        is_host: Whether it says which host this is. A replay cannot change that.
         is_epoch: Whether it names an epoch. Then a saved one is kept, and None means the run's.
     """
 
     value: Callable[[], Any]
     change_from: Callable[[Any], str]
-    replayable: bool = True
+    is_host: bool = False
     is_epoch: bool = False
 
 
@@ -53,8 +53,11 @@ class Order:
         setting: What may change on resume.
         replays: Whether a resume reads its input again from an earlier position.
         numbered: Whether it counts among the random stages, which key their draws on their number.
-        draws: What is random in it, or "" if nothing is.
-        shared_draws: Names for the draws that it would share with another input of a mix.
+        varies_by_epoch: Whether its order may differ from one epoch to the next.
+        per_item: Whether it treats each item alone, and gives one result for it.
+        skips: Whether it may leave out an item that fails.
+        splits_by_count: Whether it deals its input out among the hosts by counting the items.
+        drifts: Whether hosts at the same step may have read different numbers of its inputs.
         count: For `take` and `repeat`, how many items or passes. It may change on resume.
         single_pass: Whether it can be read only once.
         needs_one_epoch_on_all_hosts: Whether it splits among the hosts an order that is random.
@@ -67,6 +70,11 @@ class Order:
     setting: Setting | None = None
     replays: bool = False
     numbered: bool = False
+    varies_by_epoch: bool = False
+    per_item: bool = False
+    skips: bool = False
+    splits_by_count: bool = False
+    drifts: bool = False
     draws: str = ""
     shared_draws: tuple[str, ...] = ()
     count: float | None = None

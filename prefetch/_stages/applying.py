@@ -1,6 +1,7 @@
 """`apply`: a stateful stage of the user's own. A resume makes its latest call again."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self
@@ -24,6 +25,7 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
         return calls(scope, ReplayWindow(scope, cursor))
 
     def calls(scope: Scope, window: ReplayWindow[Any]) -> Pairs[Any]:
+        """One function, since each Python frame here lowers the limit on stages."""
         given, is_anchor_spent, text = window.saved_stage_state or (0, False, first_state)
         for number, segment in enumerate(window.segments()):
             items = _Items(segment)
@@ -33,15 +35,42 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
                 next(items)
             while not items.has_ended:
                 scope.check()
-                items.begin_call()
-                call = _Call(fn, items, text, name, given_name)
-                with contextlib.closing(call):
-                    for count, output in enumerate(call, 1):
+                items.first = None
+                outputs = start_call(items, text)
+                with contextlib.closing(outputs):
+                    for count in itertools.count(1):
+                        try:
+                            output = next(outputs)
+                        except StopIteration as end:
+                            next_state = end.value
+                            break
+                        except Exception as error:
+                            if error is not items.error:
+                                note_stage(error, given_name)
+                            items.error = None  # Its frames hold the items.
+                            raise
+                        items.raise_error()
                         if count > given:
                             anchor, is_spent = items.anchor()
                             yield output, window.cursor(anchor, (count, is_spent, text))
+                items.raise_error()
+                if count == 1 and not items.first and not items.has_ended:
+                    raise RuntimeError(
+                        f"A call of {name} read no item and yielded none, so it would be called "
+                        "for ever. Read at least one of its items in each call."
+                    )
                 given = 0
-                text = call.next_state
+                text = _as_text(next_state, name)
+
+    def start_call(items: _Items, text: str) -> Generator[Any, None, Any]:
+        """The function always gets its state from JSON, as it does after a resume."""
+        outputs = fn(items, json.loads(text))
+        if not isinstance(outputs, Generator):
+            raise TypeError(
+                f"The function of {name} returned {type(outputs).__name__}. Make it a "
+                "generator, which yields items and returns its next state."
+            )
+        return outputs
 
     return upstream.then(name, run, order=resumable("apply", replays=True))
 
@@ -50,7 +79,7 @@ class _Items:
     """What the user's function reads. It remembers an error, which that function may catch.
 
     Attributes:
-        first: The first item that this call has read.
+        first: The first item that the current call has read.
     """
 
     def __init__(self, segment: Iterator[Held[Any]]) -> None:
@@ -60,9 +89,6 @@ class _Items:
         self._segment = segment
         self._latest: Held[Any] | None = None
         self._ahead: Held[Any] | None = None
-
-    def begin_call(self) -> None:
-        self.first = None
 
     def look_ahead(self) -> None:
         self._ahead = next(self._segment, None)
@@ -75,6 +101,11 @@ class _Items:
         """
         own = self.first or self._ahead
         return own or self._latest, own is None and self._latest is not None
+
+    def raise_error(self) -> None:
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
 
     def __iter__(self) -> Self:
         return self
@@ -91,57 +122,6 @@ class _Items:
         self._ahead = None
         self.first = self.first or self._latest
         return self._latest[2]
-
-
-class _Call:
-    """One call of the user's function. It always gets its state from JSON, as after a resume."""
-
-    def __init__(self, fn: Step, items: _Items, state: str, name: str, note: str | None) -> None:
-        self.next_state = state
-        self._items = items
-        self._name = name
-        self._note = note
-        self._has_yielded = False
-        self._outputs = fn(items, json.loads(state))
-        if not isinstance(self._outputs, Generator):
-            raise TypeError(
-                f"The function of {name} returned {type(self._outputs).__name__}. Make it a "
-                "generator, which yields items and returns its next state."
-            )
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            output = next(self._outputs)
-        except StopIteration as end:
-            self._finish(end.value)
-            raise
-        except Exception as error:
-            if error is not self._items.error:
-                note_stage(error, self._note)
-            raise
-        self._raise_what_it_caught()
-        self._has_yielded = True
-        return output
-
-    def close(self) -> None:
-        self._outputs.close()
-        self._items.error = None  # Its frames hold the items.
-
-    def _finish(self, state: object) -> None:
-        self._raise_what_it_caught()
-        if not (self._has_yielded or self._items.first or self._items.has_ended):
-            raise RuntimeError(
-                f"A call of {self._name} read no item and yielded none, so it would be called for "
-                "ever. Read at least one of its items in each call."
-            )
-        self.next_state = _as_text(state, self._name)
-
-    def _raise_what_it_caught(self) -> None:
-        if self._items.error is not None:
-            raise self._items.error
 
 
 def _as_text(state: object, name: str) -> str:

@@ -1,7 +1,6 @@
 """Keeps one whole pass in memory, and serves later passes from it."""
 
 import dataclasses
-import warnings
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from prefetch._batch.copies import copy_whole
@@ -34,7 +33,8 @@ class _Store(Generic[T]):
 
 
 def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
-    _check(upstream)
+    if upstream.output.repeats == ENDLESS:
+        raise ValueError("cache would never see the end of an endless repeat. Put it before that.")
     store: _Store[T] = _Store()
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
@@ -80,19 +80,6 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
     )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
     return upstream.then("cache", run, order=order, output=output)
-
-
-def _check(upstream: Stage[Any]) -> None:
-    if upstream.output.repeats == ENDLESS:
-        raise ValueError("cache would never see the end of an endless repeat. Put it before that.")
-    random = [stage.order.draws for stage in upstream.walk() if stage.order.draws]
-    if random:
-        warnings.warn(
-            f"cache comes after {random[0]}, so it freezes the random draws, and every epoch will "
-            "be the same. Put the cache first, and the random stages after it.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
 
 
 def _check_size(size: int, max_bytes: int, index: int) -> None:

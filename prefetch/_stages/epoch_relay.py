@@ -1,221 +1,144 @@
-"""Passes a pipeline's epoch on to a source's, sampler's or dataset's own `set_epoch`.
+"""Passes a pipeline's epoch on to the `set_epoch` of a source, sampler or dataset.
 
-By default that is only for `repeat`, a named epoch and a resume, and an object is left alone once
-its epoch is seen to change by another hand. `relay_epoch` settles it either way.
+`repeat`, an epoch that is named for this stream, and their resumes call it. An object that shows
+an epoch which the program has set is left alone. `relay_epoch` overrides both.
 """
 
 import dataclasses
-import operator
-import warnings
-import weakref
-from functools import partial
-from typing import Any, NamedTuple
-
-from absl import logging
+from typing import Any
 
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import IN_MEMORY, has_records, shown_epoch, takes_epoch
-from prefetch._runtime import sharing
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
-from prefetch._stages.epoch_watch import EpochWatch
+from prefetch._runtime.sharing import ByIdentity
 from prefetch._state.cursor import Cursor, epoch_of, pop_mark
-from prefetch._state.history import History, Mark
+from prefetch._state.history import Mark
 
-_TOPIC = "e"
-
-
-class _Rule(NamedTuple):
-    """Which epoch an object is in, during one run.
-
-    Attributes:
-        own: Its epoch while it is left alone, if it shows that.
-        follows_from: The epoch from which it follows the pipeline, or None if it never does.
-    """
-
-    own: int | None
-    follows_from: int | None
+# What a state keeps for one object: the epoch that it showed before the pass, and the first epoch
+# that the pipeline passes on to it, or None if the program sets its epoch.
+_Saved = tuple[int | None, int | None]
 
 
 @dataclasses.dataclass
 class _Record:
-    """What is known of one object.
+    """What all pipelines know of one object.
 
     Attributes:
-        told_ahead: An epoch that it has been given before its pass, and need not be given again.
+        told: The epoch that a pipeline has given it for the latest pass, if any.
+        told_ahead: Whether that pass is yet to start, so that it needs no second call.
+        shown: The epoch that it showed after that call. Any other is the program's.
         readers: For a dataset, the epoch of each pass that is reading it.
     """
 
-    watch: EpochWatch
-    is_the_programs: bool = False
     told: int | None = None
-    told_ahead: int | None = None
+    told_ahead: bool = False
+    shown: int | None = 0
+    is_the_programs: bool = False
     readers: dict[Scope, int] = dataclasses.field(default_factory=dict)
 
-    def follow(self, thing: object, epoch: int) -> bool:
+    def set_epoch(self, thing: Any, epoch: int) -> None:
+        thing.set_epoch(epoch)
         self.told = epoch
-        return self.watch.follow(thing, epoch)
+        self.shown = shown_epoch(thing)
+        self.is_the_programs = False
 
 
-# Several pipelines may be made over one object.
-_records: sharing.ByIdentity[_Record] = sharing.ByIdentity()
+_records: ByIdentity[_Record] = ByIdentity()
 
 
 class EpochRelay:
-    """One for each source stage.
+    """Calls `set_epoch` for one source stage. `always` is the user's `relay_epoch`."""
 
-    Args:
-        always: The user's `relay_epoch`.
-    """
-
-    def __init__(self, always: bool | None, *sources: object) -> None:
-        self._always = always
-        self._rules: weakref.WeakKeyDictionary[History, list[_Rule]] = weakref.WeakKeyDictionary()
-        for thing in _with_set_epoch(sources):
-            _record_of(thing)
+    def __init__(self, always: bool | None, *_: object) -> None:
+        self.always = always
 
     def tell_now(self, epoch: int, *sources: object) -> None:
         """For the loader's own `set_epoch`, so that whoever calls last wins."""
-        if self._always is False:
-            return
-        for thing in _with_set_epoch(sources):
+        for thing in self._with_set_epoch(sources):
             record = _record_of(thing)
-            sharing.wait_until_left(record.watch.readers)
-            was_just_set = record.watch.sees_a_call(thing)
-            has_changed = record.follow(thing, epoch)
-            record.watch.look(thing)
-            record.is_the_programs = False
-            record.told_ahead = None if record.watch.may_draw_meanwhile() else epoch
-            if was_just_set and has_changed and not self._always:
-                warnings.warn(
-                    f"loader.set_epoch({epoch}) replaces the epoch that the program has set on its "
-                    f"{type(thing).__name__}. To keep that, set it after the loader's, or pass "
-                    "relay_epoch=False. To replace it, pass relay_epoch=True.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+            record.set_epoch(thing, epoch)
+            record.told_ahead = True
 
     def tell(
         self, scope: Scope, cursor: Cursor, *sources: object
     ) -> tuple[Cursor, tuple[Mark, ...]]:
-        """Sets the epoch of a pass. Gives `cursor` less our mark, and the marks for its items."""
-        things = _with_set_epoch(sources)
-        if not things or scope.run.rules == 1 or self._always is False:
+        """Sets the epoch of a pass. Returns `cursor` less our mark, and the marks for its items."""
+        things = self._with_set_epoch(sources)
+        if not things or scope.run.rules == 1:
             return cursor, ()
-        history = scope.history(_TOPIC)
+        history = scope.history("e")
         cursor, mark = pop_mark(cursor, history)
         epoch = epoch_of(cursor)
-        earlier = self._rules.get(history, [])
+        # A replay from the start of an epoch has no mark, so the state's furthest one stands in.
         reached = history.reached
-        if mark is None and reached is not None and (epoch == reached.epoch or not earlier):
+        if mark is None and reached and (epoch == reached.epoch or history.setting is None):
             mark = reached
-        rules = []
-        for i, thing in enumerate(things):
-            record = _record_of(thing)
-            if self._always:
-                record.is_the_programs = False
-                record.follow(thing, epoch)
-                rules.append(_Rule(None, 0))
-            elif mark is not None and i < len(mark.check):
-                rules.append(_restore(thing, _Rule(*mark.check[i]), epoch))
-            else:
-                rules.append(_advance(scope, thing, earlier[i] if earlier[i:] else None, epoch))
-            record.told_ahead = None
-            record.watch.look(thing)
+        history.setting = epoch
+        saved = dict(enumerate(mark.check if mark else ()))
+        to_save = [self._tell(scope, thing, epoch, saved.get(i)) for i, thing in enumerate(things)]
+        return cursor, (Mark(history, epoch, 0, tuple(to_save)),)
+
+    def _tell(self, scope: Scope, thing: Any, epoch: int, saved: _Saved | None) -> _Saved:
+        record = _record_of(thing)
+        shown = shown_epoch(thing)
+        if self.always:
+            saved = (None, 0)
+        elif saved is None:
+            is_asked_for = scope.place.repeated or scope.run.epoch_named or scope.place.nesting
+            is_the_programs = record.is_the_programs or shown not in (None, record.shown)
+            saved = (shown, None if is_the_programs else 0 if is_asked_for else epoch + 1)
+        own_epoch, first_told = saved
+        record.is_the_programs = first_told is None
+        if first_told is not None and epoch >= first_told:
             if has_records(thing):
-                _warn_of_other_readers(scope, thing)
-            look_when_read(scope, thing)
-        self._rules[history] = rules
-        return cursor, (Mark(history, epoch, 0, tuple(rules)),)
+                _add_reader(scope, record.readers, epoch)
+            if not (record.told_ahead and record.told == epoch and shown in (None, record.shown)):
+                record.set_epoch(thing, epoch)
+        else:
+            record.told = None
+            if own_epoch not in (None, shown):
+                thing.set_epoch(own_epoch)
+                record.shown = own_epoch
+        record.told_ahead = False
+        return saved
+
+    def _with_set_epoch(self, sources: tuple[object, ...]) -> list[object]:
+        found: dict[int, object] = {}
+        for source in () if self.always is False else sources:
+            # A pipeline counts its own epochs.
+            if type(source) not in IN_MEMORY and not isinstance(source, Chain | type):
+                parts = filter(takes_epoch, (source, *pytorch.parts_of(source)))
+                found.update((id(part), part) for part in parts)
+        return list(found.values())
 
 
 def look_when_read(scope: Scope, thing: object) -> None:
-    """For a stage that reads `thing`, whose attributes may change meanwhile by no one's call."""
-    record = _records.get(thing)
-    if record is not None and shown_epoch(thing) is None:
-        record.watch.readers.add(scope)
-        scope.on_close(partial(record.watch.readers.discard, scope))
-        scope.on_close(partial(record.watch.look, thing))
+    pass
 
 
 def told_epoch(thing: object) -> int | None:
-    """The last epoch that a pipeline had `thing` follow, unless the program has taken it over."""
+    """The epoch that a pipeline has given `thing` for its latest pass, if any."""
     record = _records.get(thing)
-    return None if record is None or record.is_the_programs else record.told
+    return None if record is None else record.told
 
 
-def _restore(thing: Any, saved: _Rule, epoch: int) -> _Rule:
-    record = _record_of(thing)
-    record.is_the_programs = saved.follows_from is None
-    if saved.follows_from is not None and epoch >= saved.follows_from:
-        record.follow(thing, epoch)
-    elif saved.own not in (None, shown_epoch(thing)):
-        thing.set_epoch(saved.own)
-    return saved
-
-
-def _advance(scope: Scope, thing: Any, in_this_run: _Rule | None, epoch: int) -> _Rule:
-    record = _record_of(thing)
-    own = shown_epoch(thing)
-    if record.watch.sees_a_call(thing):
-        record.is_the_programs = True
-    if record.is_the_programs:
-        if in_this_run is not None and own == in_this_run.own:
-            logging.log_first_n(
-                logging.WARNING,
-                f"prefetch: {scope.meter.name} stays in one epoch, since the program seems to "
-                "call its set_epoch. For a new order in each pass, pass relay_epoch=True.",
-                1,
-            )
-        return _Rule(own, None)
-    is_a_later_input = bool(scope.place.nesting) and epoch > 0
-    is_asked_for = scope.run.epoch_named or is_a_later_input or record.watch.has_followed
-    rule = in_this_run or _Rule(own, 0 if is_asked_for else epoch + 1)
-    if record.told_ahead == epoch:
-        return rule
-    if rule.follows_from is None or epoch >= rule.follows_from:
-        record.follow(thing, epoch)
-    elif own == epoch and scope.place.repeated:  # Some objects need the call before any read.
-        thing.set_epoch(epoch)
-    elif own == epoch:
-        scope.run.hint = (
-            f"A plain loop does not call {type(thing).__name__}.set_epoch. If that must come "
-            "before the first read, call it, or pass relay_epoch=True."
-        )
-    return rule
-
-
-def _warn_of_other_readers(scope: Scope, dataset: object) -> None:
+def _add_reader(scope: Scope, readers: dict[Scope, int], epoch: int) -> None:
     """Unlike a sampler, a dataset may look at its epoch for every record."""
-    readers = _record_of(dataset).readers
-    epoch = told_epoch(dataset)
-    if epoch is None:
-        return
-    if any(at != epoch and not other.cancelled for other, at in readers.copy().items()):
-        scope.run.warn_once(
-            "two epochs",
-            f"{scope.meter.name} calls set_epoch({epoch}) on a dataset that another pass has "
-            "begun to read in another epoch. The rest of that pass is then of this epoch too. "
-            "Close that stream first, or give each its own dataset object.",
-        )
+    for other, other_epoch in readers.copy().items():
+        if other_epoch != epoch and not other.cancelled:
+            raise RuntimeError(
+                f"This dataset is still being read in epoch {other_epoch}, and set_epoch({epoch}) "
+                "would change the rest of those examples. Close the other stream first, give each "
+                "its own dataset object, or pass relay_epoch=False."
+            )
     readers[scope] = epoch
-    scope.on_close(partial(operator.delitem, readers, scope))
+    scope.on_close(lambda: readers.__delitem__(scope))
 
 
 def _record_of(thing: object) -> _Record:
     record = _records.get(thing)
     if record is None:
-        record = _records.setdefault(thing, _Record(EpochWatch(thing)))
+        record = _records.setdefault(thing, _Record())
         _records.keep_with(thing, record)
     return record
-
-
-def _with_set_epoch(sources: tuple[object, ...]) -> list[object]:
-    found: dict[int, object] = {}
-    for source in sources:
-        # One of ours counts its own epochs.
-        if type(source) not in IN_MEMORY and not isinstance(source, Chain | type):
-            for part in (source, *pytorch.parts_of(source)):
-                if takes_epoch(part):
-                    found[id(part)] = part
-    return list(found.values())

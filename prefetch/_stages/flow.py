@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
@@ -10,7 +10,6 @@ from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import (
     ENDLESS,
     HANDS_ON_MEMORY,
-    PASSES_CURSORS_ON,
     resumable,
     unknown_length,
 )
@@ -32,9 +31,8 @@ def buffer(
         return channel.feed(watched(scope, scope.open(cursor)), thread_name)
 
     execution = dataclasses.replace(HANDS_ON_MEMORY, buffer=size)
-    return upstream.then(
-        name, run, order=PASSES_CURSORS_ON, execution=execution, output=upstream.output
-    )
+    order = resumable("", per_item=True)
+    return upstream.then(name, run, order=order, execution=execution, output=upstream.output)
 
 
 def take(upstream: Stage[T], n: int) -> Stage[T]:
@@ -86,14 +84,34 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
         return passes(scope, scope.open(cursor), cursor, done)
 
     def passes(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int) -> Pairs[T]:
-        patience = _Patience(scope, upstream, endless=count == ENDLESS)
+        earlier_stages = list(scope.meter.inputs[0].walk())
+        empty_passes = items_read = 0
         for done in itertools.count(first):
             for item, cursor in pairs:
                 yield item, (*cursor, done)
-            if done + 1 >= count or patience.runs_out(done, was_empty=is_start(cursor)):
+            if done + 1 >= count:
+                return
+            empty_passes = empty_passes + 1 if is_start(cursor) else 0
+            read_before, items_read = items_read, sum(meter.items for meter in earlier_stages)
+            if empty_passes and ends(scope, done, empty_passes, items_read > read_before):
                 return
             cursor = start_of(epoch_of(cursor) + 1)
             pairs = scope.open(cursor)
+
+    def ends(scope: Scope, done: int, empty_passes: int, source_has_items: bool) -> bool:
+        """Whether to stop after a pass that gave nothing."""
+        if scope.run.rules == 1 and (count == ENDLESS or done == 0):
+            return True
+        if upstream.output.length() == 0 or any(each.order.single_pass for each in upstream.walk()):
+            return True
+        if not source_has_items:  # An empty source is how an endless repeat ends.
+            return count == ENDLESS or empty_passes >= _MOST_EMPTY_PASSES
+        if empty_passes >= _MOST_EMPTY_PASSES:
+            raise ValueError(
+                f"The source has items, but none has reached {name} in {empty_passes} epochs. "
+                "Check the filters, and that the data fills a batch."
+            )
+        return False
 
     def items_left(cursor: Cursor) -> float | None:
         cursor, done = pop(cursor, 0)
@@ -107,45 +125,5 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
     name = "repeat" if epochs is None else f"repeat({epochs})"
     output = dataclasses.replace(upstream.output, indexed=False, repeats=count)
     output = output.counted(upstream.output, length)
-    order = resumable("repeat", count=count, items_left=items_left)
+    order = resumable("repeat", count=count, items_left=items_left, drifts=True)
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
-
-
-class _Patience:
-    """Decides whether another pass is worth trying after one that gave nothing."""
-
-    def __init__(self, scope: Scope, upstream: Stage[Any], endless: bool) -> None:
-        self._scope = scope
-        self._upstream = upstream
-        self._endless = endless
-        self._earlier_stages = list(scope.meter.inputs[0].walk())
-        self._empty_passes = 0
-        self._items_read = 0
-
-    def runs_out(self, number: int, was_empty: bool) -> bool:
-        """To be called after every pass."""
-        read_before = self._items_read
-        self._items_read = sum(meter.items for meter in self._earlier_stages)
-        if not was_empty:
-            self._empty_passes = 0
-            return False
-        self._empty_passes += 1
-        if self._scope.run.rules == 1 and (self._endless or number == 0):
-            return True
-        if self._can_never_give():
-            return True
-        is_exhausted = self._empty_passes >= _MOST_EMPTY_PASSES
-        if self._items_read == read_before:  # An empty source is how an endless repeat ends.
-            return self._endless or is_exhausted
-        if is_exhausted:
-            self._scope.run.warn_once(
-                "empty",
-                f"{self._scope.meter.name} ends here: its source has items, but none has got "
-                f"through in {self._empty_passes} passes. Check the filters, and that the data "
-                "fills a batch.",
-            )
-        return is_exhausted
-
-    def _can_never_give(self) -> bool:
-        single_pass = any(stage.order.single_pass for stage in self._upstream.walk())
-        return single_pass or self._upstream.output.length() == 0

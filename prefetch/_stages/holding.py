@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 from prefetch._batch import reuse
+from prefetch._errors import ResumeError
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._state.cursor import Cursor, Frontier, Pairs, digest, epoch_of, pop
@@ -87,7 +88,7 @@ class ReplayWindow(Generic[T]):
         else:
             self._exhausted = True
         if self.read < self.read_at_save:
-            raise ValueError(
+            raise ResumeError(
                 f"The state is {self.read_at_save} items into data that now ends after "
                 f"{self.read}. Resume on the data that the state was saved with."
             )
@@ -98,12 +99,10 @@ class ReplayWindow(Generic[T]):
         frontier = self._saved_frontier
         expected = digest(frontier.cursor) if isinstance(frontier, Frontier) else frontier.digest
         if expected is not None and digest(self._latest) != expected:
-            self._scope.run.warn_once(
-                "replay",
-                f"{self._scope.meter.name} has read again the items that it held when the state "
-                "was saved, and the replay differs, so some will be lost and others repeated. "
-                "Make every filter and source before it deterministic, and leave them unchanged "
-                "until the epoch ends.",
+            self._scope.run.resume_differs(
+                f"{self._scope.meter.name} has read again the items that it held, and they are "
+                "others. Make every filter and source before it deterministic, and leave them "
+                "unchanged until the epoch ends"
             )
 
 

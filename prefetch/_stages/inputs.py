@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from prefetch._errors import add_note
+from prefetch._errors import ResumeError, add_note
 from prefetch._interop import iterating
 from prefetch._interop.iterating import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain, stage_of
@@ -18,7 +18,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._stages import sources
 from prefetch._stages.epoch_relay import EpochRelay
-from prefetch._stages.replay_checks import warn_of_other_items
+from prefetch._stages.replay_checks import first_items_differ
 from prefetch._stages.sources import SourceOptions, source
 from prefetch._state.cursor import Cursor, start_of
 from prefetch._state.fingerprint import fingerprint
@@ -55,7 +55,7 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
             yield from _read_pipeline(scope, stage_of(made), opening)
         elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
             try:
-                options = SourceOptions(on_open=EpochRelay(None, made).tell)
+                options = SourceOptions(on_open=EpochRelay(None).tell)
                 yield from _read_pipeline(scope, source(made, options), opening)
             finally:
                 iterating.close(made)
@@ -105,7 +105,7 @@ def _read_iterable(
             if item is _END:
                 sources.skip(scope, items, 0, done)
                 return
-            first = fingerprint(item)
+            first = fingerprint(item, 0, scope.run.rules)
             if not done:
                 done = 1
                 yield item, (index, done, first)
@@ -115,7 +115,7 @@ def _read_iterable(
                 sources.skip(scope, items, 1, done)
             del item
         if len(saved) == 1 and saved[0] != first:
-            warn_of_other_items(scope)
+            first_items_differ(scope)
         counts = itertools.count(done + 1)
         yield from zip(items, zip(itertools.repeat(index), counts, itertools.repeat(first)))
     finally:
@@ -132,10 +132,10 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
     if has_cursor:
         saved_recipe, cursor = saved
         if saved_recipe != recipe:
-            raise ValueError(
-                f"The state is from another recipe: {scope.meter.name} now opens another pipeline, "
-                "or one with other sizes or weights. Resume with those, on the data that the state "
-                "was saved with."
+            raise ResumeError(
+                f"The state is from another pipeline: {scope.meter.name} now opens an input with "
+                "other stages, sizes or weights. Resume with the old ones, on the data that the "
+                "state was saved with."
             )
     with contextlib.closing(scope.add_guest(layout.root)) as guest:
         try:

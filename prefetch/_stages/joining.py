@@ -86,7 +86,7 @@ def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
         later = [stage.output.length() for stage in inputs[which + 1 :]]
         return combined(sum, [inputs[which].items_left(inner), *later])
 
-    order = resumable(f"concat({len(inputs)} inputs)", items_left=items_left)
+    order = resumable(f"concat({len(inputs)} inputs)", items_left=items_left, drifts=True)
     output = joined([stage.output for stage in inputs], length)
     return Stage("concat", run, tuple(inputs), order, Execution(), output)
 

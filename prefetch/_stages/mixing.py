@@ -1,12 +1,10 @@
 """Draws items from several pipelines, by weight."""
 
-import collections
 import contextlib
 import itertools
 import math
 import numbers
 import reprlib
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
@@ -14,7 +12,17 @@ from typing import Any, Generic, Literal, TypeVar
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Execution, Setting, combined, joined, resumable
-from prefetch._state.cursor import Cursor, Pair, Pairs, epoch_of, is_start, pop, start_of
+from prefetch._state.cursor import (
+    Cursor,
+    Pair,
+    Pairs,
+    SharedTuple,
+    epoch_of,
+    expanded,
+    is_start,
+    pop,
+    start_of,
+)
 from prefetch._state.draws import draw, make_key
 
 T = TypeVar("T")
@@ -32,7 +40,6 @@ def mix(
     inputs: Mapping[Any, Stage[T]], weights: Weights | Schedule, seed: int, stop: Stop
 ) -> Stage[T]:
     """`inputs` are keyed by their names or their places."""
-    _warn_of_shared_draws(inputs)
     names = tuple(sorted(inputs))
     stages = tuple(inputs[name] for name in names)
     is_named = isinstance(names[0], str)
@@ -58,7 +65,7 @@ def mix(
 
     def items_left(cursor: Cursor) -> float | None:
         _, (epoch, _, _, cursors, _, *saved_names) = pop(cursor, None)
-        saved = dict(zip(saved_names[0][1:] if saved_names else names, cursors))
+        saved = dict(zip(saved_names[0][1:] if saved_names else names, expanded(cursors)))
         starts = [saved.get(name, start_of(epoch)) for name in names]
         return total(0 if at is None else stage.items_left(at) for stage, at in zip(stages, starts))
 
@@ -71,7 +78,8 @@ def mix(
         f"mix({'named' if is_named else len(inputs)} inputs, seed={seed}, stop={stop})",
         setting=Setting(lambda: setting, change_from),
         numbered=True,
-        draws="mix",
+        varies_by_epoch=True,
+        drifts=stop == "all",
         items_left=items_left,
         input_names=names if is_named else (),
     )
@@ -142,7 +150,7 @@ class _Mixer(Generic[T]):
         self._draws: int = draws  # One more than `items` for each that found its input empty.
         self._items: int = items
         self._names: Names = saved_names[0][1:] if saved_names else tuple(repeats)
-        self._cursors: list[Any] = list(cursors)
+        self._cursors = SharedTuple(expanded(cursors))
         self._ended: tuple[tuple[int, object], ...] = ended  # With each one's counts at the time.
         self._checksum: int = self._log.check or 0  # Of the inputs chosen so far.
         self._opened: dict[object, Pairs[T]] = {}
@@ -175,25 +183,25 @@ class _Mixer(Generic[T]):
         (shares, self._counts, *named), until = self._log.setting_at(self._draws)
         names = named[0] if named else tuple(self._places)
         # No entry of a cursor may begin with a string.
-        self._names_in_cursor = ((None, *names),) if named else ()
+        self._saved_names = ((None, *names),) if named else ()
         if names != self._names:
             self._change_inputs(names)
         if self._counts is not None:
             self._ended = tuple(
                 (which, counts)
                 for which, counts in self._ended
-                if counts == self._counts[which] or self._cursors[which] is None
+                if counts == self._counts[which] or self._cursors.entries[which] is None
             )
         return shares, until
 
     def _change_inputs(self, names: Names) -> None:
-        cursors = dict(zip(self._names, self._cursors))
+        cursors = dict(zip(self._names, self._cursors.entries))
         ended = [(self._names[which], counts) for which, counts in self._ended]
         self._names = names
         self._ended = tuple((names.index(name), counts) for name, counts in ended if name in names)
-        self._cursors = [
+        self._cursors = SharedTuple(
             cursors.get(name, start_of(self._epoch + self._shifts.get(name, 0))) for name in names
-        ]
+        )
 
     def _scheduled(self) -> Shares:
         """If the saved schedule is gone or has changed, the checksum tells whether it matters."""
@@ -217,7 +225,7 @@ class _Mixer(Generic[T]):
                     "when the state was saved. Keep it with a weight of 0, and remove it on a "
                     "later resume."
                 )
-            self._opened[name] = self._scope.open(self._cursors[which], self._places[name])
+            self._opened[name] = self._scope.open(self._cursors.entries[which], self._places[name])
         return self._opened[name]
 
     def _draw_from(self, which: int) -> Pair[T] | None:
@@ -229,20 +237,14 @@ class _Mixer(Generic[T]):
         if pair is None:
             self._log.note(self._draws - 1)
             self._ended += ((which, self._counts[which]),)
-            self._warn_if_empty(which)
+            if not ended_before:
+                self._check_not_empty(which)
             return None
         item, after = pair
         self._items += 1
-        self._cursors[which] = after
+        cursors = self._cursors.with_entry(which, after)
         self._latest = max(self._latest, after[0] - self._shifts[self._names[which]])
-        entry: tuple[Any, ...] = (
-            self._epoch,
-            self._draws,
-            self._items,
-            tuple(self._cursors),
-            self._ended,
-        )
-        entry += self._names_in_cursor
+        entry = (self._epoch, self._draws, self._items, cursors, self._ended, *self._saved_names)
         return item, self._log.marked((self._latest, entry), self._draws, self._checksum)
 
     def _check_replay(self, which: int) -> None:
@@ -251,17 +253,16 @@ class _Mixer(Generic[T]):
         if reached and self._draws == self._log.replay_until and self._checksum != reached.check:
             raise ValueError(
                 f"The mix had a schedule of weights when the state was saved, {self._items + 1} "
-                "items in. A later stage is reading those items again, and the weights now give "
-                "other draws. Keep the old schedule up to there, and change it after."
+                "items in. A later stage is reading those items again, and the weights now pick "
+                "other inputs. Keep the old schedule up to there, and change it after."
             )
 
-    def _warn_if_empty(self, which: int) -> None:
-        repeats = self._repeats.get(self._names[which], 0)
-        if repeats == ENDLESS or (repeats and is_start(self._cursors[which])):
-            self._scope.run.warn_once(
-                "empty",
-                f"Input {self._names[which]!r} of the mix is empty under repeat, so the mix ends "
-                "there, or with stop='all' goes on without it. Give it data, or a weight of 0.",
+    def _check_not_empty(self, which: int) -> None:
+        name = self._names[which]
+        if self._repeats[name] and is_start(self._cursors.entries[which]):
+            raise ValueError(
+                f"Input {name!r} of the mix is empty, so its repeat() cannot supply its share of "
+                "the items. Give it data, or a weight of 0."
             )
 
 
@@ -278,19 +279,3 @@ def _text(setting: tuple[Any, ...]) -> str:
     if named:
         parts = [f"{name}: {part}" for name, part in zip(named[0], parts)]
     return f"[{', '.join(parts)}]"
-
-
-def _warn_of_shared_draws(inputs: Mapping[Any, Stage[Any]]) -> None:
-    users = collections.defaultdict(list)
-    for which, last in inputs.items():
-        for name in {name for stage in last.walk() for name in stage.order.shared_draws}:
-            users[name].append(which)
-    for name, which_ones in sorted(users.items()):
-        if len(which_ones) > 1:
-            warnings.warn(
-                f"Inputs {which_ones[0]!r} and {which_ones[1]!r} of the mix both have {name}, so "
-                "they share their permutations and draws. Give each input its own seed=.",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-            return

@@ -1,11 +1,8 @@
 """Resumes a source through a state of its own, rather than by reading it again."""
 
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-
-from absl import logging
 
 from prefetch._interop import pytorch
 from prefetch._runtime.meter import clock
@@ -32,39 +29,60 @@ class _Access(NamedTuple):
     holder: object  # The source, or one pass's iterator.
 
 
-class _Reading:
-    """Stands for one pass."""
-
-
 # A source's state follows its newest iterator. This has the pass that made it.
-_newest: ByIdentity[_Reading] = ByIdentity()
+_newest: ByIdentity[Scope] = ByIdentity()
 
 
 def read_by_own_state(
     scope: Scope, cursor: Cursor, source: Any, marks: tuple[Mark, ...]
 ) -> Pairs[Any]:
-    """A cursor has the count of items, and the latest snapshot from no later than its own item."""
+    """A cursor has the count of items, and the latest snapshot from before its own item.
+
+    So no snapshot is of the source's end, from which some sources start another epoch.
+    """
     epoch = epoch_of(cursor)
     first = FirstItems(scope, cursor)
-    first.go_on_from_saved()
     cursor, snapshot = pop(first.cursor, None)
     _, done = pop(cursor, 0)
     if pytorch.has_unsaved_draws(source):
         scope.run.obstacle = sources.why_unresumable(source)
+    is_exact = not _has_shuffle_buffer(getattr(source, "dataset", source))
+    snapshot = snapshot if is_exact else None
     source = _apart_from_other_readers(source)
-    this_pass = _Reading()
-    _newest.set(source, this_pass)
+    _newest.set(source, scope)
     items, access = _open(source, snapshot)
-
-    def is_superseded() -> bool:
-        return access.holder is source and _newest.get(source) is not this_pass
-
-    snapshots = _Snapshots(scope, snapshot, access, is_superseded)
-    sources.skip(scope, items, snapshot.items if snapshot else 0, done)
-    for count, item in zip(itertools.count(done + 1), items):
-        if count <= ITEMS_FINGERPRINTED:
+    first_checked = done + 1 if snapshot else 1
+    if snapshot:
+        first.go_on_from_saved()
+    count = taken_at = snapshot.items if snapshot else 0
+    taken_when = clock()
+    one_item_ago = None
+    for count, item in enumerate(items, count + 1):  # noqa: B020
+        if first_checked <= count <= ITEMS_FINGERPRINTED:
             first.add(item)
-        yield item, (epoch, count, snapshots.latest_after(count), *first.marks, *marks)
+        if count <= done:
+            scope.check()
+            continue
+        after = (epoch, count, snapshot, *first.marks, *marks)
+        # Before the first item, some sources still give the state of their last pass.
+        if is_exact and (count == 1 or one_item_ago is not None):
+            text = _state_text(scope, access)
+            # A state that stands still, or follows a newer iterator, is another reader's.
+            is_superseded = access.holder is source and _newest.get(source) is not scope
+            if text != one_item_ago and not is_superseded:
+                snapshot = Snapshot(count, text) if text else None
+            one_item_ago, taken_at, taken_when = None, count, clock()
+        elif is_exact and _is_due(count + 1 - taken_at, taken_when):
+            one_item_ago = _state_text(scope, access)
+        yield item, after
+    if count < done:
+        raise sources.ends_early(done, count)
+
+
+def _is_due(items: int, since: float) -> bool:
+    if items >= _MOST_ITEMS_BETWEEN:
+        return True
+    return items >= _FEWEST_ITEMS_BETWEEN and clock() - since > _MOST_SECONDS_BETWEEN
 
 
 def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Access]:
@@ -80,58 +98,20 @@ def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Acces
         )
     if snapshot:
         access.restore(json.loads(snapshot.text))
-    if items is None:
-        items = iter(source)
-    return items, access
+    return iter(source) if items is None else items, access
 
 
-class _Snapshots:
-    """Those of one pass. A state that may be another reader's is passed over for an older one."""
+def _is_hugging_faces(thing: object) -> bool:
+    return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(thing).__mro__)
 
-    def __init__(
-        self,
-        scope: Scope,
-        latest: Snapshot | None,
-        access: _Access,
-        is_superseded: Callable[[], bool],
-    ) -> None:
-        self._scope = scope
-        self._latest = latest
-        self._access = access
-        self._is_superseded = is_superseded
-        self._tried_at = latest.items if latest else 0
-        self._tried_when = clock()
-        self._one_item_ago: str | None = None
 
-    def latest_after(self, count: int) -> Snapshot | None:
-        """To be called after each item."""
-        # Before the first item, some sources still give the state of their last pass.
-        if count == 1 or self._one_item_ago is not None:
-            self._try(count)
-        elif self._is_due(count + 1 - self._tried_at):
-            self._one_item_ago = _state_text(self._scope, self._access)
-        return self._latest
-
-    def _is_due(self, items: int) -> bool:
-        if items >= _MOST_ITEMS_BETWEEN:
-            return True
-        return items >= _FEWEST_ITEMS_BETWEEN and clock() - self._tried_when > _MOST_SECONDS_BETWEEN
-
-    def _try(self, count: int) -> None:
-        text = _state_text(self._scope, self._access)
-        has_moved = text != self._one_item_ago
-        if has_moved and not self._is_superseded():
-            self._latest = Snapshot(count, text) if text else None
-        elif text:
-            logging.log_first_n(
-                logging.WARNING,
-                f"prefetch: the state of {self._scope.meter.name} has stopped following this "
-                "pass, so a resume will read more of it again. Give each reader its own source.",
-                1,
-            )
-        self._one_item_ago = None
-        self._tried_at = count
-        self._tried_when = clock()
+def _has_shuffle_buffer(thing: Any) -> bool:
+    """Hugging Face's state leaves out the examples in that buffer, so it cannot be used."""
+    if type(thing).__name__ == "BufferShuffledExamplesIterable":
+        return True
+    if _is_hugging_faces(thing):
+        thing = list(vars(thing).values())
+    return type(thing) is list and any(map(_has_shuffle_buffer, thing))
 
 
 def _apart_from_other_readers(source: Any) -> Any:
@@ -139,7 +119,7 @@ def _apart_from_other_readers(source: Any) -> Any:
     was loaded. So a pass has its own copy of that library's objects, and shares the user's."""
     if type(source) is list:
         return [_apart_from_other_readers(each) for each in source]
-    if all(kind.__module__ != "datasets.iterable_dataset" for kind in type(source).__mro__):
+    if not _is_hugging_faces(source):
         return source
     copied = object.__new__(type(source))  # `copy.copy` would share its very attributes.
     for name, value in vars(source).copy().items():
@@ -155,7 +135,7 @@ def _access_to(thing: object) -> _Access | None:
 
 
 def _state_text(scope: Scope, access: _Access) -> str:
-    """A state that cannot be saved stops `state()`, but not a run that never asks for one."""
+    """A state that cannot be saved stops `state()`, but not a stream that never asks for one."""
     state = access.take()
     fault = json_fault(state)
     if fault:

@@ -1,4 +1,4 @@
-"""Notices a source that gives other items on resume than it did before."""
+"""Stops a resume whose source gives other items than it did before."""
 
 from collections.abc import Iterator
 from typing import TypeVar
@@ -16,12 +16,9 @@ from prefetch._state.cursor import (
 from prefetch._state.fingerprint import fingerprint
 from prefetch._state.history import Mark
 
-ITEMS_FINGERPRINTED = 8
-
-
 T = TypeVar("T")
 
-_TOPIC = "i"
+ITEMS_FINGERPRINTED = 8
 
 
 class FirstItems:
@@ -46,24 +43,17 @@ class FirstItems:
         self.marks = () if self._saved is None else (self._saved,)
 
     def add(self, item: object) -> None:
-        count = 1
-        checksum = 0
-        if self.marks:
-            count += self.marks[0].steps
-            checksum = self.marks[0].check
-        mark = Mark(self._history, self._epoch, count, fingerprint(item, checksum))
-        self.marks = (mark,)
-        expected = self._expected
-        if expected and expected.steps == count and expected.check != mark.check:
-            warn_of_other_items(self._scope)
+        count, checksum = (self.marks[0].steps + 1, self.marks[0].check) if self.marks else (1, 0)
+        checksum = fingerprint(item, checksum, self._scope.run.rules)
+        self.marks = (Mark(self._history, self._epoch, count, checksum),)
+        if self._expected and self._expected.steps == count and self._expected.check != checksum:
+            first_items_differ(self._scope)
 
 
-def warn_of_other_items(scope: Scope) -> None:
-    scope.run.warn_once(
-        "replay",
-        f"The replay of {scope.meter.name} differs: its first items are not those that it gave "
-        "before the state was saved, so items may be lost or repeated. Make the source "
-        "deterministic, or let it depend on the epoch with Pipeline.per_epoch.",
+def first_items_differ(scope: Scope) -> None:
+    scope.run.resume_differs(
+        f"{scope.meter.name} gives other items than it did before the state was saved. Make it "
+        "deterministic: seed its shuffle, or let that depend on the epoch with Pipeline.per_epoch"
     )
 
 
@@ -77,7 +67,7 @@ class InnerStream:
     def __init__(self, scope: Scope, cursor: Cursor, position: Position) -> None:
         self._scope = scope
         self._position = position
-        self._history = scope.history(_TOPIC)
+        self._history = scope.history("i")
         _, saved = pop_mark(cursor, self._history)
         marks = filter(None, (saved, self._history.reached))
         self._digests = {mark.steps: mark.check for mark in marks if mark.epoch == epoch_of(cursor)}
@@ -85,11 +75,9 @@ class InnerStream:
     def checked(self, items: Iterator[T]) -> Iterator[T]:
         for count, item in enumerate(items, 1):
             if count in self._digests and self._digests[count] != digest(self._position.cursor):
-                self._scope.run.warn_once(
-                    "replay",
-                    f"The replay of {self._scope.meter.name} differs: the pipeline that it returns "
-                    "has made other skips, or has other weights or sizes, so items may be lost or "
-                    "repeated. Pass the pipeline itself, not a function that returns it.",
+                self._scope.run.resume_differs(
+                    f"the pipeline that {self._scope.meter.name} returns has made other skips, or "
+                    "has other weights or sizes. Pass the pipeline itself, not a function"
                 )
             yield item
 

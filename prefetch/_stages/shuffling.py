@@ -34,17 +34,12 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
         held = len(waiting) - (_slot_of(key, size, read) in waiting)
         return None if unread is None else unread + held
 
-    name = f"shuffle({size})"
+    description = f"shuffle({size}, seed={seed})"
     order = resumable(
-        f"shuffle({size}, seed={seed})",
-        replays=True,
-        numbered=True,
-        items_left=items_left,
-        draws=name,
-        shared_draws=(f"shuffle(seed={seed}), as random stage {number + 1}",),
+        description, replays=True, numbered=True, items_left=items_left, varies_by_epoch=True
     )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
-    return upstream.then(name, run, order=order, output=output)
+    return upstream.then(f"shuffle({size})", run, order=order, output=output)
 
 
 def _shuffled(window: ReplayWindow[T], size: int, key: int) -> Pairs[T]:

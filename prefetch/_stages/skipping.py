@@ -2,7 +2,7 @@
 
 from absl import logging
 
-from prefetch._errors import add_note
+from prefetch._errors import ResumeError, add_note
 from prefetch._runtime.scope import Scope
 from prefetch._state.history import PassLog
 
@@ -13,13 +13,14 @@ class ErrorBudget:
     def __init__(self, scope: Scope, log: PassLog, max_errors: int) -> None:
         self._meter = scope.meter
         self._log = log
+        self._is_before_split = scope.place.before_split and scope.run.rules >= 3
         self._most = max_errors
         self._used = 0
 
     def spend(self, error: BaseException, step: int) -> None:
         """Logs a skip at `step`, or raises `error`."""
         name = self._meter.name
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or isinstance(error, ResumeError):
             raise error
         if step < self._log.replay_until:
             add_note(
@@ -32,6 +33,13 @@ class ErrorBudget:
         if self._used == self._most:
             if self._used:
                 add_note(error, f"{name} has already skipped max_errors={self._most}.")
+            raise error
+        if self._is_before_split:
+            add_note(
+                error,
+                f"{name} cannot skip this error: a later for_host counts its items, so this "
+                "host's share would overlap the others'. Put for_host before this stage.",
+            )
             raise error
         self._used += 1
         self._meter.skips += 1

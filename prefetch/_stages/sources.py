@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from absl import logging
 
 from prefetch._batch.copies import copy_arrays
-from prefetch._errors import NamingErrors
+from prefetch._errors import NamingErrors, ResumeError
 from prefetch._interop import iterating, pytorch
 from prefetch._interop.iterating import IN_MEMORY, is_indexed, iterate
 from prefetch._interpreter import is_shared
@@ -125,7 +125,7 @@ def skip(scope: Scope, iterator: Iterator[Any], done: int, wanted: int) -> None:
 
 
 def ends_early(wanted: int, length: int) -> ValueError:
-    return ValueError(
+    return ResumeError(
         f"The state is {wanted} items into the source, which now ends after {length}. "
         "Resume on the data that the state was saved with."
     )
@@ -225,7 +225,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
         describe,
         "" if has_own_state else opener.unresumable,
         single_pass=opener.single_pass,
-        draws=opener.draws,
+        varies_by_epoch=options.takes_epoch,
         items_left=lambda cursor: (length() or 0) - items_from_source(cursor),
     )
     indexed = opener.indexed and not has_own_state and options.wrap is None

@@ -18,36 +18,22 @@ T = TypeVar("T")
 
 def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     """An item's cursor is the end of its round of `hosts.count` items, the same on all hosts."""
+    is_shuffled = any(
+        stage.order.varies_by_epoch or stage.order.shared_draws for stage in upstream.walk()
+    )
+    is_indexed = upstream.output.indexed
+    split_early = None if is_indexed or hosts.count == 1 else _split_before_skips(upstream, hosts)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        if hosts.count == 1:
+        if hosts.count == 1 or (split_early and scope.run.rules >= 3):
             return scope.open(cursor)
-        if upstream.output.indexed:
-            if is_start(cursor):  # The other hosts' items are not read, so their recipe stands in.
-                recipe = "".join(stage.order.describe() for stage in upstream.walk())
-                epoch = epoch_of(cursor)
-                log_whole_sequence(scope, epoch, [recipe, epoch if is_shuffled else 0])
-            return scope.open(cursor, only_for=hosts)
-        pairs = watched(scope, scope.open(cursor))
-        log = _sequence_log(scope, epoch_of(cursor))
-        if log is not None and is_start(cursor) and upstream.output.share is None:
-            pairs = _logged(pairs, log)
-        return from_each_round(scope, pairs)
-
-    def from_each_round(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
-        skipping = [meter for meter in scope.meter.walk() if meter.execution.workers_option]
-        while len(one_round := list(itertools.islice(pairs, hosts.count))) > hosts.index:
-            if skipping and any(meter.skips or meter.nested_skips for meter in skipping):
-                skipping = []
-                scope.run.warn_once(
-                    "skip before for_host",
-                    "A stage before for_host has skipped an error. Unless every host skips the "
-                    "same one, their items overlap from here on. Put for_host before the stage "
-                    "with max_errors.",
-                )
-            item, _ = one_round[hosts.index]
-            _, after = one_round[-1]
-            yield item, after
+        if not is_indexed:
+            return _from_each_round(scope, cursor, upstream, hosts)
+        if is_start(cursor):  # The other hosts' items are not read, so their stages stand in.
+            stages = "".join(stage.order.describe() for stage in upstream.walk())
+            epoch = epoch_of(cursor)
+            log_whole_sequence(scope, epoch, [stages, epoch if is_shuffled else 0])
+        return scope.open(cursor, only_for=hosts)
 
     def length(total: float) -> float:
         return ENDLESS if total == ENDLESS else len(range(hosts.index, int(total), hosts.count))
@@ -55,25 +41,54 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     def change_from(saved: tuple[int, int]) -> str:
         if saved == part:
             return ""
-        return (
-            f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}, which is "
-            "exact only if no filter, repeat or skip after it has put the hosts out of step"
-        )
+        return f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}"
 
     part = (hosts.index, hosts.count)
-    is_shuffled = any(stage.order.shared_draws for stage in upstream.walk())
     order = resumable(
         "for_host",
-        setting=Setting(lambda: part, change_from, replayable=False),
+        setting=Setting(lambda: part, change_from, is_host=True),
         items_left=lambda cursor: upstream.items_left(cursor, length),
         needs_one_epoch_on_all_hosts=is_shuffled and hosts.count > 1,
+        splits_by_count=hosts.count > 1 and not is_indexed and not split_early,
     )
     output = dataclasses.replace(upstream.output, indexed=False)
     if hosts.count > 1:
         output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)
     output = output.counted(upstream.output, length)
     execution = Execution(hands_on_memory=True, hosts="own")
-    return upstream.then("for_host", run, order=order, execution=execution, output=output)
+    return Stage("for_host", run, (split_early or upstream,), order, execution, output)
+
+
+def _split_before_skips(stage: Stage[T], hosts: Hosts) -> Stage[T] | None:
+    """Moves the split before the last maps, as far as the first that may skip, if one may.
+
+    A skip on one host then moves no other item, and each host maps only its own.
+    """
+    if not stage.order.per_item:
+        return None
+    (upstream,) = stage.inputs
+    split = _split_before_skips(upstream, hosts)
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
+        if scope.run.rules < 3:
+            return scope.open(cursor)
+        return _from_each_round(scope, cursor, upstream, hosts)
+
+    if split is None and stage.order.skips:
+        order = resumable("", splits_by_count=True)
+        split = upstream.then("for_host", run, order=order, output=upstream.output)
+    return split and dataclasses.replace(stage, inputs=(split,))
+
+
+def _from_each_round(
+    scope: Scope, cursor: Cursor, upstream: Stage[Any], hosts: Hosts
+) -> Pairs[Any]:
+    pairs = watched(scope, scope.open(cursor))
+    log = _sequence_log(scope, epoch_of(cursor))
+    if log is not None and is_start(cursor) and upstream.output.share is None:
+        pairs = _logged(pairs, log)
+    rounds = iter(lambda: list(itertools.islice(pairs, hosts.count)), [])
+    return ((each[hosts.index][0], each[-1][1]) for each in rounds if len(each) > hosts.index)
 
 
 def own_positions(done: int, total: int, hosts: Hosts | None) -> tuple[range, Iterator[int]]:

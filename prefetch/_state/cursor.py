@@ -4,9 +4,10 @@ A cursor is a tuple: the epoch, then one entry for each stage that has something
 source's first. Entries are numbers, None, cursors and tuples of those. Marks may lie between them.
 """
 
+import dataclasses
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from prefetch._state.history import History, Mark
@@ -16,6 +17,8 @@ T = TypeVar("T")
 Cursor = tuple[Any, ...]
 Pair = tuple[T, Cursor]
 Pairs = Iterator[tuple[T, Cursor]]
+
+_MOST_COPIED = 16  # Entries. Beyond this, sharing is cheaper than copying.
 
 
 class Snapshot(NamedTuple):
@@ -44,6 +47,26 @@ class Revision(NamedTuple):
     base: tuple[Any, ...]
     changes: list[tuple[int, Any]]
     changed: int
+
+
+class SharedTuple:
+    """A list whose many snapshots share their entries, since a later stage may hold them all."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self.entries = list(entries)
+        self._base = tuple(self.entries)
+        self._changes: list[tuple[int, Any]] = []
+
+    def with_entry(self, index: int, entry: object) -> tuple[Any, ...]:
+        """Sets one entry, and returns a tuple or `Revision` of all."""
+        self.entries[index] = entry
+        if len(self._base) <= _MOST_COPIED:
+            return tuple(self.entries)
+        if len(self._changes) >= len(self._base):
+            self._base = tuple(self.entries)
+            self._changes = []
+        self._changes.append((index, entry))
+        return Revision(self._base, self._changes, len(self._changes))
 
 
 def expanded(value: Any) -> Any:
@@ -126,19 +149,17 @@ def _entries(value: object) -> object:
     return [_entries(entry) for entry in expanded(value) if not isinstance(entry, extras)]
 
 
+@dataclasses.dataclass
 class Position:
-    """How far the caller has got in one run. It outlives the stream, and holds nothing else."""
+    """How far the caller has got in one stream. It outlives the stream, and holds nothing else.
 
-    def __init__(self, cursor: Cursor, named: bool = False) -> None:
-        self.cursor = cursor
-        self.ended = False
-        self._first_epoch = epoch_of(cursor)
-        self._named = named
+    Attributes:
+        named: Whether the program picked the stream's epoch, here or before a resume.
+    """
 
-    @property
-    def named(self) -> bool:
-        """Whether the program has picked an epoch or gone through several, here or before."""
-        return self._named or epoch_of(self.cursor) > self._first_epoch
+    cursor: Cursor
+    named: bool = False
+    ended: bool = False
 
     @property
     def next_epoch(self) -> int:

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections import UserDict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -19,18 +20,34 @@ _MOST_NODES = 64
 _MOST_SAMPLES = 512
 _LONGEST_TEXT = 2**16  # Records may all begin with one long prompt.
 _LARGEST_DEVICE_ARRAY = 2**20  # Elements. A larger one is not worth bringing back.
+_TABLE_LIBRARIES = ("pandas", "polars", "pyarrow")
 
 
-def fingerprint(item: object, checksum: int = 0) -> int:
-    """Adds `item` to `checksum`. An object that cannot be looked into adds nothing."""
+def fingerprint(item: object, checksum: int = 0, rules: int = 3) -> int:
+    """Adds `item` to `checksum`. An object that cannot be looked into adds nothing.
+
+    Args:
+        rules: The format of the state that it is compared with.
+    """
     if type(item) in _PLAIN:  # The same as below, for a source whose passes are short and many.
         return zlib.crc32(_sample(item), checksum)
     nodes = [item]
     for node in itertools.islice(nodes, _MOST_NODES):
         with contextlib.suppress(Exception):
-            checksum = zlib.crc32(_sample(node), checksum)
-            nodes.extend(itertools.islice(_children(node), _MOST_NODES))
+            value = _unwrapped(node) if rules >= 3 else node
+            checksum = zlib.crc32(_sample(value), checksum)
+            nodes.extend(itertools.islice(_children(value), _MOST_NODES))
     return checksum
+
+
+def _unwrapped(value: Any) -> object:
+    """The values of a TensorFlow tensor, or a table's first rows. Other array-likes may be lazy."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "tensorflow":  # A ragged or sparse tensor keeps a dense one.
+        return np.asarray(getattr(value, "flat_values", getattr(value, "values", value)))
+    if library in _TABLE_LIBRARIES and hasattr(value, "__len__") and hasattr(value, "__array__"):
+        return np.asarray(getattr(value, "iloc", value)[:_MOST_NODES])
+    return value
 
 
 def _sample(value: object) -> bytes:

@@ -6,15 +6,16 @@ changed since (weights, a batch size) must then happen as it did. The stage note
 and puts a `Mark` in each cursor to say how far it had got.
 """
 
-import collections
+import array
+import itertools
 import math
 from typing import Any, NamedTuple
 
 # The epoch in which a stage was opened, and how many steps it has made since.
 Step = tuple[int, int]
 
-# Far more than lie between two ends of a replay. It bounds the memory of an endless run.
-_MOST_EVENTS = 100_000
+# The latest events that are kept for sure. It bounds an endless stream's history to 32 MB.
+MOST_EVENTS = 1_000_000
 
 
 class Span(NamedTuple):
@@ -41,14 +42,25 @@ class History:
         self.earlier: list[Span] = []
         self.recalled: frozenset[Step] = frozenset()
         self.reached: Mark | None = None
-        self._events: collections.deque[Step] = collections.deque(maxlen=_MOST_EVENTS)
+        self._events = array.array("q")  # Epochs and steps, in turn.
+        self._forgotten: Step = (-1, 0)
 
     def note(self, step: Step) -> None:
-        self._events.append(step)
+        self._events.extend(array.array("q", step))
+        if len(self._events) >= 4 * MOST_EVENTS:
+            half = 2 * MOST_EVENTS
+            self._forgotten = (self._events[half - 2], self._events[half - 1])
+            del self._events[:half]
 
     def events_between(self, first: Step, last: Step) -> list[Step]:
-        events = self.recalled.union(self._events.copy())
-        return sorted(step for step in events if first <= step < last)
+        noted = iter(self._events[:])
+        if self._forgotten >= first:
+            raise ValueError(
+                f"This stream cannot be resumed: over {MOST_EVENTS:,} errors were skipped since "
+                "the oldest item that a later stage holds. Drop those items with filter instead."
+            )
+        events = itertools.chain(self.recalled, zip(noted, noted))
+        return sorted({step for step in events if first <= step < last})
 
     def spans_after(self, first: Step) -> list[Span]:
         """The earlier settings that a replay from `first` needs."""

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from prefetch import Collate, DataLoader, Pipeline
-from tests.integration.support import COLUMNS, STREAMED, assert_all_arrive
+from tests.integration.support import COLUMNS, assert_all_arrive
 from tests.stages.support import run_for
 from tests.support import plain, read
 
@@ -33,16 +33,15 @@ def test_a_ragged_hugging_face_column():
     assert plain(batch["t"]) == [[1, 0], [0, 0], [2, 3]] and batch["t"].dtype == np.int64
 
 
-def test_the_shuffle_buffer_of_a_streaming_dataset_is_not_in_its_state(stream_of):
-    """The manual says so. If this fails, the library has become exact, and that can go."""
+@pytest.mark.parametrize("then", [lambda s: s, lambda s: s.map(dict).filter(bool).take(900)])
+def test_a_streaming_dataset_with_a_shuffle_buffer_resumes_exactly(stream_of, then):
+    def build(seed=0):
+        return Pipeline(then(stream_of().shuffle(seed=seed, buffer_size=50)), own_state=True)
 
-    def build(own_state):
-        return Pipeline(stream_of().shuffle(seed=0, buffer_size=50), own_state=own_state)
-
-    head, state = run_for(build(True), 400)
-    assert len({example["i"] for example in head + read(build(True).iterate(state))}) < STREAMED
-    head, state = run_for(build(False), 400)
-    assert head + read(build(False).iterate(state)) == read(build(False))
+    head, state = run_for(build(), 400)
+    assert head + read(build().iterate(state)) == read(build())
+    with pytest.raises(ValueError, match="gives other items"):
+        next(build(seed=1).iterate(state))
 
 
 @pytest.mark.subprocess

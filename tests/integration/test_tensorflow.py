@@ -8,6 +8,7 @@ from flax import jax_utils
 import prefetch
 from prefetch import Pipeline
 from tests.integration.support import COLUMNS, N, assert_all_arrive
+from tests.stages.support import run_for
 from tests.support import DEVICES, read
 
 
@@ -20,6 +21,18 @@ def test_tf_data():
     assert prefetch.to_device(tf.ones(DEVICES, tf.bfloat16)).dtype == jnp.bfloat16
     with pytest.raises(TypeError, match="no len"):
         len(Pipeline(dataset.repeat()))
+
+
+@pytest.mark.parametrize("field", [tf.identity, tf.strings.as_string, lambda i: tf.ragged.range(i)])
+def test_a_resume_sees_that_tf_data_has_shuffled_anew(field):
+    def build(seed):
+        batches = tf.data.Dataset.range(400).shuffle(400, seed=seed).batch(10).map(field)
+        return Pipeline(batches).map(lambda _: 0)
+
+    _, state = run_for(build(1), 20)
+    assert len(list(build(1).iterate(state))) == 20
+    with pytest.raises(ValueError, match="gives other items.*strict=False"):
+        next(build(2).iterate(state))
 
 
 def test_the_usual_tf_data_chain_is_one_pipeline_with_the_same_numbers():

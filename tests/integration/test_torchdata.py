@@ -1,6 +1,7 @@
 import datasets
 import grain
 import pytest
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from prefetch import Pipeline
@@ -43,7 +44,7 @@ def test_own_state_resumes_at_the_callers_position(make, stream_of):
         resumed = build()
         Counted.reads = 0
         assert head + read(resumed.iterate(state)) == expected
-        assert Counted.reads <= 2 * STREAMED - position + 256
+        assert Counted.reads <= 2 * STREAMED - position + 257
         assert read(resumed.iterate(epoch=0)) == expected  # The loaded state has not stuck.
 
 
@@ -72,6 +73,13 @@ def test_a_run_beside_a_resumed_one_starts_from_the_beginning(make, stream_of):
     resumed = pipeline.iterate(state)
     following = read(resumed, 1)
     assert read(pipeline.iterate(epoch=0)) == head + following + read(resumed)
+
+
+def test_a_nodes_loader_that_is_saved_at_its_last_item_does_not_repeat_the_epoch():
+    def build():
+        return Pipeline(nodes.Loader(nodes.IterableWrapper(range(257))), own_state=True)
+
+    assert list(build().iterate(run_for(build(), 257)[1])) == []
 
 
 def test_the_state_of_a_shuffled_torchdata_loader_is_refused():

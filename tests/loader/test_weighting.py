@@ -52,7 +52,7 @@ def test_a_state_notices_other_weights_but_not_their_scale():
     head, state = run_for(DataLoader(range(3), 2, weights=[1, 2, 3], num_samples=9), 2)
     scaled = DataLoader(range(3), 2, weights=[2, 4, 6], num_samples=9)
     assert head + read(scaled.iterate(state)) == read(scaled.iterate(epoch=0))
-    with pytest.raises(ValueError, match="another recipe.*weights="):
+    with pytest.raises(ValueError, match="another pipeline.*weights="):
         DataLoader(range(3), 2, weights=[1, 3, 2], num_samples=9).iterate(state)
 
 

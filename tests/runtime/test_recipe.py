@@ -31,7 +31,7 @@ def test_a_plain_calls_state_resumes_in_a_pipeline():
 )
 def test_a_state_from_another_recipe_is_refused_with_the_reason(other, reason):
     state = state_after(loader().shuffle(4), 3)
-    with pytest.raises(ValueError, match=f"another recipe.*{reason}"):
+    with pytest.raises(ValueError, match=f"another pipeline.*{reason}"):
         other.prefetch().iterate(state)
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from prefetch import Collate, DataLoader, Pipeline
+from prefetch import Collate, Pipeline
 from tests.stages.support import run_for
 from tests.support import Boom, Tracked
 
@@ -61,8 +61,7 @@ def test_cache_copies_what_an_array_of_objects_or_a_skipped_field_holds():
 def test_a_cache_that_is_filled_again_in_a_later_epoch_has_the_weights_of_its_own():
     def build(weights):
         inputs = [Pipeline(range(8)), Pipeline(range(100, 110))]
-        with pytest.warns(RuntimeWarning, match="freezes"):
-            return Pipeline.mix(inputs, weights, seed=37, stop="all").cache().shuffle(6).repeat(2)
+        return Pipeline.mix(inputs, weights, seed=37, stop="all").cache().shuffle(6).repeat(2)
 
     first, state = run_for(build([1, 9]), 3)
     second, state = run_for(build([1, 1]), 17, state)
@@ -70,16 +69,13 @@ def test_a_cache_that_is_filled_again_in_a_later_epoch_has_the_weights_of_its_ow
     assert sorted(first + second + rest) == sorted([*range(8), *range(100, 110)] * 2)
 
 
-def test_cache_has_a_limit_and_warns_of_frozen_draws():
+def test_cache_has_a_limit():
     arrays = Pipeline([np.zeros(100, np.uint8)] * 5)
     assert len(list(arrays.cache(max_bytes=500))) == 5
     with pytest.raises(ValueError, match="item 4.*500 bytes.*max_bytes=499"):
         list(arrays.cache(max_bytes=499))
     with pytest.raises(ValueError, match="endless"):
         arrays.repeat().cache()
-    for random in (arrays.shuffle(2), arrays.random_map(max), DataLoader([1], shuffle=True)):
-        with pytest.warns(RuntimeWarning, match="freezes the random draws"):
-            random.cache()
 
 
 def test_a_resumed_cache_has_the_pass_that_the_saved_run_had():

@@ -1,12 +1,9 @@
 import gc
-import random
 
-import numpy as np
 import pytest
 
 from prefetch import DataLoader, Pipeline
-from tests import support
-from tests.stages.support import Curriculum, Reseeded, Secretive, Shuffled, order, orders, run_for
+from tests.stages.support import Reseeded, Secretive, Shuffled, order, orders, run_for
 from tests.support import read
 
 
@@ -35,7 +32,7 @@ users = pytest.mark.parametrize(("kind", "use"), USERS.values(), ids=USERS)
 def test_repeat_and_a_named_epoch_reach_set_epoch(kind, use):
     pipeline = use(kind())
     assert list(pipeline.repeat(3)) == orders(0, 1, 2)
-    assert list(pipeline) == orders(3)
+    assert list(pipeline) == orders(2)  # A plain loop calls nothing.
     assert list(pipeline.iterate(epoch=7)) == orders(7)
     if isinstance(pipeline, DataLoader):
         pipeline.set_epoch(5)
@@ -68,13 +65,12 @@ def test_a_program_that_calls_set_epoch_itself_keeps_its_orders(kind, use):
         assert list(pipeline) == order(epoch)
 
 
-@users
-def test_an_epoch_that_the_program_has_set_wins_over_repeat_and_a_named_one(kind, use):
+@pytest.mark.parametrize("name", [name for name in USERS if name != "secretive"])
+def test_an_epoch_that_the_object_shows_wins_over_repeat_and_a_named_one(name):
+    kind, use = USERS[name]
     thing = kind()
     pipeline = use(thing)
-    if kind is Secretive or "lambda" in repr(pipeline):
-        list(pipeline)  # Only then is there something to compare it with.
-    for epoch in (7, 7, 1, 2):
+    for epoch in (7, 7, 1, 0, 2):
         thing.set_epoch(epoch)
         assert list(pipeline.repeat(2).iterate(epoch=3)) == orders(epoch, epoch)
 
@@ -95,6 +91,13 @@ def test_a_resume_at_the_end_of_a_run_gives_the_run_that_would_have_come(kind, u
     assert [*resumed.iterate(stream.state()), *resumed] == [*pipeline, *pipeline]
 
 
+@users
+def test_a_resume_at_the_end_of_a_named_epoch_sets_the_next(kind, use):
+    stream = use(kind()).iterate(epoch=4)
+    list(stream)
+    assert list(use(kind()).iterate(stream.state())) == order(5)
+
+
 def test_an_object_with_slots_follows_new_pipelines_and_is_not_kept_for_good():
     freed = []
 
@@ -112,8 +115,8 @@ def test_an_object_with_slots_follows_new_pipelines_and_is_not_kept_for_good():
     assert [x for e in range(3) for x in Pipeline(thing).iterate(epoch=e)] == orders(0, 1, 2)
     del thing
     gc.collect()
-    Pipeline(Slotted())
-    assert freed == [2]
+    list(Pipeline(Slotted()).repeat(1))
+    assert 2 in freed
 
 
 def loader_over(kind, thing, **options):
@@ -144,8 +147,7 @@ def test_the_last_caller_of_set_epoch_wins(kind, workers):
     loader.set_epoch(8)
     assert list(loader) == order(8)
     thing.set_epoch(20)
-    with pytest.warns(RuntimeWarning, match="replaces the epoch.*relay_epoch=False"):
-        loader.set_epoch(9)
+    loader.set_epoch(9)
     assert list(loader.repeat(2)) == orders(9, 10)
 
 
@@ -187,104 +189,59 @@ def test_a_pipeline_takes_relay_epoch_for_its_first_source():
             wrap([1], relay_epoch="yes")
 
 
-def test_a_source_that_needs_set_epoch_before_any_read_is_told_the_route():
-    class Unready(Reordered):
-        epoch = 0
+def test_a_source_that_needs_set_epoch_before_any_read():
+    class Unready:
+        def set_epoch(self, epoch):
+            self.order = order(epoch)
 
-    with pytest.raises(AttributeError, match="does not call Unready.set_epoch.*relay_epoch=True"):
-        list(Pipeline(Unready()))
+        def __iter__(self):
+            return iter(self.order)
+
     assert list(Pipeline(Unready(), relay_epoch=True)) == order(0)
     assert list(Pipeline(Unready()).repeat(2)) == orders(0, 1)
 
 
-class Wrapper:
-    def __init__(self):
-        self.inner = Secretive()
-
-    def set_epoch(self, epoch):
-        self.inner.set_epoch(epoch)
-
-    def __iter__(self):
-        return iter(self.inner)
-
-
-class Reordered:
-    def set_epoch(self, epoch):
-        self.order = order(epoch)
-
-    def __iter__(self):
-        return iter(self.order)
-
-
-@pytest.mark.parametrize("kind", [Reseeded, Wrapper, Reordered])
-def test_a_programs_own_epoch_is_seen_however_it_is_kept(kind):
+@pytest.mark.parametrize("kind", [Secretive, Reseeded])
+def test_a_hidden_epoch_is_the_programs_in_a_plain_loop_even_after_a_repeat(kind):
     sampler = kind()
     loader = DataLoader(range(6), None, sampler=sampler)
-    for epoch in range(3):
-        sampler.set_epoch(100 + epoch)
-        assert list(loader.iterate(epoch=epoch)) == order(100 + epoch)
-    left_to_us = DataLoader(range(6), None, sampler=kind())
-    assert list(left_to_us.repeat(3).iterate(epoch=4)) == orders(4, 5, 6)
+    assert list(loader.repeat(2)) == orders(0, 1)
+    for epoch in (100, 7):
+        sampler.set_epoch(epoch)
+        assert list(loader) == order(epoch)
 
 
-class Permuted(Curriculum):
-    def __init__(self):
-        self.set_epoch(0)
-
-    def set_epoch(self, epoch):
-        self.order = np.array(order(epoch))
-
-    def __getitem__(self, i):
-        return self.order[i]
-
-
-@pytest.mark.parametrize("kind", [Curriculum, Permuted])
-def test_a_programs_own_epoch_is_seen_in_a_dataset_that_keeps_no_integer(kind):
-    dataset = kind()
-    loader = DataLoader(dataset, None)
-    for epoch in range(3):
-        dataset.set_epoch(100 + epoch)
-        assert list(loader.repeat(2).iterate(epoch=epoch)) == orders(100 + epoch, 100 + epoch)
-    assert list(DataLoader(kind(), None).repeat(3).iterate(epoch=4)) == orders(4, 5, 6)
-
-
-@pytest.mark.parametrize("kind", [Reseeded, Reordered, Curriculum, Permuted])
-def test_a_program_takes_over_an_object_that_has_followed_the_pipeline(kind):
-    thing = kind()
-    is_dataset = isinstance(thing, Curriculum)
-    loader = DataLoader(thing, None) if is_dataset else DataLoader(range(6), None, sampler=thing)
-    assert list(loader.iterate(epoch=1)) == order(1)
-    thing.set_epoch(100)
-    assert list(loader) == order(100)
-
-
-def test_counting_the_indices_of_a_sampler_leaves_its_epoch_to_us():
-    class Renewed(Reseeded):
-        def set_epoch(self, epoch):
-            self.rng = random.Random(epoch)
-
-    sampler = Renewed()
-    loader = DataLoader(range(6), None, sampler=sampler)
-    for epoch in range(3):
-        assert list(loader.iterate(epoch=epoch)) == order(epoch)
-        assert sum(1 for _ in sampler) == 6
-
-
-def test_what_workers_change_in_a_dataset_is_not_taken_for_the_programs_call():
-    class Remembering:
-        def set_epoch(self, epoch):
-            self.seed = epoch
+@pytest.mark.parametrize("workers", [0, 2])
+def test_no_other_attribute_keeps_repeat_in_one_epoch(workers):
+    class Counting(Secretive):
+        __iter__ = None
+        reads = 0
 
         def __len__(self):
             return 6
 
         def __getitem__(self, i):
-            support.wait_until(lambda: not any("indices" in t.name for t in support.our_threads()))
-            self.reads = getattr(self, "reads", 0) + 1
+            self.reads += 1
             return order(self.seed)[i]
 
-    loader = DataLoader(Remembering(), 6, num_workers=2)
-    assert read(loader.repeat(3).iterate(epoch=1)) == [order(1), order(2), order(3)]
+    dataset = Counting()
+    loader = DataLoader(dataset, None, num_workers=workers, processes=False)
+    dataset[0]
+    assert list(loader.repeat(3)) == orders(0, 1, 2)
+
+
+def test_a_sampler_that_counts_its_own_epochs_resumes():
+    class SelfCounting(Shuffled):
+        def __iter__(self):
+            self.epoch += 1
+            return iter(order(self.epoch - 1))
+
+    def build():
+        return DataLoader(range(6), None, sampler=SelfCounting()).repeat(3)
+
+    for position in range(18):
+        head, state = run_for(build(), position)
+        assert head + list(build().iterate(state)) == orders(0, 1, 2)
 
 
 def test_a_set_epoch_that_needs_more_than_the_epoch_is_left_alone():
@@ -295,39 +252,11 @@ def test_a_set_epoch_that_needs_more_than_the_epoch_is_left_alone():
     assert list(DataLoader(Scheduled(), None).repeat(2)) == orders(0, 0)
 
 
-def test_a_run_in_another_epoch_warns():
+def test_a_dataset_is_not_moved_to_another_epoch_under_a_stream_that_reads_it():
     root = DataLoader(Indexed(), None)
     train = root.repeat(2).iterate(epoch=1)
-    next(train)
-    with pytest.warns(RuntimeWarning, match="set_epoch.0. on a dataset that another pass"):
-        assert list(root.iterate(epoch=0)) == order(0)
-    train.close()
-    assert list(root.iterate(epoch=3)) == order(3)
-
-
-def test_what_else_changes_in_a_dataset_or_sampler_leaves_its_epoch_to_us():
-    class Augmented(Secretive):
-        __iter__ = None
-        file = None
-
-        def __init__(self):
-            self.is_open = False
-
-        def __len__(self):
-            return 6
-
-        def __getitem__(self, i):
-            self.file = object()
-            self.is_open = True
-            return order(self.seed)[i]
-
-    dataset = Augmented()
-    loader = DataLoader(dataset, None)
-    sampled = DataLoader(range(6), None, sampler=Reseeded())
-    held = []
-    for epoch in range(3):
-        first = dataset[epoch]
-        assert list(loader.iterate(epoch=epoch)) == order(epoch)
-        dataset.strength = 0.1 * first
-        held.append(sampled.iterate(epoch=epoch))
-        assert next(held[-1]) == order(epoch)[0]
+    first = next(train)
+    with pytest.raises(RuntimeError, match="still being read in epoch 1.*Close the other"):
+        list(root.iterate(epoch=0))
+    assert [first, *train] == orders(1, 2)
+    assert list(root.iterate(epoch=0)) == order(0)

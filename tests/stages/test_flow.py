@@ -22,8 +22,8 @@ def test_repeat_goes_on_after_a_pass_that_a_filter_has_emptied():
 
 
 def test_repeat_gives_up_on_data_that_never_comes():
-    with pytest.warns(RuntimeWarning, match="none has got through in 1000 passes"):
-        assert list(Pipeline([1]).batch(2, drop_last=True).map(abs, max_errors=1).repeat()) == []
+    with pytest.raises(ValueError, match="none has reached repeat in 1000 epochs"):
+        list(Pipeline([1]).batch(2, drop_last=True).map(abs, max_errors=1).repeat())
     assert list(Pipeline(list).repeat(10**12)) == list(Pipeline(iter([])).repeat(5)) == []
 
 
@@ -31,9 +31,8 @@ def test_repeat_gives_up_on_data_that_never_comes():
 @pytest.mark.parametrize("count", [None, 5])
 def test_an_input_that_is_empty_under_repeat_does_not_end_a_mix_in_silence(stop, count):
     inputs = [Pipeline([1]).repeat(), Pipeline(Tracked(0)).repeat(count).map(abs).take(9)]
-    with pytest.warns(RuntimeWarning, match="Input 1 of the mix is empty") as caught:
+    with pytest.raises(ValueError, match="Input 1 of the mix is empty"):
         list(Pipeline.mix(inputs, stop=stop).take(50))
-    assert len(caught) == 1
 
 
 def test_start_reaches_buffers_anywhere_in_the_chain():

@@ -6,24 +6,8 @@ import pytest
 from hypothesis import strategies as st
 
 from prefetch import DataLoader, Pipeline
-from tests.stages.support import HOLDERS, arrivals, draw, run_for, whole
+from tests.stages.support import HOLDERS, arrivals, run_for, whole
 from tests.support import Tracked, read
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda seed: DataLoader(range(9), None, True, seed=seed),
-        lambda seed: DataLoader(range(9), None, transform=draw, seed=seed),
-        lambda seed: DataLoader(range(9), None, weights=np.ones(9), seed=seed),
-        lambda seed: Pipeline(range(9)).shuffle(9, seed=seed),
-    ],
-)
-def test_inputs_of_a_mix_that_share_a_seed_warn(make):
-    with pytest.warns(RuntimeWarning, match="Inputs 0 and 2 of the mix.*seed=") as caught:
-        Pipeline.mix([make(0), make(1), make(0)])
-    assert len(caught) == 1 and caught[0].filename == __file__
-    Pipeline.mix([make(0), make(1)])
 
 
 def mixed(weights):
@@ -50,6 +34,7 @@ def test_weights_may_change_at_every_resume(holder, changes):
 
 
 def test_new_weights_take_effect_and_are_logged(caplog):
+    caplog.set_level("INFO", "absl")
     head, state = run_for(mixed([1, 1, 0]), 10)
     assert not caplog.text
     rest = list(mixed([0, 1, 1]).iterate(state))
@@ -137,6 +122,7 @@ def test_named_inputs_may_be_reordered_and_added_on_resume(hold):
 
 @holds
 def test_a_named_input_may_be_removed_once_no_stage_holds_its_items(hold, caplog):
+    caplog.set_level("INFO", "absl")
     head, state = run_for(named("abc", hold=hold), 6)
     more, later = run_for(named("abc", {"a": 0, "b": 1, "c": 1}, hold), 28, state)
     got = head + more + list(named("bc", hold=hold).iterate(later))

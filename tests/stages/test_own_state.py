@@ -42,11 +42,39 @@ def test_own_state_is_the_callers_position_and_is_taken_seldom():
     assert source.reads <= 256
 
 
-def test_a_source_with_a_state_that_does_not_start_again_from_its_beginning_warns():
+def test_a_source_with_a_state_that_does_not_start_again_from_its_beginning_fails():
     source = Counter()
     pipeline = Pipeline(lambda: source, own_state=True).shuffle(3)
-    with pytest.warns(RuntimeWarning, match="replay of source.*differs"):
+    with pytest.raises(ValueError, match="source.*gives other items"):
         next(pipeline.iterate(run_for(pipeline, 1)[1]))
+
+
+class Restarting:
+    """Like torchdata.nodes' Loader, it takes a state of its end for the start of an epoch."""
+
+    def __init__(self, length):
+        self.length, self.count, self.loaded = length, 0, 0
+
+    def __iter__(self):
+        start, self.loaded = self.loaded % self.length, 0
+        for self.count in range(start + 1, self.length + 1):  # noqa: B020
+            yield self.count
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+@pytest.mark.parametrize("length", [1, 2, 256, 257, 258, 513])
+def test_a_state_at_the_last_item_does_not_repeat_the_epoch(length):
+    def build():
+        return Pipeline(Restarting(length), own_state=True)
+
+    for position in (length - 1, length):
+        head, state = run_for(build(), position)
+        assert head + read(build().iterate(state)) == [*range(1, length + 1)]
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,80 @@ from tests.stages.support import run_for
 from tests.support import read
 
 
-def test_hosts_that_may_have_come_apart_are_warned():
-    files = Pipeline(range(8)).shuffle(8).for_host(Hosts(0, 2))
-    list(files), list(files), next(iter(files))
-    with pytest.warns(RuntimeWarning, match=r"cut short.*iterate\(epoch=n\)"):
-        list(files)
-    records = Pipeline(lambda: iter(range(8))).map(lambda x: 1 / x, max_errors=1)
-    with pytest.warns(RuntimeWarning, match="before for_host has skipped"):
-        list(records.for_host(Hosts(0, 2)))
+@pytest.mark.parametrize(
+    "shuffled",
+    [
+        lambda: Pipeline(range(8)).shuffle(8),
+        lambda: Pipeline.mix([Pipeline(range(4)), Pipeline(range(4, 8))], stop="all"),
+        lambda: Pipeline.per_epoch(lambda epoch: np.roll(range(8), epoch)),
+        lambda: DataLoader(range(8), None, True),
+    ],
+)
+def test_a_second_run_that_splits_a_shuffle_must_name_its_epoch(shuffled):
+    shares = [shuffled().for_host(Hosts(i, 2)) for i in range(2)]
+    list(shares[0])
+    with pytest.raises(ValueError, match=r"must name its epoch.*iterate\(epoch=n\)"):
+        list(shares[0])
+    assert sorted(x for share in shares for x in share.iterate(epoch=1)) == [*range(8)]
+    alone = shuffled().for_host(Hosts(0, 1))
+    assert list(alone) != list(alone)
+
+
+def failing_on(*bad):
+    return lambda x: x // (x not in bad)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("bad", [[(3,), ()], [(), (3,)], [(3, 4), (3, 4)], [(0, 1, 2), (9,)]])
+def test_a_skip_in_a_map_before_for_host_moves_no_other_item(bad, workers):
+    def build(host):
+        records = Pipeline(lambda: iter(range(13))).filter(lambda x: x != 12)
+        parsed = records.map(failing_on(*bad[host]), max_errors=3, workers=workers)
+        return parsed.prefetch().map(abs).for_host(Hosts(host, 2)).shuffle(2)
+
+    for host in range(2):
+        whole = list(build(host))
+        assert sorted(whole) == [x for x in range(host, 12, 2) if x not in bad[host]]
+        for position in range(len(whole)):
+            head, state = run_for(build(host), position)
+            assert head + list(build(host).iterate(state)) == whole
+
+
+SKIPS_THAT_MOVE_ITEMS = {
+    "filter": lambda p: p.map(failing_on(5), max_errors=1).filter(lambda _: True),
+    "flat_map": lambda p: p.flat_map(lambda x: [failing_on(5)(x)], max_errors=1),
+    "input": lambda p: p.flat_map(lambda x: Pipeline([x]).map(failing_on(5), max_errors=1)),
+}
+
+
+@pytest.mark.parametrize("skipping", SKIPS_THAT_MOVE_ITEMS.values(), ids=SKIPS_THAT_MOVE_ITEMS)
+def test_any_other_skip_before_for_host_fails_after_the_items_before_it(skipping):
+    got = []
+    with pytest.raises(ZeroDivisionError, match="Put for_host before"):
+        got.extend(skipping(Pipeline(range(9))).for_host(Hosts(1, 2)))
+    assert got == [1, 3]
+    assert len(list(skipping(Pipeline(range(9))).for_host(Hosts(0, 1)))) == 8
+
+
+DRIFTS = {
+    "filter": lambda p: p.filter(lambda x: x % 5),
+    "repeat": lambda p: p.repeat(2),
+    "max_errors": lambda p: p.map(abs, max_errors=1),
+    "concat": lambda p: Pipeline.concat([p, Pipeline([0])]),
+}
+
+
+@pytest.mark.parametrize("later", DRIFTS.values(), ids=DRIFTS)
+def test_another_hosts_state_is_refused_where_the_hosts_may_be_out_of_step(later):
+    def build(index, count):
+        return later(Pipeline(range(21)).for_host(Hosts(index, count))).batch(2)
+
+    head, state = run_for(build(0, 2), 2)
+    assert head + read(build(0, 2).iterate(state)) == read(build(0, 2))
+    for other in (build(1, 2), build(0, 3)):
+        with pytest.raises(ValueError, match="from host 0 of 2.*gather_state"):
+            other.iterate(state)
+        assert read(other.iterate(state, strict=False))
 
 
 SPLIT = {

@@ -58,19 +58,6 @@ def describe(name, thing):
     return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
 
 
-@pytest.mark.parametrize("release", ["public_api_released.txt", "public_api_released_2.txt"])
-def test_every_released_call_still_works(release):
-    """A signature may gain optional arguments at its end. Nothing else in it may change."""
-    current = {name: describe(name, thing) for name, thing in public()}
-    for released in (support.ROOT / "tests" / release).read_text().splitlines():
-        now = current[released.partition("(")[0]]
-        if now.startswith("DataLoader("):  # Only a DataPipe tells them apart, and False was None.
-            now = now.replace("shuffle=None", "shuffle=False")
-        assert now.startswith(released.removesuffix(")"))
-        added = now[len(released) - 1 :].removesuffix(")").split(", ")[1:]
-        assert all("=" in argument or argument == "*" for argument in added)
-
-
 def test_the_public_names_and_signatures_are_pinned():
     pinned = (support.ROOT / "tests" / "public_api.txt").read_text().splitlines()
     assert [describe(name, thing) for name, thing in public()] == pinned

@@ -14,6 +14,7 @@ def test_states_of_format_1_resume_as_they_did(name):
         assert via_json(read(pipeline.iterate(saved["state"]))) == saved["rest"]
 
 
+@pytest.mark.filterwarnings("ignore:This iterable dataset is read once")
 @pytest.mark.parametrize("name", saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2)
 def test_states_of_format_2_resume_as_they_did(name):
     build = (saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2)[name]
