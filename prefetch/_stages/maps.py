@@ -77,8 +77,9 @@ def map_items(
     output = upstream.output.remade()
     output = dataclasses.replace(output, length=length, indexed=upstream.output.indexed)
     name = name or f"map({name_of(fn)})"
+    order = resumable("", per_item=True, skips=max_errors > 0)
     return upstream.then(
-        name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options), output=output
+        name, run, order=order, execution=_execution(worker_options), output=output
     )
 
 
