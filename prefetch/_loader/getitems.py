@@ -22,9 +22,8 @@ class GetItems(EachRecord):
 
     def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
         began = perf_counter()
-        loaded = self._load(with_python_indices(task), memory, progress)
-        rest = loaded.transform_seconds + loaded.collate_seconds
-        return loaded._replace(read_seconds=perf_counter() - began - rest)
+        # No local may hold the result: an error in it keeps this frame, which would be a cycle.
+        return _timed(self._load(with_python_indices(task), memory, progress), began)
 
     def _load(self, rows: Rows, memory: Memory, progress: Progress) -> Loaded:
         if isinstance(rows, _OneByOne) or rows.failed:
@@ -32,7 +31,7 @@ class GetItems(EachRecord):
         self.fetcher.seed_globals("records", rows)
         given = attempt(self.dataset.__getitems__, list(rows.indices))
         if isinstance(given, Failure):
-            return self._find_bad_records(rows, memory, progress, given.error)
+            return _with_bad_records(super().run(rows, memory, progress), rows, given.error)
         count = len(rows.indices)
         if isinstance(given, list) and len(given) == count:
             rows = rows._replace(examples=list(given))
@@ -61,15 +60,19 @@ class GetItems(EachRecord):
         needs_examples = self.batcher.pad_last or isinstance(self.batcher.collate_fn, Collate)
         return not needs_examples and self.fetcher.transform is None
 
-    def _find_bad_records(
-        self, rows: Rows, memory: Memory, progress: Progress, error: BaseException
-    ) -> Loaded:
-        loaded = super().run(rows, memory, progress)
-        if rows.real and not loaded.errors:
-            add_note(error, f"Raised by __getitems__ at indices {some_of(rows.indices)}.")
-            raise error
-        error.__traceback__ = None  # Its frames are in a cycle with it.
-        return loaded
+
+def _timed(loaded: Loaded, began: float) -> Loaded:
+    rest = loaded.transform_seconds + loaded.collate_seconds
+    return loaded._replace(read_seconds=perf_counter() - began - rest)
+
+
+def _with_bad_records(one_by_one: Loaded, rows: Rows, error: BaseException) -> Loaded:
+    """`__getitems__` has raised `error`. If no single record does, it is the one at fault."""
+    if rows.real and not one_by_one.errors:
+        add_note(error, f"Raised by __getitems__ at indices {some_of(rows.indices)}.")
+        raise error
+    error.__traceback__ = None  # Its frames are in a cycle with it.
+    return one_by_one
 
 
 def _examples_in(given: object, count: int) -> list[Any]:

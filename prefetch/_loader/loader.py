@@ -36,59 +36,27 @@ class DataLoader(Attributes, Pipeline[T_co]):
     processes. Assigning to an attribute, such as `loader.batch_size = 8`, rebuilds the loader for
     its next epoch. A pipeline that was made from it before keeps the old value.
 
-    **Worker processes**
-
-    - They are forked from a template, unless importing your modules starts a thread or a JAX
-      backend, leaves a file open or makes a random generator. Then, and on macOS, each is an
-      interpreter that lasts as long as the loader, and so does a change to a module's globals.
-      If unpickling does one of those things, each unpickles for itself. absl logs why, at INFO.
-    - A generator that an installed package keeps out of sight is the same in every fork, unless it
-      is one of NumPy's.
-    - The wait for them to start counts towards `timeout`. An epoch does not wait for them to drop
-      their copies, so an HDF5 file that they opened stays locked for a moment after it.
-    - Each takes about five file descriptors. `ulimit -n` raises the limit.
-    - An `np.memmap` is sent by name, unless it is inside a tensor. If it is writable, a change goes
-      to the file. `share_memory_()` shares nothing with them.
-    - The objects of a `multiprocessing.Manager` work, unless it has an `authkey` of its own. A
-      plain `Value`, `Array` or `Lock` is an error.
-    - After a crash, the records that the worker had not delivered may be read a second time, so
-      any effect of reading them comes twice.
-
-    **Iterable datasets**
-
-    - In a process's copy, the global generators are seeded once for each worker and epoch, and all
-      copies of a DataPipe shuffle alike. A process that dies is not replaced.
-    - A resume needs the same `num_workers` and `batch_size`, and reads the epoch again up to its
-      position. As in torch, `len()` does not allow for each worker's short last batch.
-    - A global generator that `worker_init_fn` seeds or draws from is left alone, as in torch. With
-      persistent workers, a resume that needs its draws is then not exact, and gives a warning. Nor
-      is it exact if a persistent copy carries anything else from epoch to epoch.
-    - On threads, the one that reads is worker 0, and `get_worker_info()` is None. A
-      `worker_init_fn` might leave it only a part to read, so with several workers that gives a
-      warning.
+    [From torch](torch.md) describes the worker processes, and how iterable datasets are read.
 
     Args:
         dataset: Has `__len__` and `__getitem__` (`__getitems__` is used where present), or is
-            iterable. For threads it need not be picklable. `__getitems__` may return a list of
-            examples, or a dict or tuple of columns, and your own `collate_fn` gets that. It is
-            seeded for each batch, so another batch size changes its draws.
+            iterable. From `__getitems__`, a list is examples, and a dict or a tuple is columns,
+            which your own `collate_fn` gets as they are. It is seeded once for each batch.
         batch_size: Examples in a batch, over all `hosts`. None gives single examples.
         shuffle: Whether to read in a new random order each epoch. For a DataPipe, True and False
             switch its own `shuffle()` on and off, as in torch, and None leaves that as it is.
         sampler: An iterable of indices, in place of `shuffle`.
         batch_sampler: An iterable of lists of indices, in place of `batch_size` too.
         num_workers: Workers that read and collate, up to 1,024. With 0, the caller does. `"auto"`
-            finds the number of threads as it runs, up to 128, or starts a process for each core
-            within the container's CPU quota.
+            starts a process for each usable core, or finds the best number of threads as it runs.
         collate_fn: Takes a list of examples; `Collate()` by default. Any torch tensors that it
-            returns become NumPy arrays, but for sparse ones and a `PackedSequence`. Your own runs
-            in the process that read its examples, so workers cannot share an epoch's first batch.
+            returns become NumPy arrays, but for sparse ones and a `PackedSequence`.
         pin_memory: Has no effect, nor has `pin_memory_device`: the device stage pins memory itself.
         drop_last: Whether to leave out a short last batch.
         timeout: Seconds to wait for a batch before raising `TimeoutError`; 0 for no limit.
         worker_init_fn: Called on each worker as each epoch starts, with the worker's id and its
-            entries of `worker_init_args` and `worker_init_kwargs`. On threads, do not seed a global
-            generator in it, since your own loop shares that.
+            entries of `worker_init_args` and `worker_init_kwargs`. In processes, a seed that it
+            gives to a global RNG does not last, since each record has its own.
         seed: Sets the order and `transform`'s draws, with the epoch. In processes, it also seeds
             `random`, `np.random` and torch for each record.
         pad_last: Whether to fill a short last batch with copies of its last example, and to give
@@ -102,14 +70,20 @@ class DataLoader(Attributes, Pipeline[T_co]):
             batch or, with `pad_last`, a masked row. A batch with no good record is left out, unless
             it is padded and comes from indexed data with no sampler. `len()` still counts it.
         prefetch_factor: Batches to read ahead, for each worker.
-        persistent_workers: Whether processes keep their copies of the dataset between epochs.
+        persistent_workers: Whether the processes last from epoch to epoch. With `processes=True`
+            they also keep their copies of the dataset.
         worker_init_args: A tuple for each worker.
         worker_init_kwargs: A dict for each worker.
         worker_recv_fn: What `send_to_worker` calls.
         weights: One for each example, in place of `shuffle`. Examples are then drawn with
             replacement, and each draw has a generator of its own in `transform`.
         num_samples: How many to draw in an epoch; by default, the dataset's length.
-        processes: Whether the workers are processes, at least one, each with a copy of the dataset.
+        processes: By default, workers that run your code (a dataset class, `transform`,
+            `collate_fn` or `worker_init_fn`) are processes, each with a copy of the dataset. Those
+            that only gather from arrays, tables and lists are threads, and an iterable dataset is
+            read once, on threads. If the dataset cannot be copied faithfully, one thread reads
+            it, with a warning. True always gives processes, at least one. False always gives
+            threads, which share the dataset, so it must be thread-safe.
         generator: A `torch.Generator`, whose initial seed stands for `seed`.
         multiprocessing_context: Any but None means `processes=True`, whichever it is.
         in_order: Has no effect: batches always come in order.
@@ -143,7 +117,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         worker_recv_fn: Callable[[Any], object] | None = None,
         weights: ArrayLike | None = None,
         num_samples: int | None = None,
-        processes: bool | None = False,
+        processes: bool | None = None,
         generator: Any = None,
         multiprocessing_context: object = None,
         in_order: bool = True,

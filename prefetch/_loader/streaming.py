@@ -176,10 +176,10 @@ def _checked(
 
 def _check_resume(scope: Scope, now: Mark, saved: Mark | None) -> None:
     if saved is not None and saved.epoch == now.epoch and saved.check not in (None, now.check):
-        raise ValueError(
-            f"{scope.meter.name} begins this epoch with other records than before the state was "
-            "saved, so resuming would lose and repeat some. Make the dataset's order depend only "
-            "on a seed and the epoch. If worker_init_fn seeds it, pass persistent_workers=False."
+        scope.run.resume_differs(
+            f"{scope.meter.name} begins this epoch with other records than before. Make their "
+            "order depend only on a seed and the epoch, and if worker_init_fn seeds it, pass "
+            "persistent_workers=False"
         )
 
 

@@ -99,7 +99,7 @@ def test_only_a_batch_that_no_user_code_has_seen_is_placed_without_a_copy(monkey
         seen.append(batch)
         return True
 
-    loader = prefetch.DataLoader(buffer, DEVICES, num_workers=1)
+    loader = prefetch.DataLoader(buffer, DEVICES, num_workers=1, processes=False)
     for pipeline in (
         loader.filter(keep),
         loader.map(lambda batch: keep(batch) and batch),

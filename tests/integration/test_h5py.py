@@ -31,7 +31,13 @@ def test_a_stored_array_is_read_on_demand(store, transform, hdf5, monkeypatch):
     stored = hdf5 if store == "hdf5" else {"x": zarr.array(X), "y": zarr.array(X[:, 0])}
     dataset = ArrayDataset({"x": stored["x"], "y": stored["y"], "name": hdf5["name"]})
     in_memory = ArrayDataset({"x": X, "y": X[:, 0], "name": NAMES})
-    options = {"shuffle": True, "pad_last": True, "transform": transform, "num_workers": 2}
+    options = {
+        "shuffle": True,
+        "pad_last": True,
+        "transform": transform,
+        "num_workers": 2,
+        "processes": False,
+    }
     assert read(DataLoader(dataset, 4, **options)) == read(DataLoader(in_memory, 4, **options))
     for index in (-1, slice(7, 2, -2)):
         assert plain(dataset[index]) == plain(in_memory[index])

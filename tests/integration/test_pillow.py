@@ -52,7 +52,9 @@ def by_hand(examples):
 @pytest.mark.parametrize("collate_fn", [None, by_hand])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_max_errors_skips_a_truncated_jpeg(collate_fn, workers):
-    (batch,) = DataLoader(Jpegs(), 4, num_workers=workers, collate_fn=collate_fn, max_errors=1)
+    (batch,) = DataLoader(
+        Jpegs(), 4, num_workers=workers, processes=False, collate_fn=collate_fn, max_errors=1
+    )
     assert batch["i"].tolist() == [0, 1, 3] and batch["image"].shape == (3, 64, 64, 3)
 
 

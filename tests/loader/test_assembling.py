@@ -15,7 +15,12 @@ def test_a_failing_collation_names_the_indices():
 @kinds
 @workers
 def test_max_errors_leaves_a_shorter_batch_or_a_masked_row(kind, workers):
-    options = {"dataset": kind(7, {0, 2, 3, 6}), "batch_size": 2, "num_workers": workers}
+    options = {
+        "dataset": kind(7, {0, 2, 3, 6}),
+        "batch_size": 2,
+        "num_workers": workers,
+        "processes": False,
+    }
     stream = iter(DataLoader(**options, max_errors=4))
     assert ids(stream) == [[1], [4, 5]]
     assert sum(stage.skips for stage in stream.report().stages) == 4
@@ -53,7 +58,12 @@ class Lazy:
 @workers
 @pytest.mark.parametrize("collate_fn", [None, lambda lazy: np.stack([*map(np.asarray, lazy)])])
 def test_max_errors_covers_a_record_that_fails_in_collation(collate_fn, workers, caplog):
-    options = {"num_workers": workers, "collate_fn": collate_fn, "max_errors": 1}
+    options = {
+        "num_workers": workers,
+        "processes": False,
+        "collate_fn": collate_fn,
+        "max_errors": 1,
+    }
     dataset = [Lazy(i) for i in range(5)]
     assert read(DataLoader(dataset, 4, **options)) == [[[0], [1], [3]], [[4]]]
     assert "index 2" in caplog.text
@@ -72,7 +82,11 @@ def test_max_errors_does_not_cover_a_collator_that_is_itself_at_fault():
 def test_max_errors_covers_an_iterable_that_can_go_on(workers):
     def build(numbers, most=2):
         return DataLoader(
-            lambda: map((12).__floordiv__, numbers), 2, num_workers=workers, max_errors=most
+            lambda: map((12).__floordiv__, numbers),
+            2,
+            num_workers=workers,
+            processes=False,
+            max_errors=most,
         )
 
     stream = iter(build([1, 0, 2, 3, 0, 4]))
@@ -83,4 +97,6 @@ def test_max_errors_covers_an_iterable_that_can_go_on(workers):
     with pytest.raises(ZeroDivisionError, match="iterator has ended with it"):
         list(build([1, 0]))
     with pytest.raises(Boom, match="ended with it, as a generator does"):
-        list(DataLoader(support.Tracked(9, 3), 2, num_workers=workers, max_errors=9))
+        list(
+            DataLoader(support.Tracked(9, 3), 2, num_workers=workers, processes=False, max_errors=9)
+        )

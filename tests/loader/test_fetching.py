@@ -11,7 +11,9 @@ from tests.support import Boom, read
 
 def test_transform_draws_depend_on_seed_epoch_and_index_alone():
     def draws(epoch=0, **options):
-        loader = DataLoader(range(12), transform=lambda i, rng: (i, rng.random()), **options)
+        loader = DataLoader(
+            range(12), transform=lambda i, rng: (i, rng.random()), processes=False, **options
+        )
         return {i: x for batch in read(loader.iterate(epoch=epoch)) for i, x in zip(*batch)}
 
     expected = draws()
@@ -24,7 +26,7 @@ def test_transform_draws_depend_on_seed_epoch_and_index_alone():
 @workers
 @pytest.mark.parametrize("error", [Boom, IndexError, StopIteration])
 def test_an_error_in_a_record_names_its_index(kind, workers, error):
-    stream = iter(DataLoader(kind(9, {4, 5}, error), 3, num_workers=workers))
+    stream = iter(DataLoader(kind(9, {4, 5}, error), 3, num_workers=workers, processes=False))
     assert ids([next(stream)]) == [[0, 1, 2]]
     with pytest.raises(RuntimeError if error is StopIteration else error, match="index 4"):
         next(stream)
@@ -65,7 +67,7 @@ def in_place(example, _):
 def test_a_transform_that_works_in_place_leaves_the_dataset_alone(kind, workers):
     x = np.zeros((4, 2))
     dataset = ArrayDataset({"x": x}) if kind == "arrays" else [{"x": row} for row in x]
-    loader = DataLoader(dataset, 4, num_workers=workers, transform=in_place)
+    loader = DataLoader(dataset, 4, num_workers=workers, processes=False, transform=in_place)
     assert [batch["x"].max() for batch in loader.repeat(3)] == [1, 1, 1]
     assert not x.any() and list(dataset[0]) == ["x"]
 

@@ -14,16 +14,22 @@ from tests.support import read
 @workers
 def test_batches_and_length(kind, workers):
     dataset = kind(5)
-    loader = DataLoader(dataset, 2, num_workers=workers)
+    loader = DataLoader(dataset, 2, num_workers=workers, processes=False)
     assert (len(loader), loader.batch_size, loader.dataset) == (3, 2, dataset)
     assert ids(loader) == [[0, 1], [2, 3], [4]]
     assert sorted(dataset.reads) == [0, 1, 2, 3, 4]
     assert (dataset.threads == {threading.current_thread()}) == (workers == 0)
     assert getattr(dataset, "bulk_reads", 3) == 3
-    assert ids(DataLoader(dataset, 2, num_workers=workers, drop_last=True)) == [[0, 1], [2, 3]]
-    padded = read(DataLoader(dataset, 3, num_workers=workers, pad_last=True))
+    assert ids(DataLoader(dataset, 2, num_workers=workers, processes=False, drop_last=True)) == [
+        [0, 1],
+        [2, 3],
+    ]
+    padded = read(DataLoader(dataset, 3, num_workers=workers, processes=False, pad_last=True))
     assert padded == [{"i": [0, 1, 2], "mask": [1, 1, 1]}, {"i": [3, 4, 4], "mask": [1, 1, 0]}]
-    assert list(DataLoader(kind(0), 2, True, num_workers=workers, pad_last=True)) == []
+    assert (
+        list(DataLoader(kind(0), 2, True, num_workers=workers, processes=False, pad_last=True))
+        == []
+    )
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -118,19 +118,23 @@ def test_a_second_shuffled_run_must_name_its_epoch():
 
 @workers
 def test_samplers(workers):
-    options = {"dataset": Records(9), "num_workers": workers}
+    options = {"dataset": Records(9), "num_workers": workers, "processes": False}
     assert ids(DataLoader(batch_size=2, sampler=[4, 4, 1], **options)) == [[4, 4], [1]]
     loader = DataLoader(batch_sampler=[[3], (1, 2)], **options)
     assert (ids(loader), len(loader), loader.batch_size) == ([[3], [1, 2]], 2, None)
     assert list(DataLoader(batch_size=None, sampler=[2], **options)) == [{"i": 2}]
-    assert read(DataLoader({"a": 1, "b": 2}, 2, sampler="ba", num_workers=workers)) == [[2, 1]]
+    assert read(
+        DataLoader({"a": 1, "b": 2}, 2, sampler="ba", num_workers=workers, processes=False)
+    ) == [[2, 1]]
     with pytest.raises(ValueError, match="batch_sampler is empty"):
         list(DataLoader(batch_sampler=[[]], **options))
 
 
 def test_a_dataset_may_grow_between_epochs_and_call_jax():
     dataset = [1, 2]
-    loader = DataLoader(dataset, 4, num_workers=2, transform=lambda x, _: jnp.square(x))
+    loader = DataLoader(
+        dataset, 4, num_workers=2, processes=False, transform=lambda x, _: jnp.square(x)
+    )
     assert read(loader) == [[1, 4]]
     dataset.append(3)
     assert read(loader) == [[1, 4, 9]]

@@ -24,5 +24,5 @@ def test_a_worker_init_fn_that_may_split_the_data_needs_processes_to_be_given():
 
     options = {"num_workers": 2, "worker_init_fn": init}
     with pytest.raises(ValueError, match="processes=True.*processes=False"):
-        list(DataLoader(Split(), 9, processes=None, **options))
+        list(DataLoader(Split(), 9, **options))
     assert read(DataLoader(Split(), 9, processes=False, **options)) == [[0, 2, 4]]

@@ -10,14 +10,16 @@ from tests.support import read
 
 def test_the_workers_share_the_first_batch():
     barrier = threading.Barrier(4, timeout=support.LIMIT)
-    loader = DataLoader(range(4), 4, num_workers=4, transform=lambda x, _: (barrier.wait(), x)[1])
+    loader = DataLoader(
+        range(4), 4, num_workers=4, processes=False, transform=lambda x, _: (barrier.wait(), x)[1]
+    )
     assert read(loader) == [[0, 1, 2, 3]]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_close_does_not_wait_for_the_rest_of_a_batch(workers):
     dataset = Records(10**6)
-    with iter(DataLoader(dataset, 10**6, num_workers=workers).prefetch()).start():
+    with iter(DataLoader(dataset, 10**6, num_workers=workers, processes=False).prefetch()).start():
         support.wait_until(lambda: dataset.reads)
     assert not support.our_threads() and len(dataset.reads) < 10**6
 
@@ -28,6 +30,7 @@ def test_look_ahead_is_bounded_and_a_message_reaches_the_batches_after_it(worker
     loader = DataLoader(
         range(1, 21),
         num_workers=workers,
+        processes=False,
         prefetch_factor=factor,
         collate_fn=lambda one: (value := one[0] * scale[-1], made.append(value))[0],
         worker_recv_fn=scale.append,
@@ -52,6 +55,7 @@ def test_worker_init_runs_once_on_each_worker_before_any_read(iterable, workers)
     loader = DataLoader(
         (local.scale and i for i in range(6)) if iterable else range(6),
         num_workers=workers,
+        processes=False,
         transform=lambda i, _: i * local.scale,
         worker_init_fn=init,
         worker_init_args=[(name,) for name in "abc"[:workers]],
@@ -64,4 +68,13 @@ def test_worker_init_runs_once_on_each_worker_before_any_read(iterable, workers)
 
 def test_an_error_in_one_workers_init_is_never_lost():
     with pytest.raises(ZeroDivisionError):
-        next(iter(DataLoader([1], num_workers=5, worker_init_fn=lambda worker: 1 / (worker - 4))))
+        next(
+            iter(
+                DataLoader(
+                    [1],
+                    num_workers=5,
+                    processes=False,
+                    worker_init_fn=lambda worker: 1 / (worker - 4),
+                )
+            )
+        )

@@ -55,7 +55,12 @@ ODD = {
     "a format": (lambda: gathered().stack(2), Format(Layout((2, 1, 0)), on(None, "data"))),
     "a batch goes missing": (
         lambda: DataLoader(
-            list(DATA), 8, transform=fails_on_the_second_batch, max_errors=8, num_workers=2
+            list(DATA),
+            8,
+            transform=fails_on_the_second_batch,
+            max_errors=8,
+            num_workers=2,
+            processes=False,
         ).stack(3, drop_last=True),
         on(None, "data"),
     ),

@@ -74,7 +74,7 @@ def test_a_pass_that_is_stuck_for_good_does_not_block_the_next(gate, monkeypatch
 @pytest.mark.parametrize(
     "build",
     [
-        lambda dataset: DataLoader(dataset, num_workers=1),
+        lambda dataset: DataLoader(dataset, num_workers=1, processes=False),
         lambda dataset: DataLoader(dataset).prefetch(),
         lambda dataset: Pipeline(range(3)).map(dataset.__getitem__, workers=1),
         lambda dataset: Pipeline(range(3)).flat_map(lambda i: [dataset[i]], workers=1),

@@ -35,7 +35,9 @@ PLACES = {
     "nested": lambda probe: py_prefetch(py_prefetch(lambda: [probe()])),
     "worker": lambda probe: iter(Pipeline([0]).map(lambda _: probe(), workers=2)),
     "caller": lambda probe: iter(Pipeline([0]).map(lambda _: probe())),
-    "loader": lambda probe: iter(DataLoader([0], num_workers=1, collate_fn=lambda _: probe())),
+    "loader": lambda probe: iter(
+        DataLoader([0], num_workers=1, processes=False, collate_fn=lambda _: probe())
+    ),
 }
 
 

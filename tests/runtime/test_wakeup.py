@@ -45,7 +45,9 @@ WAITS = {
     "buffer": lambda gate: py_prefetch(lambda: [gate.block(1)]),
     "buffer with a timeout": lambda gate: iter(Pipeline([1]).map(gate.block).prefetch(timeout=999)),
     "workers": lambda gate: iter(Pipeline([1]).map(gate.block, workers=2)),
-    "loader": lambda gate: iter(DataLoader([1], num_workers=1, collate_fn=gate.block)),
+    "loader": lambda gate: iter(
+        DataLoader([1], num_workers=1, processes=False, collate_fn=gate.block)
+    ),
     "interleave": lambda gate: iter(one_input(gate)),
     "another reader": behind_another_reader,
     "another stream": behind_another_stream,

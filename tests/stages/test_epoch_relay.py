@@ -22,8 +22,8 @@ USERS = {
     "secretive": (Secretive, Pipeline),
     "factory": (Shuffled, lambda thing: Pipeline(lambda: thing)),
     "sampler": (Shuffled, lambda thing: DataLoader(range(6), None, sampler=thing)),
-    "iterable": (Shuffled, lambda thing: DataLoader(thing, None, num_workers=1)),
-    "indexed": (Indexed, lambda thing: DataLoader(thing, None, num_workers=2)),
+    "iterable": (Shuffled, lambda thing: DataLoader(thing, None, num_workers=1, processes=False)),
+    "indexed": (Indexed, lambda thing: DataLoader(thing, None, num_workers=2, processes=False)),
 }
 users = pytest.mark.parametrize(("kind", "use"), USERS.values(), ids=USERS)
 
@@ -132,7 +132,7 @@ kinds = pytest.mark.parametrize("kind", [Shuffled, Secretive, Indexed])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_last_caller_of_set_epoch_wins(kind, workers):
     thing = kind()
-    loader = loader_over(kind, thing, num_workers=workers)
+    loader = loader_over(kind, thing, num_workers=workers, processes=False)
     for epoch in range(4):
         loader.set_epoch(epoch)
         thing.set_epoch(epoch // 2)

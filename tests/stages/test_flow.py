@@ -103,7 +103,7 @@ def test_the_finished_run_of_the_manual_can_be_extended():
 def test_skip_does_not_read_what_it_leaves_out_of_indexed_data(workers):
     dataset = Records(20)
     assert len(list(Pipeline(dataset).map(dict, workers=workers).skip(10).skip(7))) == 3
-    assert len(list(DataLoader(dataset, 4, num_workers=workers).skip(4))) == 1
+    assert len(list(DataLoader(dataset, 4, num_workers=workers, processes=False).skip(4))) == 1
     assert list(Pipeline(dataset).skip(99)) == list(DataLoader(dataset, 4).skip(99)) == []
     assert sorted(dataset.reads) == [16, 17, 17, 18, 18, 19, 19]
     assert list(Pipeline(range(10**15), length=10**15).skip(10**15 - 1)) == [10**15 - 1]

@@ -50,9 +50,9 @@ def stop(*_):
         Pipeline([1]).batch(1, collate_fn=stop),
         Pipeline([1]).bucket(stop, [1], 1),
         DataLoader([1], transform=stop),
-        DataLoader([1], collate_fn=stop, num_workers=1),
-        DataLoader([1], worker_init_fn=stop, num_workers=1),
-        DataLoader(lambda: [1], worker_init_fn=stop, num_workers=1),
+        DataLoader([1], collate_fn=stop, num_workers=1, processes=False),
+        DataLoader([1], worker_init_fn=stop, num_workers=1, processes=False),
+        DataLoader(lambda: [1], worker_init_fn=stop, num_workers=1, processes=False),
     ],
     ids=repr,
 )

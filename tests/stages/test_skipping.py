@@ -42,7 +42,13 @@ def test_skipped_items_are_freed_without_the_cycle_collector(workers):
         list(Pipeline(range(9)).map(make, workers=workers, max_errors=9).map(id))
         list(
             DataLoader(
-                range(9), 3, num_workers=workers, collate_fn=len, transform=make, max_errors=9
+                range(9),
+                3,
+                num_workers=workers,
+                processes=False,
+                collate_fn=len,
+                transform=make,
+                max_errors=9,
             )
         )
         support.assert_threads_end()
@@ -68,7 +74,7 @@ SKIPPERS = {
     "flat_map": lambda fn, most: Pipeline(range(60)).flat_map(lambda x: [fn(x)], max_errors=most),
     "loader": lambda fn, most: DataLoader(range(60), None, transform=fn, max_errors=most),
     "batches": lambda fn, most: DataLoader(
-        range(60), 4, num_workers=2, collate_fn=list, transform=fn, max_errors=most
+        range(60), 4, num_workers=2, processes=False, collate_fn=list, transform=fn, max_errors=most
     ).flat_map(list),
 }
 skippers = pytest.mark.parametrize("skipper", SKIPPERS.values(), ids=SKIPPERS)

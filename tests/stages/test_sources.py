@@ -132,7 +132,7 @@ def test_indexed_data_resumes_without_reading_what_was_delivered():
     dataset = Records(10)
     state = state_after(DataLoader(dataset, 3, True), 2)
     delivered, dataset.reads = dataset.reads, []
-    list(DataLoader(dataset, 3, True, num_workers=2).iterate(state))
+    list(DataLoader(dataset, 3, True, num_workers=2, processes=False).iterate(state))
     assert sorted(delivered + dataset.reads) == list(range(10))
 
 

@@ -87,7 +87,7 @@ SPLIT = {
     "list": lambda data: Pipeline(list(range(len(data)))).map(data.__getitem__),
     "dataset": Pipeline,
     "buffered": lambda data: Pipeline(data).prefetch(),
-    "loader": lambda data: DataLoader(data, None, True, num_workers=2),
+    "loader": lambda data: DataLoader(data, None, True, num_workers=2, processes=False),
     "batches": lambda data: DataLoader(data, 2, True),
 }
 

@@ -58,7 +58,9 @@ def draw(item, rng):
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_transform_draws_the_same_in_batches_of_any_size(workers):
     def drawn(size):
-        loader = prefetch.DataLoader(range(100), size, True, num_workers=workers, transform=draw)
+        loader = prefetch.DataLoader(
+            range(100), size, True, num_workers=workers, processes=False, transform=draw
+        )
         return np.concatenate(list(loader)).tolist()
 
     assert drawn(64) == drawn(1)

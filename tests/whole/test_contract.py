@@ -156,7 +156,11 @@ CHAINS = {
     ),
     "sync_hosts": lambda f, w: Pipeline(f).batch(3, pad_last=True).prefetch(1 + w).sync_hosts(),
     "DataLoader, iterable": lambda f, w: DataLoader(
-        f if isinstance(f, Pipeline) else Lazy(f), 3, num_workers=w, transform=noisy
+        f if isinstance(f, Pipeline) else Lazy(f),
+        3,
+        num_workers=w,
+        processes=False,
+        transform=noisy,
     ),
     "DataLoader, sampler": lambda f, w: DataLoader(range(N), 2, sampler=Lazy(f), num_workers=w),
     "map, auto": lambda f, w: Pipeline(f).map(double, workers="auto" if w else 0),
@@ -189,12 +193,20 @@ CHAINS = {
 }
 # These read no factory, so they sit out the tests that watch one.
 INDEXED = {
-    "DataLoader": lambda f, w: DataLoader(list(f()), 2, True, num_workers=w, transform=noisy),
+    "DataLoader": lambda f, w: DataLoader(
+        list(f()), 2, True, num_workers=w, processes=False, transform=noisy
+    ),
     "DataLoader, arrays": lambda f, w: DataLoader(
         prefetch.ArrayDataset({"x": np.array(list(f()))}), 4, True, num_workers=w, pad_last=True
     ).repeat(2),
     "DataLoader, weighted": lambda f, w: DataLoader(
-        list(f()), 3, weights=range(N), num_samples=14, num_workers=w, transform=noisy
+        list(f()),
+        3,
+        weights=range(N),
+        num_samples=14,
+        num_workers=w,
+        processes=False,
+        transform=noisy,
     ),
     "DataLoader, split": lambda f, w: DataLoader(
         prefetch.Subset(
@@ -206,12 +218,18 @@ INDEXED = {
         3,
         True,
         num_workers=w,
+        processes=False,
     ),
     "skip, indexed": lambda f, w: (
-        DataLoader(list(f()), 2, True, num_workers=w).skip(1).for_host(Hosts(0, 2)).shuffle(2)
+        DataLoader(list(f()), 2, True, num_workers=w, processes=False)
+        .skip(1)
+        .for_host(Hosts(0, 2))
+        .shuffle(2)
     ),
     "for_host, indexed": lambda f, w: (
-        DataLoader(list(f()), None, True, num_workers=w).map(double).for_host(Hosts(1, 3))
+        DataLoader(list(f()), None, True, num_workers=w, processes=False)
+        .map(double)
+        .for_host(Hosts(1, 3))
     ),
 }
 # What these give cannot be counted without reading it.

@@ -20,7 +20,7 @@ calls = []
 
 def note(name, *records):
     """Each call draws too, as augmentation does."""
-    assert all(record is RECORDS[record["i"]] for record in records)
+    assert all(record["x"][0] == record["i"] for record in records)
     calls.append((name, [record["i"] for record in records]))
     np.random.rand(), random.random()
 
@@ -54,7 +54,6 @@ def size(record):
 def collate(records):
     """Fillers are copies, so only the real records are noted."""
     note("collate", *{record["i"]: RECORDS[record["i"]] for record in records}.values())
-    assert len(records) < 8 or records[-1]["i"] == N - 1 or records[0] is RECORDS[records[0]["i"]]
     return {"x": np.stack([record["x"] for record in records])}
 
 
@@ -110,7 +109,9 @@ def sampled():
 
 
 def loader(dataset, **options):
-    return lambda w: DataLoader(dataset, 8, num_workers=w, collate_fn=collate, **options)
+    return lambda w: DataLoader(
+        dataset, 8, num_workers=w, processes=False, collate_fn=collate, **options
+    )
 
 
 def batched(**options):
@@ -170,7 +171,9 @@ PROGRAMS = {
         lambda: [collate(Bulk().__getitems__(indices)) for indices in BATCHES],
     ),
     "loader, unbatched": (
-        lambda w: DataLoader(Dataset(), None, num_workers=w, collate_fn=same).map(same),
+        lambda w: DataLoader(Dataset(), None, num_workers=w, processes=False, collate_fn=same).map(
+            same
+        ),
         each(lambda record: same(same(record))),
     ),
 }

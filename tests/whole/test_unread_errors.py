@@ -50,6 +50,7 @@ def collating(data, **options):
     return DataLoader(range(4), 1, collate_fn=lambda rows: data[rows[0]], **options)
 
 
+THREADS = {"num_workers": 2, "processes": False}
 CHAINS = {
     "generator": lambda data: Pipeline(data[i] for i in range(4)).prefetch(4),
     "two buffers": lambda data: numbers().map(data.__getitem__).prefetch(4).prefetch(4),
@@ -61,11 +62,11 @@ CHAINS = {
     "flat_map auto": lambda data: numbers().flat_map(data.one, workers="auto"),
     "flat_map auto, prefetch": lambda d: numbers().flat_map(d.each, workers="auto").prefetch(4),
     "interleave": lambda data: numbers().interleave(data.each, cycle=4, workers=2),
-    "loader": lambda data: DataLoader(data, 1, num_workers=2),
-    "loader of pairs": lambda data: DataLoader(data, 2, num_workers=2),
+    "loader": lambda data: DataLoader(data, 1, **THREADS),
+    "loader of pairs": lambda data: DataLoader(data, 2, **THREADS),
     "loader, prefetch": lambda data: DataLoader(data, 1).prefetch(4),
-    "workers, prefetch": lambda data: DataLoader(data, 1, num_workers=2).prefetch(4),
-    "collator": lambda data: collating(data, num_workers=2),
+    "workers, prefetch": lambda data: DataLoader(data, 1, **THREADS).prefetch(4),
+    "collator": lambda data: collating(data, **THREADS),
     "collator, prefetch": lambda data: collating(data).prefetch(4),
 }
 

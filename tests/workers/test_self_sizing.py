@@ -21,6 +21,7 @@ def test_real_threads_grow_for_slow_reads_and_the_next_epoch_starts_from_there()
         Computed(10**6, read_slowly),
         50,
         num_workers="auto",
+        processes=False,
         worker_init_fn=lambda worker: setattr(local, "worker", worker),
     )
     with iter(loader) as stream:
@@ -52,6 +53,8 @@ def test_a_pool_that_shrinks_and_grows_all_the_time_loses_and_repeats_nothing(mo
 
 def test_an_error_in_starting_a_later_thread_is_not_lost():
     dataset = Computed(10**6, lambda i: time.sleep(0.005) or i)
-    loader = DataLoader(dataset, None, num_workers="auto", worker_init_fn=lambda w: 1 / (w - 5))
+    loader = DataLoader(
+        dataset, None, num_workers="auto", processes=False, worker_init_fn=lambda w: 1 / (w - 5)
+    )
     with pytest.raises(ZeroDivisionError):
         list(loader)
