@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 FIRST = 4
@@ -21,13 +22,19 @@ _SATURATED = 0.75
 _GAIN = 1.08
 _LOSS = 0.97
 
-# A rate that has moved by this factor means that the work has changed.
-_CHANGE = 1.35
+# One window's rate is noisy. A trial ends after its n-th window if it is this far from a tie.
+_MARGINS = (1.35, 1.2, 1.1, 1.0)
+_SMOOTHING = 0.3
+# After a failed trial it waits long enough for trials to cost this share of the throughput.
+_TRIAL_BUDGET = 0.04
+_MOST_REST = 16
+
+# A rate that stays this factor away for two windows means that the work has changed.
+_CHANGE = 1.5
 # After a fall by this factor it tries the first size again: climbing is quicker than descending.
 _COLLAPSE = 4
 _BENEFIT_OF_DOUBT = 0.7
-_MOST_REST = 16
-_STEPS = (2, 1 / 2, 3 / 2, 2 / 3)
+_STEPS = (2, 3 / 2, 1 / 2, 2 / 3)
 
 
 class Totals(NamedTuple):
@@ -40,7 +47,7 @@ class Totals(NamedTuple):
 
 @dataclasses.dataclass
 class LearnedSize:
-    """Where a recipe's next pass begins."""
+    """Where a stage's next pass begins."""
 
     threads: int = FIRST
 
@@ -60,10 +67,10 @@ class Sizer:
         self._peak_rate = 0.0
         self._steps = itertools.cycle(_STEPS)
         self._step = 1.0
-        self._rest = 0  # Windows between two trials,
-        self._resting = 0  # and how many of them are left.
+        self._trial_rates: list[float] = []
+        self._windows_to_wait = 0
         self._failures = 0
-        self._in_doubt = False
+        self._last_outlier = 1.0  # The last window's rate over the usual one, if that was far off.
         self._opened: Totals | None = None
         self._changed_at: Totals | None = None
         self._begun_before = size
@@ -104,48 +111,54 @@ class Sizer:
             self._opened = now
 
     def _judge_best(self, rate: float, at_work: float) -> None:
-        earlier = self._best_rate
-        saturated = at_work > _SATURATED * self.size
-        has_changed = earlier > 0 and not 1 / _CHANGE < rate / earlier < _CHANGE
-        # Once, a fall with idle threads is put down to a caller who has paused.
-        self._in_doubt = has_changed and not saturated and not self._in_doubt
-        if self._in_doubt:
+        ratio = rate / (self._best_rate or rate)
+        if 1 / _CHANGE < ratio < _CHANGE:
+            self._last_outlier = 1.0
+            self._best_rate = rate / ratio * (1 + _SMOOTHING * (ratio - 1))
+        elif (ratio - 1) * (self._last_outlier - 1) > 0:
+            self._adopt(rate)
+        else:  # Once may be noise, or a caller who has paused.
+            self._last_outlier = ratio
             return
-        self._best_rate = rate
-        if has_changed:
-            self._start_afresh()
-        self._peak_rate = max(self._peak_rate, earlier, rate)
+        self._peak_rate = max(self._peak_rate, self._best_rate)
         if rate * _COLLAPSE < self._peak_rate and self.best > 2 * FIRST:
             self._peak_rate = rate
             self._step = 1 / 2
             self._best_rate = rate * _BENEFIT_OF_DOUBT
             self.size = FIRST
             return
-        if self._resting:
-            self._resting -= 1
+        if self._windows_to_wait:
+            self._windows_to_wait -= 1
             return
         for step in itertools.islice(self._steps, len(_STEPS)):
-            if (step < 1 or saturated) and self._try(step):
+            if (step < 1 or at_work > _SATURATED * self.size) and self._try(step):
                 return
 
     def _judge_trial(self, rate: float) -> None:
-        needed = _GAIN if self.size > self.best else _LOSS
-        if rate > needed * self._best_rate:
-            self.best = self.size
-            self._best_rate = rate
-            self._start_afresh()
+        self._trial_rates.append(rate)
+        windows = len(self._trial_rates)
+        ratio = sum(self._trial_rates) / windows / self._best_rate
+        tie = _GAIN if self.size > self.best else _LOSS
+        margin = _MARGINS[windows - 1]
+        if tie / margin < ratio < tie * margin:
+            return
+        self._trial_rates.clear()
+        if ratio > tie:
+            self._adopt(ratio * self._best_rate)
             self._try(self._step)
             return
         self.size = self.best
         self._failures += 1
-        if self._failures >= len(_STEPS):
-            self._rest = min(_MOST_REST, 2 * self._rest + 2)
-        self._resting = self._rest
+        to_make_up = math.ceil(windows * max(0, 1 - ratio) / _TRIAL_BUDGET)
+        back_off = 2 * max(0, self._failures - len(_STEPS) + 1)
+        self._windows_to_wait = min(_MOST_REST, max(to_make_up, back_off))
 
-    def _start_afresh(self) -> None:
-        self._failures = 0
-        self._rest = 0
-        self._resting = 0
+    def _adopt(self, rate: float) -> None:
+        """Takes the present size and `rate` as the ones to beat."""
+        self.best = self.size
+        self._best_rate = rate
+        self._last_outlier = 1.0
+        self._failures = self._windows_to_wait = 0
 
     def _try(self, step: float) -> bool:
         self._step = step

@@ -1,4 +1,5 @@
 import random
+import statistics
 
 import pytest
 
@@ -17,8 +18,9 @@ WORK = {
 
 
 class Simulation:
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, spread=0.03):
         self.sizer = Sizer()
+        self.spread = spread
         self.noise = random.Random(seed)
         self.seconds = self.parts = self.busy = 0.0
         self.sizes = []
@@ -28,7 +30,7 @@ class Simulation:
         before = self.parts
         for tick in range(round(seconds * 100)):
             if tick % 10 == 0:
-                luck = self.noise.gauss(1, 0.03)
+                luck = self.noise.lognormvariate(0, self.spread)
             size = self.sizer.size
             done = min(demand, rate(size) * luck)
             self.seconds += 0.01
@@ -46,6 +48,23 @@ def test_it_comes_close_to_the_best_size_in_a_few_seconds_and_stays(rate, seed):
     simulation.run(rate, 4)
     assert simulation.run(rate, 30) > 0.85
     assert 1 <= min(simulation.sizes) <= max(simulation.sizes) <= MOST
+
+
+def short_reads(n):
+    """Reads of 2 ms on two cores, which more threads gain less and less from."""
+    return n / 0.0021 / (1 + (n / 90) ** 2) ** 0.5
+
+
+@pytest.mark.parametrize("spread", [0.03, 0.1, 0.2])
+def test_on_short_reads_it_has_nine_tenths_of_the_best_rate_after_three_seconds(spread):
+    shares = []
+    for seed in range(40):
+        simulation = Simulation(seed, spread)
+        simulation.run(short_reads, 3)
+        simulation.run(short_reads, 0.8)
+        rates = map(short_reads, simulation.sizes[-80:])
+        shares.append(statistics.mean(rates) / short_reads(MOST))
+    assert statistics.mean(shares) > 0.93 and sorted(shares)[4] > 0.85
 
 
 @pytest.mark.parametrize("after", WORK.values(), ids=WORK)
