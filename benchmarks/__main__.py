@@ -145,7 +145,7 @@ def _outputs() -> tuple[str, str]:
 
 def _versions() -> str:
     found = [f"Python {platform.python_version()}"]
-    for name in ("jax", "numpy", *peers.NAMES):
+    for name in ("jax", "numpy", "tensorflow", "tensorflow-cpu", *peers.NAMES[1:]):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{name} {importlib.metadata.version(name)}")
     return ", ".join(found)

@@ -44,7 +44,7 @@ def named(name: str) -> Callable[[data.Dataset, int, int], Loader]:
     if name == NOT_PERSISTENT:
         return functools.partial(Ours, processes=True)
     if name == THREADS:
-        return Ours
+        return functools.partial(Ours, processes=False)
     return peers.module(name).Processes
 
 

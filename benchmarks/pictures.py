@@ -15,7 +15,7 @@ class Jpegs(Made):
     def __init__(self, length: int) -> None:
         super().__init__(length)
         rng = np.random.default_rng(0)
-        self._files = [_jpeg(rng) for _ in range(8)]
+        self._files = [jpeg(rng) for _ in range(8)]
 
     def make(self, index: int) -> np.ndarray:
         image = Image.open(io.BytesIO(self._files[index % len(self._files)]))
@@ -45,7 +45,7 @@ class Augmented(Made):
         return pixels
 
 
-def _jpeg(rng: np.random.Generator) -> bytes:
+def jpeg(rng: np.random.Generator) -> bytes:
     """Smooth noise with some grain, which compresses about as well as a photograph."""
     coarse = Image.fromarray(rng.integers(0, 240, (24, 32, 3), np.uint8))
     smooth = np.asarray(coarse.resize((500, 375), Image.Resampling.BICUBIC)).clip(0, 240)

@@ -8,6 +8,7 @@ The jobs, of which a peer has those that it offers:
 - `one_by_one(dataset, size)`: the same, with a read for each example.
 - `split(arrays, indices, size)`: one shuffled epoch of those rows, on the host.
 - `Processes(dataset, size, workers)`: the same on processes, with `epoch()` and `for_ever()`.
+- `jpeg_crops(dataset, size)`, `shifts(dataset, size)`: the work of `crops`, by its own operations.
 - `random_map(records, fn)`: `fn(record, rng)` for each, with a generator of its own.
 - `rows(paths, read, tokenize, length)`: rows of tokens from JSONL shards.
 - `Records(paths, size)`: batches of texts from JSONL shards, with a state.
@@ -22,15 +23,21 @@ from typing import Any
 
 from benchmarks.harness import Settings, Source
 
-NAMES = ("grain", "torch", "torchdata", "spdl", "flax", "jaxline", "datasets")
+TF_DATA = "tf.data"
+NAMES = (TF_DATA, "grain", "torch", "torchdata", "spdl", "flax", "jaxline", "datasets")
 
 
 def installed(settings: Settings, names: Iterable[str]) -> list[str]:
-    return [name for name in names if name in settings.peers and importlib.util.find_spec(name)]
+    chosen = [name for name in names if name in settings.peers]
+    return [name for name in chosen if importlib.util.find_spec(_package(name))]
 
 
 def module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f"{__name__}.{_package(name)}")
+
+
+def _package(name: str) -> str:
+    return "tensorflow" if name == TF_DATA else name
 
 
 def runners(

@@ -13,6 +13,7 @@ from benchmarks.harness import OURS, Column, Figures, Settings, Workload
 
 _VERY_FIRST = Column("Very first, ms", more_is_better=False)
 _LATER = Column("Later epoch, ms", more_is_better=False)
+_PEERS = (*loaders.PEERS, peers.TF_DATA)
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
@@ -20,7 +21,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         "The first batch",
         [_VERY_FIRST, _LATER],
         ours={name: name for name in (OURS, loaders.NOT_PERSISTENT, loaders.THREADS)},
-        peers={name: name for name in peers.installed(settings, loaders.PEERS)},
+        peers={name: name for name in peers.installed(settings, _PEERS)},
         references={},
         measure=functools.partial(remote.call_once, _first_batches, settings),
         digest=lambda name: None,

@@ -8,7 +8,7 @@ import prefetch
 from benchmarks import data, harness, peers, training
 from benchmarks.harness import OURS, Settings, Workload
 
-PEERS = ("grain", "torch", "torchdata", "spdl")
+PEERS = (peers.TF_DATA, "grain", "torch", "torchdata", "spdl")
 _BATCHES = 4
 
 

@@ -8,7 +8,7 @@ import prefetch
 from benchmarks import data, devices, peers, training
 from benchmarks.harness import OURS, Settings, Source, Workload
 
-PEERS = ("grain", "torch", "torchdata", "spdl", "flax")
+PEERS = (peers.TF_DATA, "grain", "torch", "torchdata", "spdl", "flax")
 NO_COPY = "prefetch, copy=False"
 
 

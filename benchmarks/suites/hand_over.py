@@ -8,7 +8,7 @@ import prefetch
 from benchmarks import by_hand, harness, peers
 from benchmarks.harness import OURS, Column, Figures, Settings, Source, Workload
 
-_PEERS = ("jaxline", "grain", "torchdata", "spdl")
+_PEERS = ("jaxline", "grain", "torchdata", "spdl", peers.TF_DATA)
 _RATE = Column("Items a second", more_is_better=True)
 
 

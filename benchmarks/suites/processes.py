@@ -14,6 +14,7 @@ from benchmarks.harness import OURS, Column, Figures, Settings, Workload
 _RATE = Column("Examples a second", more_is_better=True)
 _IDLE_PERCENT = 15
 _LENGTH = 2**17  # So long that no runner is timed across the end of an epoch.
+_PEERS = (*loaders.PEERS, peers.TF_DATA)
 
 
 class Runner(NamedTuple):
@@ -67,7 +68,7 @@ def _workload(
             loaders.THREADS: Runner(loaders.THREADS, workers),
             "prefetch, no workers": Runner(loaders.THREADS, 0),
         },
-        peers={name: Runner(name, workers) for name in peers.installed(settings, loaders.PEERS)},
+        peers={name: Runner(name, workers) for name in peers.installed(settings, _PEERS)},
         references={},
         measure=measure,
         digest=digest,

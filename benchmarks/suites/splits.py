@@ -38,7 +38,8 @@ def _splits(settings: Settings) -> Workload:
             OURS: _loader(lambda: prefetch.Subset(prefetch.ArrayDataset(whole), chosen)),
             "prefetch, two datasets joined": _loader(lambda: prefetch.ConcatDataset(halves)),
         },
-        rivals=peers.runners(settings, ["torch"], "split", whole, chosen, _BATCH),
+        rivals=peers.runners(settings, ["torch"], "split", whole, chosen, _BATCH)
+        | _tf_data(settings, whole, chosen),
         references={"A plain ArrayDataset": _loader(lambda: plain)},
         key=0,
     )
@@ -63,6 +64,7 @@ def _table(settings: Settings) -> Workload:
             rows = strings.iloc[order[start : start + _BATCH]]
             yield {name: column.to_numpy() for name, column in rows.items()}
 
+    columns = {name: column.to_numpy() for name, column in strings.items()}
     return _workload(
         "A table with a column of strings",
         count,
@@ -70,10 +72,16 @@ def _table(settings: Settings) -> Workload:
             OURS: loader(strings),
             "prefetch, with dates": loader(numbers.assign(extra=ids.astype("M8[s]"))),
         },
-        rivals={"pandas, by iloc": by_iloc},
+        rivals={"pandas, by iloc": by_iloc} | _tf_data(settings, columns, ids),
         references={"With numbers only": loader(numbers.assign(extra=ids))},
         key="id",
     )
+
+
+def _tf_data(settings: Settings, arrays: Any, rows: np.ndarray) -> dict[str, Source]:
+    """Built once, as our loaders are."""
+    builders = peers.runners(settings, [peers.TF_DATA], "split", arrays, rows, _BATCH)
+    return {name: build() for name, build in builders.items()}
 
 
 def _loader(make: Callable[[], Any]) -> Source:
