@@ -8,12 +8,11 @@ from absl import logging
 
 from prefetch import _shortcuts
 from prefetch._compat import trees
-from prefetch._devices.replicas import is_concrete, to_host
 from prefetch._devices.transfer import copy_in_place
 
 
 def patch_jaxline() -> None:
-    """Puts this package's functions into `jaxline.utils`, and mends its `InMemoryCheckpointer`.
+    """Puts this package's functions into `jaxline.utils`, and fixes its `InMemoryCheckpointer`.
 
     Call it before training, and before any `from jaxline.utils import ...`. It is safe to call
     twice, and changes nothing in `jax`.
@@ -41,9 +40,13 @@ def _save(self: Any, ckpt_series: str) -> None:
     utils = importlib.import_module("jaxline.utils")
     live = self.get_experiment_state(ckpt_series)
     # The rest stay on the devices: `restore` refuses a value of another type than the live one.
-    values = jax.tree.map(lambda x: copy_in_place(x) if is_concrete(x) else x, dict(live.items()))
+    values = jax.tree.map(
+        lambda x: copy_in_place(x) if trees.is_concrete(x) else x, dict(live.items())
+    )
     if "experiment_module" in values:
-        values["experiment_module"] = jax.tree.map(to_host, live.experiment_module.snapshot_state())
+        values["experiment_module"] = jax.tree.map(
+            trees.to_host, live.experiment_module.snapshot_state()
+        )
     series = utils.GLOBAL_CHECKPOINT_DICT[ckpt_series]
     number = series.history[-1].id + 1 if series.history else 0
     snapshot = type(live)(values)

@@ -1,18 +1,21 @@
 """jaxline's and flax's helpers for the arguments and results of pmap."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from prefetch._batch.leaves import Arrays, Leaf
+from prefetch._batch.leaves import Arrays, Leaf, as_array
 from prefetch._batch.padding import pad_rows
 from prefetch._batch.sharding import Devices, shard, unshard
-from prefetch._devices import replicas
+from prefetch._devices import transfer
 from prefetch._devices.mesh import PMAP_AXIS, for_pmap
 from prefetch._interop import lazy_jax, narrowing
+from prefetch._types import Shape
 
 
 def replicate(tree: Any, devices: Devices = None, axis_name: str = PMAP_AXIS) -> Any:
@@ -22,7 +25,7 @@ def replicate(tree: Any, devices: Devices = None, axis_name: str = PMAP_AXIS) ->
         >>> prefetch.replicate({"step": 0})["step"].shape == (jax.local_device_count(),)
         True
     """
-    return replicas.to_each(tree, for_pmap(devices, axis_name))
+    return _to_each(tree, for_pmap(devices, axis_name))
 
 
 def bcast_local_devices(value: Any) -> Any:
@@ -39,7 +42,7 @@ def get_first(xs: Any) -> Any:
 
     The result stays valid when `xs` is donated, and can meet sharded arrays in a jitted call.
     """
-    return jax.tree.map(replicas.first_row, xs)
+    return jax.tree.map(_first_row, xs)
 
 
 def unreplicate(tree: Any) -> Any:
@@ -49,10 +52,10 @@ def unreplicate(tree: Any) -> Any:
     """
 
     def one(x: Any) -> Any:
-        if replicas.is_concrete(x) and x.is_fully_replicated:
+        if is_concrete(x) and x.is_fully_replicated:
             if x.ndim == 0 or (x.sharding.num_devices > 1 and jax.local_device_count() > 1):
-                return replicas.local_copy(x)
-        return replicas.first_row(x) if np.ndim(x) else x
+                return _local_copy(x)
+        return _first_row(x) if np.ndim(x) else x
 
     return jax.tree.map(one, tree)
 
@@ -90,12 +93,12 @@ def pad_shard_unpad(
         count = jax.local_device_count()
         size = count * max(-(-rows // count), min_device_batch or 0)
         # On the host, so that each new number of rows costs no compile.
-        on_host = arrays.map(lambda leaf: replicas.to_host(leaf.array))
+        on_host = arrays.map(lambda leaf: to_host(leaf.array))
         given |= shard(Arrays(on_host, "arguments").map(lambda x: _padded(x, size)), count)
         out = wrapped(*[given[i] for i in range(len(args))], **{key: given[key] for key in kwargs})
         if static_return:
             return out
-        return jax.tree.map(lambda x: unshard(replicas.to_host(x))[:rows], out)
+        return jax.tree.map(lambda x: unshard(to_host(x))[:rows], out)
 
     return call
 
@@ -104,3 +107,74 @@ def _padded(leaf: Leaf, size: int) -> Any:
     array = np.asarray(leaf.array)
     narrowing.check(leaf.name, array, lazy_jax.jax_dtype(array.dtype))  # pmap would not.
     return pad_rows(leaf, size)
+
+
+def _to_each(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    """Unlike a batch, this is a pytree as JAX sees it: lists are structure, and scalars count."""
+
+    def copies(path: Any, value: Any) -> Any:
+        if isinstance(value, jax.core.Tracer):
+            rows = jnp.broadcast_to(value, (sharding.num_devices, *value.shape))
+            return jax.device_put(rows, sharding)
+        leaf = Leaf((), as_array(value), f"tree{jax.tree_util.keystr(path)}")
+        if leaf.array is None:
+            raise TypeError(
+                f"{leaf.name} is a {type(value).__name__}, which cannot go on a device. "
+                "Take it out of the tree first."
+            )
+        with jax.ensure_compile_time_eval():
+            return transfer.broadcast(leaf, sharding)
+
+    return jax.tree.map_with_path(copies, tree)
+
+
+def _first_row(x: Any) -> Any:
+    """`x[0]`, computed on the device that has it, in memory of its own."""
+    if not is_concrete(x) or x.ndim == 0:
+        return x[0]
+    if not (x.is_fully_addressable or x.is_fully_replicated):
+        return x[0]  # A collective, so every host must do the same.
+    shard = min(x.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+    if shard.data.shape[1:] != x.shape[1:]:
+        return x[0]
+    block = shard.data
+    with transfer.without_mesh():
+        if x.sharding.num_devices > 1:
+            is_weak = not lazy_jax.is_key(x) and x.weak_type
+            with contextlib.suppress(ValueError):  # It has a layout or a memory of another kind.
+                return _uncommitted_row_zero(block.shape, x.dtype, is_weak, shard.device)(block)
+        return _row_zero(block)
+
+
+@functools.lru_cache(maxsize=4096)
+def _uncommitted_row_zero(shape: Shape, dtype: Any, weak_type: bool, device: Any) -> Any:
+    """A jitted call cannot mix a sharded array with one that is committed to a device.
+
+    A function that is compiled with no sharding returns an uncommitted array.
+    """
+    block = jax.ShapeDtypeStruct(shape, dtype, weak_type=weak_type)
+    with jax.default_device(device):
+        return jax.jit(_row_zero).lower(block).compile()
+
+
+def _row_zero(block: jax.Array) -> jax.Array:
+    return jax.lax.index_in_dim(block, 0, keepdims=False)
+
+
+def _local_copy(x: jax.Array) -> jax.Array:
+    """A replicated array on one device, in memory of its own."""
+    with transfer.without_mesh():
+        return x.addressable_shards[0].data.copy()  # type: ignore[no-any-return]
+
+
+def is_concrete(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def to_host(x: Any) -> Any:
+    """A copy of an array that outlives donation. Typed keys have no NumPy form, so stay put."""
+    if not is_concrete(x):
+        return x
+    if lazy_jax.is_key(x) or not x.is_fully_addressable:
+        return transfer.copy_in_place(x)
+    return np.array(x)
