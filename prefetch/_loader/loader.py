@@ -1,5 +1,6 @@
 """`DataLoader`: torch's interface, as a composition of stages."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,7 @@ from prefetch._loader.attributes import Attributes
 from prefetch._loader.building import Builder
 from prefetch._loader.fetching import Transform
 from prefetch._pipeline import Pipeline
+from prefetch._runtime.stage import name_of
 from prefetch._workers.options import WorkerCount
 
 if TYPE_CHECKING:  # Type checkers bring this module with them. Python has defaults from 3.13.
@@ -129,6 +131,25 @@ class DataLoader(Attributes, Pipeline[T_co]):
         self._builder = Builder(self._arguments)
         self._stage = self._builder.stage()
         self._epochs = self._builder.epochs()
+
+    def __repr__(self) -> str:
+        given = self._arguments
+        options = self._builder.worker_options
+        parts = [name_of(given.dataset)]
+        with contextlib.suppress(TypeError):  # An iterable may have no length.
+            parts.append(f"length={len(self)}")
+        parts.append(f"batch_size={self.batch_size}")
+        order = "shuffled" if given.shuffle else "sequential"
+        for name in ("sampler", "batch_sampler", "weights"):
+            if getattr(given, name) is not None:
+                order = name
+        parts.append(f"order={order}")
+        count = "auto" if options.is_auto else options.count
+        kind = "processes" if options.processes else "threads"
+        if options.pool is not None and options.pool.is_abandoned:
+            count, kind = 1, "threads"
+        parts.append(f"{kind}={count}" if count else "no workers")
+        return f"<{type(self).__name__} {', '.join(parts)}>"
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next run. Later runs follow on from it.

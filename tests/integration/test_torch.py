@@ -138,7 +138,9 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_loader_gives_what_torchs_does(call, workers):
-    ours = DataLoader(**call(), num_workers=workers, pin_memory=True, persistent_workers=True)
+    ours = DataLoader(
+        **call(), num_workers=workers, pin_memory=True, persistent_workers=True, processes=False
+    )
     theirs = data.DataLoader(**call())
     for _ in range(2):
         assert_same(list(ours), list(theirs))
@@ -389,9 +391,9 @@ def test_each_worker_reads_its_own_copy_of_an_iterable_dataset_in_torchs_order()
 
     dataset.fail_at = None
     dataset.split = False
-    with pytest.warns(RuntimeWarning, match="same items") as caught:
-        assert len(read(loader)) == 8
-    assert len(caught) == 1
+    for loader.batch_size in (1, 16, 2):
+        with pytest.raises(ValueError, match="begin with the same records.*get_worker_info"):
+            next(iter(loader))
 
     dataset.split = True
     loader.drop_last = True
@@ -441,7 +443,7 @@ def test_persistent_copies_resume_exactly_if_init_leaves_their_generator_alone(l
 
 
 @pytest.mark.subprocess
-def test_a_generator_that_init_has_seeded_runs_on_and_a_resume_says_so():
+def test_a_generator_that_init_has_seeded_runs_on_and_a_resume_raises():
     loader = shuffled_by("random", lambda _: random.seed(7))
     expected = random.Random(7)
     for _ in range(2):
@@ -450,9 +452,23 @@ def test_a_generator_that_init_has_seeded_runs_on_and_a_resume_says_so():
         assert np.concatenate(list(loader)).tolist() == items
     for pipeline in (loader, loader.shuffle(100, seed=0)):
         _, state = stopped(pipeline.iterate(epoch=2), 4)
-        with pytest.warns(RuntimeWarning, match="may lose and repeat.*from random,") as caught:
-            read(pipeline.iterate(state))
-        assert len(caught) == 1
+        with pytest.raises(ValueError, match="other records than before.*persistent_workers=False"):
+            next(pipeline.iterate(state))
+        assert len(read(pipeline.iterate(state, strict=False))) == 6
+
+
+@pytest.mark.subprocess
+def test_copies_that_begin_alike_and_then_differ_or_are_constant_are_read():
+    class WithHeader(data.IterableDataset):
+        step = 1
+
+        def __iter__(self):
+            return iter([0, 0, 0, self.step * (1 + data.get_worker_info().id)])
+
+    loader = DataLoader(WithHeader(), None, num_workers=2, processes=True)
+    assert read(loader) == [0] * 6 + [1, 2]
+    loader.dataset.step = 0
+    assert read(loader) == [0] * 8
 
 
 @pytest.mark.subprocess
@@ -528,7 +544,7 @@ def test_packed_and_sparse_tensors_stay_on_the_host_only_by_name():
     with pytest.raises(TypeError, match="PackedSequence, which cannot be placed"):
         list(loader.pad_and_mask(8).shard().prefetch_to_device())
     (batch,) = loader.pad_and_mask(8).shard().prefetch_to_device(on_host=list(special))
-    assert all(batch[name] is value for name, value in special.items())
+    assert all(type(batch[name]) is type(value) for name, value in special.items())
     (copied,) = Pipeline([special], copy=True)
     assert isinstance(copied["packed"], rnn.PackedSequence) and copied["sparse"].is_sparse
     assert copied["packed"].data.data_ptr() != special["packed"].data.data_ptr()

@@ -43,3 +43,17 @@ def test_a_copy_of_a_loader_goes_on_from_the_same_epoch_by_itself(clone):
 
 def test_a_loader_takes_its_item_type_in_an_annotation():
     assert read(DataLoader[int]([1, 2], None)) == [1, 2]
+
+
+def test_the_repr_gives_length_batch_size_order_and_workers():
+    loaders = {
+        "range, length=3, batch_size=4, order=shuffled, no workers": DataLoader(range(9), 4, True),
+        "list, length=1, batch_size=None, order=batch_sampler, processes=2": DataLoader(
+            [1], batch_sampler=[[0]], num_workers=2, collate_fn=sum
+        ),
+        "<genexpr>, batch_size=1, order=sequential, threads=auto": DataLoader(
+            (i for i in [1]), num_workers="auto"
+        ),
+    }
+    for text, loader in loaders.items():
+        assert repr(loader) == f"<DataLoader {text}>"
