@@ -1,6 +1,15 @@
 """Tells the user of faults: in notes, which keep an exception's type, and in the log."""
 
 import contextlib
+import reprlib
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
+_SHORT.maxdict = 8
+_SHORT.maxlevel = 3
+# Not the default for bytes, which would make the repr of a whole file first.
+vars(_SHORT)["repr_bytes"] = lambda data, _: repr(data[:16]) + "..." * (len(data) > 16)
+short_repr = _SHORT.repr
 
 
 class ResumeError(ValueError):

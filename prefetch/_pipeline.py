@@ -60,8 +60,10 @@ class Pipeline(Chain, Generic[T_co]):
     Args:
         source: An iterable, or a function with no arguments that returns one. A function is
             called for each epoch, on the thread that reads from it.
-        copy: Whether to copy each item's arrays before the source moves on, for a source that
-            refills one array.
+        copy: By default, a stage that holds items gets a snapshot of whatever the source or a
+            `map` could still change: containers, and writable arrays that are not fresh. False
+            promises that they change nothing. True copies every array of the source's, also
+            within an object of your own class.
         length: How many items a pass has, for `len()`. Any other number is an error.
         own_state: Whether to resume through the `state_dict` and `load_state_dict`, or `get_state`
             and `set_state`, of the source or its iterator, rather than by reading it again. That
@@ -78,7 +80,7 @@ class Pipeline(Chain, Generic[T_co]):
         self,
         source: Callable[[], Iterable[T_co]] | Iterable[T_co],
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         length: int | None = None,
         own_state: bool = False,
         name: str | None = None,
@@ -102,6 +104,8 @@ class Pipeline(Chain, Generic[T_co]):
             self._epochs = Epochs()
         if copy:
             self._stage = sources.copied(self._stage)
+        elif copy is not None:
+            self._stage = sources.promised(self._stage)
 
     @staticmethod
     def per_epoch(fn: Callable[[int], Iterable[U]]) -> "Pipeline[U]":
@@ -148,6 +152,7 @@ class Pipeline(Chain, Generic[T_co]):
         *,
         seed: int = 0,
         workers: WorkerCount = 0,
+        max_errors: int = 0,
         name: str | None = None,
         processes: bool = False,
     ) -> "Pipeline[U]":
@@ -155,13 +160,14 @@ class Pipeline(Chain, Generic[T_co]):
 
         The generator depends on `seed`, the epoch, the item's position and which random stage
         this is. So the draws are the same for any `workers`, and no two stages share them.
-        `workers` and `processes` are as in `map`.
+        The other arguments are as in `map`.
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
         worker_options = choose_workers("workers", workers, processes)
+        max_errors = _checks.integer("max_errors", max_errors)
         return self._with(
-            maps.random_map(self._stage, fn, _checks.seed(seed), worker_options, name)
+            maps.random_map(self._stage, fn, _checks.seed(seed), worker_options, max_errors, name)
         )
 
     def flat_map(
@@ -190,8 +196,7 @@ class Pipeline(Chain, Generic[T_co]):
         Args:
             fn: Returns an iterable or a `Pipeline`, which is closed when it ends or fails.
             workers: Threads that read, each input up to 128 items ahead. As many inputs are opened
-                ahead of the one in use. One that refills an array must then be a `Pipeline` with
-                `copy=True`.
+                ahead of the one in use.
             processes: As in `map`. With this, or with `workers="auto"`, a worker makes all the
                 items of an input before it hands any over, no `set_epoch` is called, and `fn`
                 cannot return a `Pipeline`.
@@ -214,7 +219,13 @@ class Pipeline(Chain, Generic[T_co]):
         turns = interleaving.Turns(cycle=1, block=1)
         return self._with(
             interleaving.interleave(
-                stage, open_fn, turns, name=name, workers=readers, max_errors=max_errors
+                stage,
+                open_fn,
+                turns,
+                name=name,
+                workers=readers,
+                max_errors=max_errors,
+                gives_fresh_items=open_fn is iter and fn is not iter,
             )
         )
 
@@ -225,6 +236,7 @@ class Pipeline(Chain, Generic[T_co]):
         *,
         block: int = 1,
         workers: WorkerCount = 0,
+        max_errors: int = 0,
     ) -> "Pipeline[U]":
         """Keeps `cycle` inputs open, and takes `block` items from each in turn.
 
@@ -241,6 +253,7 @@ class Pipeline(Chain, Generic[T_co]):
             block: How many items each gives in its turn.
             workers: Threads that read the open inputs, and as many more that are opened ahead.
                 The order does not depend on them. `"auto"` is one for each open input.
+            max_errors: As in `flat_map`.
         """
         _checks.function("open_fn", open_fn)
         cycle = _checks.integer("cycle", cycle, 1)
@@ -252,6 +265,7 @@ class Pipeline(Chain, Generic[T_co]):
             interleaving.Turns(cycle, _checks.integer("block", block, 1)),
             name=f"interleave({name_of(open_fn)})",
             workers=_checks.workers("workers", workers),
+            max_errors=_checks.integer("max_errors", max_errors),
         )
         return self._with(stage)
 

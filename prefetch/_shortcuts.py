@@ -22,7 +22,7 @@ def py_prefetch(
     *,
     thread_name: str | None = None,
     timeout: float | None = None,
-    copy: bool = False,
+    copy: bool | None = None,
 ) -> Stream[T]:
     """Runs any generator on a background thread, and delivers its items and its exceptions.
 
@@ -35,12 +35,12 @@ def py_prefetch(
 
     Args:
         iterable_function: A function that returns an iterable, which is called on the background
-            thread; or any iterable. Items are any objects, and pass by reference.
+            thread; or any iterable. Items may be any objects.
         buffer_size: The most items to read ahead, the one being made included.
         thread_name: The name of the thread.
         timeout: Seconds to wait for an item before raising `TimeoutError`.
-        copy: Whether to copy each item's arrays before the source moves on, for a source that
-            refills one array.
+        copy: By default, a snapshot is taken of whatever the source could still change, so it may
+            reuse a buffer. False promises that it changes nothing, and True copies every array.
     """
     size = _checks.integer("buffer_size", buffer_size, 1)
     _checks.optional_text("thread_name", thread_name)
@@ -69,7 +69,8 @@ def prefetch_to_device(
 
     Args:
         iterator: An iterable of batches, or a function that returns one. It may overwrite a
-            batch's arrays as soon as it is asked for the next.
+            batch's arrays as soon as it is asked for the next. If you keep an iterator and wrap
+            it again, the new stream starts with the batches that this one had read ahead.
         size: The most batches to place ahead. 0 places each on demand, with no thread.
         devices: As in `to_device`.
         axis_name: The name of the mesh axis in pmap's layout. pmap takes any.

@@ -71,7 +71,7 @@ class Stream(ReaderHandle[T_co]):
         """Stops the threads and lets go of the source. After this, `next()` ends.
 
         It is safe twice and from any thread, and returns within 2 seconds even if the source is
-        stuck. A source that you still hold stays usable, less what was read ahead.
+        stuck. An iterator that you still hold can be wrapped again.
         """
         self._reader.close()
 

@@ -11,7 +11,7 @@ import dataclasses
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from sys import getrefcount
 from typing import Any
 
@@ -24,10 +24,11 @@ from prefetch._memory.memory import LARGE, ORDINARY, Memory, copy_into
 from prefetch._types import Array
 
 _NUMPY_SCALARS = set(np.sctypeDict.values()) - {np.void}  # A record is a view of its array.
-IMMUTABLE = frozenset([int, float, complex, bool, str, bytes, type(None), *_NUMPY_SCALARS])
+IMMUTABLE = {int, float, complex, bool, str, bytes, type(None), *_NUMPY_SCALARS}
 _WORTH_TRACING = 2**16  # Bytes. A smaller array is quicker to copy than to trace.
 _SHARED = itertools.repeat(0)  # Stands for the reference counts within a shared container.
 _IN_PROGRESS = object()
+_END = object()
 
 
 def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any] = ()) -> Any:
@@ -51,6 +52,18 @@ def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any]
         return _Snapshot(memory, traced).of(box[0], False, 0)
     except _Cyclic:
         return box[0]
+
+
+def snapshots(items: Iterator[Any], memory: Memory = ORDINARY) -> Iterator[Any]:
+    """No variable may refer to an item, or it would look shared, here and in a later `map`."""
+    box: list[Any] = []
+    while True:
+        box.append(next(items, _END))
+        if type(box[0]) not in IMMUTABLE:
+            if box[0] is _END:
+                return
+            box[0] = snapshot(box, memory.for_next_batch())
+        yield box.pop()
 
 
 class _WorthTracing(Exception):
@@ -228,6 +241,9 @@ def _is_record(value: object) -> bool:
 
 def _leaf(value: Any, is_private: bool) -> Any:
     """Anything but a container or a NumPy array. An object of another class passes as it is."""
+    if lazy_jax.is_array(value):
+        IMMUTABLE.add(type(value))  # It cannot be named before JAX is imported.
+        return value
     if isinstance(value, set | bytearray | array.array):
         return value if is_private else copy.copy(value)
     if isinstance(value, np.void):

@@ -60,6 +60,7 @@ class StagingMemory(Memory):
             buffers.spares_for(FileBuffer, [self, *keepers])
         find_buffer = partial(_find_buffer, self._spares, device)
         self._pool = buffers.BufferPool(find_buffer, buffers.MAX_BYTES)
+        self._ahead = 0
         self._lock = Lock()
         # The pinned arrays that JAX may still be reading.
         self._in_flight: list[weakref.ref[Any]] = []
@@ -85,7 +86,10 @@ class StagingMemory(Memory):
 
     def expect_batch(self, sizes: Sequence[int]) -> None:
         """Tells it the bytes in each array of a batch, which may raise its bound."""
-        self._pool.expect_batch([size for size in sizes if size >= LARGE])
+        self._pool.expect_batch([size for size in sizes if size >= LARGE], self._ahead)
+
+    def expect_ahead(self, batches: int) -> None:
+        self._ahead = max(self._ahead, batches)
 
     def has_lent(self, array: Array) -> bool:
         return self._pool.owns(buffers.buffer_of(array))

@@ -112,7 +112,7 @@ class BufferPool:
         *,
         one_size: bool = False,
     ) -> None:
-        self.max_bytes = max_bytes
+        self.max_bytes = self._least_bytes = max_bytes
         self.dropped = 0
         self._find_buffer = find_buffer
         self._one_size = one_size
@@ -146,10 +146,12 @@ class BufferPool:
                 self.close()
             return block
 
-    def expect_batch(self, sizes: Sequence[int]) -> None:
-        """Raises the bound, if need be, to four batches with arrays of these sizes in bytes."""
+    def expect_batch(self, sizes: Sequence[int], ahead: int = 0) -> None:
+        """Makes room for four batches with arrays of these sizes, and for `ahead` more."""
+        batch = sum(map(size_class, sizes))
         with self._lock:
-            self.max_bytes = max(self.max_bytes, MIN_BATCHES * sum(map(size_class, sizes)))
+            usual = max(self._least_bytes, MIN_BATCHES * batch)
+            self.max_bytes = max(self.max_bytes, usual + ahead * batch)
 
     def owns(self, buffer: Buffer | None) -> bool:
         return buffer in (self._buffers or ())

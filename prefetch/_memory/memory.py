@@ -43,6 +43,9 @@ class Memory:
         """Runs `work`, which writes `nbytes` in all, on slices that cover `range(rows)`."""
         work(slice(0, rows))
 
+    def expect_ahead(self, batches: int) -> None:
+        """Says that buffers may hold this many more batches, on their way to the devices."""
+
     def for_next_batch(self) -> "Memory":
         """Where to write one batch. Whoever makes the batches asks for each, in their order."""
         return self

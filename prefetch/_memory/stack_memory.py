@@ -23,6 +23,9 @@ class _Within(Memory):
     def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
         self._outer.share(work, rows, nbytes)
 
+    def expect_ahead(self, batches: int) -> None:
+        self._outer.expect_ahead(batches)
+
 
 class CutMemory(_Within):
     """Tells the stage before how its arrays will be cut, with the answers of `find_cuts`."""

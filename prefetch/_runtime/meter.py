@@ -51,6 +51,7 @@ class Meter:
         self.buffer = execution.buffer  # and how far it reads ahead now.
         self.opened: Opened | None = None  # The latest.
         self.items = 0
+        self.has_ended = False  # Whether a pass has run to its end.
         self.skips = 0
         self.nested_skips: list[int] = []  # Of pipelines that it has opened, on any thread.
         self.seconds = 0.0  # Spent asking the stage for items, its inputs' time included.

@@ -11,10 +11,11 @@ from absl import logging
 
 from prefetch import _interpreter
 from prefetch._errors import add_note
+from prefetch._memory.forwarding import ForwardingMemory
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.meter import Opened, Stopwatch, clock
-from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.scope import Cancelled, Ending, Scope
 from prefetch._runtime.threads import Settings
 from prefetch._runtime.traits import Output
 from prefetch._runtime.wakeup import in_turn, wait_for_turn
@@ -28,6 +29,10 @@ U = TypeVar("U")
 
 CLOSE_SECONDS = 1.5
 _END_SECONDS = 0.25  # Less, since the caller is waiting to hear of the end or the error.
+_HAS_FAILED = (
+    "This stream has failed, and raises the same error on every next(). To skip bad records and go "
+    "on, pass max_errors to the DataLoader or the stage that raised it."
+)
 
 
 class OnDemand(Generic[T]):
@@ -65,12 +70,15 @@ class Reader(Generic[T]):
         output: What those items are like, but for their number.
         front: Where the items come from, while the stream runs.
         error: What the stream has failed with.
+        memory: Where its last stages write their arrays.
     """
 
     _process: object = None  # The process that started it.
 
     def __init__(self, scope: Scope, position: Position, output: Output) -> None:
-        self.position = position
+        self.position = scope.run.position = position
+        self.run = scope.run
+        self.memory = scope.memory = ForwardingMemory()
         self.output = output
         self.stopwatch = Stopwatch(scope.meter.inputs[0])
         self.delivered = 0
@@ -84,6 +92,7 @@ class Reader(Generic[T]):
         self._lock = threading.RLock()  # Not for re-entry, but because it knows its owner.
         self._items: collections.deque[Pair[T]] = collections.deque()
         self._traceback: TracebackType | None = None
+        self._times_raised = 0
 
     @property
     def status(self) -> str:
@@ -121,7 +130,7 @@ class Reader(Generic[T]):
 
     def cancel(self) -> None:
         """Tells the threads to stop. Any thread may, at any moment."""
-        self.closed = True
+        self.closed = self.run.is_stopping = True
         self._scope.cancel()
 
     def abandon(self) -> None:
@@ -190,6 +199,10 @@ class Reader(Generic[T]):
         if self.closed:
             raise StopIteration
         if self.error is not None:
+            self._times_raised += consuming
+            if consuming and self._times_raised == 2:
+                add_note(self.error, _HAS_FAILED)
+                logging.error("prefetch: %s", _HAS_FAILED)  # A loop may be hiding the error.
             raise self.error.with_traceback(self._traceback)
         if not self.exhausted:
             raise threads.exiting()
@@ -201,8 +214,6 @@ class Reader(Generic[T]):
         self.error = error
         self._traceback = getattr(error, "__traceback__", None)
         self.exhausted = error is None
-        if isinstance(error, Exception) and self._scope.run.hint and not self.delivered:
-            add_note(error, self._scope.run.hint)
         self._unwind()
         self._threads.join(_END_SECONDS)
         # The traceback outlives the run, and our frames in it hold items and the source.
@@ -237,6 +248,11 @@ class Reader(Generic[T]):
         self._threads.settings.variables.run(self._scope.close)
         if front is not None:
             front.items.clear()
+        *earlier, _ = meters = list(self.stopwatch.meter.walk())
+        holders = [each for each in earlier if each.execution.holds or each.execution.buffer]
+        is_drained = self.exhausted and all(each.has_ended for each in holders)
+        has_placed = any(each.execution.transfers for each in meters)
+        self.run.end(Ending(self.error is not None, is_drained, has_placed))
 
 
 class ReaderHandle(Generic[T_co]):
@@ -265,7 +281,7 @@ class ReaderHandle(Generic[T_co]):
             reader.delivered += 1
             reader.front.taken()  # type: ignore[union-attr]
             reader._lock.release()
-        except BaseException:
+        except BaseException as error:
             try:
                 if pair is not None:  # Ctrl-C came on the way out, so the caller never got it.
                     position.cursor = before
@@ -278,6 +294,9 @@ class ReaderHandle(Generic[T_co]):
                     pass
             if reader.closed:
                 reader._release()
+            # A notebook keeps the traceback, which must not keep the stream running.
+            _interpreter.clear_our_frames(error.__traceback__)
+            self = reader = pair = items = None  # type: ignore[assignment]
             raise
         if reader.closed:
             reader._release()

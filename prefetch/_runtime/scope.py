@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax.profiler import TraceAnnotation
 
@@ -13,10 +13,24 @@ from prefetch._errors import ResumeError
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime.meter import Meter, clock
 from prefetch._runtime.threads import ThreadGroup
-from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop_mark
+from prefetch._state.cursor import Cursor, Pairs, Position, epoch_of, pop_mark, start_of
 from prefetch._state.document import VERSION
 from prefetch._state.history import History, PassLog
 from prefetch._state.splits import Checkpoint
+
+
+class Ending(NamedTuple):
+    """How a stream stopped.
+
+    Attributes:
+        has_failed: Whether the caller got an error.
+        is_drained: Whether the caller saw the end, and every stage had passed on all that it held.
+        has_placed: Whether its items were on the devices.
+    """
+
+    has_failed: bool
+    is_drained: bool
+    has_placed: bool
 
 
 class Run:
@@ -32,7 +46,9 @@ class Run:
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
         histories: Those of its stages, and any others that were in that state.
         obstacle: A reason, found while running, why no position in it can be restored.
-        hint: A note for an error that comes before the first item.
+        position: After the last item that the caller got.
+        is_stopping: Whether its stream has been closed or dropped.
+        leftovers: If another stream reads this one, what that has read ahead.
         splits: What `for_host` has seen, if a later `sync_hosts` is to compare it.
     """
 
@@ -45,12 +61,23 @@ class Run:
         self.shifts: dict[str, int] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""
-        self.hint = ""
+        self.position = Position(start_of(0))
+        self.is_stopping = False
+        self.leftovers: Any = None
+        self._enders: list[Callable[[Ending], None]] = []
         self.splits: collections.deque[Checkpoint] | None = None
         self._warnings: dict[str, object] = {}
 
     def history(self, name: str) -> History:
         return self.histories.setdefault(name, History(name))
+
+    def on_end(self, callback: Callable[[Ending], None]) -> None:
+        """`callback` runs on any thread once the caller can get no more. It must not block."""
+        self._enders.append(callback)
+
+    def end(self, ending: Ending) -> None:
+        while self._enders:
+            self._enders.pop()(ending)
 
     def resume_differs(self, cause_and_remedy: str) -> None:
         if self.strict:
@@ -83,6 +110,11 @@ class Place:
         nesting: For a pipeline that was opened at run time, which one it is.
         replayed: Whether a later stage reads it again on resume.
         repeated: Whether a `repeat` comes after it.
+        held: Whether a later stage may keep an item while the user's code runs again. Then
+            whatever takes an item from that code must take a snapshot of it.
+        promised: Whether `copy=False` rules that out.
+        read_ahead: How many items the later buffers hold.
+        one_for_one: Whether the later stages only buffer, copy or place its items.
         before_split: Whether a later `for_host` counts its items, so that it must skip none.
         drifts: Whether a later stage may put the hosts at different positions in it.
     """
@@ -91,6 +123,10 @@ class Place:
     nesting: tuple[int, ...] = ()
     replayed: bool = False
     repeated: bool = False
+    held: bool = False
+    promised: bool = False
+    read_ahead: int = 0
+    one_for_one: bool = True
     before_split: bool = False
     drifts: bool = False
 
@@ -281,6 +317,7 @@ def _metered(scope: Scope, pairs: Pairs[Any]) -> Pairs[Any]:
             meter.since = 0.0
             meter.seconds += clock() - began
             if pair is None:
+                meter.has_ended = True
                 return
             meter.items += 1
             yield pair

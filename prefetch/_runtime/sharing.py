@@ -5,17 +5,19 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from absl import logging
 
 from prefetch._interpreter import is_shared
+from prefetch._memory.memory import ORDINARY
 from prefetch._runtime import threads
-from prefetch._runtime.reader import Reader, reader_of
+from prefetch._runtime.leftovers import Leftovers, Loan, Raised
+from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Waiting, in_turn
+from prefetch._state.history import History
 
 T = TypeVar("T")
 
@@ -59,33 +61,111 @@ class ByIdentity(Generic[T]):
 
 # By process, since a lock may be held at the moment of a fork.
 _guards: dict[object, threading.Lock] = {}
-_turns: "dict[object, ByIdentity[threading.RLock]]" = {}
+_leftovers: dict[object, ByIdentity[Leftovers]] = {}
 _visits: dict[threading.Event, _Visit] = {}  # Each event is set as its visit ends.
 
 
-def borrow(scope: Scope, box: list[Iterator[T]]) -> Iterator[T]:
-    """The items of the iterator in `box`, which was made elsewhere, and others may hold too."""
-    owned = not is_shared(box)
-    turn = _turns.setdefault(threads.process, ByIdentity()).setdefault(box[0], threading.RLock())
-    reader = reader_of(box[0])
-    if owned and reader is not None:
-        scope.on_cancel(reader.cancel)
-    read = partial(_next_in, box, scope)
-    try:
+class Borrowed(Generic[T]):
+    """An iterator that was made elsewhere, and that the program may still hold.
+
+    Args:
+        box: Holds the iterator. Only a count of references says who else does.
+        take: Gives the item in a box as the stream's own. None if the stream needs no `Loan`,
+            since a new loop over the iterator would not go on where this one stops.
+
+    Attributes:
+        loan: The account of what has been read, so that another stream loses none of it.
+    """
+
+    def __init__(
+        self, scope: Scope, box: list[Iterator[T]], take: Callable[[list[T]], T] | None
+    ) -> None:
+        self._is_only_ours = not is_shared(box)
+        self._scope = scope
+        self._box = box
+        self._take = take
+        self._reader = reader_of(box[0])
+        known = _leftovers.setdefault(threads.process, ByIdentity())
+        self._leftovers = known.setdefault(box[0], new := Leftovers())
+        self.loan: Loan | None = None
+        if self._reader is not None:
+            self._reader.run.leftovers = self._leftovers
+        elif self._is_only_ours and self._leftovers is new:
+            self._take = None
+        elif take is not None and self._leftovers is new:
+            known.keep_with(box[0], new)
+        if self._take is not None:
+            self.loan = Loan(scope.run, scope.place.one_for_one, History(scope.label + "l"))
+
+    def items(self) -> Iterator[T]:
+        reader = self._reader
+        if reader is not None:
+            reader.memory.forward_to(self._scope.memory)
+            if self._is_only_ours:
+                self._scope.on_cancel(reader.cancel)
+        try:
+            while True:
+                # The thread of a dropped stream may still be inside the generator.
+                box = in_turn(self._leftovers.turn, self._read)
+                if box is None:
+                    time.sleep(0.001)
+                elif box[0] is _END:
+                    break
+                else:
+                    yield box.pop()
+            self._scope.check()
+        finally:
+            self._give_back()
+
+    def _read(self) -> list[Any] | None:
+        """The next item in a box. None while another stream has yet to hand on its items."""
+        self._scope.check()
+        loan = self.loan
+        if loan is None or self._take is None:
+            return [self._next()]
+        leftovers = self._leftovers
+        loan.forget_delivered()
+        if not loan.read or len(leftovers.loans) > 1:
+            if not leftovers.collect():
+                return None
+            if loan not in leftovers.loans:
+                leftovers.check(self._box[0])
+                leftovers.loans.append(loan)
+        try:
+            box = [leftovers.items.popleft() if leftovers.items else self._next()]
+            if type(box[0]) is Raised:
+                raise box.pop().error
+        except Exception as error:
+            if loan.kept is not None:
+                loan.add(Raised(error))
+            raise
+        if box[0] is not _END:
+            box[0] = self._take(box)
+            loan.add(box[0])
+        return box
+
+    def _next(self) -> Any:
+        """A timeout that an inner stream survives must not end the outer one."""
         while True:
-            # The thread of a dropped stream may still be inside the generator that a new one reads.
-            item = in_turn(turn, read) if reader is None else _relay(scope, box[0], reader)
-            if item is _END:
-                break
-            yield item
-        scope.check()
-    finally:
-        # Letting go is not enough: free-threaded Python finalises on the thread that made it.
-        if owned or not is_shared(box):
+            try:
+                return next(self._box[0], _END)
+            except TimeoutError as error:
+                if self._reader is None or error is self._reader.error:
+                    raise
+                self._scope.stall(str(error))
+                self._scope.check()
+
+    def _give_back(self) -> None:
+        """Closes it explicitly: free-threaded Python finalises on the thread that made it."""
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.memory.forward_to(ORDINARY)
+        if self._is_only_ours or not is_shared(self._box):
             if reader is not None:
                 reader.abandon()
-            elif isinstance(box[0], types.GeneratorType):
-                box[0].close()
+            elif isinstance(self._box[0], types.GeneratorType):
+                self._box[0].close()
+        self._box = []
 
 
 @contextlib.contextmanager
@@ -126,31 +206,7 @@ def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
                 left.wait(0.05)
 
 
-def wait_until_left(readers: set[Scope]) -> None:
-    """Gives those that are cancelled time to take themselves out of `readers`."""
-    deadline = time.monotonic() + OVERLAP_SECONDS
-    while any(scope.cancelled for scope in readers.copy()) and time.monotonic() < deadline:
-        time.sleep(0.001)
-
-
 def _identity(subject: object) -> tuple[object, int]:
     if isinstance(subject, types.MethodType):
         subject = subject.__self__
     return threads.process, id(subject)
-
-
-def _next_in(box: list[Iterator[T]], scope: Scope) -> T:
-    scope.check()
-    return next(box[0], _END)
-
-
-def _relay(scope: Scope, stream: Iterator[T], reader: Reader[T]) -> Any:
-    """A timeout that an inner stream survives must not end the outer one."""
-    while True:
-        try:
-            return next(stream, _END)
-        except TimeoutError as error:
-            if error is reader.error:
-                raise
-            scope.stall(str(error))
-            scope.check()

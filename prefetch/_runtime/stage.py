@@ -154,6 +154,8 @@ class RunLayout:
         self.root = StageNode(node.run, (node,), meter, prefix, place, {})
 
     def _lay_out(self, stage: Stage[Any], place: Place) -> StageNode:
+        if stage.output.promised or place.promised:
+            place = dataclasses.replace(place, held=False, promised=True)
         inputs = []
         for which, each in enumerate(stage.inputs):
             outside = (self._within, self._input_path, self._ordered, self._unordered)
@@ -197,6 +199,7 @@ class RunLayout:
 
 
 def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
+    execution = stage.execution
     branch = place.branch
     if stage.order.input_names:
         branch += (make_key(stage.order.input_names[which]),)
@@ -207,6 +210,10 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
         repeated=place.repeated or stage.output.repeats > 0,
+        held=execution.holds or execution.buffer > 0 or (place.held and not execution.copies),
+        promised=place.promised and execution.one_for_one,
+        read_ahead=place.read_ahead + execution.buffer,
+        one_for_one=place.one_for_one and execution.one_for_one,
         before_split=place.before_split or stage.order.splits_by_count,
         drifts=place.drifts or stage.order.drifts or _has_no_count(stage),
     )

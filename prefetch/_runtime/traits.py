@@ -110,6 +110,9 @@ class Execution:
         transfers: Whether its work is to place batches on the devices.
         hands_on_memory: Whether its input may write into the memory that it is offered. Then no
             code of the user's may see an item in this stage.
+        holds: Whether it may keep an item while it asks for the next, so that it must own it.
+        copies: Whether its items share no memory with those of its input.
+        one_for_one: Whether it gives one item for each, and neither changes nor shows it.
         hosts: "own" if it gives each host its own items, and "all" if it reads the same indices
             on every host, because it was not told of hosts.
     """
@@ -122,10 +125,14 @@ class Execution:
     collective: bool = False
     transfers: bool = False
     hands_on_memory: bool = False
+    holds: bool = True
+    copies: bool = False
+    one_for_one: bool = False
     hosts: Literal["", "own", "all"] = ""
 
 
-HANDS_ON_MEMORY = Execution(hands_on_memory=True)
+ONE_AT_A_TIME = Execution(holds=False)
+HANDS_ON_MEMORY = Execution(hands_on_memory=True, holds=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +142,7 @@ class Output:
     Attributes:
         length: Gives the number of items in a run, `ENDLESS`, or None if that is not known.
         fresh: Whether its arrays are new ones that no code of the user's has seen.
+        promised: Whether the user has promised, with `copy=False`, never to change an item.
         indexed: Whether it can leave out its first items, or other hosts', without making them.
         masks: Those that this stage, or one before it, adds.
         batch_axis: The axis along which a batch's examples lie.
@@ -145,6 +153,7 @@ class Output:
 
     length: Length = unknown_length
     fresh: bool = False
+    promised: bool = False
     indexed: bool = False
     masks: Masks = ()
     batch_axis: int = 0
@@ -195,6 +204,7 @@ def joined(outputs: list[Output], length: Length) -> Output:
         share = Share(share.hosts, exact=False)
     return Output(
         length,
+        promised=all(output.promised for output in outputs),
         masks=tuple(entry for masks in kinds_of_masks for entry in masks),
         batch_axis=axes.pop() if len(axes) == 1 else 0,
         share=share,

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self
 
+from prefetch._batch.ownership import snapshot
 from prefetch._errors import note_stage
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
@@ -40,7 +41,7 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
                 with contextlib.closing(outputs):
                     for count in itertools.count(1):
                         try:
-                            output = next(outputs)
+                            box = [next(outputs)]
                         except StopIteration as end:
                             next_state = end.value
                             break
@@ -52,7 +53,8 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
                         items.raise_error()
                         if count > given:
                             anchor, is_spent = items.anchor()
-                            yield output, window.cursor(anchor, (count, is_spent, text))
+                            box[0] = snapshot(box) if scope.place.held else box[0]
+                            yield box.pop(), window.cursor(anchor, (count, is_spent, text))
                 items.raise_error()
                 if count == 1 and not items.first and not items.has_ended:
                     raise RuntimeError(

@@ -7,7 +7,7 @@ from prefetch._batch.copies import copy_whole
 from prefetch._batch.tree import size_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import ENDLESS, Setting, resumable
+from prefetch._runtime.traits import ENDLESS, ONE_AT_A_TIME, Setting, resumable
 from prefetch._stages.holding import Held, ReplayWindow, saved_counts, unread_items
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop, start_of
 
@@ -79,7 +79,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
         items_left=lambda cursor: unread_items(upstream, pop(cursor, None)[1]),
     )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
-    return upstream.then("cache", run, order=order, output=output)
+    return upstream.then("cache", run, order=order, execution=ONE_AT_A_TIME, output=output)
 
 
 def _check_size(size: int, max_bytes: int, index: int) -> None:

@@ -13,7 +13,6 @@ from prefetch._runtime.traits import (
     resumable,
     unknown_length,
 )
-from prefetch._stages.holding import watched
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
 
 T = TypeVar("T")
@@ -28,9 +27,9 @@ def buffer(
 ) -> Stage[T]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         channel: Channel[T] = Channel(scope, size, timeout)
-        return channel.feed(watched(scope, scope.open(cursor)), thread_name)
+        return channel.feed(scope.open(cursor), thread_name)
 
-    execution = dataclasses.replace(HANDS_ON_MEMORY, buffer=size)
+    execution = dataclasses.replace(HANDS_ON_MEMORY, buffer=size, one_for_one=True)
     order = resumable("", per_item=True)
     return upstream.then(name, run, order=order, execution=execution, output=upstream.output)
 

@@ -1,10 +1,9 @@
-"""The input of a stage that holds items: the way back to them, and a watch for refills."""
+"""The input of a stage that holds items: it owns them, and knows the way back to them."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from prefetch._batch import reuse
+from prefetch._batch.ownership import snapshots
 from prefetch._errors import ResumeError
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
@@ -12,6 +11,7 @@ from prefetch._state.cursor import Cursor, Frontier, Pairs, digest, epoch_of, po
 
 T = TypeVar("T")
 
+OF_SEQUENCES = {type(iter(each)) for each in ([0], (0,), range(0))}
 # An item's index, the cursor before it, and the item.
 Held = tuple[int, Cursor, T]
 
@@ -48,7 +48,7 @@ class ReplayWindow(Generic[T]):
         self._exhausted = False
         self._saved_frontier = frontier
         self._earlier_ends = self._log.recalled | ({read_at_save} if ended else set())
-        self.pairs: Pairs[Any] = watched(scope, scope.open(anchor))
+        self.pairs: Pairs[Any] = scope.open(anchor)
 
     def segments(self) -> Iterator[Iterator[Held[T]]]:
         """Runs of items. After each, the stage must hand out all that it holds.
@@ -118,21 +118,13 @@ def unread_items(upstream: Stage[Any], entry: tuple[Any, ...]) -> float | None:
     return upstream.items_left(anchor, lambda left: left - (read - oldest))
 
 
+def owned(scope: Scope, items: Iterator[T]) -> Iterator[T]:
+    """What the user's iterator gives, as snapshots if a later stage holds it."""
+    if not scope.place.held or type(items) in OF_SEQUENCES:
+        return items
+    scope.memory.expect_ahead(scope.place.read_ahead)
+    return snapshots(items, scope.memory)
+
+
 def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
-    """For a stage that asks for the next item before it is done with the last."""
-    return itertools.chain(first_few(scope, pairs, scope.meter.inputs[0].name), pairs)
-
-
-def first_few(scope: Scope, pairs: Pairs[T], giver: str) -> Pairs[T]:
-    watcher = reuse.Watcher()
-    for pair in itertools.islice(pairs, reuse.ITEMS_WATCHED):
-        name = watcher.overwritten_by(pair[0])
-        if name:
-            scope.run.warn_once(
-                "reuse",
-                f"{giver} overwrote {name} while {scope.meter.name} could "
-                "still be holding it, so earlier items will change. Pass copy=True to py_prefetch "
-                "or Pipeline, or make a new array for each item.",
-            )
-        yield pair
-        watcher.remember(pair[0])
+    return pairs

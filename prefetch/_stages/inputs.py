@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-import reprlib
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-from prefetch._errors import ResumeError, add_note
+from prefetch._batch.ownership import snapshot
+from prefetch._errors import ResumeError, add_note, short_repr
 from prefetch._interop import iterating
 from prefetch._interop.iterating import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain, stage_of
@@ -18,6 +19,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._stages import sources
 from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._stages.holding import owned
 from prefetch._stages.replay_checks import first_items_differ
 from prefetch._stages.sources import SourceOptions, source
 from prefetch._state.cursor import Cursor, start_of
@@ -29,8 +31,6 @@ InputPosition = tuple[Any, ...]
 Items = Generator[tuple[Any, InputPosition], None, None]
 
 _END = object()
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 200
 
 
 class Opening(NamedTuple):
@@ -50,7 +50,10 @@ class Opening(NamedTuple):
 def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) -> Items:
     """Each item with the place after it. The input is closed when it ends, fails or is dropped."""
     try:
-        made = open_fn(opening.item)
+        box = [open_fn(opening.item)]
+        is_sequence = type(box[0]) in iterating.IN_MEMORY
+        made = snapshot(box) if is_sequence and scope.place.held else box[0]
+        del box
         if isinstance(made, Chain):
             yield from _read_pipeline(scope, stage_of(made), opening)
         elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
@@ -64,7 +67,7 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
                 scope.meter.opened = reader.as_opened()
             yield from _read_iterable(scope, made, opening)
     except Exception as error:
-        origin_text = _SHORT.repr(opening.item)
+        origin_text = short_repr(opening.item)
         add_note(error, f"Raised in {scope.meter.name}, by the input opened from {origin_text}.")
         raise
 
@@ -94,14 +97,17 @@ def _read_iterable(
         warn_of_keys(scope)
     index, done, *saved = opening.place
     items: Any = None
+    own: Any = iter if type(made) in iterating.IN_MEMORY else partial(owned, scope)
     try:
         jumps = iterating.is_indexed(made) and 0 < done <= len(made)
         if jumps and type(made) not in iterating.IN_MEMORY:  # It reads nothing that it has given.
             items = iterating.by_index(made, range(done, len(made)))
+            rest = own(items)
             first = saved[0]
         else:
             items = iterating.iterate(made)
-            item = next(items, _END)
+            rest = own(items)
+            item = next(rest, _END)
             if item is _END:
                 sources.skip(scope, items, 0, done)
                 return
@@ -110,14 +116,14 @@ def _read_iterable(
                 done = 1
                 yield item, (index, done, first)
             elif jumps:
-                items = iterating.by_index(made, range(done, len(made)))
+                items = rest = iterating.by_index(made, range(done, len(made)))
             else:
                 sources.skip(scope, items, 1, done)
             del item
         if len(saved) == 1 and saved[0] != first:
             first_items_differ(scope)
         counts = itertools.count(done + 1)
-        yield from zip(items, zip(itertools.repeat(index), counts, itertools.repeat(first)))
+        yield from zip(rest, zip(itertools.repeat(index), counts, itertools.repeat(first)))
     finally:
         iterating.close(made, items)
 
@@ -169,5 +175,7 @@ def _lay_out(scope: Scope, last: Stage[Any], opening: Opening) -> RunLayout:
         if stage.check is not None:
             stage.check()
     index = opening.place[0]
-    place = dataclasses.replace(scope.place, nesting=(*scope.place.nesting, index))
+    place = dataclasses.replace(
+        scope.place, nesting=(*scope.place.nesting, index), one_for_one=False
+    )
     return RunLayout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")

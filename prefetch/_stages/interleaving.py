@@ -10,14 +10,13 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
-from prefetch._stages.holding import Held, ReplayWindow, first_few
+from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, Revision, epoch_of, expanded
 from prefetch._workers.input_readers import BufferedInput, InputReaders
 
 _SKIPS = "s"
-_INPUTS_WATCHED = 4
 # A later stage may hold a cursor for each item. With more inputs than this, they share parts.
 _MOST_COPIED = 16
 
@@ -39,11 +38,16 @@ def interleave(
     name: str,
     workers: int,
     max_errors: int = 0,
+    gives_fresh_items: bool = False,
 ) -> Stage[Any]:
+    """`gives_fresh_items` is for an `open_fn` of ours, whose items need no snapshot."""
+    overlaps = workers > 0 or turns.cycle > 1
+
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         # After `for_host`, the input at one index is another on each host.
         nesting = (*scope.place.nesting, *upstream.output.host_key)
-        scope.place = dataclasses.replace(scope.place, nesting=nesting)
+        held = (scope.place.held or overlaps) and not (scope.place.promised or gives_fresh_items)
+        scope.place = dataclasses.replace(scope.place, nesting=nesting, held=held)
         return _Cycle(scope, cursor, open_fn, turns, max_errors).items()
 
     description = f"interleave(cycle={turns.cycle}, block={turns.block})"
@@ -51,7 +55,7 @@ def interleave(
         name,
         run,
         order=resumable(description, replays=True),
-        execution=Execution(workers, workers, workers_option="workers"),
+        execution=Execution(workers, workers, workers_option="workers", holds=overlaps),
         output=dataclasses.replace(upstream.output.remade(), batch_axis=0),
     )
 
@@ -170,12 +174,6 @@ class _Cycle:
         self._oldest = min(filter(None, self._slots), key=lambda held: held[0], default=None)
 
 
-def _watched(scope: Scope, items: Items) -> Items:
-    with contextlib.closing(items):
-        yield from first_few(scope, items, "An input")
-        yield from items
-
-
 def _opened(
     scope: Scope,
     open_fn: Callable[[Any], Any],
@@ -197,11 +195,7 @@ def _opened(
                 continue
             opening = Opening(item, places.get(index, (index, 0)), first_epoch, epoch_of(after))
             items = read_input(scope, open_fn, opening)
-            if readers is None:
-                yield items, after
-            else:
-                is_watched = index < first_new + _INPUTS_WATCHED
-                yield readers.add(_watched(scope, items) if is_watched else items), after
+            yield items if readers is None else readers.add(items), after
 
     pairs = inputs(enumerate(window.pairs, window.read), window.read_at_save, window.epoch)
     if readers is None:

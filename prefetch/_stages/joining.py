@@ -8,7 +8,7 @@ from typing import Any
 from prefetch._batch.masks import Zipped
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Execution, combined, joined, resumable
+from prefetch._runtime.traits import ONE_AT_A_TIME, Execution, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pair, Pairs, epoch_of, pop, start_of
 from prefetch._state.history import PassLog
 
@@ -88,7 +88,7 @@ def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
 
     order = resumable(f"concat({len(inputs)} inputs)", items_left=items_left, drifts=True)
     output = joined([stage.output for stage in inputs], length)
-    return Stage("concat", run, tuple(inputs), order, Execution(), output)
+    return Stage("concat", run, tuple(inputs), order, ONE_AT_A_TIME, output)
 
 
 def _check_all_end(opened: list[Pairs[Any]], ended: int) -> None:

@@ -7,17 +7,31 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from prefetch._errors import note_stage
+from prefetch._batch.ownership import IMMUTABLE
+from prefetch._errors import add_note, note_stage
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Output, resumable, unknown_length
-from prefetch._stages.holding import watched
+from prefetch._runtime.traits import (
+    ONE_AT_A_TIME,
+    PASSES_CURSORS_ON,
+    Execution,
+    Output,
+    resumable,
+    unknown_length,
+)
 from prefetch._stages.inputs import warn_of_keys
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
-from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, pop
+from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, is_start, pop
 from prefetch._state.generators import Key, Seed, numbered_seeds
 from prefetch._state.history import Mark, PassLog
-from prefetch._workers.calls import Call, CallWithGenerator, Listed, Listing, SeededCall
+from prefetch._workers.calls import (
+    Call,
+    CallWithGenerator,
+    ItemTask,
+    Listed,
+    Listing,
+    snapshot_of_result,
+)
 from prefetch._workers.options import WorkerOptions
 from prefetch._workers.ordered_map import ordered_map
 from prefetch._workers.tasks import Failure, PassOptions
@@ -48,6 +62,7 @@ def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None)
         name or f"filter({name_of(predicate)})",
         run,
         order=PASSES_CURSORS_ON,
+        execution=ONE_AT_A_TIME,
         output=upstream.output.regrouped(),
     )
 
@@ -59,19 +74,14 @@ def map_items(
     max_errors: int,
     name: str | None,
 ) -> Stage[U]:
-    given_name = name
-
     def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
-        cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, max_errors)
-        pairs = scope.open(cursor)
-        if log.kept:
-            pairs = _less_earlier_skips(pairs, log)
-        call = Call(fn)
-        if worker_options.processes:
-            call = SeededCall(fn)
-            pairs = _keyed(scope, pairs, upstream.output)
-        return _results(scope, worker_options, call, pairs, log, max_errors, given_name)
+        cursor, skips = _Skips.resumed(scope, cursor, max_errors)
+        pairs = skips.without_earlier(scope.open(cursor))
+        call = Call(fn, scope.meter.name, _takes_snapshots(scope))
+        if not scope.meter.workers:
+            return _plain_loop(scope, call, pairs, skips)
+        tasks = _tasks(scope, pairs, upstream.output, worker_options)
+        return skips.settled(_on_workers(scope, worker_options, call, tasks, max_errors))
 
     length = unknown_length if max_errors else upstream.output.length
     output = upstream.output.remade()
@@ -83,23 +93,42 @@ def map_items(
     )
 
 
+def _plain_loop(scope: Scope, call: Call, pairs: Pairs[Any], skips: "_Skips") -> Pairs[Any]:
+    """Inlined `Call.run`: this is the hot path."""
+    fn = call.fn
+    takes_snapshots = call.takes_snapshots
+    for number, pair in enumerate(pairs):
+        try:
+            result = [fn(pair[0])]
+        except Exception as error:
+            call.blame(error, pair[0])
+            skips.spend(error, number, pair[1])
+            continue
+        if takes_snapshots and type(result[0]) not in IMMUTABLE:
+            yield snapshot_of_result(result, pair, scope.memory.for_next_batch()), pair[1]
+        else:
+            yield result.pop(), pair[1]
+
+
 def random_map(
     upstream: Stage[T],
     fn: Callable[[T, np.random.Generator], U],
     seed: int,
     worker_options: WorkerOptions,
+    max_errors: int,
     name: str | None,
 ) -> Stage[U]:
-    given_name = name
     number = upstream.random_stages()
     host = upstream.output.host_key
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
-        cursor, log = scope.log(cursor)
+        cursor, skips = _Skips.resumed(scope, cursor, max_errors)
         cursor, done = pop(cursor, 0)
         key = ("random_map", seed, number, scope.place.branch, *scope.place.nesting, *host)
-        keyed = _with_seeds(scope.open(cursor), key, done, not worker_options.processes)
-        return _results(scope, worker_options, CallWithGenerator(fn), keyed, log, None, given_name)
+        tasks = _with_seeds(scope.open(cursor), key, done, worker_options.processes)
+        call = CallWithGenerator(fn, scope.meter.name, _takes_snapshots(scope))
+        tasks = skips.without_earlier(tasks)
+        return skips.settled(_on_workers(scope, worker_options, call, tasks, max_errors))
 
     name = name or f"random_map({name_of(fn)})"
     order = resumable(
@@ -108,22 +137,24 @@ def random_map(
         draws=name,
         items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0]),
     )
-    output = dataclasses.replace(upstream.output.remade(), length=upstream.output.length)
+    length = unknown_length if max_errors else upstream.output.length
+    output = dataclasses.replace(upstream.output.remade(), length=length)
     return upstream.then(
         name, run, order=order, execution=_execution(worker_options), output=output
     )
 
 
-def _with_seeds(pairs: Pairs[T], key: Key, done: int, makes_seeds: bool) -> Pairs[Any]:
+def _with_seeds(pairs: Pairs[Any], key: Key, done: int, processes: bool) -> Pairs[ItemTask]:
     """Processes make their own seeds, since the thread that feeds them is what limits them."""
     seeds: Iterator[Seed] = itertools.repeat(None)
     seeded_epoch = None
-    for position, (item, after) in enumerate(pairs, done):
-        epoch = epoch_of(after)
-        if makes_seeds and epoch != seeded_epoch:
+    for position, pair in enumerate(pairs, done):
+        epoch = epoch_of(pair[1])
+        if not processes and epoch != seeded_epoch:
             seeds = numbered_seeds((*key, epoch), position)
             seeded_epoch = epoch
-        yield (item, (*key, epoch, position), next(seeds)), (*after, position + 1)
+        box = pair[:1] if processes else pair
+        yield (box, (*key, epoch, position), next(seeds)), (*pair[1], position + 1)
 
 
 def listed(
@@ -136,8 +167,8 @@ def listed(
     """The first half of a `flat_map` on a pool: for each item, all that `fn` makes of it."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        pairs = _keyed(scope, scope.open(cursor), upstream.output)
-        outcomes = _on_workers(scope, worker_options, Listing(fn), pairs, max_errors)
+        tasks = _tasks(scope, scope.open(cursor), upstream.output, worker_options)
+        outcomes = _on_workers(scope, worker_options, Listing(fn, name, False), tasks, max_errors)
         return ((as_listed(scope, outcome), after) for outcome, after in outcomes)
 
     def as_listed(scope: Scope, outcome: Listed | Failure) -> Listed:
@@ -150,66 +181,66 @@ def listed(
     return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options))
 
 
-def _less_earlier_skips(pairs: Pairs[T], log: PassLog) -> Pairs[T]:
-    for step, (item, after) in enumerate(pairs, log.first):
-        if step not in log.recalled:
-            yield item, log.marked(after, step + 1)
+class _Skips:
+    """The errors of one pass of a map: those that it skips now, and those from before a resume."""
 
+    def __init__(self, scope: Scope, log: PassLog, max_errors: int, counts_all: bool) -> None:
+        self._log = log
+        self._budget = ErrorBudget(scope, log, max_errors)
+        self._counts_all = counts_all
 
-def _results(
-    scope: Scope,
-    worker_options: WorkerOptions,
-    call: Call,
-    pairs: Pairs[Any],
-    log: PassLog,
-    max_errors: int | None,
-    given_name: str | None,
-) -> Pairs[Any]:
-    """`max_errors` is None for a stage that never skips, and whose cursors have no mark."""
-    budget = ErrorBudget(scope, log, max_errors or 0)
-    marked = log.kept and max_errors is not None
+    @classmethod
+    def resumed(cls, scope: Scope, cursor: Cursor, max_errors: int) -> tuple[Cursor, "_Skips"]:
+        cursor, log = scope.log(cursor)
+        keep_only_if_skipping(log, max_errors)
+        counts_all = is_start(cursor) and not (scope.leaves_out or log.recalled)
+        return cursor, cls(scope, log, max_errors, counts_all)
 
-    def skip(error: BaseException, after: Cursor) -> None:
-        note_stage(error, given_name)
-        mark: Mark = after[-1]
-        budget.spend(error, mark.steps - 1 if marked else 0)
+    def without_earlier(self, pairs: Pairs[T]) -> Pairs[T]:
+        log = self._log
+        if not log.kept:
+            return pairs
+        steps = enumerate(pairs, log.first)
+        return (
+            (x, log.marked(at, step + 1)) for step, (x, at) in steps if step not in log.recalled
+        )
 
-    def here() -> Pairs[Any]:
-        fn = call.function
-        for item, after in pairs:
-            try:
-                result = fn(item)
-            except Exception as error:
-                skip(error, after)
-            else:
-                yield result, after
-
-    def settled(outcomes: Pairs[Any]) -> Pairs[Any]:
-        for pair in outcomes:
+    def settled(self, outcomes: Pairs[Any]) -> Pairs[Any]:
+        for number, pair in enumerate(outcomes):
             if type(pair[0]) is Failure:
-                skip(pair[0].error, pair[1])
+                self.spend(pair[0].error, number, pair[1])
             else:
                 yield pair
 
-    if not scope.meter.workers:
-        return here()
-    return settled(_on_workers(scope, worker_options, call, pairs, max_errors or 0))
+    def spend(self, error: BaseException, number: int, after: Cursor) -> None:
+        if self._counts_all and isinstance(error, Exception):
+            add_note(error, f"That is item {number} of the stage's input, counting from 0.")
+        mark: Mark = after[-1]
+        self._budget.spend(error, mark.steps - 1 if self._log.kept else 0)
+
+
+def _takes_snapshots(scope: Scope) -> bool:
+    return scope.place.held or (scope.meter.workers > 0 and not scope.place.promised)
 
 
 def _on_workers(
-    scope: Scope, worker_options: WorkerOptions, call: Call, pairs: Pairs[Any], max_errors: int
+    scope: Scope, worker_options: WorkerOptions, call: Call, tasks: Pairs[ItemTask], max_errors: int
 ) -> Pairs[Any]:
     pass_options = PassOptions((scope.label,), max_errors, single_items=True)
-    return ordered_map(scope, worker_options, call, watched(scope, pairs), pass_options)
+    return ordered_map(scope, worker_options, call, tasks, pass_options)
 
 
-def _keyed(scope: Scope, pairs: Pairs[T], output: Output) -> Pairs[tuple[T, tuple[object, ...]]]:
-    """Each item with a key for a process's global generators: its position, epoch included."""
+def _tasks(
+    scope: Scope, pairs: Pairs[Any], output: Output, worker_options: WorkerOptions
+) -> Pairs[ItemTask]:
+    """A process seeds its global RNGs by the item's position, epoch included."""
+    if not worker_options.processes:
+        return (((pair, (), None), pair[1]) for pair in pairs)
     hosts = scope.only_for or (output.share and output.share.hosts)
-    host = hosts.index if hosts else 0
-    key = (scope.label, scope.place.branch, scope.place.nesting, host)
-    return (((item, (key, digest(after))), after) for item, after in pairs)
+    key = (scope.label, scope.place.branch, scope.place.nesting, hosts.index if hosts else 0)
+    return ((((item,), (key, digest(after)), None), after) for item, after in pairs)
 
 
 def _execution(worker_options: WorkerOptions) -> Execution:
-    return worker_options.execution(ahead=worker_options.count * _AHEAD_PER_WORKER)
+    execution = worker_options.execution(ahead=worker_options.count * _AHEAD_PER_WORKER)
+    return dataclasses.replace(execution, holds=False)  # Workers do, through their buffer.

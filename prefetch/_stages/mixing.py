@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import ENDLESS, Execution, Setting, combined, joined, resumable
+from prefetch._runtime.traits import ENDLESS, ONE_AT_A_TIME, Setting, combined, joined, resumable
 from prefetch._state.cursor import (
     Cursor,
     Pair,
@@ -85,7 +85,7 @@ def mix(
     )
     outputs = [stage.output for stage in stages]
     output = joined(outputs, lambda: total(each.length() for each in outputs))
-    return Stage("mix", run, stages, order, Execution(), output)
+    return Stage("mix", run, stages, order, ONE_AT_A_TIME, output)
 
 
 def _shares_of(weights: Iterable[Any], names: Names) -> Shares:

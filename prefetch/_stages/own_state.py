@@ -9,6 +9,7 @@ from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity
 from prefetch._stages import sources
+from prefetch._stages.holding import owned
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._state.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
 from prefetch._state.document import json_fault, json_text
@@ -57,7 +58,7 @@ def read_by_own_state(
     count = taken_at = snapshot.items if snapshot else 0
     taken_when = clock()
     one_item_ago = None
-    for count, item in enumerate(items, count + 1):  # noqa: B020
+    for count, item in enumerate(owned(scope, items), count + 1):  # noqa: B020
         if first_checked <= count <= ITEMS_FINGERPRINTED:
             first.add(item)
         if count <= done:

@@ -1,32 +1,38 @@
 """The first stage of a pipeline: it opens a factory or an iterable, once for each pass."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
+import operator
 import types
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from absl import logging
 
 from prefetch._batch.copies import copy_arrays
+from prefetch._batch.ownership import snapshot
 from prefetch._errors import NamingErrors, ResumeError
 from prefetch._interop import iterating, pytorch
 from prefetch._interop.iterating import IN_MEMORY, is_indexed, iterate
 from prefetch._interpreter import is_shared
-from prefetch._runtime import sharing
+from prefetch._runtime import leftovers, sharing
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Order, Output
+from prefetch._stages.holding import OF_SEQUENCES, owned
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems, InnerStream
 from prefetch._stages.splitting import log_whole_sequence, own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
 from prefetch._state.history import Mark
 
 _END = object()
+_SEQUENCES = (list, tuple, range, str, np.ndarray, collections.deque)
 _OWN_EPOCHS = (
     "its factory returns a pipeline that counts epochs of its own. Pass the pipeline itself, "
     "not a function that returns it"
@@ -87,9 +93,23 @@ class SourceOpener:
     def iterate(
         self, scope: Scope, box: list[Any], resuming: bool, knows_epoch: bool = False
     ) -> Iterator[Any]:
+        """The items of what `make` gave, for a stage whose items are not the source's own."""
+        return self.open(scope, box, resuming, knows_epoch, is_source=False)[0]
+
+    def open(
+        self,
+        scope: Scope,
+        box: list[Any],
+        resuming: bool,
+        knows_epoch: bool = False,
+        is_source: bool = True,
+    ) -> tuple[Iterator[Any], leftovers.Loan | None]:
         """The items of what `make` gave. Only a count of references says who else holds it."""
         rewinds = pytorch.is_from_torch(box[0])
+        is_in_memory = isinstance(box[0], _SEQUENCES)
+        goes_on = isinstance(box[0], Iterator) and leftovers.goes_on(box[0])
         box[0] = iterate(box[0])
+        goes_on = goes_on or isinstance(box[0], types.GeneratorType)
         shared = is_shared(box)
         if shared and not self.single_pass and not rewinds:
             self._remember(box[0])
@@ -102,10 +122,18 @@ class SourceOpener:
                 if resuming:
                     raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
         is_borrowed = shared or self.single_pass or reader is not None
-        iterator: Iterator[Any] = sharing.borrow(scope, box) if is_borrowed else box[0]
+        # What a stream of ours has buffered is its own already.
+        is_safe = is_in_memory or (reader is not None and reader.stopwatch.meter.is_plain_buffer)
+        is_safe = is_safe or type(box[0]) in OF_SEQUENCES or not is_source
+        iterator: Iterator[Any] = box[0] if not is_borrowed else iter(())
+        loan = None
+        if is_borrowed:
+            take = _taker(scope, is_safe) if goes_on and is_source else None
+            borrowed = sharing.Borrowed(scope, box, take)
+            iterator, loan = borrowed.items(), borrowed.loan
         if isinstance(iterator, types.GeneratorType):
             scope.on_close(partial(_close, iterator, scope.meter.name))
-        return iterator
+        return iterator if is_safe or loan else owned(scope, iterator), loan
 
     def _remember(self, iterator: Iterator[Any]) -> None:
         if iterator is self._previous():
@@ -114,6 +142,17 @@ class SourceOpener:
             self._previous = weakref.ref(iterator)
         except TypeError:  # As for `iter([])`. Someone else holds it anyway.
             self._previous = lambda: iterator
+
+
+def _taker(scope: Scope, is_safe: bool) -> Callable[[list[Any]], Any]:
+    """An item that may be handed to another stream is held too, though it is placed at once."""
+    place = scope.place
+    may_be_handed_on = place.one_for_one and place.read_ahead and not place.promised
+    if is_safe or not (place.held or may_be_handed_on):
+        return operator.itemgetter(0)
+    memory = scope.memory
+    memory.expect_ahead(place.read_ahead)
+    return lambda box: snapshot(box, memory.for_next_batch())
 
 
 def skip(scope: Scope, iterator: Iterator[Any], done: int, wanted: int) -> None:
@@ -247,7 +286,14 @@ def copied(upstream: Stage[Any]) -> Stage[Any]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         return ((copy_arrays(item), after) for item, after in scope.open(cursor))
 
-    return upstream.then("copy", run, order=PASSES_CURSORS_ON, output=upstream.output)
+    execution = Execution(holds=False, copies=True, one_for_one=True)
+    return upstream.then(
+        "copy", run, order=PASSES_CURSORS_ON, execution=execution, output=upstream.output
+    )
+
+
+def promised(stage: Stage[Any]) -> Stage[Any]:
+    return dataclasses.replace(stage, output=dataclasses.replace(stage.output, promised=True))
 
 
 def _known_of(given: object) -> Output:
@@ -269,6 +315,7 @@ class _Pass:
         self._opener = opener
         self._marks = marks
         self._inner: InnerStream | None = None
+        self._loan: leftovers.Loan | None = None
 
     def pairs(self, box: list[Any]) -> Pairs[Any]:
         indexed = iterating.is_indexed(box[0])
@@ -293,8 +340,10 @@ class _Pass:
             if hosts is not None and in_memory:
                 log_whole_sequence(self._scope, self._epoch, box[0])
             indices, counts = own_positions(self._done, total, hosts)
-            return zip(iterating.by_index(box[0], indices), self._cursors(counts))
-        items = self._opener.iterate(self._scope, box, resuming=self._done > 0)
+            items = iterating.by_index(box[0], indices)
+            items = items if isinstance(box[0], _SEQUENCES) else owned(self._scope, items)
+            return zip(items, self._cursors(counts))
+        items, self._loan = self._opener.open(self._scope, box, resuming=self._done > 0)
         if in_memory:
             return zip(items, self._cursors(itertools.count(1)))
         reader = None if self._opener.unresumable else reader_of(box[0])
@@ -308,10 +357,11 @@ class _Pass:
         """A pair at a time at first, and then all the rest with none of our code in between."""
         count = 0
         if fingerprinted:
-            for count, item in zip(range(1, ITEMS_FINGERPRINTED + 1), items):
-                self._first.add(item)
+            while count < ITEMS_FINGERPRINTED and (box := list(itertools.islice(items, 1))):
+                count += 1
+                self._first.add(box[0])
                 if count > self._done:
-                    yield zip([item], self._cursors(iter([count])))
+                    yield iter([(box.pop(), next(self._cursors(iter([count]))))])
                 self._scope.check()
             if count < ITEMS_FINGERPRINTED:
                 if count < self._done:
@@ -322,7 +372,10 @@ class _Pass:
         yield zip(items, self._cursors(itertools.count(max(count, self._done) + 1)))
 
     def _cursors(self, counts: Iterator[int]) -> Iterator[Cursor]:
-        marks = map(itertools.repeat, self._first.marks + self._marks)
+        marks: list[Iterator[Mark]] = list(map(itertools.repeat, self._first.marks + self._marks))
+        if self._loan is not None and self._loan.kept is None:
+            counts, again = itertools.tee(counts)
+            marks.append(map(partial(Mark, self._loan.history, self._epoch), again))
         cursors = zip(itertools.repeat(self._epoch), counts, *marks)
         return cursors if self._inner is None else map(self._inner.marked, cursors)
 

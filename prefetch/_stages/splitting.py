@@ -9,7 +9,6 @@ from prefetch._devices.hosts import Hosts, Share
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Execution, Setting, resumable
-from prefetch._stages.holding import watched
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start
 from prefetch._state.splits import SequenceLog
 
@@ -55,7 +54,9 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     if hosts.count > 1:
         output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)
     output = output.counted(upstream.output, length)
-    execution = Execution(hands_on_memory=True, hosts="own")
+    execution = Execution(
+        hands_on_memory=True, holds=hosts.count > 1 and not is_indexed, hosts="own"
+    )
     return Stage("for_host", run, (split_early or upstream,), order, execution, output)
 
 
@@ -83,7 +84,7 @@ def _split_before_skips(stage: Stage[T], hosts: Hosts) -> Stage[T] | None:
 def _from_each_round(
     scope: Scope, cursor: Cursor, upstream: Stage[Any], hosts: Hosts
 ) -> Pairs[Any]:
-    pairs = watched(scope, scope.open(cursor))
+    pairs = scope.open(cursor)
     log = _sequence_log(scope, epoch_of(cursor))
     if log is not None and is_start(cursor) and upstream.output.share is None:
         pairs = _logged(pairs, log)

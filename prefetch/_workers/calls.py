@@ -1,72 +1,79 @@
 """The work of `map` and `random_map`: one call for each task."""
 
-import reprlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from prefetch._batch.copies import copy_arrays
+from prefetch._batch.ownership import IMMUTABLE, snapshot, snapshots
+from prefetch._errors import add_note, short_repr
 from prefetch._interop import iterating
 from prefetch._memory.memory import Memory
 from prefetch._state import draws
 from prefetch._state.generators import generator, seed_of
 from prefetch._workers.tasks import Failure, Progress, Seeder, Work
 
-Keyed = tuple[object, tuple[object, ...]]
+# An item in a box, the key of its random numbers, and their seed if that has been made. On threads
+# the box is the item's own pair, so that one reference shows that nothing else holds the item.
+ItemTask = tuple[Sequence[Any], tuple[object, ...], Any]
 
 
 class Call(Work):
-    """A task is the item."""
+    """Calls the user's function on the item of an `ItemTask`.
 
-    def __init__(self, fn: Callable[..., object]) -> None:
+    Attributes:
+        stage: What errors call the stage.
+        takes_snapshots: Whether a result may be held while the function runs again.
+    """
+
+    _seeder: Seeder | None = None
+
+    def __init__(self, fn: Callable[..., object], stage: str, takes_snapshots: bool) -> None:
         self.fn = fn
+        self.stage = stage
+        self.takes_snapshots = takes_snapshots
 
     @property
     def subject(self) -> object:
         return self.fn
 
-    @property
-    def function(self) -> Callable[[Any], object]:
-        """What makes the result from a task."""
-        return self.fn
-
-    def run(self, task: Any, memory: Memory, progress: Progress) -> object:
-        return self.function(task)
-
-    def describe(self, task: Any, part: int | None) -> str:
-        return f"the item {reprlib.repr(task)}"
-
-
-class SeededCall(Call):
-    """A task is the item, and the key of its random numbers."""
-
-    _seeder: Seeder | None = None
-
-    @property
-    def function(self) -> Callable[[Any], object]:
-        return self._call
-
     def use_seeder(self, seeder: Seeder) -> None:
         self._seeder = seeder
 
-    def run(self, task: Keyed, memory: Memory, progress: Progress) -> object:
+    def run(self, task: ItemTask, memory: Memory, progress: Progress) -> object:
         if self._seeder is not None:
             self._seeder(draws.make_key("globals", *task[1]))
-        return self._call(task)
+        try:
+            result = [self._call(task)]
+        except Exception as error:
+            self.blame(error, task[0][0])
+            raise
+        if self.takes_snapshots and type(result[0]) not in IMMUTABLE:
+            return snapshot_of_result(result, task[0], memory)
+        return result[0]
 
-    def describe(self, task: Keyed, part: int | None) -> str:
-        return super().describe(task[0], part)
+    def blame(self, error: Exception, item: object) -> None:
+        add_note(error, f"Raised in {self.stage}, by the item {short_repr(item)}.")
 
-    def _call(self, task: Keyed) -> object:
-        return self.fn(task[0])
+    def describe(self, task: ItemTask, part: int | None) -> str:
+        return f"the item {short_repr(task[0][0])}"
+
+    def _call(self, task: ItemTask) -> object:
+        return self.fn(task[0][0])
 
 
-class CallWithGenerator(SeededCall):
-    """A task is the item, the key of its RNG, and its seed if that has been made."""
+class CallWithGenerator(Call):
+    def _call(self, task: ItemTask) -> object:
+        box, key, seed = task
+        return self.fn(box[0], generator(seed_of(key) if seed is None else seed))
 
-    def _call(self, task: Any) -> object:
-        item, key, seed = task
-        return self.fn(item, generator(seed_of(key) if seed is None else seed))
+
+def snapshot_of_result(result: list[Any], given: Sequence[Any], memory: Memory) -> Any:
+    """Empties `result`, the box of what a function has made of the item in `given`."""
+    if result[0] is given[0]:
+        result.clear()
+        return snapshot(given, memory)
+    result[0] = snapshot(result, memory, given)
+    return result.pop()
 
 
 class Listed:
@@ -88,18 +95,20 @@ class Listed:
         return self._source
 
 
-class Listing(SeededCall):
+class Listing(Call):
     """The first half of a `flat_map` on a pool."""
 
-    def _call(self, task: Keyed) -> Listed:
+    def _call(self, task: ItemTask) -> Listed:
+        item = task[0][0]
         items: list[object] = []
         try:
-            iterable = self._open(task[0])
-            _read_into(items, iterable)
+            box = [self._open(item)]
+            are_keys = isinstance(box[0], Mapping)
+            _read_into(items, box)
         except Exception as error:
             # Not appended: the error keeps the frames that hold `items`, which would be a cycle.
-            return Listed(reprlib.repr(task[0]), [*items, Failure(error)])
-        return Listed(reprlib.repr(task[0]), items, are_keys=isinstance(iterable, Mapping))
+            return Listed(short_repr(item), [*items, Failure(error)])
+        return Listed(short_repr(item), items, are_keys)
 
     def _open(self, item: object) -> Any:
         iterable = self.fn(item)
@@ -111,11 +120,13 @@ class Listing(SeededCall):
         return iterable
 
 
-def _read_into(items: list[object], iterable: object) -> None:
+def _read_into(items: list[object], box: list[Any]) -> None:
+    if type(box[0]) in iterating.IN_MEMORY:
+        items.extend(snapshot(box))
+        return
     iterator = None
     try:
-        iterator = iterating.iterate(iterable)
-        may_refill_an_array = type(iterable) not in iterating.IN_MEMORY
-        items.extend(map(copy_arrays, iterator) if may_refill_an_array else iterator)
+        iterator = iterating.iterate(box[0])
+        items.extend(snapshots(iterator))
     finally:
-        iterating.close(iterable, iterator)
+        iterating.close(box[0], iterator)

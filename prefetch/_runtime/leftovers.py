@@ -1,0 +1,174 @@
+"""Hands the items that a stream read ahead to the next stream over the same iterator.
+
+A stream that is left has read items that its caller never got. If its stages only buffer and place
+them, the next stream gets them first. After any other stage they are gone, so that stream raises.
+"""
+
+import collections
+import io
+import threading
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from prefetch._runtime.scope import Ending, Run
+from prefetch._state.cursor import items_from_source, marks_in
+from prefetch._state.history import History
+
+_WAYS_TO_REWIND = ("seek", "reset", "restore", "set_state", "load_state_dict")
+_KEEP_THE_STREAM = "Keep the stream and go on reading from it, as with itertools.islice(stream, n)"
+
+
+class Raised(NamedTuple):
+    """Stands for an error of the iterator's, in its place among the items."""
+
+    error: Exception
+
+
+class Loan:
+    """The items that one stream has taken from one iterator.
+
+    Attributes:
+        read: How many.
+        kept: Those not yet delivered, by their count. None if later stages may change them.
+        history: Names the mark by which a cursor says how many have been delivered.
+        ending: Set once the stream has stopped.
+    """
+
+    def __init__(self, run: Run, keeps: bool, history: History) -> None:
+        self.read = 0
+        self.kept: dict[int, Any] | None = {} if keeps else None
+        self.history = history
+        self.ending: Ending | None = None
+        self.run = run
+        self._forgotten = 0
+        run.on_end(self._settle)
+
+    def add(self, item: Any) -> None:
+        self.read += 1
+        if self.kept is not None:
+            self.kept[self.read] = item
+
+    def forget_delivered(self) -> None:
+        """Safe on two threads at once, since both would drop the same entries."""
+        if self.kept is not None:
+            first, self._forgotten = self._forgotten, self._delivered()
+            for count in range(first, self._forgotten):
+                self.kept.pop(count + 1, None)
+
+    def undelivered(self) -> tuple[list[Any], int]:
+        """For a stream that has stopped: the items that it can hand on, and how many it cannot."""
+        assert self.ending is not None
+        read, self.read = self.read, 0
+        delivered = self._delivered()
+        if self.kept is None:
+            lost = 0 if self.ending.is_drained else read - delivered - self.ending.has_failed
+            return [], max(0, lost)
+        items = [item for count, item in sorted(self.kept.copy().items()) if count > delivered]
+        self.kept.clear()
+        return items, 0
+
+    def _delivered(self) -> int:
+        cursor = self.run.position.cursor
+        if self.kept is not None:
+            return items_from_source(cursor)
+        marks = marks_in(cursor, frontiers=False)
+        return max((mark.steps for mark in marks if mark.history is self.history), default=0)
+
+    def _settle(self, ending: Ending) -> None:
+        self.forget_delivered()
+        if ending.has_failed and self.kept and type(self.kept.get(self._forgotten + 1)) is Raised:
+            self.kept.pop(self._forgotten + 1, None)  # The caller has had this error.
+        self.ending = ending
+
+
+class Leftovers:
+    """One for each iterator that a program holds. It does not keep the iterator alive.
+
+    Attributes:
+        turn: Held by whoever reads the iterator, or uses the rest of this object.
+        items: What stopped streams have handed on, to be read before the iterator.
+        loans: Those of the streams that may still have some of its items.
+    """
+
+    def __init__(self) -> None:
+        self.turn = threading.RLock()
+        self.items: collections.deque[Any] = collections.deque()
+        self.loans: list[Loan] = []
+        self._lost = 0
+
+    def collect(self) -> bool:
+        """Takes back what stopped streams had read. False if one has yet to finish stopping."""
+        for loan in reversed(self.loans.copy()):
+            if loan.ending is None:
+                if loan.read and loan.run.is_stopping:
+                    return False
+                continue
+            items, lost = loan.undelivered()
+            self.items.extendleft(reversed(items))
+            self._lost += lost
+            # As in `double_buffer(py_prefetch(generator))`, another stream may have read that one.
+            outer = loan.run.leftovers
+            if outer is not None and not self._collect_from(outer, loan):
+                return False
+            if outer is None or not outer.loans:
+                self.loans.remove(loan)
+        return True
+
+    def check(self, iterator: Iterator[Any]) -> None:
+        """Raises unless `items` and then the iterator give all that was not delivered."""
+        if not self._lost and not self.items:
+            return
+        rewind = next((name for name in _WAYS_TO_REWIND if hasattr(iterator, name)), None)
+        if isinstance(iterator, io.IOBase):
+            file = getattr(iterator, "buffer", iterator)
+            if not file.seekable():
+                rewind = None
+            elif not file.tell():
+                self.items.clear()
+                self._lost = 0
+                return
+        what = f"An earlier stream over this {type(iterator).__name__} had read"
+        if self._lost:
+            raise RuntimeError(
+                f"{what} {self._lost} items that it never delivered, and its stages have dropped "
+                f"them, so a new stream would skip them. {_KEEP_THE_STREAM}."
+            )
+        if rewind:
+            raise RuntimeError(
+                f"{what} {len(self.items)} items ahead. They come next only if {rewind}() has not "
+                f"been called since, which cannot be known. {_KEEP_THE_STREAM}, or make a new "
+                "iterator."
+            )
+
+    def _collect_from(self, outer: "Leftovers", loan: Loan) -> bool:
+        assert loan.ending is not None
+        if not outer.turn.acquire(blocking=False):  # Its holder may be waiting for our turn.
+            return False
+        try:
+            if not outer.collect():
+                return False
+            self._lost += outer._lost
+            if loan.kept is None or loan.ending.has_placed:
+                self._lost += len(outer.items)
+            else:
+                self.items.extendleft(reversed(outer.items))
+            outer.items.clear()
+            outer._lost = 0
+            return True
+        finally:
+            outer.turn.release()
+
+
+def goes_on(iterator: object) -> bool:
+    """Whether a new loop over it goes on where the last stopped: its `__iter__` does nothing."""
+    method = getattr(type(iterator), "__iter__", _only_returns_self)
+    if not isinstance(method, types.FunctionType):
+        return True
+    # torch rewinds the one iterator of a loader with persistent workers.
+    is_rewound = getattr(iterator, "__dict__", {}).get("_persistent_workers")
+    return method.__code__.co_code == _only_returns_self.__code__.co_code and not is_rewound
+
+
+def _only_returns_self(self: object) -> object:
+    return self
