@@ -79,6 +79,21 @@ class Small(Made):
         return np.full((32, 32, 3), index, np.float32)
 
 
+class Flipped(Made):
+    """Images of 32 by 32 with a crop and a flip, so that the loader's own cost shows."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self._pixels = np.random.default_rng(0).integers(0, 256, (1024, 40, 40, 3), np.uint8)
+
+    def make(self, index: int) -> np.ndarray:
+        top, left = divmod(index % 81, 9)
+        image = self._pixels[index % len(self._pixels), top : top + 32, left : left + 32]
+        if index % 2:
+            image = image[:, ::-1]
+        return image.astype(np.float32) / 255
+
+
 class SlowReads(Made):
     """Waits for 2 ms with the GIL released, as for a remote store."""
 

@@ -14,6 +14,7 @@ from benchmarks.harness import OURS
 
 PEERS = ("torch", "grain")
 NOT_PERSISTENT = "prefetch, not persistent"
+DEFAULTS = "prefetch, default arguments"
 THREADS = "prefetch, threads"
 
 
@@ -43,6 +44,8 @@ def named(name: str) -> Callable[[data.Dataset, int, int], Loader]:
         return functools.partial(Ours, processes=True, persistent_workers=True)
     if name == NOT_PERSISTENT:
         return functools.partial(Ours, processes=True)
+    if name == DEFAULTS:
+        return Ours
     if name == THREADS:
         return functools.partial(Ours, processes=False)
     return peers.module(name).Processes

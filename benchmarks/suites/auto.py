@@ -27,7 +27,9 @@ def _workload(
     size = settings.size(16, 2)
 
     def load(workers: Any) -> prefetch.Stream[Any]:
-        return iter(prefetch.DataLoader(dataset, size, shuffle=True, num_workers=workers))
+        return iter(
+            prefetch.DataLoader(dataset, size, shuffle=True, num_workers=workers, processes=False)
+        )
 
     def digest(workers: int | str) -> int:
         with load(workers) as stream:

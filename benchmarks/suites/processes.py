@@ -25,6 +25,7 @@ class Runner(NamedTuple):
 def workloads(settings: Settings) -> Iterator[Workload]:
     jobs = (
         ("pure Python", data.PurePython, 64),
+        ("small images, cropped and flipped", data.Flipped, 128),
         ("small images, augmented", pictures.Augmented, 64),
         ("600 KB examples", data.Cheap, 32),
         ("JPEG decode and resize", pictures.Jpegs, 16),
@@ -64,7 +65,7 @@ def _workload(
         f"Processes: {title}",
         [_RATE],
         ours={
-            OURS: Runner(OURS, workers),
+            OURS: Runner(loaders.DEFAULTS, workers),
             loaders.THREADS: Runner(loaders.THREADS, workers),
             "prefetch, no workers": Runner(loaders.THREADS, 0),
         },
