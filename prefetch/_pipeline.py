@@ -385,18 +385,16 @@ class Pipeline(Chain, Generic[T_co]):
     ) -> "Pipeline[Batch]":
         """Collates each `size` examples into a batch.
 
-        With `pad_last`, a `collate_fn` of your own gets a whole batch, and the mask marks the equal
-        rows that the fillers give. The real rows are moved to the front if every array shows the
-        fillers. It is called again, which is logged, only if its result lacks examples, or if it
-        has changed an object of your own class that the fillers share. The mask has an entry for
-        each example, even if it makes several rows of each. A drop can go unseen then, or if it
-        pads its own rows: use `filter` before this stage, or `pad_and_mask` after it.
+        A `collate_fn` is called once for each batch, with its real examples. With `pad_last`, its
+        result needs one row for each example that is not `None`, and is then padded. For any other
+        result, pass `collate_fn=list`, which gives `(examples, mask)`, and collate in a `map`.
 
         Args:
             size: Examples in a batch.
             drop_last: Whether to leave out a short last batch.
             pad_last: Whether to fill a short last batch with copies of its last example, and to
-                give every batch a mask, in the form of `pad_and_mask`.
+                give every batch a mask, in the form of `pad_and_mask`. The masks, lengths and
+                segment ids that this library made say "padding" on those rows.
             mask_key: As in `pad_and_mask`.
             collate_fn: Takes a list of examples; `Collate()` by default.
         """
@@ -410,9 +408,10 @@ class Pipeline(Chain, Generic[T_co]):
             >>> list(prefetch.Pipeline([{"tokens": [[1, 2], [3]], "name": ["a", "b"]}]).unbatch())
             [{'tokens': [1, 2], 'name': 'a'}, {'tokens': [3], 'name': 'b'}]
 
-        A list gives its entries, so a tokenizer's ragged output works, and an array gives views of
-        its rows. A scalar or a string goes to every example. Fields of unequal length are an error.
-        Padding rows are kept, with their mask.
+        An array gives views of its rows. A list gives its entries, so a tokenizer's ragged output
+        works, unless `Collate` or torch's default collator has made it of fields. A scalar or a
+        string goes to every example. Fields of unequal length are an error. Padding rows are kept,
+        with their mask.
         """
         return self._with(unbatching.unbatch(self._stage))
 
@@ -424,8 +423,9 @@ class Pipeline(Chain, Generic[T_co]):
             >>> [stacked["mask"].tolist() for stacked in batches.stack(2)]
             [[[1.0, 1.0], [1.0, 1.0]], [[1.0, 0.0], [0.0, 0.0]]]
 
-        A short last group is filled with fully masked batches. If the batches have no mask that is
-        an error, unless `drop_last` leaves it out.
+        A short last group is filled with fully masked batches: copies of the last one or, if your
+        code has seen the mask, zeros. If the batches have no mask that is an error, unless
+        `drop_last` leaves the group out.
         """
         return self._with(batching.stack(self._stage, _checks.integer("n", n, 1), bool(drop_last)))
 
@@ -453,7 +453,7 @@ class Pipeline(Chain, Generic[T_co]):
             length_fn: Gives an example's length.
             sizes: The longest length of each bucket, increasing.
             batch_size: One number, or one for each size.
-            collate_fn: Usually `Collate({key: Pad(sizes)})`.
+            collate_fn: Usually `Collate({key: Pad(sizes)})`, which pads to the bucket's size.
             drop_last: Whether to leave out the short batches at the end of the data. Earlier ones
                 are kept, so that a rare length is never lost.
             pad_last: Whether to fill short batches and give every batch a mask, as in `batch`.
@@ -475,7 +475,11 @@ class Pipeline(Chain, Generic[T_co]):
         return self._with(batching.bucket(self._stage, length_fn, limits, counts, batcher))
 
     def pack(
-        self, length: int, *, overflow: packing.Overflow = "error", fill: tokens.TokenFill = 0
+        self,
+        length: tokens.Lengths,
+        *,
+        overflow: packing.Overflow = "error",
+        fill: tokens.TokenFill = 0,
     ) -> "Pipeline[dict[str, Array]]":
         """Packs mappings of 1-D arrays, each whole, into rows of `length`.
 
@@ -490,15 +494,14 @@ class Pipeline(Chain, Generic[T_co]):
         packed in blocks of about 256 rows or 8,192 examples, which is all that is held.
 
         Args:
-            length: Tokens in a row.
+            length: Tokens in a row, or a dict with a length for each key. An example goes into a
+                row if every key fits.
             overflow: For a longer example: an `"error"`, `"split"` into pieces that are packed as
-                examples of their own, or `"truncate"`.
+                examples of their own (only with one length), or `"truncate"`.
             fill: The value of the padding, or one for each key, with 0 for those left out.
         """
-        length = _checks.integer("length", length, 1)
-        _checks.one_of("overflow", overflow, "error", "split", "truncate")
+        length = packing.check_lengths(length, overflow)
         tokens.check_token_fill(fill)
-        tokens.check_length("pack", length)
         return self._with(packing.pack(self._stage, length, overflow, fill))
 
     def chunk(
@@ -521,7 +524,6 @@ class Pipeline(Chain, Generic[T_co]):
         """
         length = _checks.integer("length", length, 1)
         tokens.check_token_fill(fill)
-        tokens.check_length("chunk", length)
         return self._with(chunking.chunk(self._stage, length, fill, bool(drop_last)))
 
     @staticmethod

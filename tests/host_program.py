@@ -432,7 +432,7 @@ def rows_that_would_be_paired_wrongly_are_never_silent():
     batch, _ = named(Hosts.current()).prefetch_to_device(sharding=ROWS, on_host=["time"])
     whole = jax.jit(lambda x: x, out_shardings=EVERYWHERE)
     outputs = {"i": np.asarray(whole(batch["i"])), "name": batch["name"]}
-    with pytest.warns(RuntimeWarning, match=r"\['name'\] has.*not all-gathered"):
+    with pytest.raises(ValueError, match=r"\['name'\] has.*not all-gathered"):
         prefetch.unpad(outputs, np.asarray(whole(batch["mask"])))
     with pytest.raises(ValueError, match="Other hosts hold.*gather_rows"):
         prefetch.unpad(batch["i"], whole(batch["mask"]))

@@ -1,4 +1,4 @@
-"""Functions on one batch: leaves, padding, sharding and collation.
+"""Functions on one batch: collation, padding, stacking and sharding.
 
 Worker processes import these modules, so none of them imports jax, chex or absl.
 """

@@ -1,32 +1,30 @@
-"""The options that `batch`, `bucket` and `DataLoader` share."""
+"""Makes one batch from its examples, for `batch`, `bucket` and `DataLoader`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from prefetch import _checks
+from prefetch._batch import leaves, marks, padding, tree
 from prefetch._batch.collate import Collate, collate_into, is_library_collator
-from prefetch._batch.limits import check_pad_last
-from prefetch._batch.masking import Masker, with_fillers
-from prefetch._batch.padding import add_mask
+from prefetch._batch.copies import copy_writable
+from prefetch._batch.host_fields import has_host_rows
+from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory.memory import Memory
-from prefetch._types import Array, Batch
-
-CollateFn = Callable[[list[Any]], Batch]
+from prefetch._types import Array, Batch, Collator, Path
 
 
 class Batcher:
-    """Makes one batch from its examples.
+    """The checked options, and the calls that apply them.
 
     Attributes:
-        fresh: Whether every array in a batch is a new one, which no code of the user's has seen.
-        masks: The key under which it adds a mask, if it does.
+        fresh: Whether the collator is the library's own, so that no user code has seen the arrays.
     """
 
     def __init__(
         self,
-        collate_fn: CollateFn | None,
+        collate_fn: Collator | None,
         drop_last: bool,
         pad_last: bool,
         mask_key: Hashable = None,
@@ -41,12 +39,9 @@ class Batcher:
         self.pad_last = bool(pad_last)
         self.mask_key = mask_key
         self.fresh = is_library_collator(self.collate_fn)
-        self.masks = (mask_key,) if pad_last else ()
-        self._masker = Masker(self.collate_fn)
 
     def __call__(self, examples: list[Any], size: int, memory: Memory) -> Batch:
         if self.pad_last:
-            check_pad_last(size)
             return self.padded(examples, np.arange(size) < len(examples), memory)
         return self.collate(examples, memory)
 
@@ -56,15 +51,91 @@ class Batcher:
         return self.collate_fn(examples)
 
     def padded(self, examples: list[Any], real: Array, memory: Memory) -> Batch:
-        """A batch of `len(real)` rows, with a mask that describes them.
+        """A batch of `len(real)` rows, with its mask.
 
         Args:
-            examples: One for each true entry of `real`. If there is none, one to use as a filler.
-            real: Which slots of the batch have an example.
+            examples: One for each true entry of `real`. If none is true, those to pad with.
+            real: Which rows have an example.
             memory: Where the library's own collator writes.
         """
         if self.fresh:
-            batch = collate_into(self.collate_fn, with_fillers(examples, real), memory)
-        else:
-            batch, real = self._masker.collate(examples, real)
-        return add_mask(batch, real, self.mask_key)
+            rows = examples if real.all() else [examples[i] for i in _sources(real)]
+            batch = collate_into(self.collate_fn, rows, memory, real=real)
+            return padding.add_mask(batch, real, self.mask_key)
+        kept = [example for example in examples if example is not None]
+        real = real & (np.cumsum(real) <= len(kept))
+        batch = kept if self.collate_fn is list else self.collate_fn(list(examples))
+        if _is_list_of(kept, batch):
+            return padding.with_mask(_padded_examples(batch, real), real, self.mask_key)
+        return padding.add_mask(_padded_result(batch, len(kept), real), real, self.mask_key)
+
+
+def _sources(real: Array) -> Array:
+    """For each row, the number of the example that it holds. A padding row holds the last."""
+    return np.where(real, np.cumsum(real) - 1, -1)
+
+
+def _is_list_of(examples: list[Any], batch: Batch) -> bool:
+    """Whether `batch` is the examples themselves, rather than a list of fields."""
+    is_as_long = type(batch) is list and len(batch) == len(examples) > 0
+    return is_as_long and set(map(id, batch)) <= set(map(id, examples))
+
+
+def _padded_examples(examples: list[Any], real: Array) -> list[Any]:
+    """The padding examples are copies, since a later `map` may work in place."""
+
+    def blank(leaf: Any) -> Any:
+        return leaf if marks.of(leaf).padding is None else padding.blank(leaf)
+
+    return [
+        examples[i] if i >= 0 else leaves.map_leaves(blank, copy_writable(examples[-1]))
+        for i in _sources(real)
+    ]
+
+
+def _padded_result(batch: Batch, count: int, real: Array) -> Batch:
+    """Checks that a collator's result has `count` rows, and moves them to the `real` ones."""
+
+    def is_host_column(value: Any) -> bool:
+        return has_host_rows(value) and len(value) == count
+
+    fields: list[tuple[Path, Any]] = []
+    build = tree.flatten(batch, lambda x: leaves.is_column(x) or is_host_column(x), fields)
+    columns = {path for path, x in fields if is_host_column(x) or _check_rows(x, path, count)}
+    if not columns:
+        raise _no_rows(f"its result, a {type(batch).__name__}, has no such array or list", count)
+    if real.all():
+        return batch
+    sources = _sources(real)
+    return build(iter([_take(x, sources) if path in columns else x for path, x in fields]))
+
+
+def _check_rows(value: Any, path: Path, count: int) -> bool:
+    """Whether `value` is an array. Raises if it is one without a row for each example."""
+    if pytorch.is_opaque(value) or marks.of(value).is_joined:
+        raise _no_rows(f"{tree.describe(path)} is joined, packed or sparse", count)
+    is_tensor = pytorch.is_tensor(value) and value.ndim  # Not converted: it may be on a GPU.
+    array = value if is_tensor else leaves.array_with_rows(value, path)
+    if array is not None and len(array) != count:
+        raise _no_rows(f"{tree.describe(path)} has shape {tuple(array.shape)}", count)
+    return array is not None
+
+
+def _no_rows(problem: str, count: int) -> ValueError:
+    return ValueError(
+        "With pad_last=True, collate_fn must give one row for each example that is not None. "
+        f"There are {count}, but {problem}. Pad the examples first, and collate them afterwards: "
+        "pass collate_fn=list, pad_last=True, and add .map(lambda b: (collate_fn(b[0]), b[1]))."
+    )
+
+
+def _take(column: Any, sources: Array) -> Any:
+    """Keeps the column's type. An empty array gives zeros."""
+    if isinstance(column, list | tuple):
+        return type(column)(column[i] for i in sources) if column else column
+    if not len(column):
+        return np.zeros((len(sources), *column.shape[1:]), np.asarray(column).dtype)
+    if lazy_jax.is_array(column):
+        return lazy_jax.in_place(lambda x: x[sources], column)
+    array = column if pytorch.is_tensor(column) else np.asanyarray(column)
+    return marks.carry(column, array[sources])

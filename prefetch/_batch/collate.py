@@ -1,15 +1,17 @@
 """Turns a list of examples into a batch."""
 
 import contextlib
-import warnings
+import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from operator import countOf
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from prefetch._batch import leaves, ragged, tree
-from prefetch._batch.fields import dotted, field_name, numpy_arrays, stack_values
+from prefetch._batch import leaves, marks, ragged, tree
+from prefetch._batch.fields import dotted, field_name, keep_as_list, numpy_arrays, stack_values
+from prefetch._batch.host_fields import HostColumn
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import has_only_built_ins
 from prefetch._memory import stack_memory
@@ -39,9 +41,8 @@ class Collate:
                [3, 4]]), 'id': ['a', 'b']}
 
     Numbers and arrays are stacked, in a dtype that holds them all. Strings and other objects
-    stay a list. Images must share one mode. Of a dataclass only the fields are collated: any other
-    attribute is the first example's, with a warning if the examples differ in it. The static fields
-    of a type that is registered with JAX must be the same in every example.
+    stay a list. Images must share one mode. What a batch can hold only once must be equal in all
+    examples: a static field of a JAX pytree, or an attribute that is not a dataclass's field.
 
     Args:
         guide: Maps a key, dotted when nested, to `"stack"`, `"skip"` (keep a list on the host),
@@ -56,11 +57,11 @@ class Collate:
                 "To collate examples, write Collate()(examples)."
             )
         self._guide: dict[str, Mode] = {}
-        self._empty_lists = _EmptyLists()
+        self._empty_rows: dict[Path, Array | None] = {}
         for key, mode in (guide or {}).items():
             if not isinstance(mode, Mode) or (isinstance(mode, str) and mode not in _MODES):
                 raise ValueError(
-                    f"The guide gives {key!r} the unknown mode {mode!r}. "
+                    f"Collate got the unknown mode {mode!r} for {key!r}. "
                     f"Use one of {', '.join(map(repr, _MODES))}, a Pad or a Concat."
                 )
             self._guide[str(key)] = _MODES[mode] if isinstance(mode, str) else mode
@@ -68,96 +69,77 @@ class Collate:
     def __call__(self, examples: Sequence[Any]) -> Batch:
         return collate_into(self, examples, ORDINARY)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_empty_lists": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _empty_lists=_EmptyLists())
-
     def __repr__(self) -> str:
         return f"Collate({self._guide or ''})"
 
 
 def collate_into(
-    collate: Collate, examples: Sequence[Any], memory: Memory, path: Path = ()
+    collate: Collate,
+    examples: Sequence[Any],
+    memory: Memory,
+    path: Path = (),
+    real: Array | None = None,
 ) -> Batch:
-    """What `collate` gives, with its arrays written to `memory`."""
+    """What `collate` gives, written to `memory`. `Concat` joins only the `real` examples."""
     if len(examples) == 0:
         raise ValueError("There are no examples to collate. Pass at least one.")
     if stack_memory.is_for_stack(memory) and not has_only_built_ins(examples[0], leaves.is_leaf):
         memory = stack_memory.without_pieces(memory)
-    return _Collation(collate._guide, collate._empty_lists, memory).field(list(examples), path)
+    return _Collation(collate, memory, real).field(list(examples), path, 0)
 
 
-def is_library_collator(fn: object) -> TypeGuard[Collate]:
-    """Whether `fn` is known to keep the order of its examples, and to make only new arrays."""
+def is_library_collator(fn: object) -> bool:
+    """Whether `fn` keeps the order of its examples, and makes only new arrays."""
     return type(fn) is Collate
 
 
-class _EmptyLists:
-    """`[]` has no dtype or shape of rows. This warns once a batch of them is seen to be odd."""
-
-    def __init__(self) -> None:
-        self._all_empty: dict[Path, str] = {}
-        self._unlike: dict[Path, str] = {}
-
-    def note(self, path: Path, values: list[Any], field: Array, ndim: int) -> None:
-        if all(isinstance(value, list | tuple) and not value for value in values):
-            seen = self._all_empty
-        elif field.ndim != ndim or field.dtype not in (np.int32, np.int64):
-            seen = self._unlike
-        else:
-            return
-        if path in seen:
-            return
-        seen[path] = f"{field.dtype}{list(field.shape)}"
-        if path in self._all_empty and path in self._unlike:
-            warnings.warn(
-                f"{field_name(path)} is {self._all_empty[path]} in a batch where every example "
-                f"has [], and {self._unlike[path]} in another. In place of [], give an empty "
-                "array of the same dtype and rows, such as np.zeros((0, 4), np.float32).",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+def for_bucket(collate: Collate, size: int) -> Collate:
+    """A copy in which every `Pad` that has `size` among its sizes pads to at least that."""
+    narrowed = copy.copy(collate)
+    narrowed._guide = dict(collate._guide)
+    for key, mode in collate._guide.items():
+        if isinstance(mode, Pad) and size in (sizes := ragged.sizes_of(mode)):
+            narrowed._guide[key] = dataclasses.replace(mode, sizes=sizes[sizes.index(size) :])
+    return narrowed
 
 
 class _Collation:
-    """One walk over the fields of some examples."""
+    """One walk over the fields of some examples. `lists` counts the lists around a field."""
 
-    def __init__(self, guide: Mapping[str, Mode], empty_lists: _EmptyLists, memory: Memory) -> None:
-        self._empty_lists = empty_lists
-        self._guide = guide
+    def __init__(self, collate: Collate, memory: Memory, real: Array | None) -> None:
+        self._empty_rows = collate._empty_rows
+        self._guide = collate._guide
         self._memory = memory
+        self._real = real
         self._is_for_stack = stack_memory.is_for_stack(memory)
 
     def _mode(self, path: Path) -> Mode | None:
         return self._guide.get(dotted(path)) if self._guide else None
 
-    def field(self, values: list[Any], path: Path) -> Any:
+    def field(self, values: list[Any], path: Path, lists: int) -> Any:
         mode = self._mode(path)
         if mode == "skip":
-            return leaves.Skipped(values)
+            return HostColumn(values) if lists else leaves.Skipped(values)
         if isinstance(mode, Pad | Concat):
             raise ValueError(
                 f"{field_name(path)} is not an entry of a dict, so there is nowhere to put its "
                 "lengths. Make each example a dict."
             )
-        if isinstance(values[0], _NUMPY_VALUES):  # The usual leaf, at a fraction of the cost.
-            if self._is_for_stack and (by_device := self._by_device(values, path)) is not None:
-                return by_device
-            return stack_values(values, path, self._memory)
+        if isinstance(values[0], _NUMPY_VALUES):  # The fast path for the usual leaf.
+            return self._leaf(values, path, lists)
         first: Any = next((value for value in values if type(value) is not list or value), [])
         node = None if leaves.is_leaf(first) else tree.split(first)
         if node is None:
-            return stack_values(values, path, self._memory)
+            return self._leaf(values, path, lists)
         tree.check_depth(path)
-        columns = _columns(values, node, path)
+        columns = zip(node.keys, _columns(values, node, path))
+        tree.check_attributes(values, field_name(path), "example")
         if not isinstance(first, Mapping):
-            tree.warn_of_attributes(values, field_name(path), "example")
-            return node.make([self.field(c, (*path, k)) for k, c in zip(node.keys, columns)])
+            lists += isinstance(first, list)
+            return node.make([self.field(column, (*path, key), lists) for key, column in columns])
         entries: dict[Any, Any] = {}
-        for key, column in zip(node.keys, columns):
-            for suffix, field in self._entries(column, (*path, key)).items():
+        for key, column in columns:
+            for suffix, field in self._entries(column, (*path, key), lists).items():
                 if suffix and f"{key}{suffix}" in first:
                     raise ValueError(
                         f"Collating {field_name((*path, key))} adds '{key}{suffix}', which the "
@@ -166,10 +148,21 @@ class _Collation:
                 entries[f"{key}{suffix}" if suffix else key] = field
         return tree.of_same_type(first, entries)
 
+    def _leaf(self, values: list[Any], path: Path, lists: int) -> Any:
+        mark = marks.of(values[-1])  # The last example is the one that padding rows repeat.
+        if mark.padding is not None:
+            return marks.put_on_owner(stack_values(values, path, ORDINARY), mark.stacked(lists))
+        made = self._by_device(values, path) if self._is_for_stack else None
+        if made is None:
+            made = stack_values(values, path, self._memory)
+        if not lists or made is None:
+            return made
+        return HostColumn(made) if type(made) is list else marks.put(made, mark.stacked(lists))
+
     def _by_device(self, values: list[Any], path: Path) -> Pieces | None:
         """Arrays of one shape and dtype, written where a stack's devices will read them."""
         first = values[0]
-        if not first.ndim or not leaves.is_numeric(first.dtype):
+        if type(first) is not np.ndarray or not first.ndim or not leaves.is_numeric(first.dtype):
             return None
         shape = (len(values), *first.shape)
         pieces = stack_memory.empty_pieces(self._memory, path, shape, first.dtype)
@@ -182,17 +175,40 @@ class _Collation:
         pieces.fill(write, self._memory)
         return pieces
 
-    def _entries(self, values: list[Any], path: Path) -> dict[str, Any]:
+    def _entries(self, values: list[Any], path: Path, lists: int) -> dict[str, Any]:
         mode = self._mode(path)
         if not isinstance(mode, Pad | Concat):
-            return {"": self.field(values, path)}
-        arrays = numpy_arrays(values, path)
+            return {"": self.field(values, path, lists)}
+        arrays = self._ragged_arrays(values, path)
         if isinstance(mode, Pad):
             entries = ragged.pad(mode, field_name(path), arrays, self._memory)
+            marks.carry(values[-1], entries[""])
         else:
+            if self._real is not None:
+                arrays = [x if real or not x.ndim else x[:0] for x, real in zip(arrays, self._real)]
             entries = ragged.concat(mode, field_name(path), arrays, self._memory)
-        self._empty_lists.note(path, values, entries[""], 2 if isinstance(mode, Pad) else 1)
-        return entries
+        return {key: marks.put(x, marks.of(x).stacked(lists)) for key, x in entries.items()}
+
+    def _ragged_arrays(self, values: list[Any], path: Path) -> list[Array]:
+        """If every value is `[]`, they get the dtype and the further axes of the last batch.
+
+        `_empty_rows` has None for a field that has only been `[]`, and so was taken for int64.
+        """
+        arrays = numpy_arrays(values, path)
+        typed = (x for x, each in zip(arrays, values) if x.size or type(each) not in (list, tuple))
+        model = next(typed, None)
+        if model is None:
+            empty = self._empty_rows.setdefault(path, None)
+            return arrays if empty is None else [empty] * len(arrays)
+        was_guessed = self._empty_rows.get(path, model) is None
+        if was_guessed and (model.ndim != 1 or model.dtype not in (np.int32, np.int64)):
+            raise ValueError(
+                f"{field_name(path)} was [] in every example of an earlier batch, which became "
+                f"int64, but is now {model.dtype}{list(model.shape)}. In place of [], give "
+                f"np.zeros({(0, *model.shape[1:])}, '{model.dtype}')."
+            )
+        self._empty_rows[path] = np.zeros((0, *model.shape[1:]), model.dtype)
+        return arrays
 
 
 def _is_like(value: object, first: Array) -> bool:
@@ -212,7 +228,7 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
     """Each child of `first`, across all the examples."""
     kind = type(values[0])
     is_one_kind = countOf(map(type, values), kind) == len(values)
-    # Where these fail, the slow way names the key.
+    # Two fast paths. If they fail, the loop below names the key.
     if is_one_kind and kind is tuple:
         with contextlib.suppress(ValueError):
             return list(map(list, zip(*values, strict=True)))
@@ -226,7 +242,7 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
         if node is None:
             raise ValueError(
                 f"{field_name(path)} is {type(value).__name__} in example {i}, but a container in "
-                "others. Give every example the same structure, or collate it with 'skip'."
+                f"others. Give every example the same structure, or {keep_as_list(path)}."
             )
         nodes.append(node)
         rows.append(dict(zip(node.keys, node.children)))
@@ -235,7 +251,8 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
             lacks = i - has
             raise ValueError(
                 f"{field_name((*path, key))} is in example {has} but missing from example {lacks}. "
-                "Give every example the same fields, with a default where there is no value."
+                "Give every example the same fields, with a default where there is no value, or "
+                f"{keep_as_list(path)}."
             )
     tree.check_static(nodes, field_name(path), "example")
     return [[row[key] for row in rows] for key in first.keys]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from prefetch._batch import leaves, tree
+from prefetch._batch import leaves, marks, tree
 from prefetch._interop import lazy_jax, pytorch
 from prefetch._types import Path
 
@@ -64,7 +64,7 @@ def _copy_if_writable(value: Any) -> Any:
     if hasattr(type(value), "putpixel"):  # A PIL image, which has no file once it is in memory.
         return value.copy() if getattr(value, "fp", None) is None else value
     if isinstance(value, np.ndarray):
-        return value.copy() if value.flags.writeable else value
+        return marks.carry(value, value.copy()) if value.flags.writeable else value
     if isinstance(value, list) or pytorch.is_tensor(value):
         return _copy_leaf(value)
     return value
@@ -109,7 +109,7 @@ def _copy_within(value: Any, seen: dict[int, tuple[object, object]], levels: int
 
 def _copy_unseen(value: Any, seen: dict[int, tuple[object, object]], levels: int) -> Any:
     if isinstance(value, np.ndarray):
-        copied = value.copy()
+        copied = marks.carry(value, value.copy())
         if value.dtype == object:
             for index, element in np.ndenumerate(value):
                 copied[index] = _copy_within(element, seen, levels - 1)
@@ -117,7 +117,7 @@ def _copy_unseen(value: Any, seen: dict[int, tuple[object, object]], levels: int
     if pytorch.is_tensor(value):
         return value.clone()
     if lazy_jax.is_array(value):
-        return value.copy()  # On CPU it may be a window on a NumPy buffer.
+        return marks.carry(value, value.copy())  # On CPU it may share a NumPy buffer.
     if isinstance(value, memoryview):
         return np.array(value).data
     if isinstance(value, bytearray | array.array | np.void) or hasattr(type(value), "__array__"):

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import foreign, leaves, ragged
-from prefetch._batch.limits import check_fits
 from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Memory
 from prefetch._types import AnyArray, Array, DType, Path
 
-_LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that other threads can run beside.
+_LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that releases the GIL.
 
 
 def numpy_arrays(values: list[Any], path: Path) -> list[Array]:
@@ -30,7 +29,7 @@ def _checked_arrays(values: list[Any], found: list[AnyArray | None], path: Path)
         if array is None:
             raise ValueError(
                 f"{field_name(path)} is {type(value).__name__} in example {i}, where numbers are "
-                "needed. Give it numbers in every example, or collate it with 'skip'."
+                f"needed. Give it numbers in every example, or {keep_as_list(path)}."
             )
         # `[]` is float to NumPy, but a batch with no tokens at all must not change dtype.
         no_dtype = not array.size and isinstance(value, list | tuple)
@@ -46,11 +45,14 @@ def field_name(path: Path) -> str:
     return f"Field {dotted(path)!r}" if path else "The data"
 
 
+def keep_as_list(path: Path) -> str:
+    collator = f"Collate({{{dotted(path)!r}: 'skip'}})" if path else "list"
+    return f"keep it as a list with collate_fn={collator}"
+
+
 def stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
     """One array, or the list itself if it holds no numbers."""
     kinds = set(map(type, values))
-    if type(values[0]) is np.ndarray and (nbytes := len(values) * values[0].nbytes) > LARGE:
-        check_fits(f"{field_name(path)}, for {len(values)} examples,", nbytes)
     if len(kinds) == 1:
         stacked = _stack_alike(values, memory)
         if stacked is not None:
@@ -76,7 +78,7 @@ def stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
 
 
 def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
-    """The usual case, in half of NumPy's time: small values of one dtype and shape."""
+    """The fast path, in half of `np.stack`'s time: small values of one dtype and shape."""
     first = values[0]
     count = len(values)
     if isinstance(first, np.generic) and first.dtype.kind in "biufc":
@@ -99,7 +101,7 @@ def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
 
 
 def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
-    """Whether they are too small to gain from `memory`."""
+    """Whether the arrays are too small to gain from pooled memory or copy threads."""
     first = arrays[0]
     if first.nbytes >= _LARGE_ROW or buffers.buffer_of(first) is not None:
         return False
@@ -117,7 +119,7 @@ def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
     stacked = memory.empty((len(arrays), *shape), dtype)
 
     def stack_part(part: slice) -> None:
-        # As `np.stack`, less its loop in Python.
+        # `np.stack` would loop in Python.
         np.concatenate(arrays[part], out=stacked[part].reshape(-1, *shape[1:]), casting="unsafe")
 
     memory.share(stack_part, len(arrays), stacked.nbytes)
@@ -127,8 +129,10 @@ def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
 def _check_shapes(arrays: list[Any], path: Path) -> None:
     for i, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
+            code = f"collate_fn=Collate({{{dotted(path)!r}: {{}}}})"
+            if not path or type(path[-1]) is not str:
+                code = "dicts as examples, with this as 'x', and collate_fn=Collate({'x': {}})"
             raise ValueError(
                 f"{field_name(path)} has shape {arrays[0].shape} in example 0 and {array.shape} in "
-                f"example {i}, so it cannot be stacked. Make the examples dicts if they are not, "
-                f"and pass a guide such as Collate({{{dotted(path) or 'key'!r}: 'pad'}})."
+                f"example {i}, so it cannot be stacked. {ragged.padding_advice(arrays, code)}"
             )

@@ -5,11 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import leaves, tree
+from prefetch._batch import leaves, marks, tree
 from prefetch._interop import lazy_jax
 from prefetch._types import Array, Batch, Path
 
 _NOTHING = object()
+_SCALARS = (*leaves.NUMBERS, *leaves.TEXT)
+
+
+class HostColumn(leaves.Skipped):
+    """A host field that lies in a collated list, which shows that list to be one of fields."""
 
 
 def split_host_fields(batch: Batch) -> tuple[Batch, Batch]:
@@ -66,7 +71,7 @@ def has_host_rows(value: Any) -> bool:
         return value.ndim > 0 and not leaves.is_numeric(value.dtype)
     if type(value) is tuple:
         return all(isinstance(element, leaves.TEXT) for element in value)
-    if isinstance(value, list):
+    if isinstance(value, list) and not is_list_of_fields(value):
         found: list[tuple[Path, Any]] = []
         tree.flatten(value, leaves.is_column, found)
         has_arrays = any(isinstance(field, leaves.OnHost) for _, field in found)
@@ -76,14 +81,22 @@ def has_host_rows(value: Any) -> bool:
     return hasattr(value, "__array__") and np.ndim(value) > 0 and leaves.as_array(value) is None
 
 
-def holds_columns(value: Any, rows: int) -> bool:
-    """Whether it is what collation makes of a list of records: a list of records of columns."""
-    if type(value) is not list or leaves.is_column(value):
-        return False
-    found: list[tuple[Path, Any]] = []
-    tree.flatten(value, leaves.is_column, found)
-    are_columns = [isinstance(column, list) and len(column) == rows for _, column in found]
-    return bool(found) and all(are_columns)
+def is_list_of_fields(value: Any) -> bool:
+    """Whether collation made this list of the examples' lists. Any other list holds rows."""
+    return type(value) is list and _holds_collated(value, 0)
+
+
+def _holds_collated(value: Any, lists: int) -> bool:
+    if isinstance(value, leaves.Skipped):
+        return lists == 1 and type(value) in (HostColumn, leaves.Stacked)
+    if isinstance(value, list):
+        lists += 1
+        if lists > tree.MAX_DEPTH or not value or isinstance(value[0], _SCALARS):
+            return False
+    node = None if isinstance(value, (np.ndarray, *_SCALARS)) else tree.split(value)
+    if node is None:
+        return marks.of(value).lists >= (lists,)
+    return any(_holds_collated(child, lists) for child in node.children)
 
 
 def keep_host_rows(field: Any, keep: Array) -> Any:

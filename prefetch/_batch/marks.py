@@ -8,6 +8,8 @@ import weakref
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -18,13 +20,18 @@ class Mark(NamedTuple):
         padding: The value that means "padding" in a mask, in lengths or in segment ids.
         is_row_mask: Whether it is the mask of a batch's real rows.
         is_joined: Whether `Concat` joined it, so that its rows are not examples.
-        list_axes: How many leading axes were added by collating the lists that it lies in.
+        lists: For a field of collated lists, how many lists lie around it. There is an entry for
+            each leading axis that collation or `stack` has added.
     """
 
     padding: int | None = None
     is_row_mask: bool = False
     is_joined: bool = False
-    list_axes: int = 0
+    lists: tuple[int, ...] = ()
+
+    def stacked(self, lists: int) -> "Mark":
+        """For a stack of such arrays, with that many lists around it."""
+        return self._replace(lists=(lists, *self.lists)) if lists else self
 
 
 UNMARKED = Mark()
@@ -37,17 +44,23 @@ _marks: dict[int, tuple[Mark, weakref.ref[Any]]] = {}
 
 def put(array: T, mark: Mark) -> T:
     """Marks `array`. Its views share its padding value only if it owns its memory."""
-    if mark is not UNMARKED:
+    if mark != UNMARKED:
         key = id(array)
         _marks[key] = mark, weakref.ref(array, partial(_marks.pop, key))
     return array
+
+
+def put_on_owner(array: Any, mark: Mark) -> Any:
+    """Marks `array` and its future views, which takes a copy if it is a view itself."""
+    is_view = mark.padding is not None and isinstance(getattr(array, "base", None), np.ndarray)
+    return put(array.copy() if is_view else array, mark)
 
 
 def of(value: object) -> Mark:
     entry = _marks.get(id(value))
     if entry is not None:
         return entry[0]
-    entry = _marks.get(id(getattr(value, "base", None))) if _marks else None
+    entry = _marks.get(id(value.base)) if isinstance(value, np.ndarray) else None
     return UNMARKED if entry is None or entry[0].padding is None else Mark(*entry[0][:3])
 
 
@@ -61,8 +74,4 @@ def reduce(array: Any) -> tuple[Any, ...] | None:
     mark = of(array)
     if mark is UNMARKED:
         return None
-    return _restore, (array.view() if mark.padding is None else array.copy(), mark)
-
-
-def _restore(array: Any, mark: Mark) -> Any:
-    return put(array if mark.padding is None else array.copy(), mark)
+    return put_on_owner, (array.view() if mark.padding is None else array.copy(), mark)

@@ -1,22 +1,19 @@
 """Pads a batch to a fixed number of rows, and marks the real ones."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from prefetch import _checks
-from prefetch._batch import tree
-from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, OnHost, as_array, is_joined
-from prefetch._batch.limits import check_fits
+from prefetch._batch import marks, tree
+from prefetch._batch.leaves import NUMBERS, Arrays, Leaf, OnHost, as_array, is_joined, map_leaves
 from prefetch._interop import lazy_jax
 from prefetch._interop.lazy_jax import is_key
 from prefetch._memory.memory import ORDINARY, Memory, copy_into
 from prefetch._types import AnyArray, Array, Batch, DType, Shape
 
 DEFAULT_MASK_KEY = "mask"
-_MASK_BYTES = 13  # For each row, with the arrays that a mask is made from.
 
 OneFill = complex | Literal["edge"]
 Fill = OneFill | Mapping[Any, OneFill]
@@ -42,7 +39,8 @@ def pad_and_mask(
             kept with zeros in the new rows.
         fill: The value of the new rows, or `"edge"` to repeat the last row, for losses that
             are NaN on zeros. Typed PRNG keys always repeat the last row. A dict gives one for
-            each key, dotted when nested, with 0 for those left out.
+            each key, dotted when nested, with 0 for those left out. Whatever the fill, the masks,
+            lengths and segment ids that this library made are 0 in the new rows.
 
     Returns:
         A mapping with the mask in it, or `(batch, mask)` for any other batch.
@@ -66,13 +64,10 @@ def pad_into(
         )
     if isinstance(fill, Mapping):
         arrays.check_keys("fill", fill)
-    if rows == size:
-        padded = arrays.map(lambda leaf: leaf.array)
-    else:
-        row_bytes = sum(_row_bytes(leaf.array) for leaf in arrays.leaves) + _MASK_BYTES
-        check_fits(f"Padding a batch to {size} rows", size * row_bytes)
-        padded = arrays.map(lambda leaf: pad_rows(leaf, size, _fill_of(leaf, fill), memory))
-    return add_mask(padded, np.arange(size) < rows, mask_key)
+    padded = arrays.map(
+        lambda x: x.array if rows == size else pad_rows(x, size, _fill_of(x, fill), memory)
+    )
+    return with_mask(padded, np.arange(size) < rows, mask_key)
 
 
 def check_fill(fill: object) -> None:
@@ -90,16 +85,11 @@ def _fill_of(leaf: Leaf, fill: Fill) -> OneFill:
     return next((by_key[key] for key in tree.keys_to(leaf.path) if key in by_key), 0)
 
 
-def _row_bytes(array: AnyArray) -> int:
-    return int(math.prod(array.shape[1:]) * array.dtype.itemsize)
-
-
 def filled(
     name: str, shape: Shape, dtype: DType, fill: complex, memory: Memory = ORDINARY
 ) -> Array:
     """An array full of `fill`, which must fit `dtype`."""
     value = _fill_value(name, dtype, fill)
-    check_fits(f"{name}, padded to shape {shape},", math.prod(shape) * dtype.itemsize)
     array = memory.empty(shape, dtype)
     array[...] = value
     return array
@@ -114,39 +104,57 @@ def _fill_value(name: str, dtype: DType, fill: complex) -> Array:
 
 
 def pad_rows(leaf: Leaf, size: int, fill: OneFill = 0, memory: Memory = ORDINARY) -> AnyArray:
-    array = leaf.array
-    rows = len(array)
-    if is_joined(array):
+    if is_joined(leaf.array):
         raise ValueError(
             f"{leaf.name} was joined by Concat, so its rows are not examples and cannot be "
-            "padded afterwards. Fill the batch before collation, with pad_last=True."
+            "padded afterwards. Pass pad_last=True to the stage or loader that collates it."
         )
-    check_fits(f"{leaf.name}, padded to {size} rows,", size * _row_bytes(array))
+    mark = marks.of(leaf.array)
+    fill = fill if mark.padding is None else mark.padding
+    return marks.put_on_owner(_with_more_rows(leaf, size, fill, memory), mark)
+
+
+def _with_more_rows(leaf: Leaf, size: int, fill: OneFill, memory: Memory) -> AnyArray:
+    array = leaf.array
+    rows = len(array)
     if isinstance(fill, str) or is_key(array):
         if not rows:
             raise ValueError(f"{leaf.name} has no row to repeat. Filter out empty batches.")
         if lazy_jax.is_array(array):
             return lazy_jax.in_place(lambda x: x[np.minimum(np.arange(size), rows - 1)], array)
         array = np.asarray(array)
-        filler = array[-1]
+        value = array[-1]
     else:
-        filler = _fill_value(leaf.name, array.dtype, fill)
+        value = _fill_value(leaf.name, array.dtype, fill)
     if lazy_jax.is_array(array):
-        extra = np.broadcast_to(filler, (size - rows, *array.shape[1:]))
+        extra = np.broadcast_to(value, (size - rows, *array.shape[1:]))
         return lazy_jax.in_place(lambda x: lazy_jax.module().numpy.concatenate([x, extra]), array)
     padded = memory.empty((size, *array.shape[1:]), array.dtype)
     copy_into(padded[:rows], np.asarray(array), memory)
-    padded[rows:] = filler
+    padded[rows:] = value
     return padded.view(OnHost) if isinstance(leaf.array, OnHost) else padded
 
 
 def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
-    """Marks the rows for which `real` is true, in a batch that already has all its rows."""
+    """`with_mask`, for a batch whose padding rows are copies of examples, masks and all."""
+
+    def blank_padding(leaf: Any) -> Any:
+        mark = marks.of(leaf)
+        if mark.padding is None or mark.is_joined:
+            return leaf
+        return marks.put(_zero_but_for(real, leaf), mark)
+
+    return with_mask(batch if real.all() else map_leaves(blank_padding, batch), real, mask_key)
+
+
+def with_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
+    """Adds the mask of the `real` rows to a batch that already has all its rows."""
+    mask = marks.put(real.astype(np.float32), marks.ROW_MASK)
     if not isinstance(batch, Mapping):
-        return batch, real.astype(np.float32)
+        return batch, mask
     key = DEFAULT_MASK_KEY if mask_key is None else mask_key
     if key not in batch:
-        return tree.like(batch, {**batch, key: real.astype(np.float32)})
+        return tree.like(batch, {**batch, key: mask})
     if mask_key is None:
         raise ValueError(
             f"The batch already has an entry {key!r}. If it holds weights, pass "
@@ -160,7 +168,9 @@ def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
         )
     if not real.all():
         weights = _zero_but_for(real, weights)
-    return tree.like(batch, {**batch, key: weights})
+    elif isinstance(weights, np.ndarray):
+        weights = weights.view()  # The caller's own array must not get the mark.
+    return tree.like(batch, {**batch, key: marks.put(weights, marks.ROW_MASK)})
 
 
 def _zero_but_for(real: Array, weights: AnyArray) -> AnyArray:
@@ -169,3 +179,35 @@ def _zero_but_for(real: Array, weights: AnyArray) -> AnyArray:
     if not lazy_jax.is_array(weights):
         return np.where(keep, weights, zero)
     return lazy_jax.in_place(lambda x: lazy_jax.module().numpy.where(keep, x, zero), weights)
+
+
+def blank(array: AnyArray) -> AnyArray:
+    """An array like `array` and in the same place, full of zeros or of its own padding value."""
+    value = marks.of(array).padding or 0
+    if not lazy_jax.is_array(array):
+        return marks.carry(array, np.full_like(np.asanyarray(array), value))
+    jax = lazy_jax.module()
+    # Shard by shard, since other hosts are not making this call.
+    with jax.transfer_guard("allow"), lazy_jax.without_mesh():
+        shards = [jax.numpy.full_like(shard.data, value) for shard in array.addressable_shards]
+    whole = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return marks.carry(array, whole)
+
+
+def has_row_mask(arrays: Arrays, mask_keys: Sequence[Hashable]) -> bool:
+    """Whether a batch has a mask that the library made, or an entry under one of `mask_keys`."""
+    keys = {(DEFAULT_MASK_KEY if key is None else key,) for key in mask_keys}
+    return any(marks.of(x.array).is_row_mask or x.path[-1:] in keys for x in arrays.leaves)
+
+
+def padding_batch(arrays: Arrays, mapped: bool) -> Batch:
+    """A batch like this one, with no real row.
+
+    It repeats the data, unless user code has seen the mask. Then any array may be a mask.
+    """
+
+    def fill(leaf: Leaf) -> AnyArray:
+        is_blank = mapped or marks.of(leaf.array).padding is not None
+        return blank(leaf.array) if is_blank and not is_key(leaf.array) else leaf.array
+
+    return arrays.map(fill)

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from prefetch import _checks
+from prefetch._batch import marks
 from prefetch._batch.leaves import NUMBERS, Ragged
 from prefetch._batch.padding import filled
 from prefetch._memory.memory import Memory
@@ -22,8 +23,8 @@ class Pad:
         {'x': array([[1, 2, 3, 0],
                [4, 0, 0, 0]]), 'x_length': array([3, 1], dtype=int32)}
 
-    A batch in which every example has `[]` is int64, with no further axes. If other batches are
-    not, there is a warning: give such examples an empty array, as in `np.zeros((0, 4))`.
+    `[]` has no dtype and no further axes, so a batch of nothing else takes those of the field's
+    previous batch. Before there is one it is int64, and a later batch that differs raises.
 
     Attributes:
         sizes: Each axis is padded to the smallest of these that fits, so a step compiles once
@@ -31,7 +32,7 @@ class Pad:
         axes: The axes of one example to pad. With several, `<key>_length` has a column for each.
         fill: The value of the padding.
         mask: Whether to add a bool `<key>_mask`, over the batch axis and `axes`.
-        truncate: Whether to cut an example that is longer than the largest size, rather than fail.
+        truncate: Whether to cut an example that is longer than the largest size, rather than raise.
             Its end is cut, whatever the `side`.
         side: `"left"` pads at the start of each of `axes`, as a decoder's prompts need. The mask
             follows.
@@ -68,7 +69,7 @@ class Concat:
     Attributes:
         sizes: The result is padded to the smallest of these that fits, and gains
             `<key>_segment_ids`: each row's example, and on padding the number of examples,
-            which `jax.ops.segment_sum` drops.
+            which `jax.ops.segment_sum` drops. The padding rows of `pad_last` add no entries.
         groups: The number of blocks to make, one for each device. Each is padded to the same
             one of `sizes` (or to the longest) and has its own ids from 0.
         fill: The value of the padding.
@@ -89,7 +90,7 @@ def sizes_of(mode: Pad | Concat) -> tuple[int, ...]:
 
 
 def pad(mode: Pad, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:
-    """The padded field and those that go with it, by the suffix of their keys."""
+    """The padded field, its lengths and its mask, by the suffix of their keys."""
     arrays, axes, dtype = _aligned(name, arrays, _checks.integers("axes", mode.axes, None))
     sizes = sizes_of(mode)
     shape = list(arrays[0].shape)
@@ -103,10 +104,12 @@ def pad(mode: Pad, name: str, arrays: list[Array], memory: Memory) -> dict[str, 
     for row, array in zip(padded, arrays):
         region = tuple(map(slice, map(min, array.shape, shape)))
         _from_side(mode, row)[region] = _from_side(mode, array[region])
-    fields = {"": padded, "_length": lengths[:, 0] if len(axes) == 1 else lengths}
+    length = marks.put_on_owner(lengths[:, 0] if len(axes) == 1 else lengths, marks.ZERO_ON_PADDING)
+    fields = {"": padded, "_length": length}
     if mode.mask:
-        fields["_mask"] = np.zeros((len(arrays), *(shape[axis] for axis in axes)), bool)
-        for row, extent in zip(fields["_mask"], lengths.tolist()):
+        mask = np.zeros((len(arrays), *(shape[axis] for axis in axes)), bool)
+        fields["_mask"] = marks.put(mask, marks.ZERO_ON_PADDING)
+        for row, extent in zip(mask, lengths.tolist()):
             _from_side(mode, row)[tuple(map(slice, extent))] = True
     return fields
 
@@ -117,7 +120,7 @@ def _from_side(mode: Pad, array: Array) -> Array:
 
 
 def concat(mode: Concat, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:
-    """The joined field and those that go with it, by the suffix of their keys."""
+    """The joined field, its lengths and its segment ids, by the suffix of their keys."""
     arrays, _, dtype = _aligned(name, arrays, (0,))
     each, left_over = divmod(len(arrays), mode.groups)
     if left_over:
@@ -134,16 +137,16 @@ def concat(mode: Concat, name: str, arrays: list[Array], memory: Memory) -> dict
     for group, total in enumerate(totals):
         members = arrays[group * each : (group + 1) * each]
         np.concatenate(members, out=joined[group, :total], casting="unsafe")
-    fields = {"": _ragged(joined), "_length": lengths.ravel()}
+    fields = {"": _ragged(joined), "_length": marks.put(lengths.flatten(), marks.ZERO_ON_PADDING)}
     if mode.sizes is not None or mode.groups > 1:
         counts = np.column_stack([lengths, size - totals])  # Padding is one more segment.
         ids = [np.repeat(np.arange(each + 1, dtype=np.int32), row) for row in counts]
-        fields["_segment_ids"] = _ragged(np.stack(ids))
+        fields["_segment_ids"] = _ragged(np.stack(ids), padding=each)
     return fields
 
 
 def common_dtype(name: str, arrays: list[Array]) -> DType:
-    """The dtype that holds every example. Empty ones have no say, since `[]` has no dtype."""
+    """The dtype that holds every example. Empty arrays are ignored, since `[]` has no dtype."""
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     dtype = np.result_type(*dtypes)
     if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):
@@ -152,6 +155,17 @@ def common_dtype(name: str, arrays: list[Array]) -> DType:
             "both. Give it one dtype."
         )
     return dtype
+
+
+def padding_advice(arrays: list[Array], template: str, padded: Sequence[int] = ()) -> str:
+    """Names the mode that pads these arrays to one shape, in the code that `template` gives."""
+    shapes = {array.shape for array in arrays if array.shape != (0,)}
+    if len(set(map(len, shapes))) > 1 or () in shapes:
+        return "Give it the same number of axes in every example, as with np.atleast_1d or reshape."
+    varying = [axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]
+    axes = tuple(sorted({*varying, *padded}))
+    mode = "'pad'" if axes in ((), (0,)) else f"Pad(axes={axes})"
+    return f"Use {template.replace('{}', mode)}."
 
 
 def _check_options(mode: Pad | Concat) -> None:
@@ -171,7 +185,7 @@ def _aligned(
     if len(set(free)) != len(axes):
         raise ValueError(
             f"{name} has shape {model.shape} in example {which}, which does not have the axes "
-            f"{axes}. Name other axes, or use 'stack'."
+            f"{axes}. Name axes that it has, or leave this key out of Collate to stack it."
         )
     empty = [0 if axis in free else size for axis, size in enumerate(model.shape)]
     arrays = [array.reshape(empty) if array.shape == (0,) else array for array in arrays]
@@ -180,7 +194,7 @@ def _aligned(
         if fixed != empty:
             raise ValueError(
                 f"{name} has shape {model.shape} in example {which} and {array.shape} in example "
-                f"{i}, but only axes {axes} may differ. Pad the others too, with Pad(axes=...)."
+                f"{i}, but only axes {axes} may differ. {padding_advice(arrays, '{}', free)}"
             )
     return arrays, free, common_dtype(name, arrays)
 
@@ -194,6 +208,7 @@ def _fit(what: str, length: int, sizes: tuple[int, ...], remedy: str) -> int:
     return next((size for size in sizes if size >= length), length)
 
 
-def _ragged(blocks: Array) -> Ragged:
+def _ragged(blocks: Array, padding: int | None = None) -> Ragged:
     groups, size, *rest = blocks.shape
-    return Ragged.of(blocks.reshape(groups * size, *rest), groups)
+    joined = Ragged.of(blocks.reshape(groups * size, *rest), groups)
+    return marks.put(joined, marks.Mark(padding, is_joined=True))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from prefetch import _checks
+from prefetch._batch import marks
 from prefetch._batch.leaves import Arrays, Leaf, Ragged, is_joined
 from prefetch._interop import lazy_jax
 from prefetch._memory.memory import ORDINARY, Memory
@@ -25,7 +26,7 @@ def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:
 
     Args:
         batch: Arrays whose rows the devices can share equally. Host fields pass through.
-            Graphs that jraph has joined are refused: stack one padded graph for each device.
+            Graphs that jraph has joined raise `ValueError`: stack one graph for each device.
         devices: A count or a list of devices; the local devices by default.
         axis: The axis to split. With 1, a stack `(n, B, ...)` becomes `(D, n, B/D, ...)`.
     """
@@ -38,13 +39,13 @@ def shard_on(batch: Batch, count: int, axis: int, memory: Memory) -> Batch:
     for leaf in arrays.leaves:
         if leaf.path[-1:] == ("senders",) and count > 1:
             _check_graphs(leaf, arrays, count, axis)
-    return arrays.map(lambda leaf: split_rows(leaf, count, axis))
+    return arrays.map(lambda leaf: marks.carry(leaf.array, split_rows(leaf, count, axis)))
 
 
 def _check_graphs(senders: Leaf, arrays: Arrays, count: int, axis: int) -> None:
-    """Fails for graphs that jraph has joined, whose edges name nodes by their row in the whole.
+    """Raises for graphs that jraph has joined, whose edges name nodes by their row in the whole.
 
-    It passes if each device gets as many nodes, and no edge names a node beyond those.
+    They are accepted if each device gets as many nodes, and no edge names a node beyond those.
     """
     n_node = arrays.fields().get((*senders.path[:-1], "n_node"))
     edges = senders.array
@@ -67,7 +68,7 @@ def unshard(batch: Batch) -> Batch:
         >>> prefetch.unshard(np.array([[0, 1], [2, 3]]))
         array([0, 1, 2, 3])
     """
-    return Arrays(batch).map(join_rows)
+    return Arrays(batch).map(lambda leaf: marks.carry(leaf.array, join_rows(leaf)))
 
 
 def device_count(devices: Devices) -> int:
@@ -96,7 +97,7 @@ def split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
         array = np.asarray(array)
     rows = array.shape[axis]
     if rows % count:
-        raise ValueError(uneven_rows(leaf.name, rows, count))
+        raise ValueError(uneven_rows(leaf.name, rows, count, axis))
     if isinstance(array, np.ndarray):
         return _split(array, count, axis)
     return lazy_jax.in_place(lambda x: _split(x, count, axis), array)
@@ -122,9 +123,10 @@ def join_rows(leaf: Leaf) -> AnyArray:
     return leaf.array.reshape(devices * rows, *rest)
 
 
-def uneven_rows(name: str, rows: int, count: int) -> str:
+def uneven_rows(name: str, rows: int, count: int, axis: int = 0) -> str:
+    when = "each batch before stack" if axis else "it first"
     return (
         f"{name} has {rows} rows, which {count} devices cannot share equally.\n"
-        f"Pad it first with pad_and_mask(batch, {rows + -rows % count}), "
+        f"Pad {when} with pad_and_mask(batch, {rows + -rows % count}), "
         "or drop short batches with drop_last=True."
     )

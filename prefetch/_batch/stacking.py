@@ -1,66 +1,69 @@
 """Puts whole batches on a new leading axis."""
 
+from collections.abc import Hashable, Sequence
+from typing import Any
+
 import numpy as np
 
-from prefetch._batch import leaves, ragged, tree
+from prefetch._batch import leaves, marks, padding, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, OnHost, Ragged
-from prefetch._batch.limits import check_fits
-from prefetch._batch.masks import Masks, find_masks
 from prefetch._batch.tree import has_only_built_ins
 from prefetch._interop import lazy_jax
 from prefetch._memory import buffers, pieces
 from prefetch._memory.memory import LARGE, Memory, copy_into
-from prefetch._memory.pieces import Pieces
 from prefetch._memory.stack_memory import without_pieces
-from prefetch._types import AnyArray, Batch, Path
-
-_PER_BATCH = 256  # Bytes that it takes to keep track of one.
+from prefetch._types import Batch, Path
 
 
-def check_size(batch: Batch, n: int) -> None:
-    """Fails if there is no room for `n` like this one."""
-    found = [leaf for _, leaf, _ in tree.walk(batch, 256, 256, object_levels=0)]
-    nbytes = sum(leaf.nbytes for leaf in found if isinstance(leaf, np.ndarray | Pieces))
-    check_fits(f"stack({n})", n * (nbytes + _PER_BATCH), "Stack fewer batches.")
-
-
-def stack_batches(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Batch:
-    """`n` batches as one. If there are fewer, the rest are the last again, with a mask of zeros.
+def stack_batches(
+    batches: list[Batch], n: int, mask_keys: Sequence[Hashable], mapped: bool, memory: Memory
+) -> Batch:
+    """`n` batches as one. If there are fewer, the rest are padding batches.
 
     Args:
         batches: Up to `n` batches of one structure and shape.
         n: The size of the new axis.
-        masks: Those that earlier stages add.
+        mask_keys: Those under which earlier stages have added masks.
+        mapped: Whether user code has seen the masks.
         memory: Where the result is written.
     """
     group = [Arrays(batch, by_dlpack=memory.feeds_device) for batch in batches]
     if len(group) < n:
-        group += [_fully_masked(batches, n, masks, memory)] * (n - len(group))
+        # The user's own "mask" may be one of attention, unless it has one entry for each row.
+        own = ["mask" for x in group[-1].leaves if x.path == ("mask",) and x.array.ndim == 1]
+        if not padding.has_row_mask(group[-1], mask_keys or own):
+            raise ValueError(
+                f"The last group has {len(batches)} of {n} batches, and they have no mask to mark "
+                "padding with. Put pad_last=True or pad_and_mask before stack and keep its mask, "
+                "or pass drop_last=True."
+            )
+        filling = padding.padding_batch(group[-1], mapped or not mask_keys)
+        group += [Arrays(filling)] * (n - len(group))
     fields = [arrays.fields() for arrays in group]
     _check_alike(batches, fields)
     if memory.feeds_device and not has_only_built_ins(batches[0], leaves.is_column):
         memory = without_pieces(memory)
-    columns = ([each[path] for each in fields] for path in fields[0])
-    return group[0].rebuild(_stack(column, memory) for column in columns)
+    columns = {path: [each[path] for each in fields] for path in fields[0]}
+    lists = _lists_around(batches[0])
+    return group[0].rebuild(
+        _marked(_stack(column, memory), column[-1], lists.get(path, 0))
+        for path, column in columns.items()
+    )
 
 
-def _fully_masked(batches: list[Batch], n: int, masks: Masks, memory: Memory) -> Arrays:
-    arrays = Arrays(batches[-1], by_dlpack=memory.feeds_device)
-    found = find_masks(batches[-1], arrays, masks)
-    paths = {leaf.path for leaf in found}
-    # A "mask" that no stage added may be one of attention, say, which no loss is weighted by.
-    if not any(masks or leaf.array.ndim == 1 for leaf in found):
-        raise ValueError(
-            f"The last group has {len(batches)} of {n} batches, and they have no mask to mark "
-            "fillers with. Put pad_last=True or pad_and_mask before stack, or pass drop_last=True."
-        )
+def _lists_around(value: Any, path: Path = (), lists: int = 0) -> dict[Path, int]:
+    node = None if leaves.is_column(value) else tree.split(value)
+    if node is None:
+        return {path: lists}
+    lists += isinstance(value, list)
+    found = (_lists_around(x, (*path, key), lists) for key, x in zip(node.keys, node.children))
+    return {path: count for each in found for path, count in each.items()}
 
-    def masked(leaf: Leaf) -> AnyArray:
-        if leaf.path not in paths:
-            return leaf.array
-        return np.zeros(leaf.array.shape, leaf.array.dtype)
 
-    return Arrays(arrays.map(masked))
+def _marked(stacked: object, last: object, lists: int) -> object:
+    if not isinstance(last, Leaf):
+        return stacked
+    return marks.put(stacked, marks.of(last.array).stacked(lists))
 
 
 def _check_alike(batches: list[Batch], fields: list[dict[Path, object]]) -> None:
@@ -84,7 +87,7 @@ def _stack(column: list[object], memory: Memory) -> object:
             raise ValueError(
                 f"{first.name} has shape {shapes[0]} in batch 0 of a group and {shape} in batch "
                 f"{i}, so it cannot be stacked. Give every batch one shape, with pad_last=True, "
-                "pad_and_mask or Pad(sizes=[size])."
+                "pad_and_mask or Pad([size])."
             )
     arrays = [leaf.array for leaf in found]
     joined = pieces.join(arrays)

@@ -12,7 +12,6 @@ import enum
 import itertools
 import sys
 import types
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -81,7 +80,7 @@ def split(value: Any) -> Node | None:
 
 
 def split_object(value: object) -> Node | None:
-    """The attributes of a plain object: one of the user's classes, of which a copy is harmless."""
+    """The attributes of an instance of a user's class. None if a copy of it could do harm."""
     kind = type(value)
     is_builtin = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     if is_builtin and kind is not types.SimpleNamespace:
@@ -114,7 +113,7 @@ def like(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
 
 
 def _loose_attributes(value: Any) -> dict[str, Any]:
-    """Those of a dict's subclass or a dataclass that are none of its entries or fields."""
+    """The attributes of a dict subclass or a dataclass that are not entries or fields."""
     attributes = getattr(value, "__dict__", None)
     if not attributes:
         return {}
@@ -128,20 +127,21 @@ def _loose_attributes(value: Any) -> dict[str, Any]:
     return {}
 
 
-def warn_of_attributes(values: Sequence[Any], name: str, what: str) -> None:
-    """Warns if they differ in an attribute, of which their join keeps only the first's."""
-    for key, first in _loose_attributes(values[0]).items():
+def check_attributes(values: Sequence[Any], name: str, what: str) -> None:
+    """Raises if containers differ in an attribute that is not a field. A batch can hold one."""
+    if type(values[0]) in (dict, list, tuple):
+        return
+    attributes = list(map(_loose_attributes, values))
+    for key in {key for each in attributes for key in each}:
         if isinstance(values[0], Mapping) and key.startswith("_"):
             continue
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # They cannot be compared.
-            if all(_equal(getattr(value, key, None), first) for value in values):
+            if all(_equal(each.get(key), attributes[0].get(key)) for each in attributes):
                 continue
-        warnings.warn(
-            f"{name} has an attribute {key!r} that is not a field, so all get the value of {what} "
-            "0, though theirs differ. Make it an entry or a field, as with "
-            "dataclasses.field(init=False), or a property.",
-            RuntimeWarning,
-            stacklevel=2,
+        raise ValueError(
+            f"{name} has an attribute {key!r} that differs by {what} and is not a field, so it "
+            "cannot be batched. Make it an entry, a property, or a field such as "
+            f"`{key}: object = dataclasses.field(init=False)`."
         )
 
 
@@ -191,7 +191,7 @@ def flatten(
 def walk(
     value: object, most_nodes: int, most_in_list: int, object_levels: int = MAX_DEPTH
 ) -> Iterator[tuple[Path, Any, float]]:
-    """The leaves of any value at all, nearest first. It never fails, and loads nothing.
+    """The leaves of any value, breadth first. It never raises, and loads no lazy data.
 
     A long list is sampled, so each leaf comes with the number of leaves that it stands for.
     """
@@ -217,7 +217,7 @@ def walk(
 
 
 def size_of(value: object, most_nodes: int, most_in_list: int) -> int:
-    """Roughly the bytes that its leaves take."""
+    """Estimates the bytes in the leaves of `value`."""
     total = 0.0
     for _, leaf, count in walk(value, most_nodes, most_in_list, object_levels=3):
         with contextlib.suppress(Exception):
@@ -231,20 +231,20 @@ def size_of(value: object, most_nodes: int, most_in_list: int) -> int:
 def check_static_fields(
     values: Sequence[Any], is_leaf: Callable[[Any], bool], what: str, path: Path = ()
 ) -> None:
-    """Fails if trees of one structure differ in a static field, at any depth."""
+    """Raises if trees of one structure differ in a static field, at any depth."""
     found = [None if is_leaf(value) else split(value) for value in values]
     nodes = [node for node in found if node is not None]
     if len(nodes) < len(values):
         return
     check_static(nodes, describe(path), what)
-    warn_of_attributes(values, describe(path), what)
+    check_attributes(values, describe(path), what)
     children = [dict(zip(node.keys, node.children)) for node in nodes]
     for key in nodes[0].keys:
         check_static_fields([each.get(key) for each in children], is_leaf, what, (*path, key))
 
 
 def check_static(nodes: Sequence[Node], name: str, what: str) -> None:
-    """Fails if the nodes differ in a static field, of which their join could keep only one."""
+    """Raises if the nodes differ in a static field. A batch can hold only one value."""
     first = nodes[0].static
     for i, node in enumerate(nodes):
         if not _equal(node.static, first):
@@ -256,7 +256,7 @@ def check_static(nodes: Sequence[Node], name: str, what: str) -> None:
 
 
 def _is_safe_to_open(value: object) -> bool:
-    if isinstance(value, Mapping):  # Any other may load its values when asked for them.
+    if isinstance(value, Mapping):  # Other mappings may load their values lazily.
         return isinstance(value, dict | collections.UserDict)
     kind = type(value)
     is_array = hasattr(kind, "nbytes") or hasattr(kind, "__array_interface__")
@@ -299,7 +299,7 @@ def _key(entry: Any) -> Any:
 def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
     # Not the constructor: a `__post_init__` written for one example must not see a batch.
     new = copy.copy(original)
-    if new is original:  # It says that it never changes.
+    if new is original:  # An immutable type, such as an enum.
         return original
     for name, value in zip(names, values):
         object.__setattr__(new, str(name), value)
@@ -307,7 +307,7 @@ def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
 
 
 def has_only_built_ins(value: Any, is_leaf: Callable[[Any], bool], path: Path = ()) -> bool:
-    """Whether it has only built-in containers. Another's constructor may expect real arrays."""
+    """Whether all containers are built-in. Other constructors may expect real arrays."""
     node = None if is_leaf(value) else split(value)
     if node is None:
         return True

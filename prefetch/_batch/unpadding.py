@@ -1,11 +1,10 @@
 """Takes the real rows out of a batch, or out of this host's part of one."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from prefetch._batch import host_fields, tree
+from prefetch._batch import host_fields, marks, tree
 from prefetch._batch.leaves import Arrays, Leaf, Stacked, is_joined
 from prefetch._interop import lazy_jax
 from prefetch._types import AnyArray, Array, Batch, Path, Shape
@@ -25,32 +24,23 @@ def unpad(outputs: Batch, mask: AnyArray) -> Batch:
 
     Args:
         outputs: Arrays whose leading axes are those of the mask. A list beside them, such as
-            one of names, loses the same rows if it has an entry for each row, padding aside.
-            Any other list is left as it is, with a warning.
+            one of names, loses the same rows, and needs an entry for each row, padding aside.
         mask: A row mask (not weights) of shape `(B,)`, or `(D, B/D)` from `pmap`.
     """
     rows = RealRows(outputs, mask)
-    fields: dict[Path, Any] = rows.arrays.fields()
-    values = []
-    for path, field in fields.items():
-        kept = field
-        if isinstance(field, Leaf):
-            kept = rows.of_array(field)
-        elif has_examples(field):
-            kept = host_fields.keep_host_rows(field, rows.keep)
-            if len(field) and len(kept) != rows.count:
-                warnings.warn(rows.mismatch(path, field), RuntimeWarning, stacklevel=2)
-        values.append(kept)
-    return rows.arrays.rebuild(values)
+    fields = rows.arrays.fields().items()
+    return rows.arrays.rebuild(
+        x if type(x) is list and not x else rows.of_field(path, x) for path, x in fields
+    )
 
 
 class RealRows:
     """This host's rows of a batch, and which of them are real.
 
     Attributes:
-        keep: Its part of the mask, as bools.
-        shape: That of the whole mask.
-        region: Where its part lies in the whole. None if no array spans hosts.
+        keep: This host's part of the mask, as bools.
+        shape: The shape of the global mask.
+        region: Where this host's part lies in the global mask. None if no array spans hosts.
     """
 
     def __init__(self, outputs: Batch, mask: AnyArray) -> None:
@@ -66,7 +56,7 @@ class RealRows:
             mask, self.region = own_part(mask)
         self.keep = np.asarray(mask) != 0
         self.count = int(np.count_nonzero(self.keep))
-        self.arrays = Arrays(outputs, "outputs", is_host_field=self._is_host_field)
+        self.arrays = Arrays(outputs, "outputs", is_host_field=host_fields.has_host_rows)
         spanning = [leaf for leaf in self.arrays.leaves if is_global(leaf.array)]
         if spanning and self.region is None:  # The mask has stayed on the host.
             model = next((leaf for leaf in spanning if _is_split(leaf.array)), spanning[0])
@@ -78,6 +68,21 @@ class RealRows:
                     "it. Pass the mask as it was placed, with the outputs of the same batch."
                 )
 
+    def of_field(self, path: Path, field: Any) -> Any:
+        if isinstance(field, Leaf):
+            return self.of_array(field)
+        if not has_examples(field):
+            return field
+        kept = host_fields.keep_host_rows(field, self.keep)
+        if len(kept) != self.count:
+            raise ValueError(
+                f"{tree.describe(path, 'outputs')} has {len(field)} entries, but the mask has "
+                f"{self.keep.size} rows ({self.count} real). If it has no entry for each row, "
+                "leave it out. On several hosts, pass the outputs and the mask as they are, not "
+                "all-gathered, to unpad or gather_rows."
+            )
+        return kept
+
     def of_array(self, leaf: Leaf) -> AnyArray:
         array = leaf.array
         if lazy_jax.is_key(array):
@@ -85,31 +90,20 @@ class RealRows:
             data = self.of_array(leaf._replace(array=random.key_data(array)))
             with lazy_jax.module().transfer_guard("allow"):
                 return random.wrap_key_data(data, impl=random.key_impl(array))
-        if is_joined(array) and self._is_row_mask:
-            self.check_shape(leaf)
-            warnings.warn(
-                f"{leaf.name} was joined by Concat, so its entries are not the rows of this mask, "
-                "and real ones may be dropped. Unpad it apart, with its own mask.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
         return self._own_rows(leaf)[self.keep]
 
     def check_shape(self, leaf: Leaf) -> None:
+        if self._is_row_mask and (is_joined(leaf.array) or marks.of(leaf.array).is_joined):
+            raise ValueError(
+                f"{leaf.name} was joined by Concat, so its entries are not the rows of this mask. "
+                "Leave it out of outputs. Its segment ids tell its real entries from its padding."
+            )
         allowed = [self.shape] if is_global(leaf.array) else [self.shape, self.keep.shape]
         if leaf.array.shape[: self.keep.ndim] not in allowed:
             raise ValueError(
                 f"{leaf.name} has shape {leaf.array.shape}, which does not start with the mask's "
                 f"{self.shape}. Pass only per-example outputs, with the mask of the same batch."
             )
-
-    def mismatch(self, path: Path, field: Any) -> str:
-        return (
-            f"{tree.describe(path, 'outputs')} has {len(field)} entries, which do not match the "
-            f"mask's {self.keep.size} rows ({self.count} real), so they may pair with the wrong "
-            "rows. On several hosts, pass the outputs and the mask as they are, not all-gathered, "
-            "to unpad or gather_rows. If it has no entry for each row, leave it out."
-        )
 
     def _own_rows(self, leaf: Leaf) -> Array:
         self.check_shape(leaf)
@@ -130,38 +124,21 @@ class RealRows:
         rows = part[np.ix_(*(own.searchsorted(wanted) for own, wanted in pairs))]
         return rows
 
-    def _is_host_field(self, value: Any) -> bool:
-        keep = self.keep
-        if not host_fields.has_host_rows(value):
-            return False
-        if not host_fields.holds_columns(value, keep.size):
-            return True
-        could_be_examples: bool = len(value) == keep.size
-        if could_be_examples and not keep.all():
-            warnings.warn(
-                f"outputs has a list of {keep.size} records whose lists have {keep.size} entries, "
-                "so either could be the examples. unpad has taken each record for one. If that is "
-                "right, make the field a 1-D array of objects. If not, collate it with 'skip'.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return could_be_examples
-
 
 def has_examples(field: Any) -> bool:
-    """Whether a host field may have an entry for each example. A stack's has one for each batch."""
+    """Whether a host field may have an entry for each example. Looks into a stack's batches."""
     if isinstance(field, Stacked):
         return any(map(has_examples, field))
     return host_fields.has_host_rows(field)
 
 
 def is_global(array: Any) -> bool:
-    """Whether it lies on the devices of several hosts."""
+    """Whether `array` lies on the devices of several hosts."""
     return lazy_jax.is_array(array) and not array.is_fully_addressable
 
 
 def own_part(array: AnyArray) -> tuple[Array, Region]:
-    """What this host holds of a global array."""
+    """This host's part of a global array, and where that part lies."""
     region = _region_of(array)
     part = np.empty(tuple(map(len, region)), array.dtype)
     shards = {_corner(shard): shard for shard in array.addressable_shards}

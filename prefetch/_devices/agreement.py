@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, Sharding
 
+from prefetch._batch import marks
 from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._devices import mesh, transfer
 from prefetch._interop.lazy_jax import is_key
@@ -90,13 +91,13 @@ def text_digest(text: str) -> int:
     )
 
 
-def clone(leaf: Leaf, *, zeros: bool = False) -> AnyArray:
+def clone(leaf: Leaf) -> AnyArray:
     """A copy in the same place, which stays valid when the original is donated."""
     array = leaf.array
     if not isinstance(array, jax.Array):
-        return np.zeros_like(array) if zeros else array.copy()
+        return marks.carry(array, array.copy())
     with jax.transfer_guard("allow"):
-        return transfer.map_shards(jnp.zeros_like if zeros else jnp.copy, array)
+        return marks.carry(array, transfer.map_shards(jnp.copy, array))
 
 
 class _Place(NamedTuple):

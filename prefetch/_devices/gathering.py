@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from prefetch._batch import host_fields, tree
+from prefetch._batch import tree
 from prefetch._batch.leaves import Leaf
 from prefetch._batch.unpadding import RealRows, has_examples, is_global, unpad
 from prefetch._devices import agreement, transfer
@@ -81,12 +81,7 @@ def _own_rows(rows: RealRows, path: Path, field: Any) -> Any:
     if isinstance(field, Leaf):
         rows.check_shape(field)
         return None if is_global(field.array) else rows.of_array(_data_of(field))
-    if not has_examples(field):
-        return None
-    kept = host_fields.keep_host_rows(field, rows.keep)
-    if len(kept) != rows.count:
-        raise ValueError(rows.mismatch(path, field))
-    return kept
+    return rows.of_field(path, field) if has_examples(field) else None
 
 
 def _data_of(leaf: Leaf) -> Leaf:

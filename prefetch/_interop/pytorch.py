@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -98,6 +98,17 @@ def has_unsaved_draws(loader: object) -> bool:
 def data_class(name: str) -> Any:
     """A class of `torch.utils.data`, for `isinstance`. Until that is loaded, nothing is one."""
     return getattr(sys.modules.get("torch.utils.data"), name, ())
+
+
+def is_default_collate(fn: object) -> bool:
+    return fn is data_class("default_collate")
+
+
+def lists_in_batches(source: Any) -> Literal["rows", "fields", "either"]:
+    """What a list holds in the items of a source, which may be one of torch's loaders."""
+    if not isinstance(source, data_class("DataLoader")) or source.collate_fn is list:
+        return "rows"
+    return "fields" if is_default_collate(source.collate_fn) else "either"
 
 
 def has_getitems(dataset: Any) -> bool:

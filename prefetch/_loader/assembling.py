@@ -8,7 +8,6 @@ import numpy as np
 
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import map_leaves
-from prefetch._batch.limits import check_pad_last
 from prefetch._batch.ownership import snapshot
 from prefetch._errors import add_note
 from prefetch._interop import pytorch
@@ -117,7 +116,6 @@ class Assembler:
             if rows.start is None:  # Only a planned batch is due whatever has failed.
                 return Loaded(errors, [])
             good = [self.first_readable(rows.epoch)]
-        check_pad_last(rows.size)
         real = np.zeros(rows.size, bool)
         real[: rows.real] = [type(result) is not Failure for result in results[: rows.real]]
         return Loaded(errors, [self.collate(rows, good, memory, real)])

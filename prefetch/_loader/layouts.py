@@ -1,7 +1,7 @@
-"""Keeps hosts that never talk to each other from giving one global batch two layouts.
+"""Gives each host's part of a global batch the same shapes and dtypes, with no communication.
 
-A record that every host reads sets the layout, and a batch of narrower dtypes is widened to it.
-A host whose batch still differs warns. So unless all hosts agree, at least one of them says so.
+Every host collates a batch of the dataset's first record: the layout batch. A batch with narrower
+dtypes is widened to match it, and any other difference is reported.
 """
 
 import contextlib
@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch import marks
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._loader.assembling import Assembler, Loaded
@@ -20,27 +22,19 @@ from prefetch._types import Batch, DType, Shape
 # For each array by its name, its shape and the dtype that it will have on the devices.
 Layout = dict[str, tuple[Shape, str]]
 
-_REMEDY = (
-    "Unless a later stage does so, give each field one dtype and shape in every batch, as with "
-    "np.float32(x), or Pad([size])."
-)
-_UNCHECKED = (
-    "Hosts may disagree on a batch: copies of the dataset's first record, which set the layout, "
-    f"could not be collated. {_REMEDY}"
-)
-
 
 class Reference:
-    """The layout of a batch of the shared record. One for each loader.
+    """The layout that all hosts share. One for each loader.
 
     Attributes:
-        layout: None until the record has been collated, and if that has failed.
-        epoch: In which it was last read.
+        padding: The layout batch, if it is to serve when this host has no real rows.
+        epoch: In which the first record was last read.
     """
 
     def __init__(self) -> None:
         self.lock = Lock()
         self.layout: Layout | None = None
+        self.padding: Batch | None = None
         self.epoch: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,13 +42,20 @@ class Reference:
 
 
 class LayoutCheck:
-    """One for each pass."""
-
-    def __init__(self, assembler: Assembler, reference: Reference, x64: bool, pads: bool) -> None:
+    def __init__(
+        self, assembler: Assembler, batcher: Batcher, reference: Reference, x64: bool
+    ) -> None:
         self._assembler = assembler
+        self._batcher = batcher
         self._reference = reference
         self._x64 = x64
-        self._pads = pads
+
+    def padding_batch(self, rows: Rows) -> Loaded | None:
+        """For a host with no real rows, which must not give the user's collator other records."""
+        if rows.real or self._batcher.fresh:
+            return None
+        batch = self._reference_in_epoch(rows).padding
+        return None if batch is None else Loaded([], [copy_writable(batch)])
 
     def agree(self, rows: Rows, loaded: Loaded) -> Loaded:
         if not loaded.batches:
@@ -63,49 +64,43 @@ class LayoutCheck:
         layout = self._layout(batch)
         if layout == self._reference.layout:
             return loaded
-        reference = self._reference_in_epoch(rows)
-        if reference is None:
-            return loaded._replace(disagreement=_UNCHECKED)
-        batch, layout = self._widened(batch, reference)
-        return Loaded(loaded.errors, [batch], _difference(layout, reference))
+        wanted = self._reference_in_epoch(rows).layout
+        if wanted is None:  # With no layout batch, this host's batches must at least match.
+            wanted = self._reference.layout = layout
+        if layout and layout != wanted:
+            widened = Arrays(batch).map(lambda x: marks.carry(x.array, self._widened(x, wanted)))
+            if self._layout(widened) != layout:
+                batch, layout = widened, self._layout(widened)
+        return Loaded(loaded.errors, [batch], _difference(layout, wanted))
 
-    def _reference_in_epoch(self, rows: Rows) -> Layout | None:
+    def _reference_in_epoch(self, rows: Rows) -> Reference:
         """A dataset may change its layout with the epoch, as when images grow during training."""
         reference = self._reference
         with reference.lock:
             if reference.epoch != rows.epoch:
-                reference.layout = self._read_reference(rows)
+                reference.layout = reference.padding = None
+                with contextlib.suppress(Exception):  # A collator may need examples that differ.
+                    self._collate_first_record(rows)
                 reference.epoch = rows.epoch
-            return reference.layout
+        return reference
 
-    def _read_reference(self, rows: Rows) -> Layout | None:
-        real = np.ones(rows.size, bool) if self._pads else None
-        try:
-            record = self._assembler.first_readable(rows.epoch)
-            examples = [copy_writable(record) for _ in range(rows.size)]
-            return self._layout(self._assembler.collate(rows, examples, ORDINARY, real))
-        except Exception:  # A collator may need examples that differ.
-            return None
+    def _collate_first_record(self, rows: Rows) -> None:
+        real = np.zeros(rows.size, bool) if self._batcher.pad_last else None
+        record = self._assembler.first_readable(rows.epoch)
+        examples = [copy_writable(record) for _ in range(rows.size)]
+        batch = self._assembler.collate(rows, examples, ORDINARY, real)
+        self._reference.layout = self._layout(batch)
+        if real is not None and not self._batcher.fresh:
+            self._reference.padding = copy_writable(batch)
 
-    def _widened(self, batch: Batch, reference: Layout) -> tuple[Batch, Layout]:
-        layout = self._layout(batch)
-        if layout == reference or not layout:
-            return batch, layout
-
-        def widen(leaf: Leaf) -> Any:
-            _, wanted = reference.get(leaf.name, ((), ""))
-            if wanted in ("", layout[leaf.name][1]):
-                return leaf.array
+    def _widened(self, leaf: Leaf, layout: Layout) -> Any:
+        _, wanted = layout.get(leaf.name, ((), ""))
+        if wanted and wanted != self._on_devices(leaf.array.dtype):
             with contextlib.suppress(TypeError):  # NumPy does not know every type of JAX's.
                 common = np.result_type(leaf.array.dtype, wanted)
                 if self._on_devices(common) == wanted:
                     return leaf.array.astype(common)
-            return leaf.array
-
-        widened = Arrays(batch).map(widen)
-        if self._layout(widened) == layout:
-            return batch, layout
-        return widened, self._layout(widened)
+        return leaf.array
 
     def _layout(self, batch: Batch) -> Layout:
         try:
@@ -122,17 +117,15 @@ class LayoutCheck:
 
 
 def _difference(layout: Layout, reference: Layout) -> str:
+    def describe(field: tuple[Shape, str] | None) -> str:
+        return "no array" if field is None else f"{field[1]}{list(field[0])}"
+
     for name in sorted(layout | reference):
         if layout.get(name) != reference.get(name):
             return (
-                f"Hosts may disagree on a batch: {name} is {_text(layout, name)} on this one, and "
-                f"{_text(reference, name)} in a batch of the dataset's first record. {_REMEDY}"
+                f"All hosts need the same shapes and dtypes, but {name} is "
+                f"{describe(layout.get(name))} here and {describe(reference.get(name))} in a batch "
+                "of the dataset's first record. Cast or pad this field, as with np.float32(x) or "
+                "Pad([size]): in the dataset, in collate_fn, or in a map on this loader."
             )
     return ""
-
-
-def _text(layout: Layout, name: str) -> str:
-    if name not in layout:
-        return "no array"
-    shape, dtype = layout[name]
-    return f"{dtype}{list(shape)}"

@@ -62,13 +62,9 @@ class Loading:
         work.writes_rows = self.writes_rows
         work.on_start = self.on_start
         work.worker_recv_fn = self.worker_recv_fn
-        if self.shared_layout is not None:
-            work.layout_check = LayoutCheck(
-                work.assembler,
-                self.shared_layout,
-                x64=jax.config.jax_enable_x64,  # type: ignore[attr-defined]
-                pads=self.batcher.pad_last,
-            )
+        if self.shared_layout is not None and self.batcher.collate_fn is not list:
+            x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+            work.layout_check = LayoutCheck(work.assembler, self.batcher, self.shared_layout, x64)
         return work
 
     def pass_options(self, scope: Scope, cursor: Cursor) -> PassOptions:
@@ -145,8 +141,8 @@ def settled(
         parts["collate"] += outcome.collate_seconds
         if outcome.transform_seconds:
             parts["transform"] += outcome.transform_seconds
-    if outcome.disagreement:
-        scope.run.warn_once("layout", outcome.disagreement)
+    if outcome.disagreement and not scope.place.mapped:  # A later map may mend it.
+        raise ValueError(outcome.disagreement)
     return outcome.batches
 
 

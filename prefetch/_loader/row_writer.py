@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch import marks
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.ownership import IMMUTABLE
 from prefetch._memory.memory import Memory
@@ -99,6 +100,6 @@ class RowWriter:
 
 
 def _is_plain_array(value: object) -> bool:
-    if type(value) is not np.ndarray:
+    if type(value) is not np.ndarray or marks.of(value).padding is not None:
         return False
     return value.dtype.kind in "biufc" and value.dtype.isnative and value.size > 0

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.limits import check_pad_last
 from prefetch._batch.padding import add_mask
 from prefetch._datasets.dataset import Gatherer
 from prefetch._datasets.subsets import innermost_dataset
@@ -84,11 +83,12 @@ class _BatchInProgress:
 
     def join(self, results: list[Any]) -> Loaded:
         began = perf_counter()
-        loaded = self._assemble(results)
+        check = self._work.layout_check
+        loaded = (check and check.padding_batch(self._rows)) or self._assemble(results)
         for _, error in loaded.errors:
             clear_our_frames(error.__traceback__)  # As in `attempt`.
-        if self._work.layout_check is not None:
-            loaded = self._work.layout_check.agree(self._rows, loaded)
+        if check is not None:
+            loaded = check.agree(self._rows, loaded)
         transform_seconds = sum(self.fetch.transform_seconds)
         return loaded._replace(
             read_seconds=sum(self.fetch.seconds) - transform_seconds,
@@ -154,7 +154,6 @@ class Gather(EachRecord):
     def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
         indices = task.indices
         if self.batcher.pad_last and len(indices) < task.size:
-            check_pad_last(task.size)
             indices = np.pad(indices, (0, task.size - len(indices)), "edge")
         return Loaded([], [_masked(self.batcher, task, self._gather(indices, memory))])
 

@@ -109,6 +109,7 @@ class Place:
         branch: Which input is taken at each stage that has several, on the way to it.
         nesting: For a pipeline that was opened at run time, which one it is.
         replayed: Whether a later stage reads it again on resume.
+        mapped: Whether user code gets its items later, before they are placed on the devices.
         repeated: Whether a `repeat` comes after it.
         held: Whether a later stage may keep an item while the user's code runs again. Then
             whatever takes an item from that code must take a snapshot of it.
@@ -122,6 +123,7 @@ class Place:
     branch: tuple[int, ...] = ()
     nesting: tuple[int, ...] = ()
     replayed: bool = False
+    mapped: bool = False
     repeated: bool = False
     held: bool = False
     promised: bool = False

@@ -209,6 +209,7 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         branch=branch,
         nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
+        mapped=not stage.execution.transfers and (place.mapped or stage.output.mapped),
         repeated=place.repeated or stage.output.repeats > 0,
         held=execution.holds or execution.buffer > 0 or (place.held and not execution.copies),
         promised=place.promised and execution.one_for_one,

@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal
 
-from prefetch._batch.masks import Masks
 from prefetch._devices.hosts import Share
 from prefetch._state.cursor import Cursor
 
 ENDLESS = math.inf
 
 Length = Callable[[], float | None]
+Lists = Literal["rows", "fields", "either"]
 
 
 def unknown_length() -> None:
@@ -144,7 +144,10 @@ class Output:
         fresh: Whether its arrays are new ones that no code of the user's has seen.
         promised: Whether the user has promised, with `copy=False`, never to change an item.
         indexed: Whether it can leave out its first items, or other hosts', without making them.
-        masks: Those that this stage, or one before it, adds.
+        masks: The `mask_key` of each stage, up to this one, that adds a mask.
+        mapped: Whether user code has seen the items since they got a mask or, with no mask, since
+            they were collated.
+        lists: What a list in a batch holds. torch's default collator makes lists of fields.
         batch_axis: The axis along which a batch's examples lie.
         share: Set if the items are only this host's share of the data.
         split_by_host: Whether `for_host` has given each host items of its own.
@@ -155,7 +158,9 @@ class Output:
     fresh: bool = False
     promised: bool = False
     indexed: bool = False
-    masks: Masks = ()
+    masks: tuple[Hashable, ...] = ()
+    mapped: bool = True
+    lists: Lists = "rows"
     batch_axis: int = 0
     share: Share | None = None
     split_by_host: bool = False
@@ -169,7 +174,13 @@ class Output:
     def remade(self) -> "Output":
         """What still holds after a stage about which nothing is known."""
         share = self.share and Share(self.share.hosts, exact=False)
-        return dataclasses.replace(self.regrouped(), share=share)
+        lists: Lists = "rows" if self.lists == "rows" else "either"
+        return dataclasses.replace(self.regrouped(), share=share, mapped=True, lists=lists)
+
+    def masked(self, mask_key: Hashable) -> "Output":
+        """After a stage that adds a mask."""
+        mapped = self.mapped and bool(self.masks)
+        return dataclasses.replace(self, masks=(*self.masks, mask_key), mapped=mapped)
 
     def regrouped(self) -> "Output":
         """What still holds after a stage that only drops, reorders or gathers items."""
@@ -198,14 +209,16 @@ def joined(outputs: list[Output], length: Length) -> Output:
     """What holds for items that come from several inputs."""
     shares = [output.share for output in outputs if output.share]
     axes = {output.batch_axis for output in outputs}
-    kinds_of_masks = dict.fromkeys(output.masks for output in outputs)
+    lists = {output.lists for output in outputs}
     share = shares[0] if shares else None
     if share and shares != [share] * len(outputs):
         share = Share(share.hosts, exact=False)
     return Output(
         length,
         promised=all(output.promised for output in outputs),
-        masks=tuple(entry for masks in kinds_of_masks for entry in masks),
+        masks=tuple({key for output in outputs for key in output.masks}),
+        mapped=any(output.mapped for output in outputs),
+        lists=lists.pop() if len(lists) == 1 else "either",
         batch_axis=axes.pop() if len(axes) == 1 else 0,
         share=share,
         split_by_host=any(output.split_by_host for output in outputs),

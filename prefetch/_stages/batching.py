@@ -1,31 +1,32 @@
 """Stages that gather examples into batches, and batches into stacks."""
 
 import collections
+import copy
 import dataclasses
 import itertools
-import math
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.limits import check_fits
-from prefetch._batch.stacking import check_size, stack_batches
+from prefetch._batch.collate import Collate, for_bucket
+from prefetch._batch.stacking import stack_batches
+from prefetch._interop import pytorch
 from prefetch._memory.memory import Memory
-from prefetch._memory.stack_memory import CutMemory, StackMemory
+from prefetch._memory.stack_memory import StackMemory
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Output, resumable, size_setting
 from prefetch._stages.holding import Held, ReplayWindow, watched
 from prefetch._state.cursor import Cursor, Pair, Pairs
 from prefetch._state.history import PassLog
-from prefetch._types import Array, Batch, DType, Shape
+from prefetch._types import Batch
 
 T = TypeVar("T")
 
 
-_LOOK_BACK = 10_000
+_MAX_WAIT = 10_000  # Examples that may pass before `bucket` emits a short batch.
 
 
 class Group(NamedTuple, Generic[T]):
@@ -36,35 +37,21 @@ class Group(NamedTuple, Generic[T]):
 
 
 def open_groups(
-    scope: Scope,
-    cursor: Cursor,
-    drop_last: bool,
-    memory: Memory | None = None,
-    check_first: Callable[[T], None] | None = None,
+    scope: Scope, cursor: Cursor, drop_last: bool, memory: Memory | None = None
 ) -> Pairs[Group[T]]:
-    """The stage's input, in groups as large as its setting."""
+    """The stage's input, in groups of the stage's size."""
     cursor, log = scope.log(cursor)
     pairs = watched(scope, scope.open(cursor, memory=memory))
-    if check_first is not None:
-        pairs = _checked(pairs, check_first)
     return (
         (Group([item for item, _ in group.items], group.size), log.marked(group.items[-1][1], read))
         for group, read in groups(pairs, log, log.first, drop_last)
     )
 
 
-def _checked(pairs: Pairs[T], check: Callable[[T], None]) -> Pairs[T]:
-    for pair in itertools.islice(pairs, 1):
-        check(pair[0])
-        yield pair
-        del pair  # It may hold a buffer.
-    yield from pairs
-
-
 def groups(
     items: Iterator[T], log: PassLog, read: int, drop_last: bool
 ) -> Iterator[tuple[Group[T], int]]:
-    """Each group, and how many items have been read. One that was short once is short again."""
+    """Yields each group with the count of items read. A replay repeats the short groups."""
     earlier_ends = sorted(last + 1 for last in log.recalled)
     while True:
         size, _ = log.setting_at(read)
@@ -106,29 +93,13 @@ def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
     return upstream.then(f"batch({size})", run, order=order, output=output)
 
 
-class _Bounded(CutMemory):
-    """A stack's room is taken as its first batch is made, before that can be checked."""
-
-    def __init__(self, outer: Memory, n: int) -> None:
-        super().__init__(outer, outer.cuts_of)
-        self._name = f"stack({n})"
-
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        check_fits(self._name, math.prod(shape) * dtype.itemsize, "Stack fewer batches.")
-        return super().empty(shape, dtype)
-
-
 def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
-    masks = upstream.output.masks
+    masks = (upstream.output.masks, upstream.output.mapped)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        side_by_side = (
-            StackMemory(_Bounded(scope.memory, n), n) if scope.memory.feeds_device else None
-        )
-        groups: Pairs[Group[Batch]] = open_groups(
-            scope, cursor, drop_last, side_by_side, lambda batch: check_size(batch, n)
-        )
-        return ((stack_batches(*group, masks, scope.memory), after) for group, after in groups)
+        side_by_side = StackMemory(scope.memory, n) if scope.memory.feeds_device else None
+        groups: Pairs[Group[Batch]] = open_groups(scope, cursor, drop_last, side_by_side)
+        return ((stack_batches(*group, *masks, scope.memory), after) for group, after in groups)
 
     def count(batches: float) -> float:
         return group_count(batches, n, drop_last)
@@ -151,7 +122,11 @@ def bucket(
     batch_sizes: tuple[int, ...],
     batcher: Batcher,
 ) -> Stage[Batch]:
-    look_back = max(_LOOK_BACK, 4 * sum(batch_sizes))
+    max_wait = max(_MAX_WAIT, 4 * sum(batch_sizes))
+    batchers = [copy.copy(batcher) for _ in sizes]
+    if isinstance(batcher.collate_fn, Collate):
+        for each, size in zip(batchers, sizes):
+            each.collate_fn = for_bucket(batcher.collate_fn, size)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         return batches(scope, ReplayWindow(scope, cursor))
@@ -165,7 +140,7 @@ def bucket(
             _, examples = buckets.pop(which)
             oldest = next((first for first, _ in buckets.values()), None)
             firsts = tuple((each, first[0]) for each, (first, _) in buckets.items())
-            made = batcher(examples, batch_sizes[which], scope.memory.for_next_batch())
+            made = batchers[which](examples, batch_sizes[which], scope.memory.for_next_batch())
             return made, window.cursor(oldest, firsts)
 
         for segment in window.segments():
@@ -179,7 +154,7 @@ def bucket(
                         yield emit(which)
                 if buckets:
                     which, (first, _) = next(iter(buckets.items()))
-                    if index - first[0] >= look_back:
+                    if index - first[0] >= max_wait:
                         yield emit(which)
             while buckets and not batcher.drop_last:
                 yield emit(next(iter(buckets)))
@@ -203,7 +178,12 @@ def bucket(
 
 
 def collated(examples: Output, batcher: Batcher) -> Output:
-    """What holds for the batches that `batcher` makes of those examples."""
+    """The traits of the batches that `batcher` makes from those examples."""
     output = examples.regrouped() if batcher.fresh else examples.remade()
-    masks = (*examples.masks, *batcher.masks)
-    return dataclasses.replace(output, fresh=batcher.fresh, masks=masks, batch_axis=0)
+    return dataclasses.replace(
+        output.masked(batcher.mask_key) if batcher.pad_last else output,
+        fresh=batcher.fresh,
+        mapped=output.mapped and bool(examples.masks),
+        lists="fields" if pytorch.is_default_collate(batcher.collate_fn) else "rows",
+        batch_axis=0,
+    )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch import marks
 from prefetch._batch.ragged import common_dtype
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
@@ -20,7 +21,7 @@ def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -
         return rows(scope, ReplayWindow(scope, cursor))
 
     def rows(scope: Scope, window: ReplayWindow[Any]) -> Pairs[Example]:
-        """A row takes all the pieces that are held, so only the rest of one example is left."""
+        """After a row, at most the rest of one example is held, so the state is its offset."""
         check = ExampleChecker("chunk", fill)
         start = window.stage_state or 0
         row = _OpenRow(length)
@@ -81,10 +82,10 @@ class _OpenRow:
                 segment_ids = segment_ids.copy()
                 positions = positions.copy()
             tokens = np.concatenate(arrays)
-            if tokens.dtype.kind == "f":  # NumPy's answer to integers that no one type holds.
+            if tokens.dtype.kind == "f":  # NumPy promotes int64 with uint64 to float.
                 common_dtype(f"Field {key!r}", arrays)
             row[key] = tokens
-            row[f"{key}_segment_ids"] = segment_ids
+            row[f"{key}_segment_ids"] = marks.put(segment_ids, marks.ZERO_ON_PADDING)
             row[f"{key}_positions"] = positions
         self._clear()
         return row

@@ -1,11 +1,9 @@
 """Reads several pipelines in step, or one after another."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from prefetch._batch.masks import Zipped
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ONE_AT_A_TIME, Execution, combined, joined, resumable
@@ -46,9 +44,6 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
 
     order = resumable(f"zip({len(inputs)} inputs)", items_left=items_left)
     output = joined([stage.output for stage in inputs], length)
-    if output.masks:
-        masks = Zipped(tuple(stage.output.masks for stage in inputs))
-        output = dataclasses.replace(output, masks=(masks,))
     return Stage("zip", run, tuple(inputs), order, Execution(), output)
 
 

@@ -28,7 +28,7 @@ def padded(
     def pad(batch: Batch, memory: Memory) -> Batch:
         return padding.pad_into(batch, sizes, mask_key, fill, memory)
 
-    output = dataclasses.replace(upstream.output, masks=(*upstream.output.masks, mask_key))
+    output = upstream.output.masked(mask_key)
     return _reshape(upstream, "pad_and_mask", pad, output, lambda path, shape: None)
 
 

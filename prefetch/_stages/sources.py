@@ -300,8 +300,10 @@ def _known_of(given: object) -> Output:
     """A stream of ours knows how its batches lie among the hosts."""
     reader = reader_of(given)
     if reader is None:
-        return Output()
-    return Output(batch_axis=reader.output.batch_axis, share=reader.output.share)
+        return Output(lists=pytorch.lists_in_batches(given))
+    return Output(
+        batch_axis=reader.output.batch_axis, share=reader.output.share, lists=reader.output.lists
+    )
 
 
 class _Pass:

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import jax
 
 from prefetch._batch.leaves import Arrays
-from prefetch._batch.masks import Masks, find_masks
+from prefetch._batch.padding import has_row_mask, padding_batch
 from prefetch._devices import agreement
 from prefetch._runtime import threads
 from prefetch._runtime.scope import Cancelled, Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Execution, resumable
+from prefetch._runtime.traits import Execution, Output, resumable
 from prefetch._state import splits
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
-from prefetch._types import Batch, Path
+from prefetch._types import Batch
 
 _BATCH, _FINISHED, _FAILED = range(3)
 _MOST_POINTS = 1024
@@ -87,13 +87,13 @@ class _StatusExchange:
 
 
 def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
-    masks = upstream.output.masks
+    padded = upstream.output if on_end == "pad" else None
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         # The previous cursor is saved too, so that a finished host can read a batch to copy.
         cursor, before = pop(cursor, None)
         exchange = _StatusExchange(scope, 0 if scope.run.is_resumed else epoch_of(cursor))
-        return steps(_Host(scope, cursor, before, masks if on_end == "pad" else None), exchange)
+        return steps(_Host(scope, cursor, before, padded), exchange)
 
     def steps(host: _Host, exchange: _StatusExchange) -> Pairs[Batch]:
         while True:
@@ -136,16 +136,15 @@ def check_thread(name: str) -> None:
 
 
 class _Host:
-    """This host's input. With `masks`, it keeps a copy of a real batch to model masked ones on."""
+    """This host's input. Given what its batches are like, it keeps a padding batch ready."""
 
     def __init__(
-        self, scope: Scope, cursor: Cursor, before: Cursor | None, masks: Masks | None
+        self, scope: Scope, cursor: Cursor, before: Cursor | None, padded: Output | None
     ) -> None:
         self._scope = scope
-        self._masks = masks
+        self._padded = padded
         self._pairs = scope.open(cursor)
         self._model: Batch | None = None
-        self._mask_paths: set[Path] = set()
         self.cursor = cursor
         self.before = before
         self.layout = ""  # Of the last batch. Empty until there has been one.
@@ -164,23 +163,26 @@ class _Host:
 
     def share_model(self, donor: int) -> None:
         """A collective, after which a host that has never had a batch has one of the donor's."""
-        self._note(agreement.borrow_model(self._model, donor))
+        self._model = agreement.borrow_model(self._model, donor)
+        self.layout = agreement.layout(Arrays(self._model))
 
     def masked_batch(self) -> Batch:
-        paths = self._mask_paths
-        return Arrays(self._model).map(lambda leaf: agreement.clone(leaf, zeros=leaf.path in paths))
+        return Arrays(self._model).map(agreement.clone)
 
     def _note(self, batch: Batch) -> None:
         arrays = Arrays(batch)
         layout = agreement.layout(arrays)
-        if self._masks is not None and layout != self.layout:
-            self._mask_paths = {leaf.path for leaf in find_masks(batch, arrays, self._masks)}
-            if not self._mask_paths:
+        if self._padded is not None and layout != self.layout:
+            masks = self._padded.masks
+            if not has_row_mask(arrays, masks or [None]):
                 raise ValueError(
                     "sync_hosts('pad') needs batches with a mask, to mark the ones that it adds. "
-                    "Put pad_and_mask or pad_last=True before it, or use on_end='stop'."
+                    "Put pad_and_mask or pad_last=True before it and keep its mask, or use "
+                    "on_end='stop'."
                 )
-            self._model = arrays.map(agreement.clone)
+            self._model = Arrays(padding_batch(arrays, self._padded.mapped or not masks)).map(
+                agreement.clone
+            )
         self.layout = layout
 
 

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import leaves
-from prefetch._batch.limits import check_fits
+from prefetch._batch import leaves, marks
 from prefetch._batch.padding import filled
 from prefetch._batch.ragged import common_dtype
 from prefetch._types import Array
 
 Example = dict[Any, Array]
+Lengths = int | Mapping[Any, int]
 TokenFill = complex | Mapping[Any, complex]
-
-_PER_TOKEN = 24  # Bytes, with its segment id, its position and what those are made from.
 
 
 def check_token_fill(fill: object) -> None:
@@ -23,16 +21,13 @@ def check_token_fill(fill: object) -> None:
         raise TypeError(f"fill must be a number, or map keys to numbers, not {fill!r}.")
 
 
-def check_length(stage: str, length: int) -> None:
-    check_fits(f"A row of {stage}({length})", length * _PER_TOKEN, "Use a smaller length.")
-
-
 class ExampleChecker:
     """Turns each example into 1-D arrays, with any scalar repeated for each token."""
 
-    def __init__(self, stage: str, fill: TokenFill) -> None:
+    def __init__(self, stage: str, fill: TokenFill, length: Lengths = 0) -> None:
         self._stage = stage
         self._fill = fill
+        self._length = length
         self._keys: KeysView[Hashable] | None = None
 
     def __call__(self, given: Any, index: int) -> tuple[Example, int]:
@@ -61,7 +56,9 @@ class ExampleChecker:
                 "for. Give it a 1-D field."
             )
         for key in scalars:
-            example[key] = np.broadcast_to(example[key], size)
+            # With a length for each key, a scalar is repeated as often as its own row allows.
+            most = self._length[key] if isinstance(self._length, Mapping) else size
+            example[key] = np.broadcast_to(example[key], min(size, most))
         return example, size
 
     def _take_keys(self, given: Mapping[Any, Any], index: int) -> None:
@@ -81,6 +78,11 @@ class ExampleChecker:
                 raise ValueError(
                     f"fill names {key!r}, but the examples have the fields {list(given)}."
                 )
+        if isinstance(self._length, Mapping) and self._length.keys() != given.keys():
+            raise ValueError(
+                f"pack has lengths for {list(self._length)}, but the examples have the fields "
+                f"{list(given)}. Give each field a length."
+            )
         self._keys = dict.fromkeys(given).keys()
 
     def _array(self, key: Hashable, value: object, index: int) -> Array:
@@ -96,11 +98,9 @@ class ExampleChecker:
         return np.asarray(array)
 
 
-def cut(example: Example, start: int, stop: int) -> Example:
-    return {key: array[start:stop] for key, array in example.items()}
-
-
-def make_rows(members: Sequence[Sequence[Example]], length: int, fill: TokenFill) -> list[Example]:
+def make_rows(
+    members: Sequence[Sequence[Example]], length: Lengths, fill: TokenFill
+) -> list[Example]:
     """A row for each list of examples. All are made at once, since one alone is mostly overhead."""
     examples = [example for row in members for example in row]
     counts = np.array([len(row) for row in members])
@@ -111,7 +111,8 @@ def make_rows(members: Sequence[Sequence[Example]], length: int, fill: TokenFill
         name = f"Field {key!r}"
         arrays = [example[key] for example in examples]
         sizes = np.array([len(array) for array in arrays])
-        used = np.arange(length) < np.add.reduceat(sizes, firsts)[:, None]
+        slots = length[key] if isinstance(length, Mapping) else length
+        used = np.arange(slots) < np.add.reduceat(sizes, firsts)[:, None]
         starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
         tokens = np.concatenate(arrays, dtype=common_dtype(name, arrays), casting="unsafe")
         padding = fill.get(key, 0) if isinstance(fill, Mapping) else fill
@@ -123,4 +124,8 @@ def make_rows(members: Sequence[Sequence[Example]], length: int, fill: TokenFill
             fields[field] = filled(name, used.shape, values.dtype, rest)
             fields[field][used] = values
     # Copies, since one row held in a shuffle buffer would otherwise keep all the others alive.
-    return [{name: rows[i].copy() for name, rows in fields.items()} for i in range(len(members))]
+    made = [{name: rows[i].copy() for name, rows in fields.items()} for i in range(len(members))]
+    for key in examples[0]:
+        for row in made:
+            marks.put(row[f"{key}_segment_ids"], marks.ZERO_ON_PADDING)
+    return made

@@ -118,7 +118,7 @@ ERRORS = {
     r"'x' is str in example 0": lambda: collate("stack", "1", 1),
     r"'x' is int in example 1, but a container": lambda: collate("stack", {"a": 1}, 1),
     r"'x' is uint64 in some": lambda: collate("stack", np.ones(1, np.uint64), np.ones(1, int)),
-    r"'x' the unknown mode 'padd'.*'pad2d'": lambda: Collate({"x": "padd"}),
+    r"unknown mode 'padd' for 'x'.*'pad2d'": lambda: Collate({"x": "padd"}),
     r"'x' in example 1 has length 3.*largest size is 2.*truncate": lambda: collate(
         Pad([2]), [1], [1, 2, 3]
     ),

@@ -1,3 +1,5 @@
+import re
+
 import hypothesis
 import jax
 import numpy as np
@@ -74,14 +76,35 @@ def test_padding_on_the_left():
 
 
 @pytest.mark.parametrize("mode", [Pad([3]), Concat([6])])
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_batch_of_empty_lists_that_is_unlike_the_others_gives_one_warning(mode, order):
-    def batches(empty, full):
-        examples = [{"boxes": boxes} for boxes in [empty, empty, empty, full][::order] * 2]
-        return list(prefetch.Pipeline(examples).batch(2, collate_fn=Collate({"boxes": mode})))
+def test_a_batch_of_empty_lists_is_like_the_others_or_an_error(mode):
+    def layouts(*values):
+        examples = prefetch.Pipeline([{"boxes": boxes} for boxes in values])
+        batches = examples.batch(1, collate_fn=Collate({"boxes": mode}))
+        return {(batch["boxes"].shape, batch["boxes"].dtype) for batch in batches}
 
-    with pytest.warns(RuntimeWarning, match=r"'boxes'.* int64.*float64.*np.zeros") as caught:
-        batches([], [[0.5] * 4])
-    assert len(caught) == 1
-    assert len({batch["boxes"].shape for batch in batches(np.zeros((0, 4)), [[0.5] * 4])}) == 1
-    assert len({batch["boxes"].shape for batch in batches([], [7, 8])}) == 1
+    box = [[0.5] * 4]
+    assert len(layouts(box, [], box)) == len(layouts([], [7, 8], [])) == 1
+    with pytest.raises(ValueError, match=r"'boxes'.* int64.*float64") as caught:
+        layouts([], box)
+    assert len(layouts(eval(str(caught.value).split("give ")[1][:-1]), box)) == 1
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[1], [1, 2]],
+        [[], [[1, 2]]],
+        [np.ones((1, 3)), np.ones((1, 4))],
+        [np.ones((2, 3)), np.ones((2, 3)), [], np.ones((2, 4))],
+        [np.ones((3, 2, 2)), np.ones((3, 4, 2)), np.ones((3, 2, 5))],
+        [None, [1]],
+        [{"a": 1}, {"b": 1}],
+        [{"a": 1}, 2],
+    ],
+)
+def test_the_advice_for_examples_that_differ_works_when_pasted(values):
+    examples = [{"outer": {"x": value}} for value in values]
+    with pytest.raises(ValueError) as caught:
+        Collate()(examples)
+    advised = eval(re.search(r"Collate\(\{.*\}\)", str(caught.value))[0])
+    assert len(advised(examples)["outer"]["x"]) == len(values)

@@ -61,11 +61,10 @@ class Sentence:
         self.vocabulary = np.arange(3)
 
 
-def test_an_attribute_that_is_no_field_and_differs_gives_a_warning():
+def test_an_attribute_that_is_no_field_and_differs_is_an_error():
     same = [Sentence(np.array(tokens)) for tokens in ([1, 2], [2, 1])]
     assert Collate()(same).total == 3
     others = Pipeline([*same, Sentence(np.array([5, 5]))])
     for joined in (others.batch(3), others.stack(3)):
-        with pytest.warns(RuntimeWarning, match=r"attribute 'total'.*init=False") as caught:
+        with pytest.raises(ValueError, match=r"attribute 'total'.*init=False"):
             list(joined)
-        assert len(caught) == 1

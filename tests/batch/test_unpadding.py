@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -36,32 +37,32 @@ def test_unpad_looks_into_a_list_of_records(size):
     assert unpad(batch, batch["mask"])["things"] == [{"name": ["a0"]}, {"name": ["b0"]}]
 
 
-def test_unpad_warns_where_either_level_of_a_list_of_records_could_be_the_examples():
+def test_a_list_of_records_is_examples_unless_collation_made_it():
     records = [{"tags": ["a", "b"]}, {"tags": ["c", "d"]}]
     mask = np.array([0, 1])
-    with pytest.warns(RuntimeWarning, match="either could be the examples"):
-        real = unpad({"y": np.arange(2), "meta": records}, mask)
-    assert real["meta"] == [records[1]]
-    real = unpad({"y": np.arange(2), "meta": np.array(records)}, mask)
-    assert list(real["meta"]) == [records[1]]
+    assert unpad({"y": np.arange(2), "meta": records}, mask)["meta"] == [records[1]]
+    batch = Collate()([{"y": 0, "meta": [{"tag": a}, {"tag": b}]} for a, b in ("ab", "cd")])
+    assert unpad(batch, mask)["meta"] == [{"tag": ["c"]}, {"tag": ["d"]}]
 
 
-def test_unpad_warns_of_a_joined_field_that_only_happens_to_fit_the_mask():
+def test_a_joined_field_that_only_happens_to_fit_the_mask_is_an_error():
     collate = Collate({"x": Concat([4])})
-    (batch,) = DataLoader([{"x": [1, 2, 3]}, {"x": []}], 4, pad_last=True, collate_fn=collate)
-    with pytest.warns(RuntimeWarning, match="joined by Concat"):
-        unpad(batch["x"], batch["mask"])
-    assert unpad(batch["x"], batch["x_segment_ids"] < 2).tolist() == [1, 2, 3]
+    loader = DataLoader([{"x": [1, 2, 3]}, {"x": []}], 4, pad_last=True, collate_fn=collate)
+    for (batch,) in loader, loader.shard(1), loader.prefetch_to_device(sharding=jax.devices()[0]):
+        with pytest.raises(ValueError, match="joined by Concat"):
+            unpad(batch["x"], batch["mask"])
+        assert unpad(batch["x"], batch["x_segment_ids"] < 4).tolist() == [1, 2, 3]
 
 
-def test_unpad_leaves_a_list_that_does_not_line_up_and_warns_of_it():
-    outputs = {"y": np.arange(3), "real": ["a", "c"], "classes": list("vwxyz"), "sums": (1, 2, 3)}
-    with pytest.warns(RuntimeWarning, match=r"\['classes'\] has 5 entries.*gather_rows") as caught:
-        assert plain(unpad(outputs, np.array([1, 0, 1]))) == {**outputs, "y": [0, 2]}
-    assert [each.filename for each in caught] == [__file__]
+def test_a_list_that_does_not_match_the_mask_is_an_error():
+    outputs = {"y": np.arange(3), "real": ["a", "c"], "sums": (1, 2, 3)}
+    mask = np.array([1, 0, 1])
+    assert plain(unpad(outputs, mask)) == {**outputs, "y": [0, 2]}
+    with pytest.raises(ValueError, match=r"\['names'\] has 5 entries.*gather_rows"):
+        unpad({**outputs, "names": list("vwxyz")}, mask)
 
 
-def test_the_host_fields_of_a_stack_give_no_warning():
+def test_the_host_fields_of_a_stack_are_unpadded():
     batches = Pipeline([{"y": i, "name": f"n{i}"} for i in range(3)]).batch(2).pad_and_mask(2)
     (stack,) = batches.map(lambda batch: {**batch, "source": "web"}).stack(3)
     real = unpad(stack, stack["mask"])

@@ -164,7 +164,7 @@ WRITERS = {
     "gather": (lambda m: gather(ArrayDataset(ROWS), ORDER, m), ROWS[ORDER]),
     "strided gather": (lambda m: gather(ArrayDataset(ROWS[:, ::2]), ORDER, m), ROWS[ORDER, ::2]),
     "pad": (lambda m: pad_into(ROWS[:3], [4], None, "edge", m)[0], ROWS[[0, 1, 2, 2]]),
-    "stack": (lambda m: stack_batches(list(ROWS), 8, (), m), ROWS),
+    "stack": (lambda m: stack_batches(list(ROWS), 8, (), True, m), ROWS),
 }
 
 

@@ -17,9 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import prefetch
 from prefetch import DataLoader, Pipeline, to_device
-from prefetch._batch.batcher import Batcher
 from prefetch._interop import dlpack
-from prefetch._memory.memory import ORDINARY
 from tests import light, support
 from tests.integration.support import DEVICE, STREAMED, Counted
 from tests.light import Computed
@@ -554,20 +552,33 @@ def test_pad_last_with_torchs_collators():
     sequences = [torch.full((n,), n) for n in (1, 2, 3)]
 
     def run(collate):
-        return Batcher(collate, False, True)(sequences, 5, ORDINARY)
+        return next(iter(Pipeline(sequences).batch(4, collate_fn=collate, pad_last=True)))
 
-    def longest_first(examples):
-        return sorted(examples, key=len, reverse=True)
+    tokens, mask = run(lambda examples: rnn.pad_sequence(examples[::-1], batch_first=True))
+    assert isinstance(tokens, torch.Tensor) and tokens[:, 0].tolist() == [3, 2, 1, 1]
+    assert mask.tolist() == [1, 1, 1, 0]
+    with pytest.raises(ValueError, match="packed.*collate_fn=list"):
+        run(lambda examples: rnn.pack_sequence(examples, enforce_sorted=False))
 
-    def packed(examples):
-        lengths = torch.tensor([len(example) for example in examples])
-        return rnn.pack_sequence(examples, enforce_sorted=False), lengths
 
-    tokens, mask = run(lambda examples: rnn.pad_sequence(longest_first(examples)))
-    assert isinstance(tokens, torch.Tensor) and tokens[0, mask > 0].tolist() == [3, 2, 1]
-    assert run(packed)[0][0].batch_sizes[0] == 5
-    (_, lengths), mask = run(lambda examples: packed(longest_first(examples)))
-    assert lengths[mask > 0].tolist() == [3, 2, 1]
+def test_unbatch_of_torchs_batches_gives_the_examples_or_raises():
+    pairs = [(np.full(2, i), np.full(2, -i)) for i in range(4)]
+    expected = [[[i, i], [-i, -i]] for i in range(4)]
+
+    def examples(batches):
+        return [[np.asarray(x).tolist() for x in pair] for pair in batches.unbatch()]
+
+    default = Pipeline(data.DataLoader(pairs, 2))
+    assert examples(default) == examples(default.prefetch().repeat(1)) == expected
+    assert examples(DataLoader(pairs, 2, collate_fn=data.default_collate)) == expected
+    assert examples(Pipeline(data.DataLoader(pairs, 2, collate_fn=lambda x: x))) == expected
+    texts = Pipeline(data.DataLoader([("a", "b"), ("c", "d")], 2))
+    assert list(texts.unbatch()) == [["a", "b"], ["c", "d"]]
+    wrapped = data.DataLoader(pairs, 2, collate_fn=lambda x: data.default_collate(x))
+    for unknown in Pipeline(wrapped), default.map(lambda batch: [x.numpy() for x in batch]):
+        with pytest.raises(ValueError, match=r"map\(tuple\)"):
+            examples(unknown)
+        assert examples(unknown.map(tuple)) == expected
 
 
 BASE = torch.arange(24.0).reshape(4, 6)

@@ -1,9 +1,12 @@
-"""Hosts that never talk to each other give a global batch one layout, or say that they may not."""
+"""Hosts that never talk to each other give a global batch one layout, or raise."""
 
+import jax
 import numpy as np
 import pytest
 
 from prefetch import DataLoader, Hosts
+
+ONE_SHAPE = np.ones(2)
 
 
 def on_two_hosts(dataset, **options):
@@ -27,16 +30,19 @@ class Records:
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ([1, 2, 0.5, 1.5], r"float32\[2\] on this one, and int32\[2\] in a batch of"),
-        ([[1], [1], [1, 2], [1, 2]], r"\[2, 2\] on this one"),
+        ([1, 2, 0.5, 1.5], r"float32\[2\] here and int32\[2\] in a batch of"),
+        ([[1], [1], [1, 2], [1, 2]], r"\[2, 2\] here"),
         ([{"a": 1, "b": b} for b in (1, 1, None, None)], r"batch\['b'\] is no array"),
     ],
 )
-def test_a_host_whose_layout_differs_is_told(records, message):
+def test_a_host_whose_layout_differs_raises(records, message):
     first, second = on_two_hosts(records)
     list(first)
-    with pytest.warns(RuntimeWarning, match=f"Hosts may disagree.*{message}.*Pad"):
-        list(second)
+    placed = second.pad_and_mask(2).prefetch_to_device(sharding=jax.devices()[0])
+    for pipeline in second, second.repeat().prefetch(), placed.map(lambda batch: batch):
+        with pytest.raises(ValueError, match=f"All hosts need.*{message}.*Pad"):
+            next(iter(pipeline))
+    assert len(list(second.prefetch().map(lambda batch: ONE_SHAPE).prefetch())) == 1
 
 
 def test_narrower_dtypes_are_widened():
@@ -54,11 +60,10 @@ def test_a_host_reads_and_collates_no_other_hosts_rows(workers):
         return np.ones((len(lengths), max(lengths)))
 
     dataset = Records(lambda index, epoch: index + 1)
-    _, loader = on_two_hosts(dataset, collate_fn=to_longest, num_workers=workers)
-    with pytest.warns(RuntimeWarning, match="Hosts may disagree") as caught:
-        list(loader.map(lambda batch: np.resize(batch, (2, 40))))
+    _, loader = on_two_hosts(dataset, collate_fn=to_longest, num_workers=workers, processes=False)
+    list(loader.map(lambda batch: np.resize(batch, (2, 40))))
     assert sorted(dataset.reads) == [0, *(index for index in range(40) if index % 4 > 1)]
-    assert (len(calls), len(caught)) == (10 + 1, 1)
+    assert len(calls) == 10 + 1
 
 
 def test_the_shared_record_is_read_once_for_a_loader():
@@ -76,10 +81,23 @@ def test_a_layout_may_change_with_the_epoch():
         assert {batch.shape for batch in loader} == {(2, dataset.epoch + 1)}
 
 
-def test_a_collator_that_refuses_the_shared_record_is_not_trusted_in_silence():
+def test_without_a_layout_batch_a_hosts_own_batches_must_match():
     def distinct(examples):
         assert len(set(examples)) == len(examples)
-        return np.array(examples)
+        return np.ones((len(examples), max(examples) // 8))
 
-    with pytest.warns(RuntimeWarning, match="could not be collated"):
-        list(on_two_hosts(range(4), collate_fn=distinct)[1])
+    assert len(list(on_two_hosts(range(8), collate_fn=distinct)[1])) == 2
+    with pytest.raises(ValueError, match="All hosts need"):
+        list(on_two_hosts(range(12), collate_fn=distinct)[1])
+
+
+def test_the_layout_batch_serves_a_host_with_no_real_rows():
+    calls = []
+
+    def collate(examples):
+        calls.append(examples)
+        return {"x": np.array(examples)}
+
+    _, loader = on_two_hosts(range(1, 6), collate_fn=collate, pad_last=True)
+    assert [batch["mask"].tolist() for batch in loader] == [[1, 1], [0, 0]]
+    assert sorted(calls) == [[1, 1], [3, 4]]

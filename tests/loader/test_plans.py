@@ -76,7 +76,7 @@ def test_1024_hosts_and_a_billion_examples(monkeypatch):
 
     batches, works = zip(*(first_batch(index, 1024) for index in range(1024)))
     assert all(each == first_batch(1, 2)[1] for each in works[::100])
-    assert works[0]["reads"] == share + 1  # And the one record that sets the layout.
+    assert works[0]["reads"] == share
     whole = next(iter(DataLoader(range(n), share * 1024, True))).tolist()
     assert list(itertools.chain(*batches)) == whole and len(set(whole)) == share * 1024
 

@@ -50,6 +50,7 @@ def test_the_batch_size_may_change_at_every_resume(name, held, changes):
 
 
 def test_a_new_batch_size_is_logged(caplog):
+    caplog.set_level("INFO", "absl")
     _, state = run_for(DataLoader(range(20), 2), 3)
     assert read(DataLoader(range(20), 8).iterate(state)) == [[*range(6, 14)], [*range(14, 20)]]
     assert "batch size from 2 to 8" in caplog.text
@@ -73,7 +74,8 @@ def test_bucket_traces_once_per_size_and_loses_nothing():
     ):
         seen += step(batch).tolist()
         shapes.add(batch["t"].shape)
-        assert (batch["t_length"] > {4: 0, 8: 4, 16: 8}[batch["t"].shape[1]]).all()
+        is_long = batch["t_length"] > {4: 0, 8: 4, 16: 8}[batch["t"].shape[1]]
+        assert (is_long == batch["mask"]).all()
     assert sorted(filter(None, seen)) == list(range(1, 102))
     assert shapes == {(8, 4), (4, 8), (2, 16)}
 

@@ -28,6 +28,44 @@ def test_pack_puts_every_example_whole_in_one_row(lengths):
     assert stream.report().stages[-1].skips == len(examples) - len(expected)
 
 
+@hypothesis.given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 4)), max_size=30))
+def test_a_length_for_each_key_keeps_each_example_in_one_row_and_resumes(lengths):
+    examples = [{"a": [i + 1] * a, "b": [i + 1] * b} for i, (a, b) in enumerate(lengths)]
+    packed = Pipeline(examples).pack({"a": 7, "b": 3}, overflow="truncate")
+    found = []
+    for row in packed:
+        assert (row["a"].shape, row["b_positions"].shape) == ((7,), (3,))
+        for segment in range(1, row["a_segment_ids"].max() + 1):
+            found.append({k: row[k][row[f"{k}_segment_ids"] == segment].tolist() for k in "ab"})
+    expected = [{"a": example["a"][:7], "b": example["b"][:3]} for example in examples]
+    assert sorted(found, key=lambda example: example["a"]) == expected
+    stream = iter(packed)
+    next(stream, None)
+    reordered = Pipeline(examples).pack({"b": 3, "a": 7}, overflow="truncate")
+    assert read(reordered.iterate(via_json(stream.state()))) == read(stream)
+
+
+def test_a_length_for_each_key_fills_the_tighter_one():
+    lengths = np.random.default_rng(0).integers(1, [128, 64], (3000, 2))
+    examples = [{"a": np.ones(a, int), "b": np.ones(b, int)} for a, b in lengths]
+    rows = list(Pipeline(examples).pack({"a": 512, "b": 128}))
+    assert np.mean([row["b"] for row in rows]) > 0.98
+
+
+@pytest.mark.parametrize(
+    ("length", "overflow", "message"),
+    [
+        ({"a": 9, "b": 1}, "error", "'b' of example 0 has length 2.*rows of 1"),
+        ({"a": 9}, "error", r"lengths for \['a'\].*each field"),
+        ({"a": 9, "b": 0}, "error", r"length\['b'\] must be at least 1"),
+        ({"a": 9, "b": 1}, "split", "truncate"),
+    ],
+)
+def test_lengths_that_do_not_suit_the_examples(length, overflow, message):
+    with pytest.raises(ValueError, match=message):
+        list(Pipeline([{"a": [1] * 5, "b": [1, 2]}]).pack(length, overflow=overflow))
+
+
 def attend(tokens, positions, segments):
     table = np.random.default_rng(0).normal(size=(2, 64, 1, 4)).astype(np.float32)
     x = table[0][tokens] + table[1][positions]

@@ -21,6 +21,37 @@ def test_it_undoes_batch_and_stack():
     assert read(batches.stack(2).unbatch()) == read(batches)
 
 
+X = np.arange(2)
+EXAMPLES_WITH_LISTS = {
+    "arrays": lambda i: [X + i, X - i],
+    "an array and a name": lambda i: [X + i, f"n{i}"],
+    "in a dict": lambda i: {"views": [X + i, X - i], "y": i},
+    "records": lambda i: {"y": i, "things": [{"name": f"a{i}"}, {"name": f"b{i}"}]},
+    "nested": lambda i: [[X + i, X], [X, X - i]],
+    "numbers": lambda i: [i, -i],
+    "names": lambda i: (i, [f"a{i}", f"b{i}"]),
+}
+
+
+@pytest.mark.parametrize("make", EXAMPLES_WITH_LISTS.values(), ids=EXAMPLES_WITH_LISTS)
+def test_it_gives_back_examples_that_are_lists(make):
+    examples = Pipeline(list(map(make, range(8))))
+    batches = examples.batch(2)
+    for undone in (
+        batches.unbatch(),
+        batches.map(lambda batch: batch).prefetch().cache().unbatch(),
+        batches.stack(2).unbatch().unbatch(),
+        batches.batch(2, collate_fn=list).unbatch().unbatch(),
+        examples.batch(2, collate_fn=list).unbatch(),
+    ):
+        assert read(undone) == read(examples)
+
+
+def test_the_rows_of_a_collated_field_are_rows():
+    batches = Pipeline([[X, X + 2]] * 2).batch(2)
+    assert read(batches.map(lambda batch: list(batch[1])).unbatch()) == [[2, 3]] * 2
+
+
 def test_lists_give_their_entries_and_scalars_go_to_every_row():
     encoded = collections.UserDict(ids=[[1, 2], []], source="web", weight=np.float32(2))
     assert rows(encoded) == [{"ids": ids, "source": "web", "weight": 2} for ids in ([1, 2], [])]

@@ -148,6 +148,11 @@ CHAINS = {
     ),
     "for_host": lambda f, w: Pipeline(f).map(double, workers=w).for_host(Hosts(1, 3)),
     "chunk": lambda f, w: Pipeline(f).map(text, workers=w).chunk(3),
+    "pack, by key": lambda f, w: (
+        Pipeline(f)
+        .map(lambda x: {**text(x), "label": [x]}, workers=w)
+        .pack({**dict.fromkeys(text(1), 5), "label": 2})
+    ),
     "pack, splitting": lambda f, w: Pipeline(f).map(text, workers=w).pack(2, overflow="split"),
     "cache": lambda f, w: Pipeline(f).prefetch(1 + w).cache().random_map(noisy).repeat(2),
     "stack": lambda f, w: Pipeline(f).batch(2, pad_last=True).prefetch(1 + w).stack(4),
@@ -240,6 +245,7 @@ UNSIZED = {
     "filter",
     "bucket",
     "pack",
+    "pack, by key",
     "pack, splitting",
     "chunk",
     "mix, first",
