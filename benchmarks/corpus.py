@@ -1,4 +1,4 @@
-"""JSONL shards of real text, and the readers and tokeniser that every runner uses."""
+"""Shards of real text, and the readers and tokeniser that every runner uses."""
 
 import json
 import pathlib
@@ -12,6 +12,7 @@ Reader = Callable[[str], Iterable[str]]
 Tokenize = Callable[[Sequence[str]], list[np.ndarray]]
 
 TEXTS_AT_ONCE = 1000  # As in a batched `map` of Hugging Face's.
+SUFFIXES = {"JSON Lines": ".jsonl", "Parquet": ".parquet"}
 _VOCABULARY = 8000
 
 
@@ -22,7 +23,12 @@ def documents() -> list[str]:
 
 
 def write_shard(path: pathlib.Path, texts: Sequence[str]) -> None:
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path, row_group_size=1000)
+    else:
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 def read_shard(path: str) -> Iterator[str]:

@@ -1,12 +1,10 @@
 """Exact, cheap input for JAX: any generator, prefetched on a thread and placed on the devices."""
 
 from prefetch._batch.collate import Collate
-from prefetch._datasets.dataset import ArrayDataset
 from prefetch._batch.host_fields import split_host_fields
 from prefetch._batch.padding import pad_and_mask
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.sharding import shard, unshard
-from prefetch._datasets.subsets import ConcatDataset, Subset
 from prefetch._batch.unpadding import unpad
 from prefetch._compat.jaxline_patch import patch_jaxline
 from prefetch._compat.trees import (
@@ -16,11 +14,14 @@ from prefetch._compat.trees import (
     replicate,
     unreplicate,
 )
+from prefetch._datasets.dataset import ArrayDataset
+from prefetch._datasets.subsets import ConcatDataset, Subset
 from prefetch._devices.gathering import gather_rows
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.placement import to_device
 from prefetch._loader.loader import DataLoader
 from prefetch._pipeline import Pipeline
+from prefetch._reading import read
 from prefetch._report.report import Report, StageReport
 from prefetch._shortcuts import (
     double_buffer,
@@ -55,6 +56,7 @@ __all__ = [
     "patch_jaxline",
     "prefetch_to_device",
     "py_prefetch",
+    "read",
     "replicate",
     "shard",
     "split_host_fields",

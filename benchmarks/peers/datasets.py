@@ -16,8 +16,9 @@ from benchmarks import corpus
 datasets.disable_progress_bars()
 
 
-def _stream(paths: Sequence[str]) -> datasets.IterableDataset:
-    return datasets.load_dataset("json", data_files=list(paths), split="train", streaming=True)
+def records(paths: Sequence[str]) -> datasets.IterableDataset:
+    kind = "parquet" if paths[0].endswith(".parquet") else "json"
+    return datasets.load_dataset(kind, data_files=list(paths), split="train", streaming=True)
 
 
 def rows(
@@ -25,7 +26,7 @@ def rows(
 ) -> Iterable[Any]:
     """It has no stage that cuts rows. Its manual's way is a batched `map`, here in NumPy."""
     if read is corpus.read_shard_with_arrow:
-        texts = _stream(paths)
+        texts = records(paths)
     else:
         texts = datasets.IterableDataset.from_generator(
             lambda: ({"text": text} for path in paths for text in read(path))
@@ -36,7 +37,7 @@ def rows(
 
 class Records:
     def __init__(self, paths: Sequence[str], size: int) -> None:
-        self._dataset = _stream(paths)
+        self._dataset = records(paths)
         self._size = size
 
     def start(self, state: Any = None) -> Iterator[list[str]]:

@@ -20,6 +20,7 @@ ALL = (
     "large_dataset",
     "many_workers",
     "auto",
+    "reading",
     "tokens",
     "resume",
 )

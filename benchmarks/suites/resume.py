@@ -1,4 +1,4 @@
-"""The cost of resuming deep in a corpus of JSONL shards. Each resume is in a new process.
+"""The cost of resuming deep in a corpus of shards. Each resume is in a new process.
 
 Reading ten million records with each library would take many minutes. So while the states are made,
 each shard before the depth holds one record, and it is full only when they are resumed. The batch
@@ -8,6 +8,7 @@ after a resume must still be the one that the first run would have given next.
 import functools
 import itertools
 import json
+import operator
 import pathlib
 import tempfile
 import time
@@ -24,6 +25,7 @@ from benchmarks.suites import tokens
 _WAIT = Column("First batch, ms", more_is_better=False)
 _STATE = Column("State, bytes", more_is_better=False, compared=False)
 _MEMORY = Column("Memory, MB more", more_is_better=False, compared=False)
+_READ = "prefetch, read"
 _SIZE = 4
 _LAST_SHARDS = 8
 
@@ -43,6 +45,14 @@ class Records:
         return self._stream.state()
 
 
+class FileRecords(Records):
+    """The same, through `read`."""
+
+    def __init__(self, paths: Sequence[str], size: int) -> None:
+        texts = prefetch.read(paths).map(operator.itemgetter("text"))
+        self._pipeline = texts.batch(size, collate_fn=list)
+
+
 class Checkpoint(NamedTuple):
     library: str
     paths: list[str]
@@ -52,14 +62,20 @@ class Checkpoint(NamedTuple):
 
 def workloads(settings: Settings) -> Iterator[Workload]:
     per_shard = settings.fixed(10_000, 40)
-    names = [OURS, *peers.installed(settings, tokens.PEERS)]
-    for title, passed in (("1 million", 100), ("10 million", 1000)):
+    for title, passed, suffix, ours, rivals in (
+        ("Resume, 1 million records in", 100, ".jsonl", OURS, tokens.PEERS),
+        ("Resume, 10 million records in", 1000, ".jsonl", OURS, tokens.PEERS),
+        ("Resume reading JSON Lines, 10 million records in", 1000, ".jsonl", _READ, ["datasets"]),
+        ("Resume reading Parquet, 10 million records in", 1000, ".parquet", _READ, ["datasets"]),
+    ):
+        names = [ours, *peers.installed(settings, rivals)]
+        passed = settings.size(passed, passed // 100)
         with tempfile.TemporaryDirectory() as directory:
-            saved = _save(names, pathlib.Path(directory), passed * settings.scale, per_shard)
+            saved = _save(names, pathlib.Path(directory), suffix, passed, per_shard)
             yield Workload(
-                f"Resume, {title} records in",
+                title,
                 [_WAIT, _STATE, _MEMORY],
-                ours={OURS: saved.pop(OURS)},
+                ours={OURS: saved.pop(ours)},
                 peers=saved,
                 references={},
                 measure=functools.partial(remote.call_once, _resume),
@@ -70,15 +86,15 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 
 
 def _records(library: str) -> Callable[[Sequence[str], int], Records]:
-    return Records if library == OURS else peers.module(library).Records
+    return {OURS: Records, _READ: FileRecords}.get(library) or peers.module(library).Records
 
 
 def _save(
-    libraries: Sequence[str], directory: pathlib.Path, passed: int, per_shard: int
+    libraries: Sequence[str], directory: pathlib.Path, suffix: str, passed: int, per_shard: int
 ) -> dict[str, Checkpoint]:
     """Stops each library two and a half shards beyond the `passed` ones."""
     texts = list(itertools.islice(itertools.cycle(corpus.documents()), per_shard))
-    paths = [directory / f"{shard:05}.jsonl" for shard in range(passed + _LAST_SHARDS)]
+    paths = [directory / f"{shard:05}{suffix}" for shard in range(passed + _LAST_SHARDS)]
     corpus.write_shard(paths[0], texts[:1])
     for path in paths[1:passed]:
         path.hardlink_to(paths[0])

@@ -1,7 +1,6 @@
 """Converts other libraries' arrays to NumPy, or says why their meaning would be lost."""
 
-import array as builtin_array
-import collections
+import itertools
 import sys
 from collections.abc import Sequence, Set, ValuesView
 from typing import Any
@@ -11,15 +10,6 @@ import numpy as np
 from prefetch._batch import arrow, tree
 from prefetch._interop import dlpack, pytorch
 from prefetch._types import Array, Path
-
-_COLLECTIONS = (
-    builtin_array.array,
-    collections.deque,
-    collections.UserList,
-    range,
-    Set,
-    ValuesView,
-)
 
 
 def to_numpy(value: Any, path: Path) -> Array | None:
@@ -35,9 +25,9 @@ def to_numpy(value: Any, path: Path) -> Array | None:
     if not (is_image(value) or _is_array_like(value)):
         return None
     if not isinstance(value, np.ndarray) and arrow.library_of(value):
-        if columns := arrow.columns_of(value):
-            return arrow.to_matrix(columns, path)
-        if hasattr(value, "is_null") or (hasattr(value, "isna") and value.ndim == 1):
+        if (columns := arrow.columns_of(value)) is not None:
+            return arrow.to_matrix(columns, path) if columns else None
+        if hasattr(value, "is_null") or (hasattr(value, "isna") and not hasattr(value, "levels")):
             return arrow.to_rows(value, path)
     # dask's own conversion drops the mask.
     array: Array = np.asanyarray(value.compute() if hasattr(value, "dask") else value)
@@ -63,19 +53,20 @@ def _is_array_like(value: object) -> bool:
 
 def how_to_convert(value: Any, path: Path) -> str | None:
     """Advice for a container of numbers that did not convert to an array. None for the rest."""
+    if isinstance(value, int | float | str | bytes | bytearray | memoryview | type | None):
+        return None
     if is_sparse(value):
         return "Make it dense with value.toarray()"
     if pytorch.is_opaque(value):
-        return "Make a sparse tensor dense with value.to_dense(), and pad a nested or packed one"
+        return "Make it a plain tensor, as value.to_dense() does for a sparse one"
     if isinstance(value, np.ndarray | np.generic):
         is_record = value.dtype.names and _has_numbers(value.ravel()[:1].tolist())
         return "Pass {name: value[name] for name in value.dtype.names}" if is_record else None
-    if isinstance(value, _COLLECTIONS) and _has_numbers(list(value)):
-        return "Pass np.array(list(value))"
     if hasattr(type(value), "as_py"):
         return "Pass value.as_py()" if _has_numbers(value.as_py()) else None
-    if isinstance(value, type | memoryview):
-        return None
+    if isinstance(value, Sequence | Set | ValuesView):
+        has_numbers = _has_numbers(list(itertools.islice(value, 1)))
+        return "Pass np.array(list(value))" if has_numbers else None
     array = to_numpy(value, path)
     if array is None:
         return "Convert it to a dense NumPy array" if hasattr(type(value), "shape") else None

@@ -12,7 +12,7 @@ from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
-from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
+from prefetch._stages.skipping import BadRecord, ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, Revision, epoch_of, expanded
 from prefetch._workers.input_readers import BufferedInput, InputReaders
 
@@ -149,13 +149,17 @@ class _Cycle:
         """None once the input is over, and closed. After an error, the rest of it is skipped."""
         step = self._steps
         self._steps += 1
-        if step not in self._skips.recalled:
+        while step not in self._skips.recalled:
             try:
-                return next(items)
+                pair = next(items)
             except StopIteration:
-                pass
+                break
             except Exception as error:
                 self._budget.spend(error, step)
+                break
+            if type(pair[0]) is not BadRecord:
+                return pair
+            self._budget.spend_on_record(pair[0], step)
         items.close()
         return None
 

@@ -1,10 +1,18 @@
 """`max_errors`: which errors a stage skips, now and when it is read again."""
 
+from typing import NamedTuple
+
 from absl import logging
 
 from prefetch._errors import ResumeError, add_note
 from prefetch._runtime.scope import Scope
 from prefetch._state.history import PassLog
+
+
+class BadRecord(NamedTuple):
+    """What a file's reader yields in place of a record that it cannot parse, and then goes on."""
+
+    error: Exception
 
 
 class ErrorBudget:
@@ -30,20 +38,29 @@ class ErrorBudget:
                 "again, or start afresh with iterate(epoch=n).",
             )
             raise error
-        if self._used == self._most:
-            if self._used:
-                add_note(error, f"{name} has already skipped max_errors={self._most}.")
-            raise error
-        if self._is_before_split:
+        if self._is_before_split and self._used < self._most:
             add_note(
                 error,
                 f"{name} cannot skip this error: a later for_host counts its items, so this "
                 "host's share would overlap the others'. Put for_host before this stage.",
             )
             raise error
+        self._count(error)
+        self._log.note(step)
+
+    def spend_on_record(self, record: BadRecord, step: int) -> None:
+        """A record is bad on every host and in every replay, so this skip needs no history."""
+        if step >= self._log.replay_until:
+            self._count(record.error)
+
+    def _count(self, error: Exception) -> None:
+        name = self._meter.name
+        if self._used == self._most:
+            if self._used:
+                add_note(error, f"{name} has already skipped max_errors={self._most}.")
+            raise error
         self._used += 1
         self._meter.skips += 1
-        self._log.note(step)
         what = " ".join([repr(error), *getattr(error, "__notes__", ())])
         logging.warning(
             "prefetch: %s skipped %d of at most %d: %s", name, self._used, self._most, what
