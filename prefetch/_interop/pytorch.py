@@ -9,7 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-# Those whose bytes a NumPy array can carry.
+# The dtypes whose bytes fit a NumPy array.
 _PLAIN_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
 _PLAIN_DTYPES |= {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 
@@ -20,9 +20,10 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether `value` is a sparse, nested or packed tensor, which only torch can use."""
+    """Whether NumPy cannot hold this tensor: a sparse, nested, quantized, masked or packed one."""
     if _is_any_tensor(value):
-        return bool(value.layout != sys.modules["torch"].strided or value.is_nested)
+        is_special = value.is_nested or value.is_quantized or hasattr(value, "get_mask")
+        return bool(is_special or value.layout != sys.modules["torch"].strided)
     return isinstance(value, getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", ()))
 
 
@@ -78,7 +79,7 @@ def parts_of(thing: object) -> list[object]:
 
 
 def random_sampler_in(thing: object) -> object | None:
-    """One of torch's that draws from a generator: `thing` itself, or a part of it."""
+    """The torch sampler with an RNG that `thing` is or contains, if any."""
     while is_from_torch(thing):
         if hasattr(thing, "generator") and not hasattr(thing, "sampler"):
             return thing
@@ -114,7 +115,7 @@ def lists_in_batches(source: Any) -> Literal["rows", "fields", "either"]:
 def has_getitems(dataset: Any) -> bool:
     """Whether it has a `__getitems__` that was written for its `__getitem__`.
 
-    One that a wrapper forwards, or that is inherited past a new `__getitem__`, would bypass that.
+    A forwarded or inherited `__getitems__` would bypass a newer `__getitem__`.
     """
     while type(dataset) is data_class("Subset"):  # Its own only loops if its dataset has none.
         dataset = dataset.dataset
@@ -145,7 +146,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def stack_tensors(tensors: list[Any], empty: Callable[..., T]) -> T | None:
-    """Tensors like the first, which is plain, in an array from `empty`. None if they are not."""
+    """Stacks plain tensors into an array from `empty`. None if their dtypes or shapes differ."""
     torch = sys.modules["torch"]
     first = tensors[0]
     if first.dtype == torch.bfloat16 or any(tensor.dtype != first.dtype for tensor in tensors):

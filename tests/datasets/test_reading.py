@@ -84,6 +84,14 @@ def test_json_lines_as_people_save_them(name, write):
     assert_resumes_anywhere(lambda: prefetch.read(path), RECORDS)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.tar", "a.tar.gz"])
+def test_a_resume_far_into_a_file_seeks(name, write, monkeypatch):
+    monkeypatch.setattr(formats, "_NEAR_BYTES", 0)
+    data, expected = (packed(MEMBERS), SAMPLES) if "tar" in name else (CLEAN, RECORDS)
+    path = write(name, gzip.compress(data) if name.endswith("gz") else data)
+    assert_resumes_anywhere(lambda: prefetch.read(path), expected)
+
+
 def test_text_keeps_blank_lines_and_spaces(write):
     path = write("a.data", "\ufeff a \r\n\nb\x0c\x85c\nd".encode())
     expected = [{"text": text} for text in (" a ", "", "b\x0c\x85c", "d")]

@@ -745,3 +745,10 @@ def test_a_resumed_stream_of_copies_knows_how_many_batches_are_left():
         for left in reversed(range(10)):
             next(stream)
             assert len(loader.iterate(via_json(stream.state()))) == left
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_masked_tensor_is_refused_by_name():
+    masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
+    with pytest.raises(TypeError, match="MaskedTensor, which cannot be placed"):
+        list(DataLoader([{"x": masked, "y": 0}] * 8, 8).shard().prefetch_to_device())

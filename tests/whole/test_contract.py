@@ -6,6 +6,7 @@ import threading
 import traceback
 import weakref
 
+import fsspec
 import jax
 import numpy as np
 import pytest
@@ -97,6 +98,15 @@ class Bookmarked:
                 yield item
 
 
+def from_files(workers):
+    """Three shards in memory, each with a bad line."""
+    for shard in range(3):
+        lines = [b'{"i": %d}' % (10 * shard + i) for i in range(2)]
+        fsspec.filesystem("memory").pipe(f"contract/{shard}.jsonl", b"\nbad\n".join(lines))
+    options = {"shuffle_files": True, "cycle": 2, "workers": workers, "max_errors": 3}
+    return prefetch.read("memory://contract/*.jsonl", **options)
+
+
 PADDED = Collate({"t": Pad([2, 4])})
 
 # Each takes a factory of small integers, and a number of workers that must not change the output.
@@ -145,6 +155,9 @@ CHAINS = {
     "interleave pipelines": lambda f, w: Pipeline(f).interleave(shuffled, 2, workers=w),
     "zip": lambda f, w: Pipeline.zip(
         [Pipeline(f).prefetch(1 + w), Pipeline(range(4)).shuffle(3).repeat()], strict=False
+    ),
+    "read": lambda f, w: Pipeline.zip(
+        [Pipeline(f).prefetch(1 + w), from_files(w).shuffle(2).repeat()], strict=False
     ),
     "for_host": lambda f, w: Pipeline(f).map(double, workers=w).for_host(Hosts(1, 3)),
     "chunk": lambda f, w: Pipeline(f).map(text, workers=w).chunk(3),
@@ -259,6 +272,7 @@ UNSIZED = {
     "map, processes",  # It skips.
     "interleave",
     "interleave pipelines",
+    "read",
     "sync_hosts",
 }
 # These are sources themselves, so no buffer of the chain can lie behind them.
