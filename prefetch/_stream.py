@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NoReturn, Self, TypeVar
 
+from prefetch._interpreter import clear_our_frames
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
 from prefetch._runtime.epochs import Epochs
@@ -27,7 +28,7 @@ class Stream(ReaderHandle[T_co]):
     Get one from `py_prefetch`, `prefetch_to_device` or `iter(pipeline)`. Nothing runs before the
     first `next()`. It is a context manager, but `with` is never required: the end of the data,
     an error and dropping the last reference each stop its threads. A stream that has failed
-    raises its error again on each `next()`.
+    raises its error again on each `next()`, with a note that says so.
     """
 
     def __init__(
@@ -60,7 +61,12 @@ class Stream(ReaderHandle[T_co]):
 
     def peek(self) -> T_co:
         """Returns the next item without consuming it, or raises what `next()` would."""
-        return self._reader.peek()
+        try:
+            return self._reader.peek()
+        except BaseException as error:  # As in `__next__`: a traceback must not hold the stream.
+            clear_our_frames(error.__traceback__)
+            del self
+            raise
 
     def start(self) -> Self:
         """Begins to fill the buffers now, say during compilation. Returns the stream."""

@@ -8,8 +8,8 @@ import numpy as np
 from prefetch import _checks
 from prefetch._batch import leaves, marks, padding, tree
 from prefetch._batch.collate import Collate, collate_into, is_library_collator
-from prefetch._batch.copies import copy_writable
 from prefetch._batch.host_fields import has_host_rows
+from prefetch._batch.ownership import copy_writable
 from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory.memory import Memory
 from prefetch._types import Array, Batch, Collator, Path

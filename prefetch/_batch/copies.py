@@ -1,4 +1,4 @@
-"""Copies an item, to one of three depths: its writable parts, every array, or all of it."""
+"""Copies an item more deeply than a snapshot does: every array in it, or all of it."""
 
 import array
 import collections
@@ -9,11 +9,9 @@ import numpy as np
 
 from prefetch._batch import leaves, marks, tree
 from prefetch._interop import lazy_jax, pytorch
-from prefetch._types import Path
 
 T = TypeVar("T")
 
-_UNCHANGING = frozenset([int, float, bool, str, bytes, type(None)])
 _MOST_LEVELS = 16  # Inside an object, which may refer to half of the program.
 
 
@@ -27,47 +25,9 @@ def copy_arrays(item: T) -> T:
     return leaves.map_leaves(_copy_leaf, item)  # type: ignore[no-any-return]
 
 
-def copy_writable(example: T) -> T:
-    """Like `copy_arrays`, but only against a function that works in place.
-
-    What cannot be written, or has yet to be read, may be far larger than the part that the function
-    wants. So it is left as it is, and so is an object of any other class.
-    """
-    try:
-        return _copied(example, ())  # type: ignore[no-any-return]
-    except ValueError:  # It contains itself.
-        return example
-
-
 def copy_whole(item: T) -> T:
     """Like `copy_arrays`, but it shares nothing that can be copied."""
     return leaves.map_leaves(_copy_all_of_leaf, item)  # type: ignore[no-any-return]
-
-
-def _copied(value: Any, path: Path) -> Any:
-    """What `map_leaves` gives. It is far faster on the built-in containers."""
-    kind = type(value)
-    if kind in _UNCHANGING:
-        return value
-    if kind not in (dict, list, tuple):
-        return leaves.map_leaves(_copy_if_writable, value)
-    if _UNCHANGING.issuperset(map(type, value.values() if kind is dict else value)):
-        return kind(value)
-    tree.check_depth(path)
-    path = (*path, 0)
-    if kind is dict:
-        return {key: _copied(child, path) for key, child in value.items()}
-    return kind([_copied(child, path) for child in value])
-
-
-def _copy_if_writable(value: Any) -> Any:
-    if hasattr(type(value), "putpixel"):  # A PIL image, which has no file once it is in memory.
-        return value.copy() if getattr(value, "fp", None) is None else value
-    if isinstance(value, np.ndarray):
-        return marks.carry(value, value.copy()) if value.flags.writeable else value
-    if isinstance(value, list) or pytorch.is_tensor(value):
-        return _copy_leaf(value)
-    return value
 
 
 def _copy_all_of_leaf(leaf: object) -> object:

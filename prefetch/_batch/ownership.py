@@ -54,6 +54,11 @@ def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any]
         return box[0]
 
 
+def copy_writable(item: Any) -> Any:
+    """A snapshot of an item that the caller keeps."""
+    return snapshot([item, item])
+
+
 def snapshots(items: Iterator[Any], memory: Memory = ORDINARY) -> Iterator[Any]:
     """No variable may refer to an item, or it would look shared, here and in a later `map`."""
     box: list[Any] = []

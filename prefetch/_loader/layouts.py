@@ -12,8 +12,8 @@ import numpy as np
 
 from prefetch._batch import marks
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.copies import copy_writable
 from prefetch._batch.leaves import Arrays, Leaf
+from prefetch._batch.ownership import copy_writable
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.rows import Rows
 from prefetch._memory.memory import ORDINARY

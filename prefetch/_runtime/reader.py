@@ -108,7 +108,7 @@ class Reader(Generic[T]):
         return Opened(self.output.share, self.stopwatch.meter)
 
     def peek(self) -> T:
-        return self._locked(lambda: self._fill(consuming=False)[0][0])
+        return self._locked(self._first)
 
     def start(self) -> None:
         if self.front is None:
@@ -139,6 +139,10 @@ class Reader(Generic[T]):
             self._threads.transfer_to_parent()
 
     __del__ = abandon
+
+    def _first(self) -> T:
+        """Not a closure, which its frame in a traceback would keep, and with it this reader."""
+        return self._fill(consuming=False)[0][0]
 
     def _claim(self) -> None:
         if self._process not in (None, threads.process):
@@ -248,8 +252,9 @@ class Reader(Generic[T]):
         self._threads.settings.variables.run(self._scope.close)
         if front is not None:
             front.items.clear()
-        *earlier, _ = meters = list(self.stopwatch.meter.walk())
-        holders = [each for each in earlier if each.execution.holds or each.execution.buffer]
+        meters = list(self.stopwatch.meter.walk())
+        between = [each for each in meters[:-1] if each.inputs]
+        holders = [each for each in between if each.execution.holds or each.execution.buffer]
         is_drained = self.exhausted and all(each.has_ended for each in holders)
         has_placed = any(each.execution.transfers for each in meters)
         self.run.end(Ending(self.error is not None, is_drained, has_placed))

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import Collate, for_bucket
+from prefetch._batch.ownership import snapshot
 from prefetch._batch.stacking import stack_batches
 from prefetch._interop import pytorch
 from prefetch._memory.memory import Memory
@@ -18,7 +19,7 @@ from prefetch._memory.stack_memory import StackMemory
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Output, resumable, size_setting
-from prefetch._stages.holding import Held, ReplayWindow, watched
+from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._state.cursor import Cursor, Pair, Pairs
 from prefetch._state.history import PassLog
 from prefetch._types import Batch
@@ -41,7 +42,7 @@ def open_groups(
 ) -> Pairs[Group[T]]:
     """The stage's input, in groups of the stage's size."""
     cursor, log = scope.log(cursor)
-    pairs = watched(scope, scope.open(cursor, memory=memory))
+    pairs = scope.open(cursor, memory=memory)
     return (
         (Group([item for item, _ in group.items], group.size), log.marked(group.items[-1][1], read))
         for group, read in groups(pairs, log, log.first, drop_last)
@@ -76,10 +77,18 @@ def group_count(items: float, size: int, drop_last: bool) -> float:
     return items // size if drop_last else -(-items // size)
 
 
+def _batch_of(examples: list[Any], size: int, batcher: Batcher, scope: Scope) -> Batch:
+    """The user's collator may reuse a buffer."""
+    memory = scope.memory.for_next_batch()
+    box = [batcher(examples, size, memory)]
+    is_ours = batcher.fresh or batcher.collate_fn is list
+    return snapshot(box, memory) if scope.place.held and not is_ours else box[0]
+
+
 def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         groups: Pairs[Group[Any]] = open_groups(scope, cursor, batcher.drop_last)
-        return ((batcher(*group, scope.memory.for_next_batch()), after) for group, after in groups)
+        return ((_batch_of(*group, batcher, scope), after) for group, after in groups)
 
     def count(items: float) -> float:
         return group_count(items, size, batcher.drop_last)
@@ -140,7 +149,7 @@ def bucket(
             _, examples = buckets.pop(which)
             oldest = next((first for first, _ in buckets.values()), None)
             firsts = tuple((each, first[0]) for each, (first, _) in buckets.items())
-            made = batchers[which](examples, batch_sizes[which], scope.memory.for_next_batch())
+            made = _batch_of(examples, batch_sizes[which], batchers[which], scope)
             return made, window.cursor(oldest, firsts)
 
         for segment in window.segments():

@@ -124,7 +124,3 @@ def owned(scope: Scope, items: Iterator[T]) -> Iterator[T]:
         return items
     scope.memory.expect_ahead(scope.place.read_ahead)
     return snapshots(items, scope.memory)
-
-
-def watched(scope: Scope, pairs: Pairs[T]) -> Pairs[T]:
-    return pairs

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 
 from prefetch._batch import padding, sharding
+from prefetch._batch.ownership import snapshot
 from prefetch._devices import pinning
 from prefetch._devices.hosts import UNSPLIT, Share
 from prefetch._devices.placement import Placement
@@ -53,6 +54,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
         owner = Owner.LIBRARY
     # A loop often builds its chain anew for each epoch, but on the same source.
     sources = [stage for stage in upstream.walk() if not stage.inputs]
+    promised = upstream.output.promised or not copy
     known_share = upstream.output.share
 
     def share_of(meter: Meter) -> Share | None:
@@ -73,14 +75,16 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
         if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
             put = partial(scope.run.threads.settings.call, put)
         batches = scope.open(cursor, memory=CutMemory(memory, placer.cuts_of))
+        if scope.place.held and owner is Owner.CALLER:  # Host fields have not been copied.
+            return ((snapshot([put(batch)]), after) for batch, after in batches)
         return ((put(batch), after) for batch, after in batches)
 
     return upstream.then(
         "to_device",
         run,
         order=PASSES_CURSORS_ON,
-        execution=Execution(transfers=True),
-        output=dataclasses.replace(upstream.output, fresh=False, share=None),
+        execution=Execution(transfers=True, holds=False, copies=True, one_for_one=True),
+        output=dataclasses.replace(upstream.output, fresh=False, share=None, promised=promised),
         check=placement.check,
     )
 

@@ -13,7 +13,7 @@ from prefetch._batch.host_fields import is_list_of_fields
 from prefetch._interop import lazy_jax, pytorch
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Lists, resumable
+from prefetch._runtime.traits import ONE_AT_A_TIME, Lists, resumable
 from prefetch._stages.holding import ReplayWindow
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._types import Batch, Path
@@ -34,7 +34,13 @@ def unbatch(upstream: Stage[Batch]) -> Stage[Any]:
 
     axis = max(0, upstream.output.batch_axis - 1)
     output = dataclasses.replace(upstream.output.regrouped(), batch_axis=axis, lists="rows")
-    return upstream.then("unbatch", run, order=resumable("unbatch", replays=True), output=output)
+    return upstream.then(
+        "unbatch",
+        run,
+        order=resumable("unbatch", replays=True),
+        execution=ONE_AT_A_TIME,
+        output=output,
+    )
 
 
 def _rows_of(batch: Batch, lists: Lists) -> tuple[int, Iterator[Any]]:

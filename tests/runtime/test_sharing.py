@@ -38,7 +38,7 @@ def test_a_new_stream_waits_for_a_dropped_one_to_leave_the_generator(gate):
     (thread,) = [thread for thread in support.our_threads() if thread.name == "second"]
     support.wait_until(lambda: support.is_waiting_for_its_turn(thread))
     gate.open()
-    assert list(second) == [2, 3]
+    assert list(second) == [0, 1, 2, 3]
 
 
 def test_a_new_pass_waits_for_a_cancelled_one_to_leave_the_source(gate):

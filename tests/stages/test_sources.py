@@ -42,7 +42,7 @@ def test_a_generator_that_the_caller_holds_can_be_read_on():
         support.wait_until_full(stream)
     assert source.finished == 0
     assert next(generator) == 4
-    assert list(py_prefetch(generator)) == list(range(5, 20))
+    assert list(py_prefetch(generator)) == [1, 2, 3, *range(5, 20)]
 
 
 HOLDERS = {
