@@ -27,6 +27,7 @@ from prefetch._stages import (
     mixing,
     packing,
     placing,
+    shards,
     shuffling,
     sources,
     splitting,
@@ -37,6 +38,7 @@ from prefetch._stages import (
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.own_state import read_by_own_state
 from prefetch._stages.sources import SourceOptions
+from prefetch._state.default_seeds import FunctionCall
 from prefetch._stream import Stream, known_length
 from prefetch._types import Array, Batch
 from prefetch._workers.options import WorkerCount
@@ -366,12 +368,22 @@ class Pipeline(Chain, Generic[T_co]):
         max_bytes = _checks.optional_integer("max_bytes", max_bytes)
         return self._with(caching.cache(self._stage, max_bytes))
 
-    def shuffle(self, buffer_size: int, *, seed: int = 0) -> "Pipeline[T_co]":
-        """Draws each item from a buffer of `buffer_size`, in a new order each epoch.
+    def shuffle(self, buffer_size: int | None = None, *, seed: int = 0) -> "Pipeline[T_co]":
+        """Shuffles the items, in a new order each epoch.
 
-        For data that can be indexed, `DataLoader(shuffle=True)` shuffles fully with no buffer.
+        Examples:
+            >>> sorted(prefetch.Pipeline(range(4)).map(str).shuffle())
+            ['0', '1', '2', '3']
+
+        Args:
+            buffer_size: Each item is picked from a buffer of this many. With no size, indexed data
+                is shuffled in full, also behind `map` and `skip`: the source is read in the new
+                order, so nothing is held, and a resume reads nothing again.
+            seed: Sets the order, with the epoch.
         """
-        size = _checks.integer("buffer_size", buffer_size, 1)
+        size = _checks.optional_integer("buffer_size", buffer_size, 1)
+        if size is None:
+            return self._with(shuffling.shuffle_all(self._stage, _checks.seed(seed)))
         return self._with(shuffling.shuffle(self._stage, size, _checks.seed(seed)))
 
     def batch(
@@ -598,6 +610,42 @@ class Pipeline(Chain, Generic[T_co]):
         """
         inputs, epochs = _inputs("zip", pipelines)
         return _pipeline(joining.zipped(inputs, bool(strict)), epochs)
+
+    @staticmethod
+    def from_shards(
+        build: Callable[[Hosts], "Pipeline[U]"], num_shards: int, *, hosts: Hosts | None = None
+    ) -> "Pipeline[U]":
+        """Reads this host's share of `num_shards` virtual shards, one item from each in turn.
+
+        Examples:
+            >>> def build(shard):
+            ...     return prefetch.Pipeline(range(8)).for_host(shard)
+            >>> list(prefetch.Pipeline.from_shards(build, 4, hosts=prefetch.Hosts(1, 2)))
+            [2, 3, 6, 7]
+
+        Each shard has its own position. So a state from `gather_state` resumes on any number of
+        hosts that divides `num_shards`, if every stage that holds items, such as `shuffle` or
+        `pack`, is inside `build`. If a host's batch size is a multiple of its number of shards,
+        each global batch has the same examples on any number of hosts, until a shard ends.
+
+        Args:
+            build: Takes `Hosts(index, num_shards)`, and returns the pipeline of that shard. It is
+                called now, once for each of this host's shards. A shard that ends drops out.
+            num_shards: It cannot change on resume.
+            hosts: Which equal, contiguous share of the shards to read. By default, all.
+        """
+        _checks.function("build", build)
+        num_shards = _checks.integer("num_shards", num_shards, 1)
+        if not isinstance(hosts, Hosts | None):
+            raise TypeError(f"hosts must be a prefetch.Hosts, not {hosts!r}.")
+        built = {}
+        for index in shards.own_shards(num_shards, hosts):
+            with FunctionCall():
+                built[index] = build(Hosts(index, num_shards))
+            if not isinstance(built[index], Pipeline):
+                raise TypeError(f"build must return a Pipeline, not {type(built[index]).__name__}.")
+        stages, epochs = _inputs("from_shards", list(built.values()))
+        return _pipeline(shards.from_shards(dict(zip(built, stages)), num_shards, hosts), epochs)
 
     def pad_and_mask(
         self, batch_size: int | Sequence[int], *, mask_key: Hashable = None, fill: padding.Fill = 0

@@ -13,6 +13,7 @@ from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._runtime.traits import ENDLESS, unknown_length
 from prefetch._state.cursor import epoch_of
+from prefetch._state.default_seeds import inherited_rules
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -39,12 +40,13 @@ class Stream(ReaderHandle[T_co]):
                 stage.check()
         run = Run()
         run.strict = strict
+        run.rules = inherited_rules()
         layout = RunLayout(last, run, Place())
         self._recipe = Recipe(layout, run)
         saved = None if state is None else self._recipe.load(state, layout)
         start = epochs.begin(last, saved, epoch)
         run.epoch_named = start.position.named
-        self._recipe.begin(epoch_of(start.position.cursor))
+        self._recipe.begin(layout, epoch_of(start.position.cursor))
         for stage, node in layout.nodes:
             if stage in start.shifts:
                 run.shifts[node.label] = start.shifts[stage]

@@ -32,6 +32,7 @@ threads.Thread.start = support.start_and_remember
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "default_seeds: loaders with no seed each get their own")
     config.addinivalue_line("markers", "eight_devices: skipped with any other number of devices")
     config.addinivalue_line("markers", "cpu_backend: relies on JAX keeping arrays in host memory")
     config.addinivalue_line("markers", "subprocess: starts a process, which may be a worker")
@@ -56,6 +57,13 @@ def _no_thread_outlives_its_test():
         support.assert_threads_end()
     finally:
         threads.stop_all()  # Or one test's leftovers would fail, and slow, all that follow.
+
+
+@pytest.fixture(autouse=True)
+def _loaders_are_paired(request, monkeypatch):
+    """Most tests compare one loader with another, so each stands for the first of its program."""
+    if not request.node.get_closest_marker("default_seeds"):
+        monkeypatch.setattr("prefetch._state.default_seeds._current_count", dict)
 
 
 @pytest.fixture

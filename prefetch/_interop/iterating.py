@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ def iterate(iterable: Any) -> Iterator[Any]:
     return iter(iterable)  # type: ignore[no-any-return]
 
 
-def by_index(dataset: Any, indices: range) -> Iterator[Any]:
+def by_index(dataset: Any, indices: Iterable[int]) -> Iterator[Any]:
     """Unlike `iter(dataset)`, this does not take a record's `IndexError` for the end."""
     if type(dataset) in IN_MEMORY:
         return map(dataset.__getitem__, indices)

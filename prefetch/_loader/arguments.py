@@ -1,5 +1,6 @@
 """The arguments of `DataLoader`, and which of them go together."""
 
+import copy
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from prefetch._datasets.subsets import reads_as
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import check_indexable
+from prefetch._state.default_seeds import Seed
 
 Args = Sequence[Sequence[Any]] | None
 Kwargs = Sequence[Mapping[str, Any]] | None
@@ -41,16 +43,24 @@ class Arguments(types.SimpleNamespace):
         return Arguments(**{**vars(self), **changes})
 
 
-def seed_of(given: Arguments) -> int:
-    seed = _checks.seed(given.seed)
-    if given.generator is None:
-        return seed
+def seed_of(given: Arguments, earlier: Seed | None) -> Seed:
+    """`earlier` is the loader's seed before an assignment or a copy. It lasts if it still fits."""
+    seed = 0 if given.seed is None else _checks.seed(given.seed)
+    if given.generator is not None:
+        seed = _initial_seed(given)
+    is_default = given.seed is None
+    if earlier is not None and (earlier.base, earlier.is_default) == (seed, is_default):
+        return copy.copy(earlier)
+    return Seed(seed, is_default=is_default)
+
+
+def _initial_seed(given: Arguments) -> int:
     if not callable(getattr(given.generator, "initial_seed", None)):
         raise TypeError(
             f"generator must be a torch.Generator, not {type(given.generator).__name__}. "
             "Without torch, pass seed=n."
         )
-    if seed:
+    if given.seed:
         raise ValueError("seed and generator each set the seed. Pass only one.")
     return int(given.generator.initial_seed())
 

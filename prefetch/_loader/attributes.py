@@ -86,12 +86,13 @@ class Attributes(Chain):
     def __getstate__(self) -> dict[str, Any]:
         """Stages are closures, so a copy builds its own from the arguments."""
         state = {**vars(self), "_messages": self._builder.worker_options.messages}
+        state["_seed"] = self._builder.seed
         del state["_stage"], state["_builder"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._builder = Builder(self._arguments)
+        self._builder = Builder(self._arguments, vars(self).pop("_seed"))
         self._builder.worker_options.messages.extend(vars(self).pop("_messages"))
         self._stage = self._builder.stage()
 
@@ -104,7 +105,7 @@ class Attributes(Chain):
         return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
 
     def _rebuild(self, arguments: Arguments) -> None:
-        builder = Builder(arguments)
+        builder = Builder(arguments, self._builder.seed)
         stage = builder.stage()
         builder.worker_options.messages.extend(self._builder.worker_options.messages)
         epochs = builder.epochs()

@@ -25,6 +25,7 @@ from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution
 from prefetch._stages import flow, sources
 from prefetch._stages.epoch_relay import EpochRelay
+from prefetch._state.default_seeds import Seed
 from prefetch._types import Batch
 from prefetch._workers.options import WorkerOptions
 
@@ -32,7 +33,7 @@ from prefetch._workers.options import WorkerOptions
 class Builder:
     """Checks the arguments as it is made."""
 
-    def __init__(self, given: Arguments) -> None:
+    def __init__(self, given: Arguments, earlier_seed: Seed | None = None) -> None:
         _checks.function("transform", given.transform, optional=True)
         _checks.function("worker_recv_fn", given.worker_recv_fn, optional=True)
         self._shuffles_datapipe = False
@@ -61,7 +62,7 @@ class Builder:
         if self._timeout and not self.worker_options.count:
             raise ValueError("A timeout needs a thread to wait for. Pass num_workers=1 or more.")
         self._size = _checks.optional_integer("batch_size", given.batch_size, 1)
-        self._seed = seed_of(given)
+        self.seed = seed_of(given, earlier_seed)
         self._max_errors = _checks.integer("max_errors", given.max_errors)
         self._hosts = Hosts(0, 1) if given.hosts is None else given.hosts
         if not isinstance(self._hosts, Hosts):
@@ -81,11 +82,14 @@ class Builder:
             )
         self._check_together()
         _checks.optional_flag("relay_epoch", given.relay_epoch)
-        self.relay = EpochRelay(
-            given.relay_epoch, given.sampler, given.batch_sampler, given.dataset
-        )
+        self.relay = EpochRelay(given.relay_epoch)
         if self._size is None:
             self.batcher = Batcher(Unbatched(given.collate_fn), False, False)
+        is_shuffled = given.shuffle or self._shuffles_datapipe or given.weights is not None
+        if given.hosts is not None:
+            self.seed.share()
+        elif is_shuffled or given.transform is not None:
+            self.seed.number(given.generator)
 
     def epochs(self) -> Epochs:
         given = self._given
@@ -144,7 +148,7 @@ class Builder:
             dataset=given.dataset,
             batcher=self.batcher,
             transform=given.transform,
-            seed=self._seed,
+            seed=self.seed,
             max_errors=self._max_errors,
             on_start=on_start,
             worker_recv_fn=given.worker_recv_fn,
@@ -197,7 +201,7 @@ class Builder:
             drop_last=self.batcher.drop_last,
             evens_out=self.batcher.drop_last or self.batcher.pad_last,
             shuffle=bool(given.shuffle),
-            seed=self._seed,
+            seed=self.seed,
             hosts=self._hosts,
             has_hosts=given.hosts is not None,
             weights=None if given.weights is None else Weights(given.weights),
@@ -223,7 +227,7 @@ class Builder:
             records = sources.adopted(stage_of(dataset), None, self._given.relay_epoch is not None)
         else:
             wrap = streaming.tolerant if self._max_errors else None
-            seed = self._seed if self._shuffles_datapipe else None
+            seed = self.seed if self._shuffles_datapipe else None
             on_open = partial(streaming.open_here, self.relay, seed)
             records = sources.source(dataset, sources.SourceOptions(on_open=on_open, wrap=wrap))
         worker_options = self.worker_options

@@ -59,8 +59,10 @@ class DataLoader(Attributes, Pipeline[T_co]):
         worker_init_fn: Called on each worker as each epoch starts, with the worker's id and its
             entries of `worker_init_args` and `worker_init_kwargs`. In processes, a seed that it
             gives to a global RNG does not last, since each record has its own.
-        seed: Sets the order and `transform`'s draws, with the epoch. In processes, it also seeds
-            `random`, `np.random` and torch for each record.
+        seed: Sets the order and `transform`'s RNG, with the epoch. In processes, it also seeds
+            `random`, `np.random` and torch for each record. By default, each loader that shuffles,
+            weighs or transforms takes the next of 0, 1, 2 and so on, and on several hosts 0. Give
+            one `seed` to loaders that must stay paired.
         pad_last: Whether to fill a short last batch with copies of its last example, and to give
             every batch a mask, in the form of `pad_and_mask`.
         mask_key: As in `pad_and_mask`.
@@ -86,7 +88,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
             read once, on threads. If the dataset cannot be copied faithfully, one thread reads
             it, with a warning. True always gives processes, at least one. False always gives
             threads, which share the dataset, so it must be thread-safe.
-        generator: A `torch.Generator`, whose initial seed stands for `seed`.
+        generator: A `torch.Generator`, from whose initial seed the default seeds count up.
         multiprocessing_context: Any but None means `processes=True`, whichever it is.
         in_order: Has no effect: batches always come in order.
         relay_epoch: As in `Pipeline`, for the `set_epoch` of the dataset and of the sampler.
@@ -106,7 +108,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         timeout: float = 0,
         worker_init_fn: Callable[..., object] | None = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         pad_last: bool = False,
         mask_key: Hashable = None,
         transform: Transform | None = None,

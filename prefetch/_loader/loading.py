@@ -20,6 +20,7 @@ from prefetch._stages.batching import collated
 from prefetch._stages.epoch_relay import told_epoch
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, epoch_of
+from prefetch._state.default_seeds import Seed
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.options import WorkerOptions
@@ -43,7 +44,7 @@ class Loading:
     dataset: Any
     batcher: Batcher
     transform: Transform | None
-    seed: int
+    seed: Seed
     max_errors: int
     on_start: Callable[..., object] | None
     worker_recv_fn: Callable[[Any], object] | None
@@ -57,7 +58,8 @@ class Loading:
         """For one pass."""
         decodes = bool(self.max_errors) and self.batcher.fresh
         branch = (scope.place.branch, scope.place.nesting)
-        fetcher = Fetcher(self.dataset, self.transform, self.seed, self.is_stable, decodes, branch)
+        seed = scope.run.seed(self.seed)
+        fetcher = Fetcher(self.dataset, self.transform, seed, self.is_stable, decodes, branch)
         work = kind(fetcher, self.batcher, self.max_errors)
         work.writes_rows = self.writes_rows
         work.on_start = self.on_start
@@ -70,7 +72,8 @@ class Loading:
     def pass_options(self, scope: Scope, cursor: Cursor) -> PassOptions:
         # An iterable dataset that only draws at random must not give every host the same records.
         host = jax.process_index() if jax.distributed.is_initialized() else 0
-        key = (self.seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
+        seed = scope.run.seed(self.seed)
+        key = (seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
         return PassOptions(
             key, self.max_errors, single_items=False, dataset_epoch=self._dataset_epoch
         )
@@ -87,7 +90,7 @@ class Loading:
         run: Callable[[Scope, Cursor], Pairs[Batch]],
         execution: Execution,
     ) -> Stage[Batch]:
-        order = resumable(f"load(seed={self.seed})", items_left=upstream.items_left)
+        order = resumable(self.seed.describe, seed=self.seed, items_left=upstream.items_left)
         output = collated(upstream.output, self.batcher)
         output = dataclasses.replace(
             output,

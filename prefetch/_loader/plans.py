@@ -13,6 +13,7 @@ from prefetch._stages.batching import group_count
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.splitting import own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
+from prefetch._state.default_seeds import Seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +30,13 @@ class Planner:
     drop_last: bool
     evens_out: bool
     shuffle: bool
-    seed: int
+    seed: Seed
     hosts: Hosts
     has_hosts: bool
     weights: Weights | None
     num_samples: int | None
 
-    def plan(self) -> Plan:
+    def plan(self, seed: int = 0) -> Plan:
         """For the dataset as it is now."""
         length = len(self.dataset)
         if self.weights is not None and self.weights.count != length:
@@ -44,7 +45,7 @@ class Planner:
                 "example: to weigh classes, class_weights[labels]."
             )
         length = self.num_samples or length
-        return Plan(length, self.seed, self.shuffle, self.weights, self.hosts.count)
+        return Plan(length, seed, self.shuffle, self.weights, self.hosts.count)
 
     def check_last_batch(self, examples: int) -> None:
         if self.hosts.count > 1 and examples % self.size and not self.evens_out:
@@ -62,7 +63,7 @@ def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
         cursor, log = scope.log(cursor)
         _, done = pop(cursor, 0)
         epoch = epoch_of(cursor)
-        plan = planner.plan()
+        plan = planner.plan(scope.run.seed(planner.seed))
         done += scope.leaves_out * log.setting_at(done)[0]
         while done < plan.length:
             size, until = log.setting_at(done)
@@ -95,10 +96,8 @@ def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
 
     check()
     setting = size_setting("its batch size", planner.size)
-    order = resumable(describe, setting=setting, items_left=items_left)
-    if planner.shuffle or planner.weights is not None:
-        shared = f"a DataLoader that draws its order from seed={planner.seed}"
-        order = dataclasses.replace(order, draws="a shuffled DataLoader", shared_draws=(shared,))
+    is_random = planner.shuffle or planner.weights is not None
+    order = resumable(describe, setting=setting, items_left=items_left, varies_by_epoch=is_random)
     share = Share(planner.hosts, exact=True) if planner.hosts.count > 1 else None
     output = Output(length, indexed=True, share=share)
     execution = Execution(hosts="own" if planner.has_hosts else "all")

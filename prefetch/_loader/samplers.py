@@ -84,7 +84,6 @@ def sampled(
         opener.unresumable,
         setting,
         single_pass=opener.single_pass,
-        draws=opener.draws,
         items_left=lambda cursor: length(cursor[1][0]),
     )
     return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
@@ -159,7 +158,7 @@ def _draw_again(
         if format_1_size:
             format_1_checksum = zlib.crc32(repr(built_in(indices)).encode(), format_1_checksum)
     if expected != (format_1_checksum if format_1_size else tally.checksum):
-        raise ValueError(
-            "The sampler gives other indices than it did before the state was saved. Make it "
-            "depend only on a seed and on its set_epoch, or use shuffle=True."
+        scope.run.resume_differs(
+            "the sampler gives other indices than it did before the state was saved. Make it "
+            "depend only on a seed and on its set_epoch, or use shuffle=True"
         )

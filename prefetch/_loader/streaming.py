@@ -24,6 +24,7 @@ from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._stages.sources import SourceOpener
 from prefetch._state import draws
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
+from prefetch._state.default_seeds import Seed
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.ordered_map import ordered_map
@@ -184,12 +185,13 @@ def _check_resume(scope: Scope, now: Mark, saved: Mark | None) -> None:
 
 
 def open_here(
-    relay: EpochRelay, datapipe_seed: int | None, scope: Scope, cursor: Cursor, dataset: Any
+    relay: EpochRelay, datapipe_seed: Seed | None, scope: Scope, cursor: Cursor, dataset: Any
 ) -> tuple[Cursor, tuple[Mark, ...]]:
     """Readies a dataset for a pass that reads it once, in this process."""
     if datapipe_seed is not None:
         place = (scope.place.branch, scope.place.nesting)
-        datapipes.seed(dataset, draws.make_key("datapipe", datapipe_seed, epoch_of(cursor), place))
+        seed = scope.run.seed(datapipe_seed)
+        datapipes.seed(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
     return relay.tell(scope, cursor, dataset)
 
 

@@ -1,44 +1,43 @@
 """Saves the position of a stream, and checks a saved one against the pipeline that resumes it."""
 
 import itertools
-from collections.abc import Sequence
+import re
 from typing import Any
 
+import jax
 from absl import logging
 
-from prefetch._runtime.scope import Place, Run
+from prefetch._runtime.scope import Run
 from prefetch._runtime.stage import RunLayout
-from prefetch._state import document, format_1
+from prefetch._state import document, gathered
 from prefetch._state.cursor import Position, epoch_of, is_start, start_of
+from prefetch._state.default_seeds import Seed
+from prefetch._state.document import Fields
 from prefetch._state.history import Span
-
-# Between the name of an input and the description of a stage in it.
-_SEPARATOR = "\t"
 
 
 class Recipe:
     """What a state is valid for: the stages that set the order. It does not keep them alive."""
 
     def __init__(self, layout: RunLayout, run: Run) -> None:
-        orders = [(node.label, stage.order) for stage, node in layout.nodes]
         self._run = run
-        self._descriptions = [
-            f"{layout.named_inputs[label]}{_SEPARATOR}{text}".removeprefix(_SEPARATOR)
-            for label, order in orders
-            if (text := order.describe())
-        ]
+        orders = [(node.label, stage.order) for stage, node in layout.nodes]
         self._with_settings = [run.history(label) for label, order in orders if order.setting]
-        self._naming_epochs = [
-            run.history(label)
-            for label, order in orders
-            if order.setting and order.setting.is_epoch
-        ]
         self._obstacle = next((order.unresumable for _, order in orders if order.unresumable), "")
+        self._descriptions: list[str] = []
 
-    def begin(self, epoch: int) -> None:
-        for history in self._naming_epochs:
-            if history.setting is None:
-                history.setting = epoch
+    def begin(self, layout: RunLayout, epoch: int) -> None:
+        """Fixes what the stream's states will say, after any `load`."""
+        for stage, node in layout.nodes:
+            order = stage.order
+            if text := order.describe():
+                within = layout.named_inputs[node.label]
+                self._descriptions.append(f"{within}\t{text}" if within else text)
+            if order.seed is not None:
+                self._run.seeds[order.seed] = order.seed.value
+            if order.setting and order.setting.is_epoch:
+                history = self._run.history(node.label)
+                history.setting = epoch if history.setting is None else history.setting
 
     def save(self, position: Position) -> dict[str, Any]:
         _refuse(self._obstacle or self._run.obstacle)
@@ -59,33 +58,20 @@ class Recipe:
     def load(self, state: object, layout: RunLayout) -> Position:
         """The position in `state`. The rest of what it holds goes into the run."""
         _refuse(self._obstacle)
-        version, fields = document.unseal(state)
-        if version == 1:
-            fields = format_1.migrate(fields)
-        saved_stages = _in_inputs_of(self._descriptions, fields["recipe"])
-        own_stages = _in_inputs_of(fields["recipe"], self._descriptions)
-        for saved, own in itertools.zip_longest(saved_stages, own_stages):
-            if saved != own:
-                raise ValueError(
-                    f"The state is from another pipeline: it has {saved or 'nothing'} where this "
-                    f"pipeline has {own or 'nothing'}. Build the pipeline as it was, or start "
-                    "afresh with iterate(epoch=n)."
-                )
+        fields = _for_this_host(document.unseal_each(state), layout)
+        seeds = _compare_stages(fields["recipe"], layout)
         cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
         document.recall_histories(fields["history"], cursor, self._run.history)
         self._run.is_resumed = True
         self._run.rules = fields["rules"]
         self._run.shifts = dict(fields["shifts"])
-        settings = dict(fields["settings"])
-        for change in self._change_settings(layout, settings, begun=not is_start(cursor)):
-            logging.info("prefetch: on resume, %s.", change)
+        self._change_settings(layout, dict(fields["settings"]), begun=not is_start(cursor))
+        for seed, value in seeds.items():
+            seed.restore(value)
         return Position(cursor, fields["named"])
 
-    def _change_settings(
-        self, layout: RunLayout, settings: dict[str, Any], begun: bool
-    ) -> list[str]:
-        """Lets each saved setting hold for as far as the saved run had got."""
-        changes = []
+    def _change_settings(self, layout: RunLayout, settings: dict[str, Any], begun: bool) -> None:
+        """Lets each saved setting hold for as far as the saved stream had got."""
         for stage, node in layout.nodes:
             setting = stage.order.setting
             if setting is None or node.label not in settings:
@@ -96,41 +82,58 @@ class Recipe:
                 history.setting = saved
             if history.reached is not None:
                 history.earlier.append(Span(history.reached.step, saved))
-            change = setting.change_from(saved)
-            if not change:
+            if not (change := setting.change_from(saved)):
                 continue
             change = f"{node.meter.name} changes {change}"
-            if begun and setting.is_host:
-                _check_other_host(self._run, node.place, change)
+            if begun and setting.check_host:
+                setting.check_host(saved, self._run, node.place)
             if begun and node.place.replayed and self._run.rules == 1 and history.reached is None:
                 raise ValueError(
                     f"The state is from another pipeline: {change}, but a later stage must read "
                     "again the items that it held. Resume unchanged, take an item, and save again."
                 )
-            changes.append(change)
-        return changes
+            logging.info("prefetch: on resume, %s.", change)
 
 
-def _in_inputs_of(other: Sequence[str], descriptions: Sequence[str]) -> list[str]:
-    """`descriptions`, less those of the named inputs that the `other` recipe lacks."""
-    inputs = {""} | {text.rpartition(_SEPARATOR)[0] for text in other}
-    kept = [text for text in descriptions if text.rpartition(_SEPARATOR)[0] in inputs]
-    return [text.replace(_SEPARATOR, " ") for text in kept]
+def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
+    """Of the states that `gather_state` has collected, this process's own, or else all in one."""
+    if len(states) == 1:
+        return states[0]
+    if len(states) == jax.process_count():
+        own = states[jax.process_index()]
+        saved = dict(own["settings"])
+        settings = ((node.label, stage.order.setting) for stage, node in layout.nodes)
+        if all(saved.get(label) == x.value() for label, x in settings if x and x.check_host):
+            return own
+    return gathered.joined(states)
 
 
-def _check_other_host(run: Run, place: Place, change: str) -> None:
-    remedy = "Save all the hosts' positions with gather_state, and resume on as many hosts"
-    if place.replayed:
-        raise ValueError(
-            f"The state is another host's: {change}, but a later stage holds that host's items. "
-            f"{remedy}. To change their number, build each shard's stages in from_shards, or wait "
-            "for the start of an epoch."
-        )
-    if place.drifts:
-        run.resume_differs(
-            f"{change}, and after a later filter, repeat or max_errors each host has a position "
-            f"of its own. {remedy}, or use from_shards"
-        )
+def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed, int]:
+    """Returns the state's seed for each loader that was given none.
+
+    Named inputs may come and go, so only those that both sides have are compared.
+    """
+    own: dict[str, list[tuple[str, Seed | None]]] = {}
+    for stage, node in layout.nodes:
+        if text := stage.order.describe():
+            own.setdefault(layout.named_inputs[node.label], []).append((text, stage.order.seed))
+    seeds: dict[Seed, int] = {}
+    for within, stages in own.items():
+        pairs = itertools.zip_longest(saved[within], stages) if within in saved else ()
+        for saved_text, stage_now in pairs:
+            text, seed = stage_now or ("", None)
+            found = re.fullmatch(r"load\(seed=(-?\d+)\)", saved_text or "")
+            if found and seed and seed.is_default:
+                text = f"load(seed={seeds.setdefault(seed, int(found[1]))})"
+            if saved_text != text:
+                before, now = (
+                    f"{within} {x}".strip() if x else "nothing" for x in (saved_text, text)
+                )
+                raise ValueError(
+                    f"The state is from another pipeline: it has {before} where this pipeline has "
+                    f"{now}. Build the pipeline as it was, or start afresh with iterate(epoch=n)."
+                )
+    return seeds
 
 
 def _refuse(obstacle: str) -> None:

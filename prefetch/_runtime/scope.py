@@ -14,7 +14,9 @@ from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime.meter import Meter, clock
 from prefetch._runtime.threads import ThreadGroup
 from prefetch._state.cursor import Cursor, Pairs, Position, epoch_of, pop_mark, start_of
+from prefetch._state.default_seeds import Seed
 from prefetch._state.document import VERSION
+from prefetch._state.draws import Shuffle
 from prefetch._state.history import History, PassLog
 from prefetch._state.splits import Checkpoint
 
@@ -44,6 +46,7 @@ class Run:
         rules: The state format that the run began in. It keeps the rules of that format wherever
             today's would give other items.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
+        seeds: What the `Seed` of each loader was as it started.
         histories: Those of its stages, and any others that were in that state.
         obstacle: A reason, found while running, why no position in it can be restored.
         position: After the last item that the caller got.
@@ -59,6 +62,7 @@ class Run:
         self.is_resumed = False
         self.rules = VERSION
         self.shifts: dict[str, int] = {}
+        self.seeds: dict[Seed, int] = {}
         self.histories: dict[str, History] = {}
         self.obstacle = ""
         self.position = Position(start_of(0))
@@ -78,6 +82,10 @@ class Run:
     def end(self, ending: Ending) -> None:
         while self._enders:
             self._enders.pop()(ending)
+
+    def seed(self, seed: Seed) -> int:
+        """A later resume or `for_host` must not change a stream that is under way."""
+        return self.seeds.get(seed, seed.value)
 
     def resume_differs(self, cause_and_remedy: str) -> None:
         if self.strict:
@@ -160,6 +168,7 @@ class Scope:
         memory: Where the stage should put the batches that it makes.
         only_for: If set, an indexed stage gives only this host's items.
         leaves_out: How many of its first items an indexed stage leaves out.
+        shuffles: Those that an indexed source applies to its positions, in turn.
         own_buffer: The buffer that this stage's inputs are read into.
     """
 
@@ -174,6 +183,7 @@ class Scope:
         self.memory: Memory = ORDINARY
         self.only_for: Hosts | None = None
         self.leaves_out = 0
+        self.shuffles: tuple[Shuffle, ...] = ()
         self.own_buffer: TimeoutTaker | None = None
         self._downstream_buffer = downstream_buffer
         self._histories = node.histories
@@ -199,6 +209,7 @@ class Scope:
         node = self._inputs[which]
         child = self._add(node, self._children)
         child.only_for = only_for or self.only_for
+        child.shuffles = self.shuffles
         child.leaves_out = leaves_out + self.leaves_out
         if memory is not None:
             child.memory = memory

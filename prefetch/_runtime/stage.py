@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
+import jax
+
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Place, Run, Scope, StageNode
 from prefetch._runtime.traits import (
@@ -170,6 +172,8 @@ class RunLayout:
         self.named_inputs[label] = self._within
         meter = Meter(self._next_name(stage), stage.execution, [each.meter for each in inputs])
         histories = {}
+        if stage.order.seed and (self._run.rules < 3 or jax.distributed.is_initialized()):
+            stage.order.seed.share()
         if stage.order.setting is not None:
             histories[label] = self._history(label)
             histories[label].setting = stage.order.setting.value()

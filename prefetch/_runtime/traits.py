@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from prefetch._devices.hosts import Share
 from prefetch._state.cursor import Cursor
+from prefetch._state.default_seeds import Seed
 
 ENDLESS = math.inf
 
@@ -26,13 +27,14 @@ class Setting:
         value: Gives it as numbers, None and tuples, as a stream is made.
         change_from: Given the saved value, says for the log what has changed, or "" if nothing
             has. Raises `ValueError` if that change cannot be made.
-        is_host: Whether it says which host this is. A replay cannot change that.
+        check_host: Set if it says which host this is. Given another host's value, the run and the
+            stage's place, it raises unless that host's position serves this one.
         is_epoch: Whether it names an epoch. Then a saved one is kept, and None means the run's.
     """
 
     value: Callable[[], Any]
     change_from: Callable[[Any], str]
-    is_host: bool = False
+    check_host: Callable[[Any, Any, Any], None] | None = None
     is_epoch: bool = False
 
 
@@ -58,6 +60,9 @@ class Order:
         skips: Whether it may leave out an item that fails.
         splits_by_count: Whether it deals its input out among the hosts by counting the items.
         drifts: Whether hosts at the same step may have read different numbers of its inputs.
+        seed: A loader's.
+        is_permutable: Whether it is a source that can be read in any order.
+        has_shards: Whether its state is by virtual shard, and so not tied to a number of hosts.
         count: For `take` and `repeat`, how many items or passes. It may change on resume.
         single_pass: Whether it can be read only once.
         needs_one_epoch_on_all_hosts: Whether it splits among the hosts an order that is random.
@@ -75,8 +80,9 @@ class Order:
     skips: bool = False
     splits_by_count: bool = False
     drifts: bool = False
-    draws: str = ""
-    shared_draws: tuple[str, ...] = ()
+    seed: Seed | None = None
+    is_permutable: bool = False
+    has_shards: bool = False
     count: float | None = None
     single_pass: bool = False
     needs_one_epoch_on_all_hosts: bool = False

@@ -47,11 +47,11 @@ class _Record:
 _records: ByIdentity[_Record] = ByIdentity()
 
 
+@dataclasses.dataclass(frozen=True)
 class EpochRelay:
     """Calls `set_epoch` for one source stage. `always` is the user's `relay_epoch`."""
 
-    def __init__(self, always: bool | None, *_: object) -> None:
-        self.always = always
+    always: bool | None
 
     def tell_now(self, epoch: int, *sources: object) -> None:
         """For the loader's own `set_epoch`, so that whoever calls last wins."""
@@ -85,7 +85,9 @@ class EpochRelay:
         if self.always:
             saved = (None, 0)
         elif saved is None:
-            is_asked_for = scope.place.repeated or scope.run.epoch_named or scope.place.nesting
+            # An input of `flat_map` is read in the epoch of its item.
+            is_input_of_later_epoch = scope.place.nesting and (epoch or record.told)
+            is_asked_for = scope.place.repeated or scope.run.epoch_named or is_input_of_later_epoch
             is_the_programs = record.is_the_programs or shown not in (None, record.shown)
             saved = (shown, None if is_the_programs else 0 if is_asked_for else epoch + 1)
         own_epoch, first_told = saved
@@ -111,10 +113,6 @@ class EpochRelay:
                 parts = filter(takes_epoch, (source, *pytorch.parts_of(source)))
                 found.update((id(part), part) for part in parts)
         return list(found.values())
-
-
-def look_when_read(scope: Scope, thing: object) -> None:
-    pass
 
 
 def told_epoch(thing: object) -> int | None:

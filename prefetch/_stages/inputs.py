@@ -23,6 +23,7 @@ from prefetch._stages.holding import owned
 from prefetch._stages.replay_checks import first_items_differ
 from prefetch._stages.sources import SourceOptions, source
 from prefetch._state.cursor import Cursor, start_of
+from prefetch._state.default_seeds import FunctionCall
 from prefetch._state.fingerprint import fingerprint
 
 # An input's index and how many items it has given. An iterable adds a fingerprint of its first
@@ -50,22 +51,23 @@ class Opening(NamedTuple):
 def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) -> Items:
     """Each item with the place after it. The input is closed when it ends, fails or is dropped."""
     try:
-        box = [open_fn(opening.item)]
-        is_sequence = type(box[0]) in iterating.IN_MEMORY
-        made = snapshot(box) if is_sequence and scope.place.held else box[0]
-        del box
-        if isinstance(made, Chain):
-            yield from _read_pipeline(scope, stage_of(made), opening)
-        elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
-            try:
-                options = SourceOptions(on_open=EpochRelay(None).tell)
-                yield from _read_pipeline(scope, source(made, options), opening)
-            finally:
-                iterating.close(made)
-        else:
-            if reader := reader_of(made):
-                scope.meter.opened = reader.as_opened()
-            yield from _read_iterable(scope, made, opening)
+        with FunctionCall(scope.run.rules):
+            box = [open_fn(opening.item)]
+            is_sequence = type(box[0]) in iterating.IN_MEMORY
+            made = snapshot(box) if is_sequence and scope.place.held else box[0]
+            del box
+            if isinstance(made, Chain):
+                yield from _read_pipeline(scope, stage_of(made), opening)
+            elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
+                try:
+                    options = SourceOptions(on_open=EpochRelay(None).tell)
+                    yield from _read_pipeline(scope, source(made, options), opening)
+                finally:
+                    iterating.close(made)
+            else:
+                if reader := reader_of(made):
+                    scope.meter.opened = reader.as_opened()
+                yield from _read_iterable(scope, made, opening)
     except Exception as error:
         origin_text = short_repr(opening.item)
         add_note(error, f"Raised in {scope.meter.name}, by the input opened from {origin_text}.")

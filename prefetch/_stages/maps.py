@@ -134,7 +134,6 @@ def random_map(
     order = resumable(
         f"random_map(seed={seed})",
         numbered=True,
-        draws=name,
         items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0]),
     )
     length = unknown_length if max_errors else upstream.output.length
@@ -168,7 +167,9 @@ def listed(
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         tasks = _tasks(scope, scope.open(cursor), upstream.output, worker_options)
-        outcomes = _on_workers(scope, worker_options, Listing(fn, name, False), tasks, max_errors)
+        listing = Listing(fn, name, False)
+        listing.rules = scope.run.rules
+        outcomes = _on_workers(scope, worker_options, listing, tasks, max_errors)
         return ((as_listed(scope, outcome), after) for outcome, after in outcomes)
 
     def as_listed(scope: Scope, outcome: Listed | Failure) -> Listed:

@@ -1,4 +1,4 @@
-"""Shuffles a stream through a buffer."""
+"""Shuffles a stream through a buffer, or indexed data in full."""
 
 import collections
 import dataclasses
@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import resumable
+from prefetch._runtime.traits import HANDS_ON_MEMORY, resumable
 from prefetch._stages.holding import Held, ReplayWindow, unread_items
-from prefetch._state.cursor import Cursor, Pairs, pop
-from prefetch._state.draws import draw, make_key
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
+from prefetch._state.draws import Shuffle, draw, make_key
 
 T = TypeVar("T")
 
@@ -40,6 +40,33 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
     )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
     return upstream.then(f"shuffle({size})", run, order=order, output=output)
+
+
+def shuffle_all(upstream: Stage[T], seed: int) -> Stage[T]:
+    """The source reads in the new order, so this holds nothing and needs no entry."""
+    stages = list(upstream.walk())
+    if not (upstream.output.indexed and stages[0].order.is_permutable):
+        raise ValueError(
+            "shuffle() with no size needs a source with __len__ and __getitem__, followed only by "
+            f"map, skip or prefetch, but this is {upstream}. Pass a buffer size, as in "
+            "shuffle(10_000), or shuffle earlier. A DataLoader takes shuffle=True."
+        )
+    number = upstream.random_stages()
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
+        # A map with max_errors has no length, but a position for each item of its input.
+        length = next(n for stage in stages[::-1] if (n := stage.output.length()) is not None)
+        key = make_key("shuffle all", seed, number, epoch_of(cursor))
+        scope.shuffles += (Shuffle(key, int(length)),)
+        return scope.open(cursor)
+
+    description = f"shuffle(all, seed={seed})"
+    order = resumable(
+        description, numbered=True, items_left=upstream.items_left, varies_by_epoch=True
+    )
+    return upstream.then(
+        "shuffle", run, order=order, execution=HANDS_ON_MEMORY, output=upstream.output
+    )
 
 
 def _shuffled(window: ReplayWindow[T], size: int, key: int) -> Pairs[T]:

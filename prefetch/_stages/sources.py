@@ -29,6 +29,8 @@ from prefetch._stages.holding import OF_SEQUENCES, owned
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems, InnerStream
 from prefetch._stages.splitting import log_whole_sequence, own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
+from prefetch._state.default_seeds import FunctionCall
+from prefetch._state.draws import shuffled_indices
 from prefetch._state.history import Mark
 
 _END = object()
@@ -47,7 +49,6 @@ class SourceOpener:
 
     Attributes:
         unresumable: Why no position in it can be restored, or "" if any can.
-        draws: What makes its order random, where that is known, or else "".
         single_pass: Whether it is a one-shot iterator.
         indexed: Whether any item can be read alone.
     """
@@ -58,11 +59,9 @@ class SourceOpener:
                 f"A source must be an iterable, or a function that returns one, not "
                 f"{type(given).__name__}."
             )
-        self.is_factory = callable(given)
+        self.is_factory = takes_epoch or (callable(given) and not iterating.has_records(given))
         self.unresumable = "" if self.is_factory else why_unresumable(given)
-        sampler = pytorch.random_sampler_in(given)
-        self.draws = "" if sampler is None else f"torch's {type(sampler).__name__}"
-        self.single_pass = isinstance(given, Iterator) and not _can_rewind(given)
+        self.single_pass = isinstance(given, Iterator) and not _may_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
         self._takes_epoch = takes_epoch
         # An iterator is handed to its one pass, so that the recipe does not keep it alive.
@@ -108,11 +107,13 @@ class SourceOpener:
         rewinds = pytorch.is_from_torch(box[0])
         is_in_memory = isinstance(box[0], _SEQUENCES)
         goes_on = isinstance(box[0], Iterator) and leftovers.goes_on(box[0])
+        may_rewind = isinstance(box[0], Iterator) and not goes_on
         box[0] = iterate(box[0])
         goes_on = goes_on or isinstance(box[0], types.GeneratorType)
         shared = is_shared(box)
-        if shared and not self.single_pass and not rewinds:
-            self._remember(box[0])
+        is_reused = shared and not self.single_pass and not rewinds and self._is_reused(box[0])
+        if is_reused and not may_rewind:
+            raise _second_pass()
         reader = reader_of(box[0])
         if reader is not None:
             scope.meter.opened = reader.as_opened()
@@ -133,15 +134,25 @@ class SourceOpener:
             iterator, loan = borrowed.items(), borrowed.loan
         if isinstance(iterator, types.GeneratorType):
             scope.on_close(partial(_close, iterator, scope.meter.name))
-        return iterator if is_safe or loan else owned(scope, iterator), loan
+        items = iterator if is_safe or loan else owned(scope, iterator)
+        return itertools.chain(_first_of_second_pass(items), items) if is_reused else items, loan
 
-    def _remember(self, iterator: Iterator[Any]) -> None:
+    def _is_reused(self, iterator: Iterator[Any]) -> bool:
         if iterator is self._previous():
-            raise _second_pass()
+            return True
         try:
             self._previous = weakref.ref(iterator)
         except TypeError:  # As for `iter([])`. Someone else holds it anyway.
             self._previous = lambda: iterator
+        return False
+
+
+def _first_of_second_pass(items: Iterator[Any]) -> Iterator[Any]:
+    """An iterator that is empty the second time has not rewound after all."""
+    box = list(itertools.islice(items, 1))
+    if not box:
+        raise _second_pass()
+    yield box.pop()
 
 
 def _taker(scope: Scope, is_safe: bool) -> Callable[[list[Any]], Any]:
@@ -178,12 +189,12 @@ def _close(generator: Generator[Any, Any, Any], name: str) -> None:
         logging.exception("prefetch: %s raised an error as it was being closed.", name)
 
 
-def _can_rewind(iterator: object) -> bool:
-    return callable(iterator) or pytorch.is_from_torch(iterator)
+def _may_rewind(iterator: object) -> bool:
+    return callable(iterator) or pytorch.is_from_torch(iterator) or not leftovers.goes_on(iterator)
 
 
 def why_unresumable(given: object) -> str:
-    if isinstance(given, Iterator):
+    if isinstance(given, Iterator) and leftovers.goes_on(given):
         return (
             "its source is a one-shot iterator, which cannot be read again from its start. "
             "Build it in a factory: Pipeline(lambda: ...)"
@@ -229,7 +240,8 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
     has_own_state = options.read_by_own_state is not None
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        with opener.one_pass(scope), NamingErrors(options.name):
+        call = FunctionCall(scope.run.rules, restarts=not opener.single_pass)
+        with opener.one_pass(scope), NamingErrors(options.name), call:
             box = opener.make(epoch_of(cursor))
             marks: Marks = ()
             if options.on_open is not None:
@@ -264,6 +276,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
         describe,
         "" if has_own_state else opener.unresumable,
         single_pass=opener.single_pass,
+        is_permutable=opener.indexed,
         varies_by_epoch=options.takes_epoch,
         items_left=lambda cursor: (length() or 0) - items_from_source(cursor),
     )
@@ -330,7 +343,7 @@ class _Pass:
         if self._scope.leaves_out:
             self._done = min(self._scope.leaves_out, len(box[0]))
         read_in_any_case = ITEMS_FINGERPRINTED if fingerprinted and not in_memory else 0
-        jumps = indexed and (hosts is not None or self._done > read_in_any_case)
+        jumps = indexed and (hosts or self._scope.shuffles or self._done > read_in_any_case)
         if fingerprinted and (jumps or in_memory):
             first = range(min(ITEMS_FINGERPRINTED, len(box[0])))
             for item in iterating.by_index(box[0], first):
@@ -341,7 +354,9 @@ class _Pass:
                 raise ends_early(self._done, total)
             if hosts is not None and in_memory:
                 log_whole_sequence(self._scope, self._epoch, box[0])
-            indices, counts = own_positions(self._done, total, hosts)
+            positions, counts = own_positions(self._done, total, hosts)
+            shuffles = self._scope.shuffles
+            indices = shuffled_indices(positions, total, shuffles) if shuffles else positions
             items = iterating.by_index(box[0], indices)
             items = items if isinstance(box[0], _SEQUENCES) else owned(self._scope, items)
             return zip(items, self._cursors(counts))

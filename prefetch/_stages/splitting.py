@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from prefetch._devices.hosts import Hosts, Share
-from prefetch._runtime.scope import Scope
+from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Execution, Setting, resumable
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start
@@ -17,9 +18,10 @@ T = TypeVar("T")
 
 def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     """An item's cursor is the end of its round of `hosts.count` items, the same on all hosts."""
-    is_shuffled = any(
-        stage.order.varies_by_epoch or stage.order.shared_draws for stage in upstream.walk()
-    )
+    is_shuffled = any(stage.order.varies_by_epoch for stage in upstream.walk())
+    for stage in upstream.walk():
+        if stage.order.seed is not None:
+            stage.order.seed.share()
     is_indexed = upstream.output.indexed
     split_early = None if is_indexed or hosts.count == 1 else _split_before_skips(upstream, hosts)
 
@@ -42,10 +44,24 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
             return ""
         return f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}"
 
+    def check_host(saved: tuple[int, int], run: Run, place: Place) -> None:
+        change = f"for_host changes {change_from(saved)}"
+        remedy = (
+            "Save every host's position with gather_state. To change the number of hosts, use "
+            "from_shards, or wait for the start of an epoch"
+        )
+        if place.replayed:
+            raise ValueError(f"{change}, but a later stage holds that host's items. {remedy}.")
+        if place.drifts:
+            run.resume_differs(
+                f"{change}, but after a later filter, repeat or max_errors each host has a "
+                f"position of its own. {remedy}"
+            )
+
     part = (hosts.index, hosts.count)
     order = resumable(
         "for_host",
-        setting=Setting(lambda: part, change_from, is_host=True),
+        setting=Setting(lambda: part, change_from, check_host=check_host),
         items_left=lambda cursor: upstream.items_left(cursor, length),
         needs_one_epoch_on_all_hosts=is_shuffled and hosts.count > 1,
         splits_by_count=hosts.count > 1 and not is_indexed and not split_early,
@@ -111,7 +127,8 @@ def _sequence_log(scope: Scope, epoch: int) -> SequenceLog | None:
     """None if nothing would compare it. Each host may open other inputs."""
     if scope.run.splits is None or scope.place.nesting:
         return None
-    return SequenceLog(scope.run.splits, scope.label, epoch)
+    # All the shards of `from_shards` must split one sequence too.
+    return SequenceLog(scope.run.splits, re.sub(r'"shard \d+"', "", scope.label), epoch)
 
 
 def _logged(pairs: Pairs[T], log: SequenceLog) -> Pairs[T]:

@@ -68,7 +68,7 @@ class _StatusExchange:
         waiting = len(self._checkpoints)
         if not waiting:
             return ()
-        label, epoch, items, checksum = self._checkpoints.popleft()[:4]
+        label, epoch, items, checksum = self._checkpoints.popleft()
         point = f"{label} {epoch - self._first_epoch} {items}"
         return waiting, *map(agreement.text_digest, (point, point * 2)), checksum - 2**31
 
@@ -116,6 +116,8 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
             yield batch, (*host.cursor, host.before)
 
     def order() -> str:
+        if any(stage.order.has_shards for stage in upstream.walk()):
+            return f"sync_hosts({on_end})"
         return f"sync_hosts({on_end}, host {jax.process_index()} of {jax.process_count()})"
 
     return upstream.then(

@@ -1,27 +1,27 @@
 """A state as plain data: its cursor, histories and checksum, and the forms it comes back in."""
 
+import contextlib
 import json
 import reprlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from prefetch._state import cursor as cursors
+from prefetch._state import format_1
 from prefetch._state.cursor import Cursor, Frontier, SavedFrontier, Snapshot, expanded
 from prefetch._state.history import History, Mark, Span, Step
 
 VERSION = 3
 
 _MOST_LEVELS = 200
-_LARGEST_ARRAY = 2**20  # Entries. No part of a state has more.
+_LARGEST_ARRAY = 2**23  # Entries. No part of a state has more.
 
-_FIELDS = {
-    1: ("recipe", "epoch", "position"),
-    2: ("recipe", "settings", "epoch", "position", "history", "shifts", "named", "rules"),
-    3: ("recipe", "settings", "epoch", "position", "history", "shifts", "named", "rules"),
-}
+Fields = dict[str, Any]
+
+_FIELDS = ("recipe", "settings", "epoch", "position", "history", "shifts", "named", "rules")
 # A field that has its usual value is left out.
 _USUAL: dict[str, object] = {
     "settings": [],
@@ -34,38 +34,54 @@ _USUAL: dict[str, object] = {
 
 def seal(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A state of the newest format."""
-    text = json.dumps([VERSION, *(fields[name] for name in _FIELDS[VERSION])])
-    state = dict(zip(("version", *_FIELDS[VERSION]), json.loads(text)))
+    text = json.dumps([VERSION, *(fields[name] for name in _FIELDS)])
+    state = dict(zip(("version", *_FIELDS), json.loads(text)))
     unusual = {name: x for name, x in state.items() if name not in _USUAL or x != _USUAL[name]}
     return {**unusual, "checksum": _checksum(text)}
 
 
-def unseal(state: object) -> tuple[int, dict[str, Any]]:
-    """The version and the fields of a state that is whole. Lists come back as tuples."""
+def unseal_each(state: object) -> list[Fields]:
+    """The fields of a state, or of each host's in a gathered state. Lists come back as tuples.
+
+    `recipe` comes back as the descriptions within each named input, and "" for the rest.
+    """
+    given = _parsed(state)
+    hosts = given.get("hosts") if isinstance(given, Mapping) else None
+    if isinstance(hosts, Mapping):  # A checkpoint library has made the list a dict.
+        hosts = [hosts[key] for key in sorted(hosts, key=lambda key: str(key).zfill(9))]
+    return [_unseal(each) for each in (hosts if isinstance(hosts, Sequence) and hosts else [given])]
+
+
+def _unseal(state: object) -> Fields:
     given = _parsed(state)
     if not isinstance(given, Mapping) or "version" not in given:
         raise ValueError(
             f"This is not a saved state: {reprlib.repr(state):.80}. Pass Stream.state()."
         )
-    try:
+    version = None
+    is_whole = False
+    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
         version = _restored(given["version"])
-        if not isinstance(version, int) or version <= VERSION:
-            complete = {**_USUAL, "rules": version, **given}
-            values = [_restored(complete[name]) for name in _FIELDS[version]]
-            if _restored(given["checksum"]) == _checksum(json.dumps([version, *values])):
-                return version, dict(zip(_FIELDS[version], values))
-            version = None
-    except (KeyError, TypeError, ValueError, RecursionError):
-        version = None
-    if version is None:
+        complete = {**_USUAL, "rules": version, **given}
+        names = format_1.FIELDS if version == 1 else _FIELDS
+        fields = {name: _restored(complete[name]) for name in names}
+        checksum = _checksum(json.dumps([version, *fields.values()]))
+        is_whole = _restored(given["checksum"]) == checksum
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"The state has the newer format version {version}, and this release reads up to "
+            f"{VERSION}. Upgrade jax-prefetch."
+        )
+    if not is_whole:
         raise ValueError(
             "The state is damaged: it does not match its checksum. Restore it unedited, as JSON, "
             "or use an earlier checkpoint."
         )
-    raise ValueError(
-        f"The state has the newer format version {version}, and this release reads up to "
-        f"{VERSION}. Upgrade jax-prefetch."
-    )
+    fields = format_1.migrate(fields) if version == 1 else fields
+    by_input: dict[str, list[str]] = {"": []}
+    for within, _, text in (line.rpartition("\t") for line in fields["recipe"]):
+        by_input.setdefault(within, []).append(text)
+    return {**fields, "recipe": by_input}
 
 
 def json_text(state: object) -> str:

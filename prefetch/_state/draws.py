@@ -4,7 +4,8 @@ Saved states rest on these values, so they use integer arithmetic alone, not Num
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,14 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _SORT_UP_TO = 4096
 _ROUNDS = 6
 _MOST_TABLE_BITS = 12
+_INDICES_AT_ONCE = 4096
+
+
+class Shuffle(NamedTuple):
+    """A shuffle of the last `length` items of a source, since a `skip` may leave out the first."""
+
+    key: int
+    length: int
 
 
 def make_key(*parts: object) -> int:
@@ -59,6 +68,17 @@ def permutation(key: int, n: int) -> Permutation:
         return values.astype(np.int64)
 
     return shuffled
+
+
+def shuffled_indices(positions: range, total: int, shuffles: Sequence[Shuffle]) -> Iterator[int]:
+    """The index of the item at each of `positions`, in a source of `total` items."""
+    steps = [(total - length, permutation(key, length)) for key, length in shuffles]
+    for start in range(0, len(positions), _INDICES_AT_ONCE):
+        block = positions[start : start + _INDICES_AT_ONCE]
+        indices = np.arange(block.start, block.stop, block.step)
+        for first, permute in steps:
+            indices = first + permute(indices - first)
+        yield from indices.tolist()
 
 
 def _draws(key: int, positions: Array) -> Array:

@@ -6,6 +6,8 @@ from typing import Any
 
 Plain = tuple[Any, ...]
 
+FIELDS = ("recipe", "epoch", "position")
+
 _SOURCES = ("source", "indices", "sampler")
 _WITHOUT_ENTRY = ("load", "batch")
 _HOLDERS = ("shuffle", "bucket", "pack")

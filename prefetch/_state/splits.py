@@ -19,18 +19,12 @@ _END = -1
 
 
 class Checkpoint(NamedTuple):
-    """The checksum of a pass's items up to some point.
-
-    Attributes:
-        label: The stage that has seen them.
-        are_names: Whether all are paths, text or integers, which no augmentation changes.
-    """
+    """The checksum of a pass's first `items` items, as the stage with that `label` saw them."""
 
     label: str
     epoch: int
     items: int
     checksum: int
-    are_names: bool
 
 
 def new_queue() -> collections.deque[Checkpoint]:
@@ -73,5 +67,4 @@ class SequenceLog:
         return True
 
     def _note(self, items: int) -> None:
-        checkpoint = Checkpoint(self._label, self._epoch, items, self._checksum, self._are_names)
-        self._queue.append(checkpoint)
+        self._queue.append(Checkpoint(self._label, self._epoch, items, self._checksum))

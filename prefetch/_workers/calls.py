@@ -9,6 +9,7 @@ from prefetch._errors import add_note, short_repr
 from prefetch._interop import iterating
 from prefetch._memory.memory import Memory
 from prefetch._state import draws
+from prefetch._state.default_seeds import FunctionCall
 from prefetch._state.generators import generator, seed_of
 from prefetch._workers.tasks import Failure, Progress, Seeder, Work
 
@@ -98,13 +99,16 @@ class Listed:
 class Listing(Call):
     """The first half of a `flat_map` on a pool."""
 
+    rules: int
+
     def _call(self, task: ItemTask) -> Listed:
         item = task[0][0]
         items: list[object] = []
         try:
-            box = [self._open(item)]
-            are_keys = isinstance(box[0], Mapping)
-            _read_into(items, box)
+            with FunctionCall(self.rules):
+                box = [self._open(item)]
+                are_keys = isinstance(box[0], Mapping)
+                _read_into(items, box)
         except Exception as error:
             # Not appended: the error keeps the frames that hold `items`, which would be a cycle.
             return Listed(short_repr(item), [*items, Failure(error)])

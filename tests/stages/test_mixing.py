@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 
 import hypothesis
 import numpy as np
@@ -41,6 +42,26 @@ def test_new_weights_take_effect_and_are_logged(caplog):
     assert "mix changes its weights from [0.5, 0.5, 0] to [0, 0.5, 0.5]" in caplog.text
     assert min(rest) >= 1000
     assert [x for x in head + rest if 1000 <= x < 2000] == list(range(1000, 1040))
+
+
+def test_the_cursors_of_a_wide_mix_share_their_parts_and_resume():
+    def build(width):
+        return Pipeline.mix({f"n{i}": Pipeline(range(99 * i, 99 * i + 50)) for i in range(width)})
+
+    def bytes_held(width):
+        with iter(build(width).shuffle(1500)) as stream:
+            tracemalloc.start()
+            try:
+                next(stream)
+                return tracemalloc.get_traced_memory()[0]
+            finally:
+                tracemalloc.stop()
+
+    assert bytes_held(1000) < 1500 * 8 * 1000 / 2
+    whole = list(build(40).shuffle(30))
+    for position in (1, 45, 300):
+        head, state = run_for(build(40).shuffle(30), position)
+        assert head + list(build(40).shuffle(30).iterate(state)) == whole
 
 
 def test_a_schedule_sets_the_weights_of_each_draw():

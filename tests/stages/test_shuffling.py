@@ -5,7 +5,56 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from prefetch import Pipeline
+from prefetch import DataLoader, Hosts, Pipeline
+from tests.loader.support import Records
+from tests.stages.support import run_for
+
+INDEXED = {
+    "list": lambda data: Pipeline(list(range(len(data)))).map(data.__getitem__),
+    "dataset": Pipeline,
+    "workers": lambda data: Pipeline(data).map(dict, workers=2, max_errors=1).prefetch(),
+    "twice": lambda data: Pipeline(data).shuffle(),
+}
+
+
+@pytest.mark.parametrize("build", INDEXED.values(), ids=INDEXED)
+@pytest.mark.parametrize("n", [30, 5000])
+def test_with_no_size_indexed_data_is_shuffled_fully_and_resumes_without_reading(build, n):
+    def shuffled(data, seed=0):
+        return build(data).shuffle(seed=seed).map(lambda example: int(example["i"]))
+
+    first, second = np.reshape(list(shuffled(Records(n)).repeat(2)), (2, n)).tolist()
+    assert sorted(first) == sorted(second) == [*range(n)] and first != second
+    assert first != list(shuffled(Records(n), seed=1))
+    assert abs(np.corrcoef(first, range(n))[0, 1]) < 3 / n**0.5
+    _, state = run_for(shuffled(Records(n)), n - 7)
+    data = Records(n)
+    assert list(shuffled(data).iterate(state)) == first[-7:]
+    assert sorted(data.reads) == sorted(first[-7:])
+
+
+def test_a_full_shuffle_goes_with_skip_and_for_host():
+    def build(data):
+        return Pipeline(data).skip(5).shuffle().map(lambda example: example["i"])
+
+    whole = list(build(Records(25)))
+    assert sorted(whole) == [*range(5, 25)] and len(build(Records(25))) == 20
+    assert sorted(build(Records(25)).skip(3).shuffle()) == sorted(whole[3:])
+    for index in range(3):
+        data = Records(25)
+        assert list(build(data).skip(3).for_host(Hosts(index, 3))) == whole[3 + index :: 3]
+        assert data.reads == whole[3 + index :: 3]
+    assert list(Pipeline([]).shuffle()) == list(Pipeline([1]).skip(3).shuffle()) == []
+    assert len(next(iter(Pipeline(range(10**15)).shuffle().batch(4)))) == 4
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [Pipeline(lambda: [1]), Pipeline([1]).filter(bool), Pipeline([1]).batch(1), DataLoader([1])],
+)
+def test_a_full_shuffle_of_other_data_asks_for_a_size(pipeline):
+    with pytest.raises(ValueError, match="Pass a buffer size"):
+        pipeline.shuffle()
 
 
 def test_shuffle_keeps_every_item_and_is_even():

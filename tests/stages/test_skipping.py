@@ -5,6 +5,7 @@ import weakref
 import pytest
 
 from prefetch import DataLoader, Pipeline
+from prefetch._state import history
 from tests import support
 from tests.runtime.support import Item, fail
 from tests.stages.support import holders, run_for
@@ -99,6 +100,15 @@ def test_a_replay_makes_no_new_skip(skipper):
         list(skipper(Flaky(held), 9).shuffle(20).iterate(state))
     rest = list(skipper(Flaky(50), 9).shuffle(20).iterate(state))
     assert sorted(head + rest) == [x for x in range(60) if x != 50]
+
+
+def test_a_state_has_every_skip_that_a_replay_needs_or_is_refused(monkeypatch):
+    monkeypatch.setattr(history, "MOST_EVENTS", 20)
+    odd = Pipeline(range(400)).map(lambda x: x // (x % 2), max_errors=400)
+    head, state = run_for(odd.shuffle(3), 150)
+    assert head + list(odd.shuffle(3).iterate(state)) == list(odd.shuffle(3).iterate(epoch=0))
+    with pytest.raises(ValueError, match="over 20 errors were skipped.*filter"):
+        run_for(odd.shuffle(100), 1)
 
 
 def test_a_state_holds_only_the_skips_that_a_replay_will_meet():

@@ -19,7 +19,7 @@ def checkpoints(items):
 def test_a_late_swap_or_a_missing_file_shows_and_another_folder_does_not():
     names = [f"/data/part-{letter}" for letter in "abcdefghijk"]
     expected = checkpoints(names)
-    assert [each.items for each in expected] == [1, 2, 4, 8, -1] and expected[-1].are_names
+    assert [each.items for each in expected] == [1, 2, 4, 8, -1]
     assert checkpoints(pathlib.Path("/mnt/host", name[1:]) for name in names) == expected
     for other in ([*names[:9], names[10], names[9]], names[:10]):
         assert checkpoints(other)[:4] == expected[:4] and checkpoints(other)[4] != expected[4]
@@ -28,6 +28,5 @@ def test_a_late_swap_or_a_missing_file_shows_and_another_folder_does_not():
 def test_arrays_are_compared_at_first_and_then_only_counted():
     arrays = [np.full(2, i) for i in range(300)]
     expected = checkpoints(arrays)
-    assert not expected[-1].are_names
     assert checkpoints([*arrays[:299], None]) == expected != checkpoints(arrays[:299])
     assert checkpoints(arrays[::-1])[0] != expected[0]

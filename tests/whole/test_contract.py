@@ -153,6 +153,11 @@ CHAINS = {
     ),
     "interleave": lambda f, w: Pipeline(f).interleave(several, 3, block=2, workers=w),
     "interleave pipelines": lambda f, w: Pipeline(f).interleave(shuffled, 2, workers=w),
+    "from_shards": lambda f, w: Pipeline.from_shards(
+        lambda shard: Pipeline([-1, -2]) if shard.index % 2 else Pipeline(f).prefetch(1 + w),
+        4,
+        hosts=Hosts(1, 2),
+    ).shuffle(3),
     "zip": lambda f, w: Pipeline.zip(
         [Pipeline(f).prefetch(1 + w), Pipeline(range(4)).shuffle(3).repeat()], strict=False
     ),
@@ -243,6 +248,9 @@ INDEXED = {
         .skip(1)
         .for_host(Hosts(0, 2))
         .shuffle(2)
+    ),
+    "shuffle in full": lambda f, w: (
+        Pipeline(list(f())).skip(1).map(double, workers=w).shuffle().repeat(2)
     ),
     "for_host, indexed": lambda f, w: (
         DataLoader(list(f()), None, True, num_workers=w, processes=False)

@@ -14,6 +14,8 @@ from tests.whole.pages import NEED_OTHER_LIBRARIES, run_page
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 
+pytestmark = pytest.mark.default_seeds
+
 
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if p.name not in NEED_OTHER_LIBRARIES], ids=lambda page: page.name

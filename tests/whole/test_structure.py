@@ -57,6 +57,7 @@ LINKS = {
     "shuffle": (2, lambda p: p.shuffle(1)),
     "batch": (2, lambda p: p.batch(1, collate_fn=sum)),
     "flat_map": (2, lambda p: p.flat_map(lambda x: [x])),
+    "apply": (2, lambda p: p.apply(lambda items, _: (item for item in items))),
     "mix": (2, lambda p: Pipeline.mix([p])),
 }
 
