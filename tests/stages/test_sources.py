@@ -159,6 +159,39 @@ def test_a_source_that_now_ends_early_is_an_error(hold):
         next(hold(Pipeline(Tracked(5))).iterate(state))
 
 
+class Rewinding:
+    def __iter__(self):
+        self.left = iter(range(12))
+        return self
+
+    def __next__(self):
+        return next(self.left)
+
+
+@pytest.mark.parametrize("build", [Pipeline, lambda data: DataLoader(data, None, num_workers=2)])
+def test_an_iterator_whose_iter_rewinds_it_repeats_and_resumes(build):
+    for position in (3, 10, 17):
+        state = state_after(build(Rewinding()).repeat(2), position)
+        assert list(build(Rewinding()).repeat(2).iterate(state)) == ([*range(12)] * 2)[position:]
+
+
+def test_an_iterator_whose_iter_does_something_else_is_still_one_shot():
+    class Starting(Rewinding):
+        def __iter__(self):
+            self.left = getattr(self, "left", None) or iter(range(12))
+            return self
+
+    with pytest.raises(RuntimeError, match="one-shot iterator"):
+        list(Pipeline(Starting()).repeat(2))
+
+
+def test_an_indexed_dataset_that_can_be_called_is_no_factory():
+    class Callable(list):
+        __call__ = abs
+
+    assert list(Pipeline(Callable([1, 2]))) == [1, 2]
+
+
 def test_a_factory_that_returns_a_used_loader_cannot_be_resumed():
     shared = loader()
     state = state_after(Pipeline(lambda: shared), 2)

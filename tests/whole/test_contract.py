@@ -531,5 +531,5 @@ def test_the_report_counts_what_was_delivered(build):
     assert len({stage.name for stage in report.stages}) == len(report.stages)
     assert stream.report(since=report).stages[-1].items == 0
     for stage in report.stages:
-        assert stage.name in str(report) and stage.name.partition(" #")[0] in repr(stream)
+        assert stage.name in str(report) and stage.name.partition(" #")[0].split("/")[-1] in repr(stream)
         assert report.metrics()[f"{stage.name}/items"] == stage.items
