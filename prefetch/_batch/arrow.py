@@ -59,7 +59,7 @@ def to_rows(column: Any, path: Path) -> Array:
         _check_exact(array, array.dtype, path)
     if library == "pandas" and array.dtype == object:
         array = np.where(column.isna(), np.array(None), array)  # Its missing text is NaN.
-        kinds = set(map(type, array)) - {type(None)}
+        kinds = set(map(type, array)) - {type(None)} if column.dtype == object else set()
         if kinds == {bool}:
             return _flags(array)
         if kinds & {dict, np.ndarray}:
@@ -77,9 +77,13 @@ def _from_arrow(column: Any, path: Path) -> Array:
     if pa.types.is_dictionary(kind):
         return _from_arrow(column.cast(kind.value_type), path)
     is_tensor = isinstance(kind, pa.FixedShapeTensorType)
-    if isinstance(kind, pa.BaseExtensionType) and not is_tensor:
+    if isinstance(kind, pa.BaseExtensionType) and not (is_tensor and column.null_count):
         storage = pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
-        return _from_arrow(storage, path)
+        rows = _from_arrow(storage, path)
+        if not is_tensor:
+            return rows
+        axes = np.add(kind.permutation or range(len(kind.shape)), 1)
+        return rows.reshape(len(rows), *kind.shape).transpose(0, *axes)
     if not is_tensor and not pa.types.is_nested(kind):
         array: Array = column.to_numpy()
         if pa.types.is_integer(kind):
@@ -89,10 +93,6 @@ def _from_arrow(column: Any, path: Path) -> Array:
         rows = np.full(len(column), None)
         rows[column.is_valid().to_numpy()] = _objects(_from_arrow(column.drop_null(), path))
         return rows
-    if is_tensor:
-        storage = pa.chunked_array([chunk.storage for chunk in column.chunks], kind.storage_type)
-        tensors = _from_arrow(storage, path).reshape(len(column), *kind.shape)
-        return tensors.transpose(0, *np.add(kind.permutation or range(len(kind.shape)), 1))
     if pa.types.is_struct(kind):
         names = [field.name for field in kind]
         fields = [_from_arrow(x, (*path, name)) for name, x in zip(names, column.flatten())]

@@ -149,8 +149,13 @@ def check_labels(labels: Sequence[str | None], name: str, what: str = "example")
 
 
 def check_examples(values: list[Any], name: str) -> None:
-    if set(map(type, values)) != {np.ndarray}:
+    one_of_each_type = dict(zip(map(type, values), values)).values()
+    if is_images(values[0]) or any(map(_may_have_labels, one_of_each_type)):
         check_labels(list(map(labels_of, values)), name)
+
+
+def _may_have_labels(value: Any) -> bool:
+    return hasattr(type(value), "iloc") or labels_of(value) is not None
 
 
 def stack_images(images: list[Any], path: Path) -> Array:

@@ -17,6 +17,7 @@ from prefetch._memory import stack_memory
 from prefetch._memory.memory import LARGE, Memory
 from prefetch._types import AnyArray, Array, Batch, DType, Path, Shape
 
+_SCALARS = (*leaves.NUMBERS, *leaves.TEXT)
 _LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
 
 
@@ -111,8 +112,8 @@ def read_row(column: Any, index: Any) -> Any:
         return [read_row(column, each) for each in np.asarray(index)]
     row = column[index]
     if type(row) is np.ndarray and row.dtype != object:
-        return marks.carry(column, row.copy())
-    if isinstance(row, (*leaves.NUMBERS, *leaves.TEXT)):
+        return row.copy()
+    if isinstance(row, _SCALARS):
         return row
     return copy_arrays(row)
 

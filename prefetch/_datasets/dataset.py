@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from prefetch._batch import arrow, foreign, leaves
+from prefetch._batch import arrow, foreign, leaves, marks
 from prefetch._batch.tree import describe, flatten, has_only_built_ins
 from prefetch._datasets import columns, orders, subsets
 from prefetch._memory import stack_memory
@@ -45,6 +45,7 @@ class ArrayDataset(subsets.Labelled):
         self._build = flatten(tree, _is_column, found)
         self._may_hold_pieces = has_only_built_ins(tree, _is_column)
         self._columns = [columns.as_column(value, path) for path, value in found]
+        self._marked = [i for i, x in enumerate(self._columns) if marks.of(x) != marks.UNMARKED]
         self._paths = [path for path, _ in found]
         self._length = _common_length(found, self._columns)
         arrays = [(path, value) for path, value in found if not isinstance(value, list)]
@@ -80,7 +81,11 @@ class ArrayDataset(subsets.Labelled):
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        return self._build(iter([columns.read_row(column, index) for column in self._columns]))
+        rows = [columns.read_row(column, index) for column in self._columns]
+        for i in self._marked:
+            if type(rows[i]) is np.ndarray:
+                marks.carry(self._columns[i], rows[i])
+        return self._build(iter(rows))
 
     def __repr__(self) -> str:
         return f"ArrayDataset({self._length} examples)"

@@ -49,11 +49,10 @@ def _lines(is_json: bool, file: IO[bytes], name: str, columns: Columns, at: Book
                 record = {"text": line}
             elif line := line.strip():
                 record, end = _decode_json(line)
-                if end < len(line) or type(record) is not dict:
-                    problem = (
-                        "Extra data" if end < len(line) else f"Found a {type(record).__name__}"
-                    )
-                    raise json.JSONDecodeError(problem, line, end)
+                if end < len(line):
+                    raise json.JSONDecodeError("Extra data", line, end)
+                if type(record) is not dict:
+                    raise ValueError(f"It is a {type(record).__name__}, not a JSON object.")
             else:
                 continue
             if columns is not None:
@@ -108,7 +107,9 @@ def _select(record: Any, columns: list[str]) -> Record:
 def _parquet(file: IO[bytes], name: str, columns: Columns, at: Bookmark) -> Records:
     import pyarrow.parquet
 
-    table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    table = pyarrow.parquet.ParquetFile(
+        file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+    )
     if columns is not None:
         _select(dict.fromkeys(table.schema_arrow.names), columns)
     _, first_group, last_row = at or (0, 0, -1)
@@ -123,6 +124,7 @@ def _parquet(file: IO[bytes], name: str, columns: Columns, at: Bookmark) -> Reco
         fitting = _PARQUET_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
         size = min(fitting + 1, _PARQUET_BATCH_ROWS)
         for batch in table.iter_batches(size, [index], columns, use_threads=False):
+            batch = batch.select(columns) if columns else batch  # "a" also reads a column "a.b".
             step = _CONVERTED_BYTES * len(batch) // (batch.nbytes + 1) + 1
             for start in range(max(row, skipped), row + len(batch), step):
                 for number, record in enumerate(_rows_of(batch.slice(start - row, step)), start):
@@ -152,9 +154,7 @@ def _tar(file: IO[bytes], name: str, columns: Columns, at: Bookmark) -> Records:
                 size += member.size
                 suffix = _split_name(member.name)[1]
                 if size > MAX_SAMPLE_BYTES:
-                    problem = (
-                        f"Its sample is larger than the limit of {MAX_SAMPLE_BYTES >> 20} MiB."
-                    )
+                    problem = f"Its sample is over the limit of {MAX_SAMPLE_BYTES >> 20} MiB."
                 elif not member.isfile():
                     problem = "It is a link. Pack with tar --dereference --hard-dereference."
                 elif suffix in record:

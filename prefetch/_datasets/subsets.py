@@ -87,8 +87,7 @@ class ConcatDataset(MadeOfDatasets):
     if their fields have the same order, dtypes and shapes of rows. If not, or if any other kind
     of dataset is among them, the examples are read one by one.
 
-    `set_epoch` is passed on to each dataset that has one. To set the epoch yourself, call it here
-    and not on the parts.
+    `set_epoch` is passed on to each dataset that has one.
 
     Args:
         datasets: One or more, each with `__len__` and `__getitem__`. Their lengths must not change.

@@ -199,6 +199,14 @@ def saved_after(count, pipeline):
         return via_json(stream.state())
 
 
+def test_a_split_by_record_skips_bad_records_and_resumes_on_other_hosts(shards, write):
+    write("0.jsonl", b'{"i": 0}\nbad\n{"i": 1}\n{"i": 2}\n')
+    records = prefetch.read(shards, max_errors=1)
+    state = saved_after(2, records.for_host(Hosts(1, 2)))
+    rest = [ids(records.for_host(Hosts(i, 3)).iterate(state)) for i in range(3)]
+    assert rest == [ids(records)[4 + i :: 3] for i in range(3)]
+
+
 def test_a_resume_opens_only_the_open_files_wherever_they_now_lie(shards, tmp_path, monkeypatch):
     state = saved_after(8, prefetch.read(shards, cycle=2))
     moved = shutil.copytree(tmp_path, tmp_path / "moved")

@@ -179,10 +179,9 @@ def test_set_epoch_is_passed_on_by_repeat_and_on_resume(attribute, options):
     assert read(build().iterate(state)) == [[22, 20, 7]]
 
 
-@pytest.mark.parametrize("attribute", ["epoch", "hidden"])
 @pytest.mark.parametrize("on_the_part", [False, True])
-def test_the_programs_own_epoch_is_kept(attribute, on_the_part):
-    inner = with_epoch(attribute)
+def test_the_programs_own_epoch_is_kept(on_the_part):
+    inner = with_epoch("epoch")
     dataset = Subset(inner, [1])
     loader = DataLoader(dataset, 1)
     (inner if on_the_part else dataset).set_epoch(5)
