@@ -30,7 +30,7 @@ test-quick: .venv-test/ready
 
 # Needs Fashion-MNIST: Debian's dataset-fashion-mnist, or its directory in FASHION_MNIST.
 test-integration: .venv-integration/ready
-	HF_HUB_OFFLINE=1 .venv-integration/bin/python -m pytest -q -n 2 tests/integration $(ARGS)
+	.venv-integration/bin/python -m pytest -q -n 2 tests/integration $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

@@ -1,15 +1,24 @@
 """Names for what a batch is made of."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+# For public signatures. Importing chex imports JAX, which worker processes must not.
+if TYPE_CHECKING:
+    import chex
+
+    Device: TypeAlias = chex.Device
+    Mask: TypeAlias = chex.Array
+else:
+    Device = Mask = Any
 
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-# A NumPy or a JAX array. JAX's type cannot be named without importing it.
+# A NumPy or a JAX array, or the library's own stand-in for one.
 AnyArray: TypeAlias = Any
 
 # Nested containers of arrays and host fields, which no static type describes.

@@ -4,23 +4,24 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from operator import countOf
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
 
-from prefetch._batch import leaves, marks, ragged, tree
-from prefetch._batch.fields import dotted, field_name, keep_as_list, numpy_arrays, stack_values
+from prefetch._batch import foreign, leaves, marks, ragged, tree
 from prefetch._batch.host_fields import HostColumn
 from prefetch._batch.ragged import Concat, Pad
 from prefetch._batch.tree import has_only_built_ins
-from prefetch._memory import stack_memory
-from prefetch._memory.memory import ORDINARY, Memory
+from prefetch._interop import lazy_jax, pytorch
+from prefetch._memory import buffers, stack_memory
+from prefetch._memory.memory import LARGE, ORDINARY, Memory
 from prefetch._memory.pieces import Pieces
-from prefetch._types import Array, Batch, Path
+from prefetch._types import AnyArray, Array, Batch, DType, Path
 
 Mode = str | Pad | Concat
 
+_LARGE_ROW = 2**14  # Bytes from which an example is worth a copy that releases the GIL.
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _MODES: dict[str, Mode] = {
     "stack": "stack",
@@ -114,7 +115,7 @@ class _Collation:
         self._is_for_stack = stack_memory.is_for_stack(memory)
 
     def _mode(self, path: Path) -> Mode | None:
-        return self._guide.get(dotted(path)) if self._guide else None
+        return self._guide.get(_dotted(path)) if self._guide else None
 
     def field(self, values: list[Any], path: Path, lists: int) -> Any:
         mode = self._mode(path)
@@ -122,7 +123,7 @@ class _Collation:
             return HostColumn(values) if lists else leaves.Skipped(values)
         if isinstance(mode, Pad | Concat):
             raise ValueError(
-                f"{field_name(path)} is not an entry of a dict, so there is nowhere to put its "
+                f"{_field_name(path)} is not an entry of a dict, so there is nowhere to put its "
                 "lengths. Make each example a dict."
             )
         if isinstance(values[0], _NUMPY_VALUES):  # The fast path for the usual leaf.
@@ -133,7 +134,7 @@ class _Collation:
             return self._leaf(values, path, lists)
         tree.check_depth(path)
         columns = zip(node.keys, _columns(values, node, path))
-        tree.check_attributes(values, field_name(path), "example")
+        tree.check_attributes(values, _field_name(path), "example")
         if not isinstance(first, Mapping):
             lists += isinstance(first, list)
             return node.make([self.field(column, (*path, key), lists) for key, column in columns])
@@ -142,7 +143,7 @@ class _Collation:
             for suffix, field in self._entries(column, (*path, key), lists).items():
                 if suffix and f"{key}{suffix}" in first:
                     raise ValueError(
-                        f"Collating {field_name((*path, key))} adds '{key}{suffix}', which the "
+                        f"Collating {_field_name((*path, key))} adds '{key}{suffix}', which the "
                         "examples already have. Rename or remove that field."
                     )
                 entries[f"{key}{suffix}" if suffix else key] = field
@@ -151,10 +152,10 @@ class _Collation:
     def _leaf(self, values: list[Any], path: Path, lists: int) -> Any:
         mark = marks.of(values[-1])  # The last example is the one that padding rows repeat.
         if mark.padding is not None:
-            return marks.put_on_owner(stack_values(values, path, ORDINARY), mark.stacked(lists))
+            return marks.put_on_owner(_stack_values(values, path, ORDINARY), mark.stacked(lists))
         made = self._by_device(values, path) if self._is_for_stack else None
         if made is None:
-            made = stack_values(values, path, self._memory)
+            made = _stack_values(values, path, self._memory)
         if not lists or made is None:
             return made
         return HostColumn(made) if type(made) is list else marks.put(made, mark.stacked(lists))
@@ -181,12 +182,12 @@ class _Collation:
             return {"": self.field(values, path, lists)}
         arrays = self._ragged_arrays(values, path)
         if isinstance(mode, Pad):
-            entries = ragged.pad(mode, field_name(path), arrays, self._memory)
+            entries = ragged.pad(mode, _field_name(path), arrays, self._memory)
             marks.carry(values[-1], entries[""])
         else:
             if self._real is not None:
                 arrays = [x if real or not x.ndim else x[:0] for x, real in zip(arrays, self._real)]
-            entries = ragged.concat(mode, field_name(path), arrays, self._memory)
+            entries = ragged.concat(mode, _field_name(path), arrays, self._memory)
         return {key: marks.put(x, marks.of(x).stacked(lists)) for key, x in entries.items()}
 
     def _ragged_arrays(self, values: list[Any], path: Path) -> list[Array]:
@@ -194,7 +195,7 @@ class _Collation:
 
         `_empty_rows` has None for a field that has only been `[]`, and so was taken for int64.
         """
-        arrays = numpy_arrays(values, path)
+        arrays = _numpy_arrays(values, path)
         typed = (x for x, each in zip(arrays, values) if x.size or type(each) not in (list, tuple))
         model = next(typed, None)
         if model is None:
@@ -203,7 +204,7 @@ class _Collation:
         was_guessed = self._empty_rows.get(path, model) is None
         if was_guessed and (model.ndim != 1 or model.dtype not in (np.int32, np.int64)):
             raise ValueError(
-                f"{field_name(path)} was [] in every example of an earlier batch, which became "
+                f"{_field_name(path)} was [] in every example of an earlier batch, which became "
                 f"int64, but is now {model.dtype}{list(model.shape)}. In place of [], give "
                 f"np.zeros({(0, *model.shape[1:])}, '{model.dtype}')."
             )
@@ -241,8 +242,8 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
         node = tree.split(value)
         if node is None:
             raise ValueError(
-                f"{field_name(path)} is {type(value).__name__} in example {i}, but a container in "
-                f"others. Give every example the same structure, or {keep_as_list(path)}."
+                f"{_field_name(path)} is {type(value).__name__} in example {i}, but a container in "
+                f"others. Give every example the same structure, or {_keep_as_list(path)}."
             )
         nodes.append(node)
         rows.append(dict(zip(node.keys, node.children)))
@@ -250,9 +251,133 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
             has = 0 if key in rows[0] else i
             lacks = i - has
             raise ValueError(
-                f"{field_name((*path, key))} is in example {has} but missing from example {lacks}. "
-                "Give every example the same fields, with a default where there is no value, or "
-                f"{keep_as_list(path)}."
+                f"{_field_name((*path, key))} is in example {has} but missing from example "
+                f"{lacks}. Give every example the same fields, with a default where there is no "
+                f"value, or {_keep_as_list(path)}."
             )
-    tree.check_static(nodes, field_name(path), "example")
+    tree.check_static(nodes, _field_name(path), "example")
     return [[row[key] for row in rows] for key in first.keys]
+
+
+def _numpy_arrays(values: list[Any], path: Path) -> list[Array]:
+    return _checked_arrays(values, _as_arrays(values, path), path)
+
+
+def _as_arrays(values: list[Any], path: Path) -> list[AnyArray | None]:
+    foreign.check_examples(values, _field_name(path))
+    return [leaves.as_array(list(x) if type(x) is tuple else x, path) for x in values]
+
+
+def _checked_arrays(values: list[Any], found: list[AnyArray | None], path: Path) -> list[Array]:
+    arrays = []
+    for i, (value, array) in enumerate(zip(values, found)):
+        if array is None:
+            raise ValueError(
+                f"{_field_name(path)} is {type(value).__name__} in example {i}, where numbers are "
+                f"needed. Give it numbers in every example, or {_keep_as_list(path)}."
+            )
+        # `[]` is float to NumPy, but a batch with no tokens at all must not change dtype.
+        no_dtype = not array.size and isinstance(value, list | tuple)
+        arrays.append(np.asarray(array, np.int64 if no_dtype else None))
+    return arrays
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _field_name(path: Path) -> str:
+    return f"Field {_dotted(path)!r}" if path else "The data"
+
+
+def _keep_as_list(path: Path) -> str:
+    collator = f"Collate({{{_dotted(path)!r}: 'skip'}})" if path else "list"
+    return f"keep it as a list with collate_fn={collator}"
+
+
+def _stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
+    """One array, or the list itself if it holds no numbers."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1:
+        stacked = _stack_alike(values, memory)
+        if stacked is not None:
+            return stacked
+    if kinds == {type(None)}:
+        return None
+    if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
+        return leaves.from_numbers(values, path)
+    if leaves.are_text_or_dates(kinds):
+        return values
+    if lazy_jax.is_key(values[0]):
+        return lazy_jax.in_place(lambda *keys: lazy_jax.module().numpy.stack(keys), *values)
+    if kinds == {np.ndarray} and all(map(leaves.is_numeric, {x.dtype for x in values})):
+        arrays = values
+    else:
+        found = _as_arrays(values, path)
+        given = [array for array, x in zip(found, values) if type(x) is not list or x]
+        if given and all(array is None for array in given):
+            return values
+        arrays = _checked_arrays(values, found, path)
+    _check_shapes(arrays, path)
+    return _stack_arrays(arrays, ragged.common_dtype(_field_name(path), arrays), memory)
+
+
+def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
+    """The fast path, in half of `np.stack`'s time: small values of one dtype and shape."""
+    first = values[0]
+    count = len(values)
+    if isinstance(first, np.generic) and first.dtype.kind in "biufc":
+        return np.fromiter(values, first.dtype, count)
+    if pytorch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
+        stacked: Array | None = pytorch.stack_tensors(values, memory.empty)
+        return stacked
+    if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
+        return None
+    if not first.size or not _are_tiny(values, memory):
+        return None
+    if countOf(map(attrgetter("dtype"), values), first.dtype) < count:
+        return None
+    if countOf(map(attrgetter("shape"), values), first.shape) < count:
+        return None
+    try:
+        return np.ndarray((count, *first.shape), first.dtype, bytearray().join(values))
+    except (TypeError, ValueError):  # One is strided, or has a dtype with no buffer format.
+        return None
+
+
+def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
+    """Whether the arrays are too small to gain from pooled memory or copy threads."""
+    first = arrays[0]
+    if first.nbytes >= _LARGE_ROW or buffers.buffer_of(first) is not None:
+        return False
+    return not memory.feeds_device or first.nbytes * len(arrays) < LARGE
+
+
+def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
+    """The arrays have one shape."""
+    in_place = buffers.stack_in_place(arrays)
+    if in_place is not None:
+        return in_place
+    shape = arrays[0].shape
+    if not shape or not arrays[0].size or _are_tiny(arrays, memory):
+        return np.array(arrays, dtype)
+    stacked = memory.empty((len(arrays), *shape), dtype)
+
+    def stack_part(part: slice) -> None:
+        # `np.stack` would loop in Python.
+        np.concatenate(arrays[part], out=stacked[part].reshape(-1, *shape[1:]), casting="unsafe")
+
+    memory.share(stack_part, len(arrays), stacked.nbytes)
+    return stacked
+
+
+def _check_shapes(arrays: list[Any], path: Path) -> None:
+    for i, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            code = f"collate_fn=Collate({{{_dotted(path)!r}: {{}}}})"
+            if not path or type(path[-1]) is not str:
+                code = "dicts as examples, with this as 'x', and collate_fn=Collate({'x': {}})"
+            raise ValueError(
+                f"{_field_name(path)} has shape {arrays[0].shape} in example 0 and {array.shape} "
+                f"in example {i}, so it cannot be stacked. {ragged.padding_advice(arrays, code)}"
+            )

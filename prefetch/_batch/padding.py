@@ -144,7 +144,8 @@ def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
             return leaf
         return marks.put(_zero_but_for(real, leaf), mark)
 
-    return with_mask(batch if real.all() else map_leaves(blank_padding, batch), real, mask_key)
+    is_full = np.count_nonzero(real) == len(real)  # A fifth of the time of `real.all()`.
+    return with_mask(batch if is_full else map_leaves(blank_padding, batch), real, mask_key)
 
 
 def with_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:

@@ -1,7 +1,6 @@
 """Reshapes a batch to and from pmap's layout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +10,9 @@ from prefetch._batch.leaves import Arrays, Leaf, Ragged, is_joined
 from prefetch._interop import lazy_jax
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._memory.pieces import Pieces, even_cuts
-from prefetch._types import AnyArray, Batch
+from prefetch._types import AnyArray, Batch, Device
 
-Devices = int | Sequence[Any] | None
+Devices = int | Sequence[Device] | None
 
 
 def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:

@@ -44,7 +44,8 @@ def stack_batches(
     if memory.feeds_device and not has_only_built_ins(batches[0], leaves.is_column):
         memory = without_pieces(memory)
     columns = {path: [each[path] for each in fields] for path in fields[0]}
-    lists = _lists_around(batches[0])
+    is_flat = type(batches[0]) is dict and all(len(path) == 1 for path in columns)
+    lists = {} if is_flat else _lists_around(batches[0])
     return group[0].rebuild(
         _marked(_stack(column, memory), column[-1], lists.get(path, 0))
         for path, column in columns.items()

@@ -7,12 +7,12 @@ import numpy as np
 from prefetch._batch import host_fields, marks, tree
 from prefetch._batch.leaves import Arrays, Leaf, Stacked, is_joined
 from prefetch._interop import lazy_jax
-from prefetch._types import AnyArray, Array, Batch, Path, Shape
+from prefetch._types import AnyArray, Array, Batch, Mask, Path, Shape
 
 Region = list[Array]  # Along each axis, the positions that this host holds.
 
 
-def unpad(outputs: Batch, mask: AnyArray) -> Batch:
+def unpad(outputs: Batch, mask: Mask) -> Batch:
     """Keeps the rows of `outputs` whose mask is not zero, as NumPy arrays.
 
     Examples:

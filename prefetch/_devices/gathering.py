@@ -12,12 +12,12 @@ from prefetch._batch.leaves import Leaf
 from prefetch._batch.unpadding import RealRows, has_examples, is_global, unpad
 from prefetch._devices import agreement, transfer
 from prefetch._interop import lazy_jax
-from prefetch._types import AnyArray, Array, Batch, Path
+from prefetch._types import AnyArray, Array, Batch, Mask, Path
 
 _ROWS_OF_A_HOST = 2**40  # More than any batch has.
 
 
-def gather_rows(tree: Batch, mask: AnyArray) -> Batch:
+def gather_rows(tree: Batch, mask: Mask) -> Batch:
     """Gives every host all the real rows, in the order of the global batch, host fields included.
 
     Examples:
