@@ -32,6 +32,5 @@ def _register_package(folder: str) -> None:
 if __name__ == "__main__":
     _launch = json.loads(os.environ.pop("PREFETCH_WORKER"))
     sys.path[:] = _launch["path"]
-    sys.argv[:] = _launch["argv"]
     _register_package(_launch["package"])
     importlib.import_module(_launch["module"]).serve(*_launch["descriptors"])

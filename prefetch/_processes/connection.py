@@ -9,6 +9,7 @@ import os
 import pickle
 import socket
 import struct
+import threading
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,13 @@ _MOST_CHUNKS = 256
 _MOST_DESCRIPTORS = 3
 _MOST_BYTES = 2**30  # In one call: macOS refuses 2 GiB.
 _SOCKET_BYTES = 2**22
+
+# Held while descriptors are open but not yet recorded. A child that the program forks closes those
+# that are recorded: if it kept a worker's end of a socket, that worker's death would go unseen.
+no_fork = threading.RLock()
+os.register_at_fork(
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
+)
 
 
 class Received(NamedTuple):
@@ -38,7 +46,7 @@ class Connection:
         with contextlib.suppress(OSError):  # Only for speed, and some systems refuse this much.
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         # Each chunk of bytes, with the descriptors that travel with its first byte.
-        self._unsent: collections.deque[tuple[memoryview, Sequence[int]]] = collections.deque()
+        self._unsent: collections.deque[tuple[memoryview, list[int]]] = collections.deque()
         self._reading: Generator[None, None, Received] | None = None
 
     def post(self, message: object, descriptors: Sequence[int] = ()) -> None:
@@ -48,8 +56,9 @@ class Connection:
         chunks = [buffer.raw() for buffer in buffers]
         sizes = array.array("Q", map(len, chunks)).tobytes()
         head = _HEADER.pack(len(pickled), len(chunks)) + sizes + pickled
-        rest = [(chunk, ()) for chunk in chunks if len(chunk)]
-        self._unsent.extend([(memoryview(head), _duplicates(descriptors)), *rest])
+        rest: Any = [(chunk, []) for chunk in chunks if len(chunk)]
+        with no_fork:
+            self._unsent.extend([(memoryview(head), _duplicates(descriptors)), *rest])
 
     def flush(self) -> bool:
         """Sends what it can. True if nothing is left."""
@@ -66,7 +75,7 @@ class Connection:
             while sent:
                 chunk, _ = self._unsent.popleft()
                 if sent < len(chunk):
-                    self._unsent.appendleft((chunk[sent:], ()))
+                    self._unsent.appendleft((chunk[sent:], []))
                     break
                 sent -= len(chunk)
         return True
@@ -104,7 +113,9 @@ class Connection:
         if not descriptors:
             return self.socket.sendmsg(chunks)
         sent = socket.send_fds(self.socket, chunks, descriptors)
-        close_all(descriptors)
+        with no_fork:
+            close_all(descriptors)
+            descriptors.clear()
         return sent
 
 

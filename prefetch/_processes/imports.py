@@ -1,24 +1,25 @@
 """A worker's imports: those to make ahead, and the libraries to set up if they ever come."""
 
 import contextlib
-import functools
 import gc
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
-import site
 import sys
-import sysconfig
+import warnings
 from collections.abc import Callable, Iterable
 from types import ModuleType
+
+from prefetch._processes import modules
 
 
 def import_all(names: Iterable[str]) -> None:
     """One that fails is left for whatever needs it, which can say more."""
     missing = [name for name in names if name not in sys.modules]
     for name in missing:
-        with contextlib.suppress(Exception):
+        # The parent has shown their warnings, perhaps before it made warnings errors.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             importlib.import_module(name)
     if missing:
         gc.freeze()  # Later collections then have only the dataset to walk.
@@ -41,25 +42,9 @@ class NewModules:
         known, self._known = self._known, set(sys.modules)
         if os.environ != self._environment:
             return []
-        files = _files(name for name in sys.modules.copy() if name not in known)
-        return [name for name, file in files.items() if file.startswith(_installed_folders())]
-
-
-def users_own() -> list[str]:
-    """The modules that have been imported, and are not installed."""
-    files = _files(sys.modules.copy())
-    return [name for name, file in files.items() if not file.startswith(_installed_folders())]
-
-
-def _files(modules: Iterable[str]) -> dict[str, str]:
-    found = [sys.modules.get(name) for name in modules]
-    specs = [vars(module).get("__spec__") for module in found if type(module) is ModuleType]
-    return {spec.name: spec.origin for spec in specs if spec and spec.has_location}
-
-
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    return (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+        new = (each for name, each in modules.imported().items() if name not in known)
+        specs = filter(None, (vars(each).get("__spec__") for each in new))
+        return [x.name for x in specs if x.has_location and modules.is_installed_file(x.origin)]
 
 
 def after_import(name: str, callback: Callable[[], None]) -> None:

@@ -7,7 +7,6 @@ again, and both keep a tracker process and named semaphores that a SIGKILL can l
 
 import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import socket
@@ -18,12 +17,9 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-import jax
-
 from prefetch._memory.shared_files import Status
-from prefetch._processes import absl_flags, boot, lifeline, logs, torch_worker
-from prefetch._processes.connection import Connection
-from prefetch._processes.protocol import Context
+from prefetch._processes import boot, lifeline, settings
+from prefetch._processes.connection import Connection, no_fork
 
 _SERVER = "prefetch._processes.server"
 _STACK_SECONDS = 0.025
@@ -38,6 +34,7 @@ _ONE_THREAD = (
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
     "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
     "OPENCV_FOR_THREADS_NUM",
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
@@ -59,34 +56,12 @@ _DEFAULTS = {
     # Or importing Arrow, as pandas does, would start a thread, and the template could not fork.
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
-_JAX_SETTINGS = (
-    "jax_enable_x64",
-    "jax_default_prng_impl",
-    "jax_threefry_partitionable",
-    "jax_default_matmul_precision",
-)
 
 _running: "weakref.WeakSet[Process]" = weakref.WeakSet()
 
 
-def context() -> Context:
-    """This thread's, as it is now."""
-    try:
-        directory = os.getcwd()
-    except OSError:
-        directory = ""
-    jax_settings = {name: getattr(jax.config, name) for name in _JAX_SETTINGS}
-    authkey = bytes(multiprocessing.current_process().authkey)
-    return Context(
-        directory,
-        _path(),
-        _environment(),
-        jax_settings,
-        torch_worker.settings(),
-        authkey,
-        logs.settings(),
-        absl_flags.values(),
-    )
+def context() -> settings.Settings:
+    return settings.capture(_environment())
 
 
 class Process:
@@ -99,27 +74,39 @@ class Process:
     def __init__(self, fork: Callable[[list[int]], int] | None = None) -> None:
         self.is_forked = fork is not None
         self._child: subprocess.Popen[bytes] | None = None
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            near, far = socket.socketpair()
-            ours.enter_context(near).setblocking(False)
-            theirs.enter_context(far)
-            self.connection = Connection(near)
-            ours.callback(self.connection.close)
-            self.status = Status.create()
-            ours.callback(os.close, self.status.descriptor)
-            reading, writing = os.pipe()
-            theirs.callback(os.close, reading)
-            ours.callback(os.close, writing)
-            descriptors = [far.fileno(), self.status.descriptor, reading]
-            if fork is None:
-                with lifeline.signals_held_back():
-                    self._child = _spawn(descriptors)
-                self.pid = self._child.pid
-            else:
-                self.pid = fork(descriptors)
-            self._descriptors = ours.pop_all()
-        self._owned = True
+        self._owned = False
+        self._ours = contextlib.ExitStack()
+        self._theirs = contextlib.ExitStack()
         _running.add(self)
+        try:
+            with no_fork:
+                descriptors = self._open_descriptors()
+                if fork is None:
+                    with lifeline.signals_held_back():
+                        self._child = _spawn(descriptors)
+                    self.pid = self._child.pid
+            if fork is not None:
+                self.pid = fork(descriptors)
+        except BaseException:
+            self.disown()
+            raise
+        with no_fork:
+            self._theirs.close()
+        self._owned = True
+
+    def _open_descriptors(self) -> list[int]:
+        """Returns the worker's."""
+        near, far = socket.socketpair()
+        self._ours.enter_context(near).setblocking(False)
+        self._theirs.enter_context(far)
+        self.connection = Connection(near)
+        self._ours.callback(self.connection.close)
+        self.status = Status.create()
+        self._ours.callback(os.close, self.status.descriptor)
+        reading, writing = os.pipe()
+        self._theirs.callback(os.close, reading)
+        self._ours.callback(os.close, writing)
+        return [far.fileno(), self.status.descriptor, reading]
 
     def is_alive(self) -> bool:
         if not self._owned:
@@ -187,7 +174,9 @@ class Process:
 
     def disown(self) -> None:
         self._owned = False
-        self._descriptors.close()
+        with no_fork:
+            self._theirs.close()
+            self._ours.close()
 
 
 def cause_of_death(code: int | None) -> str:
@@ -204,22 +193,21 @@ def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":
     launch = {
         "package": str(Path(__file__).parents[1]),
         "module": _SERVER,
-        "path": _path(),
-        "argv": [str(argument) for argument in sys.argv],
+        "path": [entry for entry in sys.path if isinstance(entry, str)],
         "descriptors": descriptors,
     }
-    optimise = ["-O"] * sys.flags.optimize
+    flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
+    flags += [
+        f"-Xutf8={sys.flags.utf8_mode}",
+        f"-Xint_max_str_digits={sys.get_int_max_str_digits()}",
+    ]
     return subprocess.Popen(
-        [sys.executable, "-P", *optimise, boot.__file__],
+        [sys.executable, "-P", *flags, boot.__file__],
         stdin=subprocess.DEVNULL,
         env={**_environment(), "PREFETCH_WORKER": json.dumps(launch)},
         pass_fds=descriptors,
         process_group=0,  # Ctrl-C is for the parent alone.
     )
-
-
-def _path() -> list[str]:
-    return [entry for entry in sys.path if isinstance(entry, str)]
 
 
 def _environment() -> dict[str, str]:

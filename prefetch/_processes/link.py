@@ -32,6 +32,7 @@ class Link:
         self._files = (status, pipe)
         self.status = Status(status).numbers
         self.connection = Connection(socket.socket(fileno=end))
+        self.connection.socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
         self._lock = threading.RLock()
         self._is_sending = False
 

@@ -20,7 +20,7 @@ import numpy as np
 from prefetch._batch import marks
 from prefetch._interop import pytorch
 from prefetch._processes import torch_worker
-from prefetch._processes.seeds import GENERATOR_NAMES, global_generators
+from prefetch._processes.seeds import global_rngs
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -99,11 +99,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return torch_worker.reduce_tensor(value)
         if type(value).__name__ == "FlagValues" and value is _global_flags():
             return _global_flags, ()
-        if type(value).__name__ in GENERATOR_NAMES:
-            # `from random import randint` binds the global generator, which each worker seeds.
-            for library, generator in global_generators().items():
-                if value is generator:
-                    return _global_generator, (library,)
+        if type(value).__name__ in ("Random", "RandomState", "Generator"):
+            # `from random import randint` binds the global RNG, which each worker seeds.
+            for library, rng in global_rngs().items():
+                if value is rng:
+                    return _global_rng, (library,)
         return super().reducer_override(value)
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
@@ -226,7 +226,10 @@ def _would_change(value: object) -> bool:
 
 
 def _is_unimportable(function: Any) -> bool:
-    return function.__module__ == "__main__" or "<locals>" in getattr(function, "__qualname__", "")
+    found: object = sys.modules.get(function.__module__)
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return function.__module__ == "__main__" or found is not function
 
 
 def _cached_function(function: Any, parameters: dict[str, Any]) -> object:
@@ -243,9 +246,9 @@ def _global_flags() -> object:
     return FLAGS
 
 
-def _global_generator(library: str) -> object:
+def _global_rng(library: str) -> object:
     __import__(library)
-    return global_generators()[library]
+    return global_rngs()[library]
 
 
 # What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prefetch._processes.logs import Loggers
 from prefetch._processes.pickling import Packet
+from prefetch._processes.settings import Settings
 from prefetch._processes.shipping import Shipment
 
 # A batch's array stays in shared memory from this size on. Smaller ones are copied, so that whoever
@@ -12,35 +12,17 @@ from prefetch._processes.shipping import Shipment
 LEAST_SHARED = 2**15
 
 
-class Context(NamedTuple):
-    """What a forked worker would have inherited, as far as it can be carried.
-
-    Attributes:
-        authkey: What a `multiprocessing.Manager` asks of its proxies. It is a secret, so it goes
-            only through the socket.
-    """
-
-    directory: str
-    path: list[str]
-    environment: dict[str, str]
-    jax_settings: dict[str, Any]
-    torch_settings: dict[str, Any]
-    authkey: bytes
-    loggers: Loggers
-    flags: dict[str, Packet | str]
-
-
 class Import(NamedTuple):
     """Has a new template import a module while the work is still being pickled. It has no reply."""
 
-    context: Context
+    context: Settings
     module: str
 
 
 class Prepare(NamedTuple):
     """Has the template import what a pass will need."""
 
-    context: Context
+    context: Settings
     shipped: Sequence[str]
     seen_in_workers: Sequence[str]
 
@@ -65,7 +47,7 @@ class Begin(NamedTuple):
     """Starts a pass. With a shipment, whose arena comes along, it starts on a new copy."""
 
     shipment: Shipment | None
-    context: Context
+    context: Settings
     worker: int
     workers: int
     key: tuple[Any, ...]

@@ -7,13 +7,12 @@ from typing import Any
 
 from prefetch._memory.buffers import Buffer
 from prefetch._memory.shared_files import IDLE, Status, map_file
-from prefetch._processes import lifeline, pickling, protocol, template
+from prefetch._processes import lifeline, pickling, protocol, settings, template
 from prefetch._processes.connection import close_all
 from prefetch._processes.link import Link
 from prefetch._processes.pickling import Bytes, Packer
 from prefetch._processes.protocol import Reply
 from prefetch._processes.running import Cancelled, run_tasks
-from prefetch._processes.surroundings import Surroundings
 from prefetch._processes.work_copy import WorkCopy
 
 
@@ -36,11 +35,17 @@ def _flush_output() -> None:
             stream.flush()
 
 
+def _remove_semaphores() -> None:
+    """As a process of `multiprocessing` does when it ends. Its tracker is killed with this one."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util._run_finalizers(0)
+
+
 class _Server:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._surroundings = Surroundings(link.send)
-        self._copy = WorkCopy(self._surroundings)
+        self._mirror = settings.Mirror(link.send)
+        self._copy = WorkCopy(self._mirror)
         self._buffers: dict[int, Any] = {}
         self._template: template.Template | None = None
         self._is_forked = False
@@ -99,7 +104,7 @@ class _Server:
         return Buffer(self._buffers[envelope.buffer], is_shared=False).lend()
 
     def _as_template(self) -> template.Template:
-        self._template = self._template or template.Template(self._surroundings)
+        self._template = self._template or template.Template(self._mirror)
         return self._template
 
     def _fork(self, descriptors: list[int]) -> Reply | None:
@@ -118,6 +123,7 @@ class _Server:
             self._copy.end(keeps_copy)
         finally:
             if self._is_forked and not keeps_copy:
+                _remove_semaphores()
                 _flush_output()
                 self._link.connection.close()  # Now, so that nobody waits for its memory to go.
                 lifeline.end_group()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib
 import itertools
 import math
 import os
@@ -16,9 +17,10 @@ import numpy as np
 
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
-from prefetch._processes import pickling, seeds, torch_worker
+from prefetch._processes import jax_counts, pickling, program, seeds, torch_worker
 from prefetch._processes import strict as strictness
 from prefetch._processes.pickling import Bytes, Extent, Packer, Packet
+from prefetch._processes.program import Call
 from prefetch._types import Array
 
 # The address and size of the array under some views.
@@ -28,20 +30,23 @@ _LEAST_SHARED = 1024
 _SAMPLES = 16
 _SAMPLE_BYTES = 64
 
+# In a worker, the mappings of the files that came by name. Each holds one descriptor.
+mapped_files: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class Shipment(NamedTuple):
     """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches.
 
     Attributes:
         modules: Those that unpickling will import.
-        files: How many files it will map.
+        strict: Whether its receiver can do without worker processes.
     """
 
     pickled: Extent
     blobs: list[Extent]
     tokens: frozenset[int]
     modules: tuple[str, ...]
-    files: int
+    strict: bool
 
 
 class Arena:
@@ -61,10 +66,10 @@ class Arena:
         """
         room = strictness.room_for_a_copy() + os.fstat(self.descriptor).st_size if strict else None
         shipper = Shipper(on_module=on_module, room=room)
-        packet = shipper.pack((value, shipper.generators))
+        packet = shipper.pack_work(value)
         if torn := shipper.torn():  # Rare enough to be worth a second pass.
             shipper = Shipper(torn, room=room)
-            packet = shipper.pack((value, shipper.generators))
+            packet = shipper.pack_work(value)
         strictness.check_size(packet.size(), math.inf if room is None else room)
         spans = []
         end = 0
@@ -75,7 +80,7 @@ class Arena:
             spans.append(span)
             end = span.offset + span.size
         tokens = frozenset(shipper.introduced)
-        return Shipment(spans[0], spans[1:], tokens, tuple(shipper.modules), shipper.files)
+        return Shipment(spans[0], spans[1:], tokens, tuple(shipper.modules), strict)
 
     def _write(self, data: memoryview, offset: int) -> None:
         while len(data):
@@ -90,10 +95,10 @@ def map_privately(descriptor: int) -> Bytes:
 
 
 def unpack_shipment(shipment: Shipment, arena: Bytes) -> tuple[Any, list[Any]]:
-    """The value, and the random generators in it."""
+    """The value, and the RNGs in it."""
     pickled: Any = pickling.resolve(shipment.pickled, arena)
-    value, generators = pickling.unpack(Packet(pickled, shipment.blobs), arena)
-    return value, generators
+    value, rngs = pickling.unpack(Packet(pickled, shipment.blobs), arena)
+    return value, rngs
 
 
 class Shipper(Packer):
@@ -105,7 +110,7 @@ class Shipper(Packer):
         room: How many bytes it may copy. If given, it raises `Unfaithful` where that applies.
 
     Attributes:
-        generators, modules, files: What it has met so far, as for `Shipment`.
+        modules: Those that it has met so far.
     """
 
     def __init__(
@@ -117,14 +122,24 @@ class Shipper(Packer):
         super().__init__(_LEAST_SHARED, set())
         self._room = room
         self._copied = 0
-        self.generators: list[object] = []
+        self._rngs: list[object] = []
+        self._rng_types = seeds.rng_types()
+        self._program: program.Program | None = None
+        self._has_jax_counts = False
         self.modules: dict[str, None] = {}
-        self.files = 0
         self._as_wholes = as_wholes
         self._on_module = on_module
         self._apart: dict[OwnerKey, list[Array]] = {}  # The views that have gone on their own.
         self._bytes: collections.Counter[OwnerKey] = collections.Counter()
         self._wholes: dict[OwnerKey, object] = {}
+
+    def pack_work(self, work: object) -> Packet:
+        """With the program's globals that its code names, and a list of the RNGs in it all."""
+        self._program = program.Program(self._can_send, self._bind_to_module)
+        try:
+            return self.pack((work, self._rngs))  # The list fills as the work is pickled.
+        finally:
+            self._program = None  # It refers back, and the cycle would keep the work alive.
 
     def torn(self) -> set[OwnerKey]:
         """The owners whose views share memory here, but would not in the packet."""
@@ -143,7 +158,6 @@ class Shipper(Packer):
         key = (start, owner.nbytes)
         if key not in self._bytes and (file := _mapped_file(owner)):
             self._wholes[key] = file
-            self.files += 1
         self._bytes[key] += array.nbytes
         if key not in self._wholes:
             if self._bytes[key] <= owner.nbytes and key not in self._as_wholes:
@@ -171,25 +185,87 @@ class Shipper(Packer):
             return torch_worker.reduce_tensor(value, over_storage=True)
         if isinstance(value, _Whole):
             return self._copy(value.flat)
+        kind = type(value)
+        if issubclass(kind, program.CODE_TYPES):
+            return self._reduce_code(value)
+        if issubclass(kind, self._rng_types):
+            self._rngs += seeds.owned_rngs([value])
         recipe = super().reducer_override(value)
-        if recipe is NotImplemented:
-            self._note(value)
+        if recipe is NotImplemented and _forwards_attributes(kind):
+            function, arguments, state, *items = value.__reduce_ex__(5)
+            return function, arguments, state, *items, _set_attributes
         return recipe
 
-    def _note(self, value: Any) -> None:
-        if isinstance(value, type | types.FunctionType):
-            self._note_module(value.__module__)
-        elif isinstance(value, types.ModuleType):
-            is_by_value = value.__name__ in cloudpickle.list_registry_pickle_by_value()
-            if sys.modules.get(value.__name__) is value and not is_by_value:
-                self._note_module(value.__name__)
-        elif seeds.is_generator(value):
-            self.generators.append(value)
+    def _reduce_code(self, code: Any) -> Any:
+        """A function, class or module. The updates that it needs go along, as its state."""
+        name: str = getattr(code, "__name__", "")
+        if name in jax_counts.PATCHED and code is getattr(sys.modules.get("jax"), name, None):
+            return getattr, (self._with_jax_counts(Call(importlib.import_module, "jax")), name)
+        updates: list[Any] = []
+        if self._program is not None:
+            updates = self._program.updates_for(code)
+            if not self._has_jax_counts and jax_counts.are_used(code, self._program.names):
+                updates.insert(0, self._with_jax_counts(None))
+        recipe = super().reducer_override(code)
+        if recipe is NotImplemented and isinstance(code, types.ModuleType):
+            is_by_value = code.__name__ in cloudpickle.list_registry_pickle_by_value()
+            if sys.modules.get(code.__name__) is not code or is_by_value:
+                return recipe
+            self._note_module(code.__name__)
+            recipe = importlib.import_module, (code.__name__,)
+        elif recipe is NotImplemented:
+            self._note_module(code.__module__)
+            if updates:
+                recipe = program.find, (code.__module__, code.__qualname__)
+        if not updates:
+            return recipe
+        if len(recipe) == 2:
+            return *recipe, updates, None, None, _last
+        return *recipe[:2], Call(_last, updates, recipe[2]), *recipe[3:]
+
+    def _with_jax_counts(self, value: object) -> Call:
+        self._has_jax_counts = True
+        return Call(_last, Call(jax_counts.adopt, jax_counts.of_parent()), value)
+
+    def _can_send(self, value: object) -> bool:
+        try:
+            Shipper(room=self._room).pack(value)
+        except strictness.Unfaithful:
+            return True  # So that it raises, since the imported value may be out of date.
+        except Exception:
+            return False
+        return True
+
+    def _bind_to_module(self, module: types.ModuleType) -> None:
+        """Its lambdas go by value. They get the worker's module as their globals, not a copy."""
+        self._note_module(module.__name__)
+        variables = Call(vars, Call(importlib.import_module, module.__name__))
+        self.globals_ref.setdefault(id(vars(module)), variables)
 
     def _note_module(self, name: str) -> None:
         if name not in self.modules:
             self.modules[name] = None
             self._on_module(name)
+
+
+def _last(*values: object) -> object:
+    return values[-1]
+
+
+def _forwards_attributes(kind: Any) -> bool:
+    """Asking its empty copy for `__setstate__`, as pickle does, would recurse without end."""
+    if not hasattr(kind, "__getattr__") or hasattr(kind, "__setstate__"):
+        return False
+    is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+    return is_plain and kind not in Packer.dispatch_table
+
+
+def _set_attributes(instance: object, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    if attributes:
+        object.__getattribute__(instance, "__dict__").update(attributes)
+    for name, value in slots.items():
+        object.__setattr__(instance, name, value)
 
 
 class _Whole:
@@ -213,7 +289,13 @@ class _File(NamedTuple):
     size: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return np.memmap, (self.path, np.uint8, self.mode, self.offset, (self.size,))
+        return _map_file, tuple(self)
+
+
+def _map_file(path: str, mode: Any, offset: int, size: int) -> Array:
+    array = np.memmap(path, np.uint8, mode, offset, (size,))
+    mapped_files.add(array.base)
+    return array
 
 
 def _owner(array: Array) -> Array:

@@ -14,6 +14,7 @@ from absl import logging
 
 from prefetch._processes import launch, logs, pickling, protocol
 from prefetch._processes.launch import Process
+from prefetch._processes.settings import Settings
 from prefetch._processes.worker_set import WorkerProcess, WorkerSet
 
 _LOOK_MILLISECONDS = 20
@@ -35,7 +36,7 @@ class Starter:
     """
 
     def __init__(
-        self, worker_set: WorkerSet, context: protocol.Context, is_overdue: Callable[[], bool]
+        self, worker_set: WorkerSet, context: Settings, is_overdue: Callable[[], bool]
     ) -> None:
         self.awaited: WorkerProcess | None = None
         self._set = worker_set

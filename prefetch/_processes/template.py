@@ -1,7 +1,7 @@
 """What a process needs in order to be forked into workers. It runs on Linux only.
 
 A fork has none of its parent's threads, shares the position in each of its open files, and repeats
-the draws of each of its generators. So a process that has come by any of those is not forked. Such
+the numbers of each of its RNGs. So a process that has come by any of those is not forked. Such
 an obstacle is named by a phrase, and the lack of one by "".
 """
 
@@ -15,20 +15,16 @@ import stat
 import sys
 import time
 from collections.abc import Iterable
-from types import ModuleType
 
 import numpy as np
 
-from prefetch._processes import imports, protocol, seeds
-from prefetch._processes.shipping import Shipment
-from prefetch._processes.surroundings import Surroundings
+from prefetch._processes import imports, protocol, seeds, settings, shipping
 from prefetch._processes.work_copy import WorkCopy, no_collection
 
 _BECOME_SUBREAPER = 36
 _EXIT_SECONDS = 0.5
 _LONG = 1000
-_MOST_DEPTH = 8
-_MADE_A_GENERATOR = "made a random generator"
+_MADE_AN_RNG = "made an RNG"
 
 
 class Template:
@@ -38,57 +34,63 @@ class Template:
         new_modules: Those that this fork has imported, and the template has not.
     """
 
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, mirror: settings.Mirror) -> None:
         self.reaper = Reaper()
         self.new_modules = imports.NewModules()
-        self._surroundings = surroundings
+        self._mirror = mirror
         self._open_files = _count_open_files()
-        self._searched: set[str] = set()
         self._searched_at = 0  # How many modules there were at the last search of all objects.
         self._never_freed: list[object] = []
 
-    def import_all(self, context: protocol.Context, modules: Iterable[str]) -> None:
+    def import_all(self, context: settings.Settings, names: Iterable[str]) -> None:
         self.reaper.stop()
-        self._surroundings.enter(context)
-        imports.import_all(modules)
+        self._mirror.enter(context)
+        imports.import_all(names)
 
     def prepare(self, request: protocol.Prepare) -> str:
         """Imports, and names any obstacle."""
         self.import_all(request.context, [*request.shipped, *request.seen_in_workers])
-        self._surroundings.apply(after_imports=True)
+        self._mirror.apply(after_imports=True)
         if not self.reaper.works:
             return "been tried on a system with no subreapers"
         if obstacle := _thread_or_file(self._open_files):
             return obstacle
-        if self._has_made_a_generator(request.shipped):
-            return _MADE_A_GENERATOR
+        if self._has_a_librarys_rng(request.shipped):
+            return _MADE_AN_RNG
         self.new_modules = imports.NewModules()
         self.reaper.start()
         return ""
 
-    def load(self, copy: WorkCopy, shipment: Shipment, descriptor: int) -> str:
+    def load(self, copy: WorkCopy, shipment: shipping.Shipment, descriptor: int) -> str:
         """In a fork, unpickles the copy that all the workers start from, and names any obstacle."""
-        open_files = _count_open_files() + shipment.files
+        open_files = _count_open_files()
         with no_collection():
-            copy.load(shipment, descriptor)
-            new = [each for each in gc.get_objects() if type(each) is not tuple]
-            sent = set(map(id, copy.generators))
-            if any(id(each) not in sent for each in filter(seeds.is_generator, new)):
-                return _MADE_A_GENERATOR
-            if obstacle := _thread_or_file(open_files):
+            new = copy.load(shipment, descriptor)
+            if copy.has_made_an_rng:
+                return _MADE_AN_RNG
+            if obstacle := _thread_or_file(open_files + len(shipping.mapped_files)):
                 return obstacle
             gc.freeze()  # Not before: a worker could not find its frozen files to flush them.
         # A worker that freed a long container would copy all its pages, only to exit.
         self._never_freed = [x for x in new if type(x) in (list, dict, set) and len(x) > _LONG]
         return ""
 
-    def _has_made_a_generator(self, shipped: Iterable[str]) -> bool:
-        """One of NumPy's counts wherever it is. Libraries keep a `Random` just to name files."""
-        modules = {*shipped, *imports.users_own()} - self._searched
-        self._searched |= modules
-        has_imported = len(sys.modules) != self._searched_at
+    def _has_a_librarys_rng(self, shipped: Iterable[str]) -> bool:
+        """One of NumPy's counts wherever it is. Libraries keep a `Random` just to name files.
+
+        Those of the program's own modules do not count: a worker gets the parent's.
+        """
+        if seeds.rngs_of_libraries(tuple(shipped)):
+            return True
+        if len(sys.modules) == self._searched_at:
+            return False
         self._searched_at = len(sys.modules)
-        return _hold_a_generator(modules) or (has_imported and _is_there_a_numpy_generator())
+        gc.unfreeze()
+        everything = gc.get_objects()
+        gc.freeze()
+        kinds = (np.random.Generator, np.random.RandomState)
+        found = seeds.owned_rngs(each for each in everything if type(each) in kinds)
+        return bool(found) and not set(map(id, found)) <= set(map(id, seeds.rngs_of_program()))
 
 
 def fork() -> int:
@@ -116,32 +118,6 @@ def _count_open_files() -> int:
         with contextlib.suppress(OSError):  # The listing's own.
             count += not stat.S_ISCHR(os.fstat(int(name)).st_mode)
     return count
-
-
-def _hold_a_generator(modules: Iterable[str]) -> bool:
-    """Whether their variables lead to one, other than by way of another module."""
-    variables = {
-        name: object.__getattribute__(module, "__dict__")  # `vars` would load a lazy one.
-        for name, module in sys.modules.copy().items()
-        if issubclass(type(module), ModuleType)
-    }
-    seen = set(map(id, [sys.modules, *variables.values()]))
-    level: list[object] = [variables[name] for name in modules if name in variables]
-    for _ in range(_MOST_DEPTH):
-        found = {id(each): each for each in gc.get_referents(*level) if id(each) not in seen}
-        seen.update(found)
-        level = list(found.values())
-        if any(map(seeds.is_generator, level)):
-            return True
-    return False
-
-
-def _is_there_a_numpy_generator() -> bool:
-    gc.unfreeze()
-    everything = gc.get_objects()
-    gc.freeze()
-    kinds = (np.random.Generator, np.random.RandomState)
-    return any(seeds.is_generator(each) for each in everything if type(each) in kinds)
 
 
 class Reaper:

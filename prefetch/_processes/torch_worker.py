@@ -24,18 +24,6 @@ def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]
     return rebuild_tensor, (array, name)
 
 
-def settings() -> dict[str, Any]:
-    """What a forked worker would inherit, and would give other values without."""
-    torch = sys.modules.get("torch")
-    return {"dtype": str(torch.get_default_dtype()).removeprefix("torch.")} if torch else {}
-
-
-def apply_settings(values: dict[str, Any]) -> None:
-    torch = sys.modules["torch"]
-    if values:
-        torch.set_default_dtype(getattr(torch, values["dtype"]))
-
-
 def set_worker_info(fields: dict[str, Any] | None) -> None:
     """Sets what `get_worker_info` returns in this process. torch has no public way to."""
     module: Any = importlib.import_module("torch.utils.data._utils.worker")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from prefetch._memory.buffers import BufferPool, buffer_of
 from prefetch._memory.shared_files import FileBuffer, FilePool
-from prefetch._processes import blame, protocol
+from prefetch._processes import blame, modules, protocol
 from prefetch._processes.costs import Costs
 from prefetch._processes.launch import Process
 from prefetch._processes.pickling import Bytes, Packer, Packet
@@ -124,6 +124,7 @@ class WorkerSet:
         self.user_is_leaving: Callable[[], bool] = lambda: False
         self.in_use = threading.Lock()
         self.closed = False
+        self._specs: dict[str, object] = {}  # Reloading a module gives it a new one.
 
     def spawn(self) -> WorkerProcess:
         return WorkerProcess(Process(), self.memory)
@@ -149,6 +150,7 @@ class WorkerSet:
     def ship(self, work: object, on_module: Callable[[str], None], strict: bool) -> None:
         """Takes the copy of `work` that the workers start from: if `strict`, a faithful one."""
         self.shipment = None
+        self._remove_all_if_reloaded()
         if self.members:  # Workers that last may still hold views of the old arena.
             self.arena.close()
             self.arena = Arena()
@@ -158,6 +160,15 @@ class WorkerSet:
             raise
         except Exception as error:
             raise unsendable(work, "the work", error) from error
+
+    def _remove_all_if_reloaded(self) -> None:
+        """They have imported a module that the program has since imported again."""
+        specs = {name: vars(each).get("__spec__") for name, each in modules.imported().items()}
+        if any(self._specs.get(name, spec) is not spec for name, spec in specs.items()):
+            for worker in list(self.members):
+                self.remove(worker)
+            self.remove_template()
+        self._specs.update(specs)
 
     def close(self) -> None:
         self.closed = True
@@ -173,7 +184,7 @@ class WorkerSet:
 
 
 def unsendable(value: object, name: str, error: Exception) -> Unsendable:
-    name, culprit = blame.find(value, name)
+    name, culprit = blame.find(value, name, error)
     advice = (
         "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
         "__getstate__. Or pass processes=False."

@@ -70,3 +70,15 @@ def test_images_of_two_modes_are_refused_by_name(one, other):
     ):
         with pytest.raises(ValueError, match=f"'image'.*mode {one} .* mode {other} .*convert"):
             call()
+
+
+@pytest.mark.subprocess
+def test_a_worker_process_has_pillows_two_settings(monkeypatch):
+    def look(_):
+        from PIL import Image, ImageFile
+
+        return ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", None)
+    assert list(prefetch.Pipeline([0]).map(look, processes=True)) == [(True, None)]

@@ -36,3 +36,19 @@ def test_plain_pickle_finds_a_scripts_class_in_a_worker():
     kind = type("Mine", (), {"__module__": "__main__"})
     dataset = Computed(1, lambda _: type(pickle.loads(pickle.dumps(kind()))) is kind)
     assert flat(loader(dataset, workers=1)) == [True]
+
+
+@pytest.mark.subprocess
+def test_a_child_that_is_forked_while_a_worker_starts_keeps_none_of_its_descriptors():
+    support.script("""
+        import os
+        from prefetch._processes import launch
+
+        def fork_meanwhile(descriptors):
+            if not (pid := os.fork()):
+                os._exit(sum(os.path.exists(f"/dev/fd/{each}") for each in descriptors))
+            assert os.waitpid(pid, 0)[1] == 0
+            return pid
+
+        launch.Process(fork_meanwhile).disown()
+    """)

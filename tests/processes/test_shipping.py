@@ -1,4 +1,5 @@
 import functools
+import os
 
 import hypothesis
 import jax.numpy as jnp
@@ -98,3 +99,17 @@ def test_a_change_to_a_shipped_array_is_private():
     )
     first /= 255
     assert second.min() == 1
+
+
+@pytest.mark.subprocess
+def test_a_file_that_unpickling_opens_in_place_of_a_memmap_is_each_workers_own(tmp_path):
+    class Reopens(Computed):
+        def __setstate__(self, state):
+            self.n, self.opened_in = state["n"], os.getpid()
+            self.file = open(tmp_path / "x.npy", "rb")  # noqa: SIM115
+
+        def __getitem__(self, i):
+            return self.opened_in == os.getpid()
+
+    np.save(tmp_path / "x.npy", np.arange(8))
+    assert all(flat(loader(Reopens(4, np.load(tmp_path / "x.npy", mmap_mode="r")))))

@@ -71,7 +71,7 @@ def test_the_template_ends_with_the_loader_and_is_replaced_if_it_dies():
 HAZARDS = {
     "thread": "threading.Thread(target=threading.Event().wait, daemon=True).start()",
     "open file": "held = open(__file__)",
-    "generator": "held = random.Random()",
+    "RNG": "random.held = __import__('numpy').random.default_rng()",
     "JAX backend": "__import__('jax').numpy.zeros(1)",
 }
 
@@ -103,38 +103,15 @@ def test_what_a_fork_would_lose_or_share_is_made_in_each_worker(
                     make()
 
             def __getitem__(self, i):
-                return light.meet(self.fn, 2), made_in
+                return os.getpid(), made_in
         """,
         tmp_path,
         monkeypatch,
     )
-    (tmp_path / "met").mkdir()
-    ((pids, made_in),) = read(loader(module.Data(2, tmp_path / "met"), 2))
+    pids, made_in = zip(*read(loader(module.Data(2, None), None)))
     assert pids == made_in and len(set(pids)) == 2
     assert ("Each worker process imports" in caplog.text) == (when == "import")
     assert ("Each worker process unpickles" in caplog.text) == (when == "unpickling")
-
-
-def test_an_unseeded_generator_deep_in_a_helper_module_does_not_repeat(tmp_path, monkeypatch):
-    helper = module_from(
-        """
-        import types, numpy as np
-        steps = types.SimpleNamespace(all=[types.SimpleNamespace(rng=np.random.default_rng())])
-        """,
-        tmp_path,
-        monkeypatch,
-    )
-    module = module_from(
-        f"""
-        import {helper.__name__} as helper
-
-        def draw(_):
-            return helper.steps.all[0].rng.random()
-        """,
-        tmp_path,
-        monkeypatch,
-    )
-    assert len(set(flat(loader(Computed(8, module.draw)).repeat(2)))) == 16
 
 
 def test_an_unseeded_generator_in_an_installed_package_does_not_repeat(tmp_path, monkeypatch):
