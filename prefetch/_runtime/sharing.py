@@ -1,4 +1,4 @@
-"""Keeps two streams from being inside one iterator, or one dataset, at once."""
+"""Lets streams take turns with an iterator or a dataset that the program holds."""
 
 import contextlib
 import threading
@@ -6,9 +6,8 @@ import time
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
-
-from absl import logging
 
 from prefetch._interpreter import is_shared
 from prefetch._memory.memory import ORDINARY
@@ -22,7 +21,8 @@ from prefetch._state.history import History
 T = TypeVar("T")
 
 _END: Any = object()
-OVERLAP_SECONDS = 2.0  # One that is stuck for good must not block the next for good.
+OVERLAP_SECONDS = 2.0
+STUCK_SECONDS = 30.0
 
 
 class _Visit(NamedTuple):
@@ -189,21 +189,28 @@ def visiting(scope: Scope, subject: object) -> Iterator[None]:
 
 
 def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
-    """Gives them time to leave `subject`, since they may share a file with this one."""
+    """Waits for their threads to leave `subject`, which may have one open file for all.
+
+    A plain function has no state of its own, and what several workers share is thread-safe. So a
+    thread that is stuck in one of those holds up the next pass only briefly.
+    """
     identity = _identity(subject)
-    deadline = time.monotonic() + OVERLAP_SECONDS
+    is_reentrant = isinstance(subject, types.FunctionType | partial) or scope.meter.workers > 1
+    deadline = time.monotonic() + (OVERLAP_SECONDS if is_reentrant else STUCK_SECONDS)
     for left, visit in _visits.copy().items():
         while visit.subject == identity and visit.scope.cancelled and not left.is_set():
             scope.check()
-            if time.monotonic() >= deadline:
-                logging.warning(
-                    "prefetch: %s goes ahead while a dropped pass is still stuck in the same "
-                    "object. If the two share an open file, records may be wrong.",
-                    scope.meter.name,
-                )
+            if time.monotonic() < deadline:
+                with Waiting(Awaited.TURN):
+                    left.wait(0.05)
+            elif is_reentrant:
                 return
-            with Waiting(Awaited.TURN):
-                left.wait(0.05)
+            else:
+                raise RuntimeError(
+                    f"{scope.meter.name} has waited {STUCK_SECONDS:g} s for the thread of a closed "
+                    "stream, which is stuck in the same object. Two threads at once could mix up "
+                    "its records. Make a new object for the new stream."
+                )
 
 
 def _identity(subject: object) -> tuple[object, int]:

@@ -9,8 +9,7 @@ from tests.stages.support import Reseeded
 from tests.support import Tracked
 
 
-def test_a_new_epoch_waits_for_a_dropped_pass_to_leave_its_sampler(gate, monkeypatch):
-    monkeypatch.setattr("prefetch._runtime.sharing.OVERLAP_SECONDS", support.LIMIT)
+def test_a_new_epoch_waits_for_a_dropped_pass_to_leave_its_sampler(gate):
 
     class Lazy(Reseeded):
         def __iter__(self):
@@ -105,3 +104,17 @@ def test_a_new_pass_waits_for_a_dropped_one_to_leave_the_dataset(build, gate):
     support.wait_until(lambda: any(map(support.is_waiting_for_its_turn, support.our_threads())))
     gate.open()
     assert np.ravel(list(second)).tolist() == [0, 1, 2]
+
+
+def test_an_object_that_a_closed_stream_is_stuck_in_is_never_read_beside_it(gate, monkeypatch):
+    class Stuck:
+        def __iter__(self):
+            yield gate.block()
+
+    monkeypatch.setattr("prefetch._runtime.sharing.STUCK_SECONDS", 0.01)
+    dataset = Stuck()
+    first = py_prefetch(dataset).start()
+    gate.wait_until_reached()
+    del first
+    with pytest.raises(RuntimeError, match="stuck in the same object"):
+        next(py_prefetch(dataset))
