@@ -85,7 +85,7 @@ class Assembler:
             raise
         if self._batcher.fresh:
             return box[0]
-        if self._is_identity or self._fetcher.seeder is not None:  # A process sends a copy at once.
+        if self._is_identity or not self._fetcher.is_held:
             return _without_tensors(box[0])
         if is_ours:
             examples.clear()

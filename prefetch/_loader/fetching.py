@@ -27,16 +27,13 @@ class EarlierSkip(Exception):
     """Stands for a record that was skipped before the state was saved."""
 
 
-class Written:
-    """The class itself stands for an example that is already in its row of the batch."""
-
-
 @dataclasses.dataclass
 class Fetcher:
     """How one pass reads its records.
 
     Attributes:
         is_stable: Whether a record stays as it is while later ones are read.
+        is_held: Whether a batch may be kept while the user's code runs again.
         decodes: Whether to decode lazy images as they are read, so that a fault is their own.
         branch: Where the loader is in its pipeline, which its random numbers depend on.
         seeder: Set in a worker process.
@@ -48,11 +45,14 @@ class Fetcher:
     is_stable: bool
     decodes: bool
     branch: Branch
+    is_held: bool = True
     seeder: Seeder | None = None
 
     def read_all(self, rows: Rows) -> list[Any]:
         """For each record, its example or a `Failure`."""
-        return Fetch(self, rows).read_each(range(len(rows.indices)))
+        fetch = Fetch(self, rows)
+        fetch.run(range(len(rows.indices)))
+        return fetch.examples()
 
     def seed_globals(self, purpose: str, rows: Rows, row: int = 0) -> None:
         if self.seeder is None:
@@ -75,30 +75,40 @@ class Fetch:
     """The reading of one batch. Several threads may share it, each with rows of its own.
 
     Attributes:
-        seconds: What each call of `read_each` has taken,
+        unwritten: The example or `Failure` of each row that `writer` has not taken.
+        seconds: What each call of `run` has taken,
         transform_seconds: and each call of the transform within those.
     """
 
     def __init__(self, fetcher: Fetcher, rows: Rows, writer: RowWriter | None = None) -> None:
         self.writer = writer
+        self.unwritten: dict[int, Any] = {}
         self.seconds: list[float] = []
         self.transform_seconds: list[float] = []
         self._fetcher = fetcher
         self._rows = rows
         self._seeds = [] if fetcher.transform is None else fetcher.transform_seeds(rows)
 
-    def read_each(self, row_numbers: Iterable[int]) -> list[Any]:
-        """For each row, its example, `Written` or a `Failure`. This is the hot loop."""
-        fetcher, rows = self._fetcher, self._rows
+    def examples(self) -> list[Any]:
+        """For each row, its example or a `Failure`. It gives up its own references to them."""
+        unwritten, writer = self.unwritten, self.writer
+        rows = range(len(self._rows.indices))
+        if writer is None:
+            return list(map(unwritten.pop, rows))
+        return [unwritten.pop(row) if row in unwritten else writer.example(row) for row in rows]
+
+    def run(self, row_numbers: Iterable[int]) -> None:
+        """Reads those rows. This is the hot loop."""
+        fetcher, rows, unwritten = self._fetcher, self._rows, self.unwritten
         dataset, transform, seeder = fetcher.dataset, fetcher.transform, fetcher.seeder
         indices, given, failed = rows.indices, rows.examples, rows.failed
         write = None if self.writer is None else self.writer.write
         may_change = transform is not None or not (fetcher.is_stable or given)
-        results: list[Any] = []
+        may_change = may_change and (len(indices) > 1 or fetcher.is_held)
         began = perf_counter()
         for row in row_numbers:
             if failed and row in failed:
-                results.append(Failure(failed[row]))
+                unwritten[row] = Failure(failed[row])
                 continue
             if seeder is not None:
                 fetcher.seed_globals("record", rows, row)
@@ -107,15 +117,13 @@ class Fetch:
                 if transform is not None and type(box[0]) is not Failure:
                     self._transform(transform, box, row)
                 if write is not None and write(row, box[0]):
-                    results.append(Written)
                     continue
                 if fetcher.decodes:
                     map_leaves(_decode, box[0])
-                results.append(snapshot(box) if may_change else box[0])
+                unwritten[row] = snapshot(box) if may_change else box[0]
             except Exception as error:
-                results.append(_failure(error, indices[row]))
+                unwritten[row] = _failure(error, indices[row])
         self.seconds.append(perf_counter() - began)
-        return results
 
     def _transform(self, transform: Transform, box: list[Any], row: int) -> None:
         """A transform may work in place, so it gets an example that the dataset does not hold."""

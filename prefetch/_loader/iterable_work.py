@@ -62,6 +62,7 @@ class IterableWork(LoaderWork):
 
     def use_seeder(self, seeder: Seeder) -> None:
         self._seeder = seeder
+        self.fetcher.is_held = False
 
     def start(self, worker: int) -> None:
         """`worker_init_fn` may give the copies one seed to split by, which has to last."""

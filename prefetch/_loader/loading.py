@@ -60,6 +60,7 @@ class Loading:
         branch = (scope.place.branch, scope.place.nesting)
         seed = scope.run.seed(self.seed)
         fetcher = Fetcher(self.dataset, self.transform, seed, self.is_stable, decodes, branch)
+        fetcher.is_held = scope.place.held
         work = kind(fetcher, self.batcher, self.max_errors)
         work.writes_rows = self.writes_rows
         work.on_start = self.on_start
@@ -90,7 +91,10 @@ class Loading:
         run: Callable[[Scope, Cursor], Pairs[Batch]],
         execution: Execution,
     ) -> Stage[Batch]:
-        order = resumable(self.seed.describe, seed=self.seed, items_left=upstream.items_left)
+        skips = self.max_errors > 0 and not self.batcher.pad_last  # Then a whole batch may go.
+        order = resumable(
+            self.seed.describe, seed=self.seed, items_left=upstream.items_left, skips=skips
+        )
         output = collated(upstream.output, self.batcher)
         output = dataclasses.replace(
             output,

@@ -4,6 +4,7 @@ The dataset may reuse a buffer for its next record, so each example must be copi
 This makes the collation that one copy.
 """
 
+import sys
 import threading
 from typing import Any
 
@@ -19,7 +20,7 @@ _COLLATE = Collate()
 
 
 class RowWriter:
-    """For examples that are an array, or a flat tuple or dict of arrays and scalars.
+    """For examples that are an array, or a tuple or dict of arrays, scalars and lists of scalars.
 
     The first example sets the layout. Several threads may write, each to rows of its own.
     """
@@ -50,9 +51,14 @@ class RowWriter:
         for value, (column, shape, dtype) in zip(values, self._columns):
             if shape is None:
                 if type(value) not in IMMUTABLE:
+                    if not _is_flat_list(value):
+                        return False
+                    value = value.copy()
+            else:
+                if type(value) is not np.ndarray and (value := _tensor_as_array(value)) is None:
                     return False
-            elif type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
-                return False
+                if value.shape != shape or value.dtype != dtype:
+                    return False
             column[row] = value
         return True
 
@@ -81,11 +87,12 @@ class RowWriter:
             fields = example
         else:
             fields = dict(enumerate(example if type(example) is tuple else [example]))
-        arrays = [value for value in fields.values() if type(value) not in IMMUTABLE]
+        mutable = [value for value in fields.values() if type(value) not in IMMUTABLE]
+        suits = all(_is_flat_list(value) or _as_plain_array(value) is not None for value in mutable)
         with self._lock:
             if self._kind is not None:
                 return
-            if not arrays or not all(map(_is_plain_array, arrays)):
+            if not (mutable and suits) or type(example) is list:
                 self._kind = RowWriter
                 return
             self._keys = list(fields)
@@ -93,13 +100,33 @@ class RowWriter:
             self._kind = type(example)
 
     def _column_for(self, value: Any) -> tuple[Any, Any, Any]:
-        if type(value) is not np.ndarray:
+        array = _as_plain_array(value)
+        if array is None:
             return [None] * self._count, None, None
-        column = self._memory.empty((self._count, *value.shape), value.dtype)
-        return column, value.shape, value.dtype
+        return (
+            self._memory.empty((self._count, *array.shape), array.dtype),
+            array.shape,
+            array.dtype,
+        )
 
 
-def _is_plain_array(value: object) -> bool:
-    if type(value) is not np.ndarray or marks.of(value).padding is not None:
-        return False
-    return value.dtype.kind in "biufc" and value.dtype.isnative and value.size > 0
+def _is_flat_list(value: Any) -> bool:
+    return type(value) is list and IMMUTABLE.issuperset(map(type, value))
+
+
+def _tensor_as_array(value: Any) -> Any:
+    """None unless it is a tensor that NumPy can view."""
+    if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None):
+        return None
+    try:
+        return value.numpy()
+    except (TypeError, RuntimeError):
+        return None
+
+
+def _as_plain_array(value: Any) -> Any:
+    """None unless `Collate()` would only stack it."""
+    array = value if type(value) is np.ndarray else _tensor_as_array(value)
+    if array is None or marks.of(array).padding is not None:
+        return None
+    return array if array.dtype.kind in "biufc" and array.dtype.isnative and array.size else None

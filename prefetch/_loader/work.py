@@ -1,7 +1,7 @@
 """What a loader's workers do. Each task is the `Rows` of one batch."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -14,7 +14,7 @@ from prefetch._datasets.subsets import innermost_dataset
 from prefetch._interop.iterating import shown_epoch
 from prefetch._interpreter import clear_our_frames
 from prefetch._loader.assembling import Assembler, Loaded
-from prefetch._loader.fetching import Fetch, Fetcher, Written
+from prefetch._loader.fetching import Fetch, Fetcher
 from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.row_writer import RowWriter
 from prefetch._loader.rows import Rows, some_of
@@ -63,7 +63,8 @@ class LoaderWork(Work):
 
     def load(self, rows: Rows, memory: Memory, progress: Progress) -> Loaded:
         batch = _BatchInProgress(self, rows, memory)
-        return batch.join(batch.fetch.read_each(progress(len(batch))))
+        batch.run(progress(len(batch)))
+        return batch.join()
 
 
 class _BatchInProgress:
@@ -73,25 +74,25 @@ class _BatchInProgress:
         self._work = work
         self._rows = rows
         self._memory = memory
-        self.fetch = Fetch(work.fetcher, rows, self._row_writer())
+        self._fetch = Fetch(work.fetcher, rows, self._row_writer())
 
     def __len__(self) -> int:
         return len(self._rows.indices)
 
-    def run(self, part: int) -> object:
-        return self.fetch.read_each((part,))[0]
+    def run(self, parts: Iterable[int]) -> None:
+        self._fetch.run(parts)
 
-    def join(self, results: list[Any]) -> Loaded:
+    def join(self) -> Loaded:
         began = perf_counter()
         check = self._work.layout_check
-        loaded = (check and check.padding_batch(self._rows)) or self._assemble(results)
+        loaded = (check and check.padding_batch(self._rows)) or self._assemble()
         for _, error in loaded.errors:
             clear_our_frames(error.__traceback__)  # As in `attempt`.
         if check is not None:
             loaded = check.agree(self._rows, loaded)
-        transform_seconds = sum(self.fetch.transform_seconds)
+        transform_seconds = sum(self._fetch.transform_seconds)
         return loaded._replace(
-            read_seconds=sum(self.fetch.seconds) - transform_seconds,
+            read_seconds=sum(self._fetch.seconds) - transform_seconds,
             transform_seconds=transform_seconds,
             collate_seconds=perf_counter() - began,
         )
@@ -99,20 +100,18 @@ class _BatchInProgress:
     def _row_writer(self) -> RowWriter | None:
         work, rows = self._work, self._rows
         is_owned = work.fetcher.is_stable or rows.examples is not None
-        if not work.writes_rows or (is_owned and work.fetcher.transform is None):
+        if not work.writes_rows or len(self) == 1 or (is_owned and work.fetcher.transform is None):
             return None
         if is_for_stack(self._memory) or (work.batcher.pad_last and rows.real < rows.size):
             return None
         return RowWriter(len(self), self._memory)
 
-    def _assemble(self, results: list[Any]) -> Loaded:
-        writer = self.fetch.writer
-        if writer is not None:
-            if all(result is Written for result in results):
-                with contextlib.suppress(Exception):  # The assembler names the record at fault.
-                    return Loaded([], [_masked(self._work.batcher, self._rows, writer.batch())])
-            results = [writer.example(i) if x is Written else x for i, x in enumerate(results)]
-        return self._work.assembler.assemble(self._rows, results, self._memory)
+    def _assemble(self) -> Loaded:
+        writer = self._fetch.writer
+        if writer is not None and not self._fetch.unwritten:
+            with contextlib.suppress(Exception):  # The assembler names the record at fault.
+                return Loaded([], [_masked(self._work.batcher, self._rows, writer.batch())])
+        return self._work.assembler.assemble(self._rows, self._fetch.examples(), self._memory)
 
 
 class EachRecord(LoaderWork):
@@ -126,6 +125,7 @@ class EachRecord(LoaderWork):
 
     def use_seeder(self, seeder: Seeder) -> None:
         self.fetcher.seeder = seeder
+        self.fetcher.is_held = False  # A process copies each batch out at once.
 
     def turn_of(self, task: Rows, number: int) -> int:
         """As in torch, so that what `worker_init_fn` makes meets the same records in each run."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
@@ -37,6 +37,7 @@ def buffer(
 def take(upstream: Stage[T], n: int) -> Stage[T]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         cursor, taken = pop(cursor, 0)
+        taken += scope.leaves_out  # A later `skip` jumps, and the input is told of that too.
         if taken >= n:
             return iter(())
         # The range comes first, so that no item past the last is read.
@@ -60,17 +61,33 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         if not is_start(cursor):
             return scope.open(cursor)
-        if can_jump:
+        if can_jump or (scope.run.rules < 3 and _is_indexed(upstream)):
             return scope.open(cursor, leaves_out=n)
         return itertools.islice(scope.open(cursor), n, None)
 
-    # Without a length, an earlier stage may skip errors, which would move the n-th item.
-    can_jump = upstream.output.indexed and upstream.output.length is not unknown_length
+    can_jump = _can_jump(upstream)
     name = f"skip({n})"
-    output = dataclasses.replace(upstream.output, indexed=can_jump)
+    output = dataclasses.replace(upstream.output, indexed=can_jump and upstream.output.indexed)
     output = output.counted(upstream.output, lambda length: max(0, length - n))
     order = resumable(name, items_left=upstream.items_left)
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
+
+
+def _is_indexed(stage: Stage[Any]) -> bool:
+    return stage.output.indexed and stage.output.length is not unknown_length
+
+
+def _can_jump(stage: Stage[Any]) -> bool:
+    """Whether `stage` can leave out exactly its first items, without making them."""
+    if stage.order.skips:  # An error may move the n-th item.
+        return False
+    if stage.output.indexed:
+        return _is_indexed(stage) and all(map(_can_jump, stage.inputs))
+    kind = stage.order.description
+    if kind == "repeat":
+        return stage.inputs[0].output.indexed and _can_jump(stage.inputs[0])
+    is_slice = isinstance(kind, str) and kind.startswith(("take", "skip"))
+    return (is_slice or stage.order.per_item) and _can_jump(stage.inputs[0])
 
 
 def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
@@ -80,9 +97,10 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
         cursor, done = pop(cursor, 0)
         if done >= count:
             return iter(())
-        return passes(scope, scope.open(cursor), cursor, done)
+        to_skip, scope.leaves_out = scope.leaves_out, 0  # It counts across epochs.
+        return passes(scope, scope.open(cursor, leaves_out=to_skip), cursor, done, to_skip)
 
-    def passes(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int) -> Pairs[T]:
+    def passes(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int, to_skip: int) -> Pairs[T]:
         earlier_stages = list(scope.meter.inputs[0].walk())
         empty_passes = items_read = 0
         for done in itertools.count(first):
@@ -90,12 +108,15 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
                 yield item, (*cursor, done)
             if done + 1 >= count:
                 return
-            empty_passes = empty_passes + 1 if is_start(cursor) else 0
+            # An epoch that is skipped whole is still opened: `set_epoch` may change its length.
+            skipped = to_skip and min(to_skip, int(upstream.output.length() or 0))
+            to_skip -= skipped
+            empty_passes = empty_passes + 1 if is_start(cursor) and not skipped else 0
             read_before, items_read = items_read, sum(meter.items for meter in earlier_stages)
             if empty_passes and ends(scope, done, empty_passes, items_read > read_before):
                 return
             cursor = start_of(epoch_of(cursor) + 1)
-            pairs = scope.open(cursor)
+            pairs = scope.open(cursor, leaves_out=to_skip)
 
     def ends(scope: Scope, done: int, empty_passes: int, source_has_items: bool) -> bool:
         """Whether to stop after a pass that gave nothing."""

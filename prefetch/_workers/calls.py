@@ -50,7 +50,7 @@ class Call(Work):
             raise
         if self.takes_snapshots and type(result[0]) not in IMMUTABLE:
             return snapshot_of_result(result, task[0], memory)
-        return result[0]
+        return result.pop()  # An error within it keeps this frame.
 
     def blame(self, error: Exception, item: object) -> None:
         add_note(error, f"Raised in {self.stage}, by the item {short_repr(item)}.")

@@ -71,10 +71,11 @@ class Parts(Protocol):
 
     def __len__(self) -> int: ...
 
-    def run(self, part: int) -> object: ...
+    def run(self, parts: Iterable[int]) -> None:
+        """Does those parts. Each thread that shares the task calls it with parts of its own."""
 
-    def join(self, results: list[Any]) -> object:
-        """Makes the task's result. Each part that raised has a `Failure` in `results`."""
+    def join(self) -> object:
+        """Makes the task's result, once every part is done."""
 
 
 class Work(abc.ABC):

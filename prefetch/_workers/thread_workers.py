@@ -37,7 +37,6 @@ class ThreadFuture(Future):
         self.parts = parts
         self.count = 1 if parts is None else len(parts)
         self.todo = collections.deque(range(self.count))
-        self.part_results: list[Any] = [None] * self.count
         self.unfinished = list(range(self.count))
 
 
@@ -107,32 +106,40 @@ class ThreadWorkers:
     def _run_parts(self, future: ThreadFuture, worker: int) -> None:
         began = clock()
         cpu = time.thread_time()
-        result = []
+        is_last: list[bool] = []
+        claimed = self._claim_parts(future, worker, is_last)
         parts = future.parts
+        result = []
+        if parts is None:
+            arguments = (future.task, future.memory, self._progress)
+            for _ in claimed:
+                result.append(attempt(self._work.run, *arguments, catch=BaseException))
+            del arguments
+        else:
+            result.append(attempt(parts.run, claimed, catch=BaseException))
+            if result[0] is None:
+                result = [attempt(parts.join, catch=BaseException)] if is_last else []
+        future.times.append((clock() - began, time.thread_time() - cpu))
+        if result:
+            future.todo.clear()
+            future.task = future.parts = None
+            future.memory = ORDINARY
+            future.result.extend(result)
+            self.finished.ring()
+        del future, claimed, parts, result  # As in `_join_in`.
+
+    def _claim_parts(self, future: ThreadFuture, worker: int, is_last: list[bool]) -> Iterator[int]:
+        """The parts for one thread to do. It notes whether that thread finishes the last one."""
         while not self._scope.cancelled:
             try:
                 part = future.todo.popleft()
             except IndexError:
-                break
-            if parts is None:
-                run = self._work.run
-                result = [
-                    attempt(run, future.task, future.memory, self._progress, catch=BaseException)
-                ]
-            else:
-                future.part_results[part] = attempt(parts.run, part, catch=BaseException)
-                if future.unfinished.pop() == 0:
-                    result = [attempt(parts.join, future.part_results, catch=BaseException)]
-            if not self._goes_on(worker) or result:
-                break
-        future.times.append((clock() - began, time.thread_time() - cpu))
-        if result:
-            future.task = future.parts = None
-            future.part_results = []
-            future.memory = ORDINARY
-            future.result.extend(result)
-            self.finished.ring()
-        del future, parts, result  # As in `_join_in`.
+                return
+            yield part
+            if future.unfinished.pop() == 0:
+                is_last.append(True)
+            if not self._goes_on(worker):
+                return
 
     def _wake(self) -> None:
         self._started.ring()

@@ -74,7 +74,18 @@ def test_what_is_fresh_or_in_a_list_is_not_copied():
 @pytest.mark.parametrize("seed", range(30))
 def test_writing_rows_as_they_are_read_gives_what_collating_does(seed):
     rng = random.Random(seed)
-    usual = [np.arange(3), np.float32(2), np.ones(()), 1, "a", None, np.ones((2, 2), bool)]
+    usual = [
+        np.arange(3),
+        np.float32(2),
+        np.ones(()),
+        1,
+        "a",
+        None,
+        [1, 2],
+        ["a"],
+        [],
+        np.ones((2, 2), bool),
+    ]
     fields = [np.arange(3), *rng.sample(usual, 2)]
 
     def record(i):
@@ -89,3 +100,13 @@ def test_writing_rows_as_they_are_read_gives_what_collating_does(seed):
     options = {"pad_last": seed % 3 == 0, "max_errors": 1}
     ours, theirs = (DataLoader(dataset, 4, collate_fn=c, **options) for c in (None, Collate()))
     assert repr(list(ours)) == repr(list(theirs))
+
+
+def test_a_dataset_may_reuse_a_list():
+    tokens = []
+
+    def fill(i):
+        tokens[:] = [i, i]
+        return {"tokens": tokens}
+
+    assert read(DataLoader(Computed(3, fill), 3)) == [{"tokens": [[0, 0], [1, 1], [2, 2]]}]

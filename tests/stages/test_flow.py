@@ -113,3 +113,43 @@ def test_skip_counts_the_items_that_reach_it():
     assert list(Pipeline([0, 1, 2, 4]).map(lambda x: 4 // x, max_errors=1).skip(1)) == [2, 1]
     assert list(Pipeline(range(9)).for_host(Hosts(1, 2)).skip(2)) == [5, 7]
     assert list(Pipeline(range(9)).skip(1).for_host(Hosts(1, 2))) == [2, 4, 6, 8]
+
+
+class Growing(Records):
+    def set_epoch(self, epoch):
+        self.epoch, self.n = epoch, 5 + epoch
+
+
+AFTER_REPEAT = {
+    "nothing": lambda x: x,
+    "map and buffer": lambda x: x.map(dict).prefetch(),
+    "take": lambda x: x.take(9),
+    "skip": lambda x: x.skip(3),
+}
+
+
+@pytest.mark.parametrize("then", AFTER_REPEAT.values(), ids=AFTER_REPEAT)
+@pytest.mark.parametrize("kind", [Records, Growing])
+def test_skip_jumps_over_the_epochs_of_a_repeat(kind, then):
+    def chain(dataset):
+        return then(DataLoader(dataset, 2, shuffle=True, seed=1).repeat(4))
+
+    everything = read(chain(kind(5)))
+    for n in range(len(everything) + 2):
+        dataset = kind(5)
+        assert read(chain(dataset).skip(n)) == everything[n:]
+        assert dataset.reads == [i for batch in everything[n:] for i in batch["i"]]
+    stream = iter(chain(kind(5)).skip(6))
+    next(stream)
+    assert read(chain(kind(5)).skip(6).iterate(stream.state())) == everything[7:] == read(stream)
+
+
+def test_skip_jumps_over_thousands_of_epochs_and_ends_on_empty_data():
+    assert next(iter(Pipeline(range(3)).repeat().skip(6001))) == 1
+    assert list(Pipeline([]).repeat().skip(5)) == []
+
+
+@pytest.mark.parametrize("pad_last", [False, True])
+def test_take_and_skip_part_the_batches_of_a_loader_that_skips_errors(pad_last):
+    loader = DataLoader(Records(12, bad={0, 1}), 2, max_errors=5, pad_last=pad_last).map(dict)
+    assert read(loader.take(2)) + read(loader.skip(2)) == read(loader)
