@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from prefetch._processes import process_pool
+from prefetch._processes.parent import process_pool
 
 _POOL = process_pool.ProcessPool()
 

@@ -29,7 +29,7 @@ def choose_workers(
     if not processes or (is_default and not threads.count):
         return threads
     if os.name == "posix":
-        from prefetch._processes.process_pool import ProcessPool
+        from prefetch._processes.parent.process_pool import ProcessPool
 
         return WorkerOptions.checked(argument, count, ProcessPool(persistent, is_default))
     if not is_default:

@@ -10,8 +10,8 @@ import uuid
 import pytest
 
 from prefetch import DataLoader
-from prefetch._processes import shipping
-from prefetch._processes.pickling import Packer, unpack
+from prefetch._processes.wire import shipping
+from prefetch._processes.wire.pickling import Packer, unpack
 from tests import support
 from tests.light import Computed
 from tests.support import read

@@ -1,0 +1,1 @@
+"""The parent's side: starts worker processes, gives them tasks and collects their results."""

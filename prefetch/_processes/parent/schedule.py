@@ -1,0 +1,177 @@
+"""Turns tasks into requests, and replies and crashes into results. It does no waiting."""
+
+import collections
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from absl import logging
+
+from prefetch._memory.shared_files import IDLE, JOINING
+from prefetch._processes.parent.worker_set import SentRequest, WorkerProcess, WorkerSet
+from prefetch._processes.wire import pickling, protocol
+from prefetch._processes.wire.pickling import Packet
+from prefetch._processes.wire.protocol import Reply
+from prefetch._workers.look_ahead import LookAhead
+from prefetch._workers.tasks import Failure, Future, PassOptions, Work
+
+_MOST_TASKS = 32
+_MOST_REQUEST_BYTES = 2**24  # For the results of several tasks.
+
+# Beyond the read-ahead, batches may lie in this many buffers: enough for a device stage. Once the
+# caller keeps more, the next ones are copied out, since each buffer takes a file descriptor.
+_SPARE_BUFFERS = 12
+
+
+class Scheduler:
+    """Only the dispatcher's thread uses it."""
+
+    def __init__(
+        self,
+        work: Work,
+        workers: int,
+        pass_options: PassOptions,
+        look_ahead: LookAhead,
+        on_result: Callable[[], None],
+    ) -> None:
+        self._work = work
+        self._workers = workers
+        self._look_ahead = look_ahead
+        self._on_result = on_result
+        self._most_buffers = look_ahead.size + _SPARE_BUFFERS
+        self._single_items = pass_options.single_items
+        self._spare_deaths = pass_options.max_errors
+        self._retried: set[str] = set()
+        self._numbers = itertools.count()
+        self._in_turn = False
+        self._for_any: collections.deque[Future] = collections.deque()
+        self._for_each = [collections.deque[Future]() for _ in range(workers)]
+
+    def add(self, future: Future) -> int | None:
+        """Queues a task. Returns the worker whose turn it is, or None if any may do it."""
+        turn = self._work.turn_of(future.task, next(self._numbers))
+        if turn is None:
+            self._for_any.append(future)
+            return None
+        self._in_turn = True
+        self._for_each[turn % self._workers].append(future)
+        return turn % self._workers
+
+    def has_work(self) -> bool:
+        """Whether there is a task that any worker could do."""
+        return bool(self._for_any)
+
+    def has_work_for(self, worker: int) -> bool:
+        return bool(self._for_each[worker])
+
+    def assign(self, worker_set: WorkerSet, member: WorkerProcess) -> bool:
+        """Posts a request to `member` if it should have one now, and says whether it did."""
+        if member.pending and not self._may_queue(worker_set, member):
+            return False
+        queue = self._queue_of(member)
+        most = self._tasks_per_request(worker_set)
+        futures: list[Future] = []
+        packets = []
+        while queue and len(futures) < most:
+            future = queue.popleft()
+            try:
+                packets.append(member.pack(future.task, "item"))
+            except TypeError as error:
+                self._finish(future, Failure(error))
+            else:
+                futures.append(future)
+        if futures:
+            # Room for the most, so that all requests can use the same buffers.
+            loan = member.borrow(worker_set.costs.buffer_bytes * most)
+            member.post(protocol.RunTasks(packets), futures, loan)
+        return bool(futures)
+
+    def settle(self, worker_set: WorkerSet, sent: SentRequest, reply: Reply) -> None:
+        if reply.error is not None:
+            raise pickling.unpack(reply.error)
+        assert reply.packets is not None
+        count = len(sent.purpose)
+        worker_set.costs.learn_time(reply.seconds, count)
+        worker_set.costs.learn_size(reply.needed, count)
+        shared = sent.loan.array if sent.loan else None
+        is_scarce = shared is not None and worker_set.memory.in_use() > self._most_buffers
+        for future, packet in zip(sent.purpose, reply.packets):
+            if is_scarce:
+                copies = [pickling.resolve(blob, shared).copy() for blob in packet.blobs]
+                packet = packet._replace(blobs=copies)
+            future.times.append((reply.seconds / count, reply.cpu / count))
+            self._finish(future, _unpacked(packet, shared))
+
+    def recover(self, member: WorkerProcess, what: str, advice: str) -> None:
+        """Queues a dead worker's tasks again, less the part that it died on. Or ends the pass.
+
+        Args:
+            what: The start of a sentence on how it died.
+            advice: What to add after that sentence.
+        """
+        _, request, position, part = member.process.status.numbers[:4]
+        requests = [sent for sent in member.pending if isinstance(sent.purpose, list)]
+        futures = [future for sent in requests for future in sent.purpose]
+        # While it is idle, `position` may be left from an earlier request.
+        running = [sent for sent in requests if sent.number == request and part != IDLE]
+        future = running[0].purpose[position] if running else None
+        where = "no record"
+        if future is not None:
+            where = self._work.describe(future.task, None if part == JOINING else part)
+        error = RuntimeError(f"{what} on {where}.{advice}")
+        if not self._work.replaceable:
+            raise error
+        # With no record to blame, it may have been killed from outside. So it gets a second try.
+        may_retry = part == JOINING and self._spare_deaths and where not in self._retried
+        if future is None or may_retry:
+            self._retried.add(where)
+            self.excuse_death(what, "between two records", advice)
+        elif part != JOINING and (rest := self._work.after_crash(future.task, part, error)):
+            future.task = rest
+        else:
+            futures.remove(future)
+            self._finish(future, Failure(error))
+        self._queue_of(member).extendleft(reversed(futures))
+
+    def excuse_death(self, what: str, when: str, advice: str) -> None:
+        """Counts against `max_errors` a death for which no record is to blame."""
+        if not self._spare_deaths:
+            raise RuntimeError(f"{what} {when}.{advice}") from None
+        self._spare_deaths -= 1
+        logging.warning("prefetch: %s outside any record, and has been replaced.", what)
+
+    def clear(self) -> None:
+        for queue in (self._for_any, *self._for_each):
+            queue.clear()
+
+    def _queue_of(self, member: WorkerProcess) -> collections.deque[Future]:
+        return self._for_each[member.worker] if self._in_turn else self._for_any
+
+    def _may_queue(self, worker_set: WorkerSet, member: WorkerProcess) -> bool:
+        """Whether a busy worker should get its next request now, to save it a wait."""
+        purpose = member.pending[0].purpose
+        if len(member.pending) > 1 or not isinstance(purpose, list):
+            return False
+        return worker_set.costs.is_brief(len(purpose))
+
+    def _tasks_per_request(self, worker_set: WorkerSet) -> int:
+        fitting = max(1, _MOST_REQUEST_BYTES // (worker_set.costs.buffer_bytes + 1))
+        wanted = min(worker_set.costs.tasks_per_request(), fitting, _MOST_TASKS)
+        if not self._single_items:
+            return max(1, min(wanted, self._look_ahead.size // (2 * self._workers)))
+        # Each worker has two requests, and the channel is refilled when it is half empty.
+        self._look_ahead.want(4 * self._workers * wanted)
+        return max(1, min(wanted, self._look_ahead.size // (4 * self._workers)))
+
+    def _finish(self, future: Future, result: object) -> None:
+        future.task = None
+        future.result.append(result)
+        self._on_result()
+
+
+def _unpacked(packet: Packet, shared: Any) -> object:
+    try:
+        return pickling.unpack(packet, shared)
+    except Exception as error:
+        error.add_note("Raised in unpickling a result from a worker process.")
+        return Failure(error)

@@ -1,0 +1,197 @@
+"""The worker processes that one pass uses, and what each has been sent."""
+
+import collections
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from prefetch._memory.buffers import BufferPool, buffer_of
+from prefetch._memory.shared_files import FileBuffer, FilePool
+from prefetch._processes.parent.costs import Costs
+from prefetch._processes.parent.launch import Process
+from prefetch._processes.wire import blame, modules, protocol
+from prefetch._processes.wire.pickling import Bytes, Packer, Packet
+from prefetch._processes.wire.shipping import Arena, Shipment
+from prefetch._workers.tasks import Unsendable
+
+CAN_FORK = sys.platform == "linux"
+
+
+class Loan(NamedTuple):
+    """The buffer is in use for as long as `array`, or any view of it, is alive."""
+
+    buffer: FileBuffer
+    array: Bytes
+
+
+class SentRequest(NamedTuple):
+    """A request that has no reply yet, and what its sender needs to know when one comes."""
+
+    number: int
+    purpose: Any
+    loan: Loan | None
+
+
+class WorkerProcess:
+    """A worker process, and what it has been sent.
+
+    Attributes:
+        blocked: Whether some of it waits for room in the socket.
+        has_copy: Whether it holds a copy of the work.
+        messages: How many of the recipe's messages that copy has been sent.
+        tokens: The classes that it knows.
+        mapped: The shared buffers that it has.
+        modules: Those that a template has been asked to import ahead.
+    """
+
+    def __init__(self, process: Process, memory: BufferPool) -> None:
+        self.worker = -1  # Until it is given a place.
+        self.process = process
+        self.pending: collections.deque[SentRequest] = collections.deque()
+        self.has_copy = False
+        self.blocked = False
+        self.messages = 0
+        self.tokens: set[int] = set()
+        self.mapped: set[int] = set()
+        self.modules: set[str] = set()
+        self._memory = memory
+        self._dropped = memory.dropped
+        self._sent = 0
+
+    def borrow(self, size: int) -> Loan | None:
+        """A buffer for it to write to: one that it has mapped if possible, to save it faults."""
+        if not size:
+            return None
+        array = self._memory.lend(size, lambda buffer: buffer.number in self.mapped)
+        buffer = None if array is None else buffer_of(array)
+        return Loan(buffer, array) if isinstance(buffer, FileBuffer) and array is not None else None
+
+    def pack(self, value: object, name: str) -> Packet:
+        """`value` for this worker, to which it must then be sent."""
+        packer = Packer(protocol.LEAST_SHARED, self.tokens)
+        try:
+            packet = packer.pack(value)
+        except Exception as error:
+            raise unsendable(value, name, error) from error
+        self.tokens.update(packer.introduced)
+        return packet
+
+    def post(
+        self,
+        request: protocol.Request,
+        purpose: object = None,
+        loan: Loan | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        retired = self._forget_dropped_buffers()
+        number = loan.buffer.number if loan else None
+        if loan and loan.buffer.number not in self.mapped:
+            self.mapped.add(loan.buffer.number)
+            descriptors = [loan.buffer.descriptor]
+        self._sent += 1
+        envelope = protocol.Envelope(self._sent, request, number, retired)
+        self.process.connection.post(envelope, descriptors)
+        if not isinstance(request, protocol.Unanswered):
+            self.pending.append(SentRequest(self._sent, purpose, loan))
+
+    def _forget_dropped_buffers(self) -> list[int]:
+        if self._dropped == self._memory.dropped:
+            return []
+        self._dropped = self._memory.dropped
+        gone = self.mapped - {buffer.number for buffer in self._memory.buffers()}
+        self.mapped -= gone
+        return list(gone)
+
+
+class WorkerSet:
+    """Processes and their shared memory. One pass uses them at a time.
+
+    Attributes:
+        forks: Whether workers come from the template, until that is found not to be safe.
+        late_imports: The modules that workers have imported for themselves.
+    """
+
+    def __init__(self) -> None:
+        self.members: dict[int, WorkerProcess] = {}
+        self.forks = CAN_FORK
+        self.template: WorkerProcess | None = None
+        self.late_imports: dict[str, None] = {}
+        self.memory = FilePool()
+        self.costs = Costs()
+        self.arena = Arena()
+        self.shipment: Shipment | None = None
+        self.user_is_leaving: Callable[[], bool] = lambda: False
+        self.in_use = threading.Lock()
+        self.closed = False
+        self._specs: dict[str, object] = {}  # Reloading a module gives it a new one.
+
+    def spawn(self) -> WorkerProcess:
+        return WorkerProcess(Process(), self.memory)
+
+    def add(self, worker: int, member: WorkerProcess) -> None:
+        member.worker = worker
+        self.members[worker] = member
+
+    def remove(self, worker: int) -> None:
+        if member := self.members.pop(worker, None):
+            member.process.close()
+
+    def remove_template(self) -> None:
+        if self.template is not None:
+            self.template.process.close()
+            self.template = None
+
+    def remove_the_dead(self) -> None:
+        for worker, member in list(self.members.items()):
+            if not member.process.is_alive():
+                self.remove(worker)
+
+    def ship(self, work: object, on_module: Callable[[str], None], strict: bool) -> None:
+        """Takes the copy of `work` that the workers start from: if `strict`, a faithful one."""
+        self.shipment = None
+        self._remove_all_if_reloaded()
+        if self.members:  # Workers that last may still hold views of the old arena.
+            self.arena.close()
+            self.arena = Arena()
+        try:
+            self.shipment = self.arena.store(work, on_module, strict)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise unsendable(work, "the work", error) from error
+
+    def _remove_all_if_reloaded(self) -> None:
+        """They have imported a module that the program has since imported again."""
+        specs = {name: vars(each).get("__spec__") for name, each in modules.imported().items()}
+        if any(self._specs.get(name, spec) is not spec for name, spec in specs.items()):
+            for worker in list(self.members):
+                self.remove(worker)
+            self.remove_template()
+        self._specs.update(specs)
+
+    def close(self) -> None:
+        self.closed = True
+        members = list(self.members.values())
+        for member in filter(None, [*members, self.template]):
+            member.process.kill()
+        if self.in_use.acquire(blocking=False):  # Or else exit has come in the middle of a pass.
+            for member in members:
+                self.remove(member.worker)
+            self.remove_template()
+            self.memory.close()
+            self.arena.close()
+
+
+def unsendable(value: object, name: str, error: Exception) -> Unsendable:
+    name, culprit = blame.find(value, name, error)
+    advice = (
+        "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
+        "__getstate__. Or pass processes=False."
+    )
+    if blame.is_from_multiprocessing(culprit):
+        advice = (
+            "Only a process that multiprocessing has started can share it. Use the Value, Array, "
+            "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
+        )
+    return Unsendable(blame.sentence(name, culprit, error), advice)

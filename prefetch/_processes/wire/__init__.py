@@ -1,0 +1,1 @@
+"""What passes between the parent and a worker. Each module has both ends of one subject."""

@@ -1,0 +1,303 @@
+"""Pickles values for another process, with their large arrays kept apart as raw bytes."""
+
+import functools
+import io
+import linecache
+import marshal
+import os
+import pickle
+import random
+import sys
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from prefetch._batch import marks
+from prefetch._interop import pytorch
+from prefetch._processes.wire import torch_worker
+from prefetch._processes.wire.seeds import global_rngs
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+_CACHED_FUNCTION: Any = type(functools.cache(abs))
+
+# A class from a script or a notebook travels by value. If it came back so, cloudpickle would
+# overwrite the original's attributes with the copy's. So from its first trip on, it has a token.
+_tokens: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_adopted: dict[int, type] = {}
+
+
+class Extent(NamedTuple):
+    """Bytes that lie in shared memory, and need no sending."""
+
+    offset: int
+    size: int
+
+
+class Packet(NamedTuple):
+    pickled: bytes
+    blobs: Sequence[Bytes | Extent]
+
+    def size(self) -> int:
+        """The bytes that go through a socket."""
+        return len(self.pickled) + sum(len(b) for b in self.blobs if not isinstance(b, Extent))
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs one value. The packet's blobs are views of the value's arrays.
+
+    Args:
+        least: The size from which an array becomes a blob.
+        known: The tokens that the receiving worker has. None in a worker, which issues none.
+
+    Attributes:
+        introduced: The tokens that the packet teaches its receiver.
+        errors_seen: The ids of exceptions, to which no other may refer back.
+    """
+
+    def __init__(self, least: int, known: set[int] | None = None) -> None:
+        self._file = io.BytesIO()
+        self._known = known
+        self._blobs: list[Bytes] = []
+        self.introduced: dict[int, type] = {}
+        self.errors_seen: set[int] = set()
+        # Not a bound method, whose cycle would keep the arrays alive.
+        set_aside = functools.partial(_set_aside, self._blobs, least)
+        super().__init__(self._file, 5, buffer_callback=set_aside)
+
+    def pack(self, value: object) -> Packet:
+        self.dump((value, self.introduced))  # The second fills as the first is pickled.
+        return Packet(self._file.getvalue(), self._blobs)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return marks.reduce(value) or self.reduce_array(value)
+        if id(value) in _BY_NAME:
+            return NotImplemented
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if isinstance(value, BaseException):
+            if id(value) in self.errors_seen:
+                raise pickle.PicklingError("The exception refers to itself.")
+            self.errors_seen.add(id(value))
+            return reduce(value, self._survives, in_worker=self._known is None)
+        if isinstance(value, types.CodeType):
+            return _reduce_code(value)
+        if _would_change(value):
+            raise TypeError(f"cannot pickle {type(value).__name__!r} object")
+        if type(value) is functools.cached_property:  # On Python 3.11 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is _CACHED_FUNCTION and _is_unimportable(value):
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if pytorch.is_plain_tensor(value):
+            return torch_worker.reduce_tensor(value)
+        if type(value).__name__ == "FlagValues" and value is _global_flags():
+            return _global_flags, ()
+        if type(value).__name__ in ("Random", "RandomState", "Generator"):
+            # `from random import randint` binds the global RNG, which each worker seeds.
+            for library, rng in global_rngs().items():
+                if value is rng:
+                    return _global_rng, (library,)
+        return super().reducer_override(value)
+
+    def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
+        if not is_raw(array):
+            return NotImplemented
+        order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        flat = np.asarray(array).ravel(order).view(np.uint8)  # type: ignore[arg-type]
+        dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
+        recipe = (pickle.PickleBuffer(flat.data), array.shape, dtype, order)
+        if type(array) in (np.ndarray, np.memmap):
+            return _array, recipe
+        return _subclass_array, (type(array), getattr(array, "__dict__", {}), *recipe)
+
+    def _reduce_class(self, kind: type) -> Any:
+        token = _tokens.get(kind)
+        if token is not None and (self._known is None or token in self._known):
+            return _class_for, (token,)
+        recipe = super().reducer_override(kind)
+        if recipe is not NotImplemented and self._known is not None:
+            token = _tokens.setdefault(kind, random.SystemRandom().getrandbits(63))
+            _classes[token] = kind
+            self.introduced[token] = kind
+        return recipe
+
+    def _survives(self, value: object) -> bool:
+        trial = Packer(sys.maxsize, self._known)
+        trial.errors_seen = set(self.errors_seen)
+        try:
+            packet = trial.pack(value)
+            if self._known is None:
+                unpack(packet)
+        except Exception:
+            return False
+        return True
+
+
+def unpack(packet: Packet, shared: Bytes | None = None) -> Any:
+    """The value, whose arrays are views of the packet's blobs and of `shared`."""
+    buffers = [resolve(blob, shared) for blob in packet.blobs]
+    value, introduced = pickle.loads(packet.pickled, buffers=buffers)
+    for token, kind in introduced.items():
+        _tokens[kind] = token
+        _classes[token] = kind
+        _adopted[token] = kind
+    return value
+
+
+def name_script_classes() -> None:
+    """Lets plain pickle find them in a worker. torch traces a DataPipe's graph by pickling it."""
+    for kind in _adopted.values():
+        if kind.__module__ == "__main__" and kind.__qualname__ == kind.__name__:
+            setattr(sys.modules["__main__"], kind.__name__, kind)
+
+
+def resolve(blob: Bytes | Extent, shared: Bytes | None) -> Bytes:
+    if not isinstance(blob, Extent):
+        return blob
+    assert shared is not None
+    return shared[blob.offset : blob.offset + blob.size]
+
+
+def is_raw(array: np.ndarray[Any, Any]) -> bool:
+    """Whether its bytes, shape and dtype are all that pickle would send."""
+    kind = type(array)
+    methods = ("__reduce__", "__reduce_ex__", "__setstate__")
+    ordinary = kind is np.ndarray or all(
+        getattr(kind, m) is getattr(np.ndarray, m) for m in methods
+    )
+    return ordinary and not array.dtype.hasobject and array.dtype.itemsize > 0
+
+
+def writable(buffer: Any) -> Any:
+    """The receiver's own copy of the bytes, which pickle wraps if the sender's were read-only."""
+    if isinstance(buffer, bytes):
+        return bytearray(buffer)
+    return buffer.obj if isinstance(buffer, memoryview) else buffer
+
+
+def _set_aside(blobs: list[Bytes], least: int, buffer: pickle.PickleBuffer) -> bool:
+    """False for a buffer that is to stay out of the pickle."""
+    raw = buffer.raw()
+    if len(raw) < least:
+        return True
+    blobs.append(np.frombuffer(raw, np.uint8))
+    return False
+
+
+def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
+    return np.ndarray(shape, dtype, writable(buffer), order=order)
+
+
+def _subclass_array(kind: type, attributes: dict[str, Any], *recipe: Any) -> Any:
+    array = _array(*recipe).view(kind)
+    for name, value in attributes.items():
+        setattr(array, name, value)
+    return array
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle would drop its file's name, and with that the lines of a traceback."""
+    source = linecache.cache.get(code.co_filename, ())
+    in_memory_only = len(source) == 4 and source[1] is None  # A notebook's cell.
+    return _code, (marshal.dumps(code), source if in_memory_only else None)
+
+
+def _code(marshalled: bytes, source: Any) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    if source is not None:
+        linecache.cache.setdefault(code.co_filename, source)
+    return code
+
+
+def _would_change(value: object) -> bool:
+    """Whether cloudpickle would put in its place something that gives other values."""
+    if type(value) is io.TextIOWrapper:  # A StringIO, whose `seek` counts characters, not bytes.
+        return value is not sys.stdout and value is not sys.stderr
+    if type(value) is memoryview:  # Its bytes, whatever its items were.
+        return value.format != "B" or value.ndim != 1
+    return False
+
+
+def _is_unimportable(function: Any) -> bool:
+    found: object = sys.modules.get(function.__module__)
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return function.__module__ == "__main__" or found is not function
+
+
+def _cached_function(function: Any, parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _class_for(token: int) -> type:
+    return _classes[token]
+
+
+def _global_flags() -> object:
+    from absl.flags import FLAGS
+
+    return FLAGS
+
+
+def _global_rng(library: str) -> object:
+    __import__(library)
+    return global_rngs()[library]
+
+
+# What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.
+_BY_NAME = frozenset(map(id, (_array, torch_worker.rebuild_tensor, np.dtype)))
+
+
+def reduce(
+    error: BaseException, survives: Callable[[object], bool], in_worker: bool
+) -> tuple[Any, ...]:
+    """A recipe for `error`, with a worker's traceback as a note. `survives` tries out a value."""
+    kind = type(error)
+    notes = list(getattr(error, "__notes__", ()))
+    if in_worker and error.__traceback__ is not None:  # Without one, it is only passing through.
+        notes.append(_traceback_note(error))
+    base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    if not survives(kind):
+        return _rebuild, (base, base, (f"{kind.__qualname__}: {error}",), {}, notes)
+    # The usual recipe calls `kind(*args)`, which fails, or garbles the message, for any class
+    # whose constructor takes other arguments than it passes up.
+    _, arguments, *state = base.__reduce__(error)
+    attributes = dict(*state)
+    slots = object.__getstate__(error)
+    if isinstance(slots, tuple):
+        attributes.update(slots[1])
+
+    def sendable(value: object) -> object:
+        return value if survives(value) else repr(value)
+
+    arguments = tuple(map(sendable, arguments))
+    attributes = {name: sendable(value) for name, value in attributes.items()}
+    return _rebuild, (kind, base, arguments, attributes, notes)
+
+
+def _traceback_note(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    summary.__notes__ = None
+    return f"In worker process {os.getpid()}:\n{''.join(summary.format()).rstrip()}"
+
+
+def _rebuild(
+    kind: Any, base: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], notes: list[str]
+) -> Any:
+    try:
+        error = base.__new__(kind, *arguments)
+    except TypeError:  # A class written in C has its own `__new__`.
+        error = kind.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    if notes:
+        attributes["__notes__"] = notes
+    for name, value in attributes.items():
+        BaseException.__setattr__(error, name, value)  # The class may be a frozen dataclass.
+    return error

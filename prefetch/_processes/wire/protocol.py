@@ -1,0 +1,107 @@
+"""The requests that a worker process serves, one at a time and in order, and its reply."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from prefetch._processes.wire.pickling import Packet
+from prefetch._processes.wire.settings import Settings
+from prefetch._processes.wire.shipping import Shipment
+
+# A batch's array stays in shared memory from this size on. Smaller ones are copied, so that whoever
+# keeps a batch's labels does not keep its images.
+LEAST_SHARED = 2**15
+
+
+class Import(NamedTuple):
+    """Has a new template import a module while the work is still being pickled. It has no reply."""
+
+    context: Settings
+    module: str
+
+
+class Prepare(NamedTuple):
+    """Has the template import what a pass will need."""
+
+    context: Settings
+    shipped: Sequence[str]
+    seen_in_workers: Sequence[str]
+
+
+class Load(NamedTuple):
+    """Unpickles the copy that workers are then forked with. The arena comes along."""
+
+    shipment: Shipment
+
+
+class Fork(NamedTuple):
+    """The new process's descriptors come along."""
+
+
+class AwaitExit(NamedTuple):
+    """Asks the template how a process that descends from it has ended."""
+
+    pid: int
+
+
+class Begin(NamedTuple):
+    """Starts a pass. With a shipment, whose arena comes along, it starts on a new copy."""
+
+    shipment: Shipment | None
+    context: Settings
+    worker: int
+    workers: int
+    key: tuple[Any, ...]
+    dataset_epoch: object
+
+
+class End(NamedTuple):
+    """Ends a pass. It has no reply. A forked worker that does not keep its copy exits."""
+
+    keeps_copy: bool
+
+
+class Notify(NamedTuple):
+    message: Packet
+
+
+class RunTasks(NamedTuple):
+    tasks: Sequence[Packet]
+
+
+ForTemplate = Import | Prepare | Load | Fork | AwaitExit
+Request = ForTemplate | Begin | End | Notify | RunTasks
+Unanswered = Import | End
+
+
+class Envelope(NamedTuple):
+    """A request, with the shared buffer that it may write to.
+
+    A buffer's descriptor comes with its first use. `retired` lists those that will have no more.
+    """
+
+    number: int
+    request: Request
+    buffer: int | None
+    retired: Sequence[int]
+
+
+class Reply(NamedTuple):
+    """A packet for each task, or else the error that stopped the request.
+
+    Attributes:
+        packets: None if the request was cancelled or failed.
+        error: What it raised, if it failed.
+        seconds: How long it took,
+        cpu: and how much of that on a core.
+        needed: The size of a buffer that would have held all its large arrays.
+        answer: What keeps the process from being forked, the new pid or the exit code.
+        imported: The installed modules that are new in this process.
+    """
+
+    packets: Sequence[Packet] | None = ()
+    error: Packet | None = None
+    seconds: float = 0.0
+    cpu: float = 0.0
+    needed: int = 0
+    answer: Any = None
+    imported: Sequence[str] = ()

@@ -1,0 +1,130 @@
+"""The main loop of the template, of the fork of it that loads the dataset, and of a worker."""
+
+import contextlib
+import sys
+import time
+from typing import Any
+
+from prefetch._memory.buffers import Buffer
+from prefetch._memory.shared_files import IDLE, Status, map_file
+from prefetch._processes.wire import lifeline, pickling, protocol, settings
+from prefetch._processes.wire.connection import close_all
+from prefetch._processes.wire.pickling import Bytes, Packer
+from prefetch._processes.wire.protocol import Reply
+from prefetch._processes.worker import template
+from prefetch._processes.worker.link import Link
+from prefetch._processes.worker.running import Cancelled, run_tasks
+from prefetch._processes.worker.work_copy import WorkCopy
+
+
+def serve(*descriptors: int) -> None:
+    link = Link(descriptors)
+    server = _Server(link)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while received := link.connection.receive():
+            reply = server.answer(*received)
+            _flush_output()
+            if reply is not None:
+                link.send(reply)
+            del received, reply
+    lifeline.end_group()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _remove_semaphores() -> None:
+    """As a process of `multiprocessing` does when it ends. Its tracker is killed with this one."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util._run_finalizers(0)
+
+
+class _Server:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._mirror = settings.Mirror(link.send)
+        self._copy = WorkCopy(self._mirror)
+        self._buffers: dict[int, Any] = {}
+        self._template: template.Template | None = None
+        self._is_forked = False
+
+    def answer(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
+        began = time.perf_counter()
+        cpu = time.process_time()
+        self._link.status[Status.REQUEST] = envelope.number
+        try:
+            reply = self._route(envelope, descriptors)
+        except Cancelled:
+            reply = Reply(None)
+        except BaseException as error:
+            reply = Reply(None, Packer(sys.maxsize).pack(error))
+        finally:
+            self._link.status[Status.PART] = IDLE
+            close_all(descriptors)
+        if isinstance(envelope.request, protocol.Unanswered):
+            return None
+        return reply and reply._replace(
+            seconds=time.perf_counter() - began,
+            cpu=time.process_time() - cpu,
+            imported=self._as_template().new_modules.take() if self._is_forked else (),
+        )
+
+    def _route(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
+        buffer = self._buffer_for(envelope, descriptors)
+        match envelope.request:
+            case protocol.RunTasks() as request:
+                return run_tasks(self._copy.work, request, buffer, self._link.status)
+            case protocol.Import(context, module):
+                self._as_template().import_all(context, [module])
+            case protocol.Prepare() as request:
+                return Reply(answer=self._as_template().prepare(request))
+            case protocol.Load(shipment):
+                return Reply(answer=self._as_template().load(self._copy, shipment, descriptors[0]))
+            case protocol.Fork():
+                return self._fork(descriptors)
+            case protocol.AwaitExit(pid):
+                return Reply(answer=self._as_template().reaper.exit_code(pid))
+            case protocol.Begin() as request:
+                self._copy.begin(request, descriptors)
+            case protocol.Notify(message):
+                self._copy.work.receive(pickling.unpack(message))
+            case protocol.End(keeps_copy):
+                self._end(keeps_copy)
+        return Reply()
+
+    def _buffer_for(self, envelope: protocol.Envelope, descriptors: list[int]) -> Bytes | None:
+        for number in envelope.retired:
+            self._buffers.pop(number, None)
+        if envelope.buffer is None:
+            return None
+        if descriptors:
+            self._buffers[envelope.buffer] = map_file(descriptors[0])
+        return Buffer(self._buffers[envelope.buffer], is_shared=False).lend()
+
+    def _as_template(self) -> template.Template:
+        self._template = self._template or template.Template(self._mirror)
+        return self._template
+
+    def _fork(self, descriptors: list[int]) -> Reply | None:
+        """None in the new process."""
+        with lifeline.signals_held_back():
+            if pid := template.fork():
+                return Reply(answer=pid)
+            self._link.attach(descriptors)
+        descriptors.clear()
+        self._is_forked = True
+        self._as_template().reaper.stop()
+        return None
+
+    def _end(self, keeps_copy: bool) -> None:
+        try:
+            self._copy.end(keeps_copy)
+        finally:
+            if self._is_forked and not keeps_copy:
+                _remove_semaphores()
+                _flush_output()
+                self._link.connection.close()  # Now, so that nobody waits for its memory to go.
+                lifeline.end_group()
