@@ -29,7 +29,7 @@ from prefetch._shortcuts import (
     prefetch_to_device,
     py_prefetch,
 )
-from prefetch._stream import Stream
+from prefetch._stream import Stream, gather_state
 
 __version__ = "0.3.0"
 
@@ -50,6 +50,7 @@ __all__ = [
     "double_buffer",
     "double_buffer_on_gpu",
     "gather_rows",
+    "gather_state",
     "get_first",
     "pad_and_mask",
     "pad_shard_unpad",

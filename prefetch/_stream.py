@@ -1,8 +1,12 @@
 """`Stream`: one run of a pipeline."""
 
 import dataclasses
+import threading
 from typing import Any, NoReturn, Self, TypeVar
 
+import jax
+
+from prefetch._devices import agreement
 from prefetch._interpreter import clear_our_frames
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
@@ -12,7 +16,9 @@ from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._runtime.traits import ENDLESS, unknown_length
-from prefetch._state.cursor import epoch_of
+from prefetch._stages.sync import check_thread
+from prefetch._state import document
+from prefetch._state.cursor import Position, epoch_of
 from prefetch._state.default_seeds import inherited_rules
 
 T_co = TypeVar("T_co", covariant=True)
@@ -43,7 +49,7 @@ class Stream(ReaderHandle[T_co]):
         run.rules = inherited_rules()
         layout = RunLayout(last, run, Place())
         self._recipe = Recipe(layout, run)
-        saved = None if state is None else self._recipe.load(state, layout)
+        saved = None if state is None else _load(self._recipe, state, layout, last)
         start = epochs.begin(last, saved, epoch)
         run.epoch_named = start.position.named
         self._recipe.begin(layout, epoch_of(start.position.cursor))
@@ -141,6 +147,40 @@ class Stream(ReaderHandle[T_co]):
     def __repr__(self) -> str:
         reader = self._reader
         return f"<Stream {self._description}: {reader.status}, {reader.delivered} delivered>"
+
+
+def gather_state(stream: Stream[Any]) -> dict[str, Any]:
+    """Gives every host one state that holds the positions of all, and that is safe in JSON.
+
+    Examples:
+        >>> pipeline = prefetch.Pipeline(range(4)).for_host(prefetch.Hosts.current())
+        >>> stream = iter(pipeline)
+        >>> next(stream), list(pipeline.iterate(prefetch.gather_state(stream)))
+        (0, [1, 2, 3])
+
+    It is a collective: every host must call it after the same step, on the thread that runs the
+    step. If it fails on one host, it fails on all. With one process it is `stream.state()`.
+    """
+    if not isinstance(stream, Stream):
+        raise TypeError(f"gather_state takes a Stream, such as iter(pipeline), not {stream!r}.")
+    if jax.process_count() == 1:
+        return stream.state()
+    check_thread("gather_state")
+    states = agreement.gather("gather_state", stream.state)
+    if all(state == states[0] for state in states):
+        return states[0]
+    return {"version": document.VERSION, "hosts": states}
+
+
+def _load(recipe: Recipe, state: object, layout: RunLayout, last: Stage[Any]) -> Position:
+    """If one host lacks its position, all raise, or the others would wait for its steps."""
+    differs_by_host = any(x.output.split_by_host or x.execution.collective for x in last.walk())
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (differs_by_host and is_main and jax.distributed.is_initialized()):
+        return recipe.load(state, layout)
+    loaded: list[Position] = []
+    agreement.gather("The resume", lambda: loaded.append(recipe.load(state, layout)))
+    return loaded[0]
 
 
 def known_length(length: float | None) -> int:

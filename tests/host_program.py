@@ -1,5 +1,6 @@
 """What each process of test_hosts.py runs. Every check ends by printing its name."""
 
+import json
 import os
 import random
 import sys
@@ -296,6 +297,73 @@ def sync_hosts_resumes_after_a_host_has_finished():
                 batch = next(stream, None)
                 assert (batch and np.asarray(counts(batch)).tolist()) == expected
                 state = stream.state()
+
+
+def own_rows(batches):
+    return [np.asarray(batch).tolist() for batch in batches]
+
+
+def filtered(hosts):
+    """The hosts' positions soon differ."""
+    own = Pipeline(lambda: iter(range(200))).for_host(hosts).filter(lambda i: i % 7 > INDEX)
+    return own.shuffle(4).batch(2, drop_last=True)
+
+
+@check
+def a_gathered_state_is_the_same_on_all_hosts_and_resumes_each():
+    reversed_hosts = Hosts(COUNT - 1 - INDEX, COUNT)
+    for pipeline in (
+        filtered(Hosts.current()).prefetch(),
+        filtered(reversed_hosts).sync_hosts("stop"),
+        filtered(Hosts(INDEX % 2, 2)),
+        Pipeline(lambda: iter(range(INDEX, 20))).batch(2),
+    ):
+        stream = iter(pipeline)
+        next(stream), next(stream)
+        with jax.set_mesh(MESH):
+            text = json.dumps(prefetch.gather_state(stream))
+        multihost_utils.assert_equal(np.frombuffer(text.encode(), np.uint8))
+        assert own_rows(pipeline.iterate(text)) == own_rows(stream) != []
+    stream = iter(DataLoader(range(16), 8, hosts=Hosts.current()))
+    next(stream)
+    state = prefetch.gather_state(stream)
+    assert state == stream.state() and len(DataLoader(range(16), 8).iterate(state)) == 1
+
+
+@check
+def a_gathered_state_of_shards_resumes_on_another_number_of_hosts():
+    def batches(hosts):
+        def build(shard):
+            return Pipeline(range(99)).for_host(shard).filter(lambda i: i % 5).shuffle(3).take(6)
+
+        return Pipeline.from_shards(build, 12, hosts=hosts).batch(12 // hosts.count)
+
+    stream = iter(batches(Hosts.current()))
+    next(stream), next(stream)
+    state = json.dumps(prefetch.gather_state(stream))
+    expected = own_rows(batches(Hosts(0, 1)))[2:]
+    for count in (1, 3):
+        parts = [own_rows(batches(Hosts(i, count)).iterate(state)) for i in range(count)]
+        assert np.concatenate(parts, axis=1).tolist() == expected
+    stream = iter(batches(Hosts.current()).sync_hosts("stop"))
+    next(stream), next(stream)
+    resumed = batches(Hosts(0, 1)).sync_hosts("stop").iterate(prefetch.gather_state(stream))
+    assert own_rows(resumed) == expected
+
+
+@check
+def a_state_that_lacks_a_host_is_an_error_on_all():
+    for pipeline in (filtered(Hosts.current()), filtered(Hosts.current()).sync_hosts("stop")):
+        stream = iter(pipeline)
+        next(stream)
+        first = prefetch.gather_state(stream)["hosts"][0]
+        with pytest.raises(ValueError if INDEX else RuntimeError, match="gather_state"):
+            pipeline.iterate(first)
+    stream = iter(Pipeline(iter([1]) if INDEX == 1 else [1]))
+    with pytest.raises(ValueError if INDEX == 1 else RuntimeError, match="cannot be resumed"):
+        prefetch.gather_state(stream)
+    with pytest.raises(RuntimeError, match="background thread"):
+        next(prefetch.py_prefetch(lambda: [prefetch.gather_state(stream)]))
 
 
 def only_on_the_last_host():

@@ -15,6 +15,8 @@ from prefetch._state.default_seeds import Seed
 from prefetch._state.document import Fields
 from prefetch._state.history import Span
 
+_SYNCED_HOST = re.compile(r"^(sync_hosts\(\w+, )host .*")
+
 
 class Recipe:
     """What a state is valid for: the stages that set the order. It does not keep them alive."""
@@ -105,7 +107,11 @@ def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
         settings = ((node.label, stage.order.setting) for stage, node in layout.nodes)
         if all(saved.get(label) == x.value() for label, x in settings if x and x.check_host):
             return own
-    return gathered.joined(states)
+    fields = gathered.joined(states)
+    here = f"host {jax.process_index()} of {jax.process_count()})"
+    for texts in fields["recipe"].values():
+        texts[:] = [_SYNCED_HOST.sub(rf"\1{here}", text) for text in texts]
+    return fields
 
 
 def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed, int]:
@@ -126,6 +132,11 @@ def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed
             if found and seed and seed.is_default:
                 text = f"load(seed={seeds.setdefault(seed, int(found[1]))})"
             if saved_text != text:
+                if _SYNCED_HOST.match(saved_text or "") and _SYNCED_HOST.match(text):
+                    raise ValueError(
+                        f"The state is from {saved_text}, and this is {text}. Save all the hosts' "
+                        "positions with gather_state, and resume with the same on_end."
+                    )
                 before, now = (
                     f"{within} {x}".strip() if x else "nothing" for x in (saved_text, text)
                 )

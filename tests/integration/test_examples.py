@@ -1,5 +1,6 @@
 """The examples that need Orbax, jaxline or Fashion-MNIST."""
 
+import shutil
 import signal
 
 import pytest
@@ -52,6 +53,16 @@ def test_a_killed_run_ends_with_the_same_parameters(name, flags, call, tmp_path)
     resumed = run(name, *flags).stdout.splitlines()
     assert numbers(resumed[0])[0] in (20, 30, 60)  # Each in mid-epoch: one has 23 steps.
     assert resumed[-1] == unbroken[-1] and resumed[-1].startswith("Final parameters")
+
+
+def test_orbax_saves_the_position_of_each_of_two_hosts(tmp_path):
+    flags = ["--hosts=2", f"--checkpoint_dir={tmp_path}"]
+    unbroken = run("resume_with_orbax", *flags).stdout.splitlines()
+    for step in (40, 50, 60):
+        shutil.rmtree(tmp_path / str(step))
+    resumed = run("resume_with_orbax", *flags).stdout.splitlines()
+    assert resumed[:2] == ["Starting after step 30."] * 2
+    assert resumed[2:] == unbroken[2:] == [unbroken[-1]] * 2 and "Final" in unbroken[-1]
 
 
 def test_the_jaxline_experiment_trains_restores_and_evaluates():
