@@ -124,7 +124,7 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
         "sync_hosts",
         run,
         order=resumable(order),
-        execution=Execution(collective=True),
+        execution=Execution(collective=True, holds=False),
         output=upstream.output.regrouped(),
     )
 

@@ -160,8 +160,6 @@ def test_a_seeded_sampler_resumes_and_a_random_one_says_that_it_cannot():
     ):
         with pytest.raises(ValueError, match="RandomSampler draws"):
             iter(pipeline).state()
-        with pytest.warns(RuntimeWarning, match="after torch's RandomSampler, so it freezes"):
-            pipeline.cache()
     assert iter(Pipeline(data.DataLoader(TENSORS))).state()["epoch"] == 0
 
 
