@@ -21,6 +21,7 @@ from prefetch._stages import (
     caching,
     chunking,
     flow,
+    generators,
     interleaving,
     joining,
     maps,
@@ -104,10 +105,7 @@ class Pipeline(Chain, Generic[T_co]):
             )
             self._stage = sources.source(source, options)
             self._epochs = Epochs()
-        if copy:
-            self._stage = sources.copied(self._stage)
-        elif copy is not None:
-            self._stage = sources.promised(self._stage)
+        self._stage = generators.with_copy(self._stage, copy)
 
     @staticmethod
     def per_epoch(fn: Callable[[int], Iterable[U]]) -> "Pipeline[U]":

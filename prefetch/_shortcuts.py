@@ -10,6 +10,7 @@ from prefetch._batch.sharding import Devices
 from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Keys
 from prefetch._pipeline import Pipeline, buffered, placed
+from prefetch._stages import flow, generators
 from prefetch._stream import Stream
 from prefetch._types import Batch
 
@@ -44,6 +45,11 @@ def py_prefetch(
     """
     size = _checks.integer("buffer_size", buffer_size, 1)
     _checks.optional_text("thread_name", thread_name)
+    if generators.is_generator(iterable_function):
+        source = generators.with_copy(generators.source(iterable_function), copy)
+        return Stream(
+            flow.buffer(source, "py_prefetch", size, _checks.timeout(timeout), thread_name)
+        )
     pipeline = Pipeline(iterable_function, copy=copy)
     return buffered(pipeline, "py_prefetch", size, timeout, thread_name).iterate()
 

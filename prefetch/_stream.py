@@ -10,7 +10,7 @@ from prefetch._devices import agreement
 from prefetch._interpreter import clear_our_frames
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
-from prefetch._runtime.epochs import Epochs
+from prefetch._runtime.epochs import Epochs, Start
 from prefetch._runtime.reader import Reader, ReaderHandle
 from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.scope import Place, Run, Scope
@@ -39,7 +39,12 @@ class Stream(ReaderHandle[T_co]):
     """
 
     def __init__(
-        self, last: Stage[T_co], epochs: Epochs, state: object, epoch: int | None, strict: bool
+        self,
+        last: Stage[T_co],
+        epochs: Epochs | None = None,
+        state: object = None,
+        epoch: int | None = None,
+        strict: bool = True,
     ) -> None:
         for stage in last.walk():
             if stage.check is not None:
@@ -50,7 +55,7 @@ class Stream(ReaderHandle[T_co]):
         layout = RunLayout(last, run, Place())
         self._recipe = Recipe(layout, run)
         saved = None if state is None else _load(self._recipe, state, layout, last)
-        start = epochs.begin(last, saved, epoch)
+        start = Start(run.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
         run.epoch_named = start.position.named
         self._recipe.begin(layout, epoch_of(start.position.cursor))
         for stage, node in layout.nodes:

@@ -17,7 +17,7 @@ from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import RunLayout, Stage
-from prefetch._stages import sources
+from prefetch._stages import generators
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.holding import owned
 from prefetch._stages.replay_checks import first_items_differ
@@ -111,7 +111,7 @@ def _read_iterable(
             rest = own(items)
             item = next(rest, _END)
             if item is _END:
-                sources.skip(scope, items, 0, done)
+                generators.skip(scope, items, 0, done)
                 return
             first = fingerprint(item, 0, scope.run.rules)
             if not done:
@@ -120,7 +120,7 @@ def _read_iterable(
             elif jumps:
                 items = rest = iterating.by_index(made, range(done, len(made)))
             else:
-                sources.skip(scope, items, 1, done)
+                generators.skip(scope, items, 1, done)
             del item
         if len(saved) == 1 and saved[0] != first:
             first_items_differ(scope)
@@ -149,7 +149,7 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
         try:
             pairs = guest.open(cursor)
             if not has_cursor:
-                sources.skip(scope, pairs, 0, done)
+                generators.skip(scope, pairs, 0, done)
             for count, (item, after) in enumerate(pairs, done + 1):
                 yield item, (index, count, recipe, after)
         finally:

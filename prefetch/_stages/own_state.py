@@ -8,7 +8,7 @@ from prefetch._interop import pytorch
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity
-from prefetch._stages import sources
+from prefetch._stages import generators, sources
 from prefetch._stages.holding import owned
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._state.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
@@ -77,7 +77,7 @@ def read_by_own_state(
             one_item_ago = _state_text(scope, access)
         yield item, after
     if count < done:
-        raise sources.ends_early(done, count)
+        raise generators.ends_early(done, count)
 
 
 def _is_due(items: int, since: float) -> bool:

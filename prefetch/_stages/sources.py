@@ -1,22 +1,17 @@
-"""The first stage of a pipeline: it opens a factory or an iterable, once for each pass."""
+"""The first stage of a pipeline: it opens a factory, an iterable or a dataset for each pass."""
 
 import collections
 import contextlib
 import dataclasses
 import itertools
-import operator
 import types
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from absl import logging
 
-from prefetch._batch.copies import copy_arrays
-from prefetch._batch.ownership import snapshot
-from prefetch._errors import NamingErrors, ResumeError
+from prefetch._errors import NamingErrors
 from prefetch._interop import iterating, pytorch
 from prefetch._interop.iterating import IN_MEMORY, is_indexed, iterate
 from prefetch._interpreter import is_shared
@@ -24,16 +19,16 @@ from prefetch._runtime import leftovers, sharing
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.traits import PASSES_CURSORS_ON, Execution, Order, Output
+from prefetch._runtime.traits import Execution, Order, Output
+from prefetch._stages import generators
 from prefetch._stages.holding import OF_SEQUENCES, owned
-from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems, InnerStream
+from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, InnerStream
 from prefetch._stages.splitting import log_whole_sequence, own_positions
-from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, start_of
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, start_of
 from prefetch._state.default_seeds import FunctionCall
 from prefetch._state.draws import shuffled_indices
 from prefetch._state.history import Mark
 
-_END = object()
 _SEQUENCES = (list, tuple, range, str, np.ndarray, collections.deque)
 _OWN_EPOCHS = (
     "its factory returns a pipeline that counts epochs of its own. Pass the pipeline itself, "
@@ -122,19 +117,15 @@ class SourceOpener:
                 scope.run.obstacle = _OWN_EPOCHS
                 if resuming:
                     raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
-        is_borrowed = shared or self.single_pass or reader is not None
         # What a stream of ours has buffered is its own already.
         is_safe = is_in_memory or (reader is not None and reader.stopwatch.meter.is_plain_buffer)
-        is_safe = is_safe or type(box[0]) in OF_SEQUENCES or not is_source
-        iterator: Iterator[Any] = box[0] if not is_borrowed else iter(())
-        loan = None
-        if is_borrowed:
-            take = _taker(scope, is_safe) if goes_on and is_source else None
-            borrowed = sharing.Borrowed(scope, box, take)
-            iterator, loan = borrowed.items(), borrowed.loan
-        if isinstance(iterator, types.GeneratorType):
-            scope.on_close(partial(_close, iterator, scope.meter.name))
-        items = iterator if is_safe or loan else owned(scope, iterator)
+        items, loan = generators.open_iterator(
+            scope,
+            box,
+            is_borrowed=shared or self.single_pass or reader is not None,
+            goes_on=goes_on and is_source,
+            is_safe=is_safe or type(box[0]) in OF_SEQUENCES or not is_source,
+        )
         return itertools.chain(_first_of_second_pass(items), items) if is_reused else items, loan
 
     def _is_reused(self, iterator: Iterator[Any]) -> bool:
@@ -155,50 +146,13 @@ def _first_of_second_pass(items: Iterator[Any]) -> Iterator[Any]:
     yield box.pop()
 
 
-def _taker(scope: Scope, is_safe: bool) -> Callable[[list[Any]], Any]:
-    """An item that may be handed to another stream is held too, though it is placed at once."""
-    place = scope.place
-    may_be_handed_on = place.one_for_one and place.read_ahead and not place.promised
-    if is_safe or not (place.held or may_be_handed_on):
-        return operator.itemgetter(0)
-    memory = scope.memory
-    memory.expect_ahead(place.read_ahead)
-    return lambda box: snapshot(box, memory.for_next_batch())
-
-
-def skip(scope: Scope, iterator: Iterator[Any], done: int, wanted: int) -> None:
-    """Takes `iterator` from item `done` to item `wanted`."""
-    for count in range(done, wanted):
-        scope.check()
-        if next(iterator, _END) is _END:
-            raise ends_early(wanted, count)
-
-
-def ends_early(wanted: int, length: int) -> ValueError:
-    return ResumeError(
-        f"The state is {wanted} items into the source, which now ends after {length}. "
-        "Resume on the data that the state was saved with."
-    )
-
-
-def _close(generator: Generator[Any, Any, Any], name: str) -> None:
-    """Dropping it is not enough, since whoever has looked at this thread's stack holds it too."""
-    try:
-        generator.close()
-    except Exception:
-        logging.exception("prefetch: %s raised an error as it was being closed.", name)
-
-
 def _may_rewind(iterator: object) -> bool:
     return callable(iterator) or pytorch.is_from_torch(iterator) or not leftovers.goes_on(iterator)
 
 
 def why_unresumable(given: object) -> str:
     if isinstance(given, Iterator) and leftovers.goes_on(given):
-        return (
-            "its source is a one-shot iterator, which cannot be read again from its start. "
-            "Build it in a factory: Pipeline(lambda: ...)"
-        )
+        return generators.ONE_SHOT
     if isinstance(given, set | frozenset):
         return "its source is a set, whose order differs between processes. Sort it"
     sampler = pytorch.random_sampler_in(given)
@@ -251,7 +205,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             if options.read_by_own_state is not None:
                 pairs = options.read_by_own_state(scope, cursor, box.pop(), marks)
             else:
-                pairs = _Pass(scope, cursor, opener, marks).pairs(box)
+                pairs = _by_position(scope, cursor, opener, box, marks)
             del box
             if options.length is not None and scope.only_for is None and not scope.leaves_out:
                 pairs = _of_length(pairs, cursor, options.length, scope.meter.name)
@@ -295,20 +249,6 @@ def adopted(stage: Stage[Any], name: str | None, has_options: bool) -> Stage[Any
     return dataclasses.replace(stage, name=name) if name else stage
 
 
-def copied(upstream: Stage[Any]) -> Stage[Any]:
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        return ((copy_arrays(item), after) for item, after in scope.open(cursor))
-
-    execution = Execution(holds=False, copies=True, one_for_one=True)
-    return upstream.then(
-        "copy", run, order=PASSES_CURSORS_ON, execution=execution, output=upstream.output
-    )
-
-
-def promised(stage: Stage[Any]) -> Stage[Any]:
-    return dataclasses.replace(stage, output=dataclasses.replace(stage.output, promised=True))
-
-
 def _known_of(given: object) -> Output:
     """A stream of ours knows how its batches lie among the hosts."""
     reader = reader_of(given)
@@ -319,82 +259,44 @@ def _known_of(given: object) -> Output:
     )
 
 
-class _Pass:
-    """One pass of a source that resumes by its position."""
-
-    def __init__(self, scope: Scope, cursor: Cursor, opener: SourceOpener, marks: Marks) -> None:
-        self._first = FirstItems(scope, cursor)
-        self._epoch = epoch_of(cursor)
-        _, self._done = pop(self._first.cursor, 0)
-        self._scope = scope
-        self._opener = opener
-        self._marks = marks
-        self._inner: InnerStream | None = None
-        self._loan: leftovers.Loan | None = None
-
-    def pairs(self, box: list[Any]) -> Pairs[Any]:
-        indexed = iterating.is_indexed(box[0])
-        in_memory = type(box[0]) in iterating.IN_MEMORY
-        fingerprinted = not self._opener.unresumable and type(box[0]) is not range
-        if indexed and not in_memory:
-            # A dataset that was given as it is has one order. A factory may shuffle it each time.
-            fingerprinted = self._opener.is_factory and not self._scope.place.nesting
-        hosts = self._scope.only_for
-        if self._scope.leaves_out:
-            self._done = min(self._scope.leaves_out, len(box[0]))
-        read_in_any_case = ITEMS_FINGERPRINTED if fingerprinted and not in_memory else 0
-        jumps = indexed and (hosts or self._scope.shuffles or self._done > read_in_any_case)
-        if fingerprinted and (jumps or in_memory):
-            first = range(min(ITEMS_FINGERPRINTED, len(box[0])))
-            for item in iterating.by_index(box[0], first):
-                self._first.add(item)
-        if jumps:
-            total = len(box[0])
-            if self._done > total:
-                raise ends_early(self._done, total)
-            if hosts is not None and in_memory:
-                log_whole_sequence(self._scope, self._epoch, box[0])
-            positions, counts = own_positions(self._done, total, hosts)
-            shuffles = self._scope.shuffles
-            indices = shuffled_indices(positions, total, shuffles) if shuffles else positions
-            items = iterating.by_index(box[0], indices)
-            items = items if isinstance(box[0], _SEQUENCES) else owned(self._scope, items)
-            return zip(items, self._cursors(counts))
-        items, self._loan = self._opener.open(self._scope, box, resuming=self._done > 0)
-        if in_memory:
-            return zip(items, self._cursors(itertools.count(1)))
-        reader = None if self._opener.unresumable else reader_of(box[0])
-        # One that has run before counts epochs of its own, so its positions differ on resume.
-        if reader is not None and reader.position.cursor == start_of(0):
-            self._inner = InnerStream(self._scope, self._first.cursor, reader.position)
-            items = self._inner.checked(items)
-        return itertools.chain.from_iterable(self._parts(items, fingerprinted))
-
-    def _parts(self, items: Iterator[Any], fingerprinted: bool) -> Iterator[Pairs[Any]]:
-        """A pair at a time at first, and then all the rest with none of our code in between."""
-        count = 0
-        if fingerprinted:
-            while count < ITEMS_FINGERPRINTED and (box := list(itertools.islice(items, 1))):
-                count += 1
-                self._first.add(box[0])
-                if count > self._done:
-                    yield iter([(box.pop(), next(self._cursors(iter([count]))))])
-                self._scope.check()
-            if count < ITEMS_FINGERPRINTED:
-                if count < self._done:
-                    raise ends_early(self._done, count)
-                return
-        skip(self._scope, items, count, self._done)
-        # A zip does not pass `close` on to a generator, which the caller may still hold.
-        yield zip(items, self._cursors(itertools.count(max(count, self._done) + 1)))
-
-    def _cursors(self, counts: Iterator[int]) -> Iterator[Cursor]:
-        marks: list[Iterator[Mark]] = list(map(itertools.repeat, self._first.marks + self._marks))
-        if self._loan is not None and self._loan.kept is None:
-            counts, again = itertools.tee(counts)
-            marks.append(map(partial(Mark, self._loan.history, self._epoch), again))
-        cursors = zip(itertools.repeat(self._epoch), counts, *marks)
-        return cursors if self._inner is None else map(self._inner.marked, cursors)
+def _by_position(
+    scope: Scope, cursor: Cursor, opener: SourceOpener, box: list[Any], marks: Marks
+) -> Pairs[Any]:
+    """One pass of a source that resumes by its position. Indexed data jumps there."""
+    counter = generators.Counter(scope, cursor, marks)
+    indexed = iterating.is_indexed(box[0])
+    in_memory = type(box[0]) in IN_MEMORY
+    fingerprinted = not opener.unresumable and type(box[0]) is not range
+    if indexed and not in_memory:
+        # A dataset that was given as it is has one order. A factory may shuffle it each time.
+        fingerprinted = opener.is_factory and not scope.place.nesting
+    if scope.leaves_out:
+        counter.done = min(scope.leaves_out, len(box[0]))
+    read_in_any_case = ITEMS_FINGERPRINTED if fingerprinted and not in_memory else 0
+    jumps = indexed and (scope.only_for or scope.shuffles or counter.done > read_in_any_case)
+    if fingerprinted and (jumps or in_memory):
+        for item in iterating.by_index(box[0], range(min(ITEMS_FINGERPRINTED, len(box[0])))):
+            counter.first.add(item)
+    if jumps:
+        total = len(box[0])
+        if counter.done > total:
+            raise generators.ends_early(counter.done, total)
+        if scope.only_for is not None and in_memory:
+            log_whole_sequence(scope, epoch_of(cursor), box[0])
+        positions, counts = own_positions(counter.done, total, scope.only_for)
+        indices = (
+            shuffled_indices(positions, total, scope.shuffles) if scope.shuffles else positions
+        )
+        items = iterating.by_index(box[0], indices)
+        items = items if isinstance(box[0], _SEQUENCES) else owned(scope, items)
+        return zip(items, counter.cursors(counts))
+    items, loan = opener.open(scope, box, resuming=counter.done > 0)
+    reader = None if opener.unresumable else reader_of(box[0])
+    # A stream that has run before counts epochs of its own, so its positions differ on resume.
+    if reader is not None and reader.position.cursor == start_of(0):
+        inner = InnerStream(scope, counter.first.cursor, reader.position)
+        items, counter.finish = inner.checked(items), inner.marked
+    return counter.pairs(items, loan, fingerprinted and not in_memory)
 
 
 def _of_length(pairs: Pairs[Any], cursor: Cursor, length: int, name: str) -> Pairs[Any]:

@@ -65,7 +65,7 @@ def _sample(value: object) -> bytes:
         return bytes(value[:: len(value) // _MOST_SAMPLES + 1])
     if isinstance(value, numbers.Number):
         return repr(value).encode()
-    array = _as_numpy(value)
+    array = value if isinstance(value, np.ndarray | dict | list | tuple) else _as_numpy(value)
     if isinstance(array, np.ndarray) and not array.dtype.hasobject:
         return np.asarray(array).flat[:: array.size // _MOST_SAMPLES + 1].tobytes()
     return b""
