@@ -261,7 +261,7 @@ def from_numbers(values: Any, path: Path) -> Array:
     except ValueError:
         raise ValueError(
             f"{tree.describe(path)} is a list whose rows differ in length. Pad them to one "
-            "length, as Collate({key: 'pad'}) does."
+            f"length, or keep it as a list with Collate({{{'.'.join(map(str, path))!r}: 'skip'}})."
         ) from None
     # NumPy turns integers into floats or objects when no one type of its own fits them all.
     if array.dtype == object or (array.dtype == float and (abs(array) >= 2.0**53).any()):

@@ -89,7 +89,8 @@ def _column(value: Any, path: Path) -> Any:
         value = np.asarray(value)
     if not value.ndim:
         return None
-    mark = mark._replace(lists=mark.lists[1:])
+    if mark.lists:
+        mark = mark._replace(lists=mark.lists[1:])
     if mark == marks.UNMARKED:
         return value
     # With `...`, a row is an array even if it has no axes. A NumPy scalar cannot have a mark.

@@ -98,6 +98,7 @@ def test_a_batch_of_empty_lists_is_like_the_others_or_an_error(mode):
         [np.ones((2, 3)), np.ones((2, 3)), [], np.ones((2, 4))],
         [np.ones((3, 2, 2)), np.ones((3, 4, 2)), np.ones((3, 2, 5))],
         [None, [1]],
+        [[[1], [1, 2]]],
         [{"a": 1}, {"b": 1}],
         [{"a": 1}, 2],
     ],
