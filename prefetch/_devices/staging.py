@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from prefetch._cores import usable_cores
 from prefetch._devices import pinning
 from prefetch._memory import buffers
-from prefetch._memory.memory import LARGE, Memory, RunParts, usable_cores
+from prefetch._memory.memory import LARGE, Memory, RunParts
 from prefetch._memory.shared_files import FileBuffer
 from prefetch._types import Array, DType, Shape
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from prefetch import _interpreter
-from prefetch._memory.memory import usable_cores
+from prefetch._cores import usable_cores
 from prefetch._runtime.meter import PARTS, Counts, Meter
 
 # A caller who waits for less of its time than this has nothing to gain from faster input.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from prefetch import _checks
-from prefetch._memory.memory import usable_cores
+from prefetch._cores import usable_cores
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.traits import Execution
 from prefetch._runtime.wakeup import Wakeup

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from prefetch._memory import memory
+from prefetch import _cores
 
 QUOTAS = {
     "its own": ("0::/job/task", {"job/task/cpu.max": "250000 100000"}, 3),
@@ -22,7 +22,7 @@ def test_the_usable_cores_are_within_a_cpu_quota(groups, files, cores, tmp_path,
     for name, text in {**files, "own": groups}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(_cores, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(_cores, "_GROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert memory.usable_cores() == cores
+    assert _cores.usable_cores() == cores
