@@ -13,6 +13,7 @@ HEADLINES = {
     "Step on 154 MB batches, from a shuffled array": ("154 MB gathered from a shuffled array", 0),
     "Step on small batches": ("Fashion-MNIST, gathered", 0),
     "Text, from JSONL to rows": ("From JSONL shards to rows, parsed by Python", 0),
+    "JPEG files, cropped and resized": ("JPEG files, cropped and resized", 0),
     "Processes: JPEG decoding": ("Processes: JPEG decode and resize", 0),
     "Processes: large examples": ("Processes: 600 KB examples", 0),
     "Processes: memory, 1.28 million paths": ("1.28 million paths", 2),

@@ -14,6 +14,7 @@ ALL = (
     "python_map",
     "draws",
     "packing",
+    "images",
     "processes",
     "first_batch",
     "memory",

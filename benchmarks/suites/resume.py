@@ -25,6 +25,7 @@ from benchmarks.suites import tokens
 _WAIT = Column("First batch, ms", more_is_better=False)
 _STATE = Column("State, bytes", more_is_better=False, compared=False)
 _MEMORY = Column("Memory, MB more", more_is_better=False, compared=False)
+_PEERS = (*tokens.PEERS, peers.TF_DATA)
 _READ = "prefetch, read"
 _SIZE = 4
 _LAST_SHARDS = 8
@@ -63,8 +64,8 @@ class Checkpoint(NamedTuple):
 def workloads(settings: Settings) -> Iterator[Workload]:
     per_shard = settings.fixed(10_000, 40)
     for title, passed, suffix, ours, rivals in (
-        ("Resume, 1 million records in", 100, ".jsonl", OURS, tokens.PEERS),
-        ("Resume, 10 million records in", 1000, ".jsonl", OURS, tokens.PEERS),
+        ("Resume, 1 million records in", 100, ".jsonl", OURS, _PEERS),
+        ("Resume, 10 million records in", 1000, ".jsonl", OURS, _PEERS),
         ("Resume reading JSON Lines, 10 million records in", 1000, ".jsonl", _READ, ["datasets"]),
         ("Resume reading Parquet, 10 million records in", 1000, ".parquet", _READ, ["datasets"]),
     ):

@@ -54,7 +54,7 @@ def pad_into(
     batch: Batch, sizes: Sequence[int], mask_key: Hashable, fill: Fill, memory: Memory
 ) -> Batch:
     """`pad_and_mask` with checked arguments, writing to `memory`."""
-    arrays = Arrays(batch, by_dlpack=memory.feeds_device)
+    arrays = Arrays(batch, by_dlpack=memory.by_dlpack)
     rows = arrays.rows()
     size = min((size for size in sizes if size >= rows), default=None)
     if size is None:

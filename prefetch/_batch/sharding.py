@@ -34,7 +34,7 @@ def shard(batch: Batch, devices: Devices = None, *, axis: int = 0) -> Batch:
 
 def shard_on(batch: Batch, count: int, axis: int, memory: Memory) -> Batch:
     """`shard` with checked arguments. `memory` tells whether the result is bound for a device."""
-    arrays = Arrays(batch, by_dlpack=memory.feeds_device)
+    arrays = Arrays(batch, by_dlpack=memory.by_dlpack)
     for leaf in arrays.leaves:
         if leaf.path[-1:] == ("senders",) and count > 1:
             _check_graphs(leaf, arrays, count, axis)

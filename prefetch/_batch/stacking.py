@@ -27,7 +27,7 @@ def stack_batches(
         mapped: Whether user code has seen the masks.
         memory: Where the result is written.
     """
-    group = [Arrays(batch, by_dlpack=memory.feeds_device) for batch in batches]
+    group = [Arrays(batch, by_dlpack=memory.by_dlpack) for batch in batches]
     if len(group) < n:
         # The user's own "mask" may be one of attention, unless it has one entry for each row.
         own = ["mask" for x in group[-1].leaves if x.path == ("mask",) and x.array.ndim == 1]

@@ -81,6 +81,7 @@ class Placement:
         if not isinstance(on_host, Iterable):
             raise TypeError(f"on_host must be a list of keys, not {on_host!r}.")
         self._on_host = {on_host} if isinstance(on_host, str) else set(map(str, on_host))
+        self.by_dlpack = not self._on_host  # An import narrows, and on_host must not.
         self._devices = devices
         self._axis_name = axis_name
         self._batch_axis = _checks.integer("batch_axis", batch_axis)
@@ -166,7 +167,7 @@ class Placer:
         held: list[jax.Array] = []
         self._held.append(held)
         with jax.transfer_guard_host_to_device("allow"), transfer.without_mesh():
-            arrays = Arrays(batch, for_jax=True, by_dlpack=True, scalars=self._scalars)
+            arrays = Arrays(batch, for_jax=True, by_dlpack=not self._on_host, scalars=self._scalars)
             arrays.check_placeable(self._on_host)
             if not self._on_host:
                 return arrays.with_arrays(self._put(arrays.leaves, held))

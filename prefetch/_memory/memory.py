@@ -26,6 +26,7 @@ class Memory:
     """Ordinary aligned memory, filled by one thread."""
 
     feeds_device: bool = False
+    by_dlpack: bool = False  # Whether other libraries' arrays on a GPU should stay there.
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """A new array that nobody else holds."""

@@ -15,6 +15,7 @@ from prefetch._types import Array, DType, Path, Shape
 class _Within(Memory):
     def __init__(self, outer: Memory) -> None:
         self.feeds_device = outer.feeds_device
+        self.by_dlpack = outer.by_dlpack
         self._outer = outer
 
     def empty(self, shape: Shape, dtype: DType) -> Array:

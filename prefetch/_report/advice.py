@@ -85,13 +85,16 @@ def _for_workers(meter: Meter, counts: Counts) -> str:
     busy = counts.cpu / max(counts.work, 1e-9)  # The share of a worker's time that is on a core.
     cores_used = meter.workers * busy
     has_gil = _interpreter.has_gil() and not execution.processes and cores > 1
+    to_processes = "pass processes=True"
+    if execution.only_threads:
+        to_processes = "move it to a later map(fn, workers=4, processes=True)"
     if cores_used > 0.8 * cores:
         return f"Its workers fill every core. Make its work cheaper. {_CACHE}"
     # Python code that calls NumPy or Pillow leaves the GIL in part, so it may pass one core.
     if has_gil and meter.workers > 1 and cores_used > 0.5 and busy < 0.7:
         return (
             f"Its {meter.workers} threads use only {cores_used:.1f} cores, so unless they wait for "
-            "I/O, they are contending for the GIL. Do that work with processes=True."
+            f"I/O, they are contending for the GIL. For that work, {to_processes}."
         )
     if execution.processes and cores_used < 0.25 * min(meter.workers, cores):
         return (
@@ -102,7 +105,8 @@ def _for_workers(meter: Meter, counts: Counts) -> str:
         return f"More workers would not help. Make its work cheaper. {_CACHE}"
     if execution.auto:
         return f"More threads would not help. If its work is Python, pass processes=True. {_CACHE}"
-    more = f'Give it more workers: {option}={max(2, 2 * meter.workers)}, or {option}="auto".'
+    auto = "" if execution.only_threads else f', or {option}="auto"'
+    more = f"Give it more workers: {option}={max(2, 2 * meter.workers)}{auto}."
     if has_gil and meter.workers < 2 and (busy > 0.5 or not meter.workers):
-        return f"{more} Python code holds the GIL, so for that also pass processes=True."
+        return f"{more} Python code holds the GIL, so for that, {to_processes}."
     return more

@@ -15,7 +15,7 @@ from prefetch._state.default_seeds import Seed
 from prefetch._state.document import Fields
 from prefetch._state.history import Span
 
-_SYNCED_HOST = re.compile(r"^(sync_hosts\(\w+, )host .*")
+_SYNCED_HOST = re.compile(r"sync_hosts\(\w+, host ")
 
 
 class Recipe:
@@ -107,11 +107,7 @@ def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
         settings = ((node.label, stage.order.setting) for stage, node in layout.nodes)
         if all(saved.get(label) == x.value() for label, x in settings if x and x.check_host):
             return own
-    fields = gathered.joined(states)
-    here = f"host {jax.process_index()} of {jax.process_count()})"
-    for texts in fields["recipe"].values():
-        texts[:] = [_SYNCED_HOST.sub(rf"\1{here}", text) for text in texts]
-    return fields
+    return gathered.joined(states)
 
 
 def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed, int]:

@@ -111,6 +111,7 @@ class Execution:
         workers: How many threads share its work.
         workers_option: The argument that sets `workers`, if there is one.
         processes: Whether its workers are processes.
+        only_threads: Whether it has no option to use processes.
         auto: Whether it finds the number of its workers as it runs.
         collective: Whether it talks to other hosts, which only the caller's thread may do.
         transfers: Whether its work is to place batches on the devices.
@@ -127,6 +128,7 @@ class Execution:
     workers: int = 0
     workers_option: str = ""
     processes: bool = False
+    only_threads: bool = False
     auto: bool = False
     collective: bool = False
     transfers: bool = False

@@ -55,7 +55,9 @@ def interleave(
         name,
         run,
         order=resumable(description, replays=True),
-        execution=Execution(workers, workers, workers_option="workers", holds=overlaps),
+        execution=Execution(
+            workers, workers, workers_option="workers", only_threads=True, holds=overlaps
+        ),
         output=dataclasses.replace(upstream.output.remade(), batch_axis=0),
     )
 

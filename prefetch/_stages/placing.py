@@ -68,6 +68,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
             keepers=sources,
             count=scope.meter.count_sent if pinning.accelerator_in(placement.devices()) else None,
         )
+        memory.by_dlpack = placement.by_dlpack
         scope.on_cancel(memory.close)  # Not later, or the next pass might find no buffer.
         find_share = partial(share_of, scope.meter)
         placer = placement.bind(memory, ahead=ahead, owner=owner, find_share=find_share)

@@ -12,7 +12,9 @@ from tests.integration.support import FASHION_MNIST
 BARE = """
 import runpy, sys
 
-for name in "PIL datasets grain jaxline matplotlib psutil sklearn spdl torchdata".split():
+for name in (
+    "PIL cv2 datasets grain jaxline matplotlib psutil sklearn spdl tensorflow torchdata".split()
+):
     sys.modules[name] = None
 runpy.run_module("benchmarks", run_name="__main__")
 """
@@ -42,6 +44,13 @@ def test_the_other_suites_run_and_are_charted(tmp_path):
     runners = smoke(tmp_path, "-m", "benchmarks", f"--only={','.join(others)}", *options)
     assert "torchdata" in runners["Fashion-MNIST, example by example"]
     assert image.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.subprocess
+def test_tf_data_delivers_the_same_data(tmp_path):
+    only = "--only=leaves,splits,images"
+    runners = smoke(tmp_path, "-m", "benchmarks", only, "--peers=tf.data")
+    assert len(runners) == 5 and all("tf.data" in names for names in runners.values())
 
 
 def test_every_bar_of_the_chart_has_a_published_figure():

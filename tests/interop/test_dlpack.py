@@ -77,6 +77,14 @@ def test_no_kernel_reads_memory_that_its_library_may_reuse(chain, monkeypatch):
     assert np.ravel(batch["x"]).tolist() == list(range(DEVICES))
 
 
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+def test_on_host_keeps_the_dtype_of_an_array_from_a_gpu(chain, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    source = prefetch.Pipeline([{"x": OnGpu(np.full(DEVICES, 0.1))}])
+    (batch,) = chain(source).prefetch_to_device(sharding=jax.devices()[0], on_host="x")
+    assert np.ravel(batch["x"]).tolist() == [0.1] * DEVICES
+
+
 def test_float64_on_a_gpu_is_checked_as_on_the_host(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     ordinary, large = OnGpu(np.full(DEVICES, 0.5)), OnGpu(np.full(DEVICES, 2.0**40))

@@ -35,7 +35,7 @@ def test_the_advice_fits_the_stage():
 @pytest.mark.parametrize(
     ("cores", "gil", "cpu", "advice"),
     [
-        (8, True, 0.25, "contending for the GIL. Do that work with processes=True"),
+        (8, True, 0.25, "contending for the GIL. For that work, pass processes=True"),
         (8, True, 0.4, "only 1.6 cores.*GIL"),
         (8, False, 0.25, "workers=8"),
         (8, True, 0.01, "workers=8"),
@@ -67,6 +67,13 @@ def test_the_advice_chooses_between_threads_and_processes(options, cpu, advice, 
     monkeypatch.setattr(_interpreter, "has_gil", lambda: True)
     report = judge(SOURCE.map(decode, **options), {"map(decode)": 9}, cpu=cpu)
     assert re.search(advice, report.advice)
+
+
+def test_a_stage_is_not_told_of_options_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(advising, "usable_cores", lambda: 8)
+    monkeypatch.setattr(_interpreter, "has_gil", lambda: True)
+    advice = judge(SOURCE.interleave(decode), {"interleave(decode)": 5}).advice
+    assert "workers=2." in advice and "a later map(fn" in advice
 
 
 def test_the_slow_input_of_a_mix_is_called_by_its_name():
