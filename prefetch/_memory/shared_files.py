@@ -19,12 +19,6 @@ from prefetch._memory.buffers import MAX_BYTES, Buffer, BufferPool, spares_for
 _ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1
 _MAP_FIXED = 0x10
-_TEXT_OFFSET = 64
-_MOST_TEXT = 2**14
-
-# What `Status.part` holds while the worker is not on a record.
-IDLE = -1
-JOINING = -2
 
 _buffers: "weakref.WeakValueDictionary[int, FileBuffer]" = weakref.WeakValueDictionary()
 
@@ -110,40 +104,6 @@ def _find_file_buffer(size: int, most: int) -> Buffer:
 
 def aligned(offset: int) -> int:
     return offset + -offset % _ALIGNMENT
-
-
-class Status:
-    """A page that outlives a worker's crash, and says what it was doing.
-
-    The worker writes its Python stack into the same file, after the numbers.
-
-    Attributes:
-        numbers: Indexed by `CANCELLED`, which the parent sets, and by `REQUEST`, `TASK` and
-            `PART`: where the worker is, which it sets.
-    """
-
-    CANCELLED = 0
-    REQUEST = 1
-    TASK = 2
-    PART = 3
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self.numbers = memoryview(map_file(descriptor)).cast("B")[:_TEXT_OFFSET].cast("q")
-
-    @classmethod
-    def create(cls) -> "Status":
-        status = cls(new_file(_TEXT_OFFSET))
-        status.numbers[cls.PART] = IDLE
-        status.clear_text()
-        return status
-
-    def text(self) -> str:
-        return os.pread(self.descriptor, _MOST_TEXT, _TEXT_OFFSET).decode(errors="replace")
-
-    def clear_text(self) -> None:
-        os.ftruncate(self.descriptor, _TEXT_OFFSET)
-        os.lseek(self.descriptor, _TEXT_OFFSET, os.SEEK_SET)  # The worker shares this position.
 
 
 def _retire_those_in_use() -> list[FileBuffer]:

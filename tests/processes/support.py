@@ -51,7 +51,7 @@ def shipped(value):
     arena = shipping.Arena()
     shipment = arena.store(value)
     memory = shipping.map_privately(arena.descriptor)
-    return shipping.unpack_shipment(shipment, memory)[0], len(memory)
+    return unpack(shipping.packet_in(memory, shipment))[0], len(memory)
 
 
 class Holder:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from prefetch._memory.shared_files import Status
 from prefetch._processes.parent import launch
 from prefetch._processes.parent.poller import Poller
 from prefetch._processes.parent.schedule import Scheduler
@@ -15,6 +14,7 @@ from prefetch._processes.parent.starting import Died, Overdue, Starter
 from prefetch._processes.parent.worker_set import WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
 from prefetch._processes.wire.protocol import Reply
+from prefetch._processes.wire.status import Status
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.tasks import Future, PassOptions, Work
 
@@ -125,8 +125,8 @@ class Dispatcher:
             return
         worker_set = self._worker_set
         workers = range(self._setup.workers)
-        context = launch.context()
-        self._starter = Starter(worker_set, context, self._is_overdue)
+        settings = launch.current_settings()
+        self._starter = Starter(worker_set, settings, self._is_overdue)
         worker_set.remove_the_dead()
         self._starter.warm_up(workers)  # While the work is pickled.
         pass_options = self._setup.pass_options
@@ -136,7 +136,7 @@ class Dispatcher:
             else None
         )
         self._begin = protocol.Begin(
-            None, context, 0, len(workers), pass_options.key, dataset_epoch
+            None, settings, 0, len(workers), pass_options.key, dataset_epoch
         )
         if worker_set.shipment is None or not self._setup.keeps_copies:
             worker_set.ship(self._work, self._starter.import_ahead, self._setup.strict)
@@ -251,7 +251,7 @@ class Dispatcher:
             return
         assert self._starter is not None
         process = member.process
-        cause, advice = self._starter.obituary(member)
+        cause, advice = self._starter.describe_death(member)
         what = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name} {cause}"
         self._dismiss(member)
         if member.worker in self._starting:

@@ -17,9 +17,9 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from prefetch._memory.shared_files import Status
 from prefetch._processes.wire import lifeline, settings
 from prefetch._processes.wire.connection import Connection, no_fork
+from prefetch._processes.wire.status import Status
 
 _SERVER = "prefetch._processes.worker.server"
 _STACK_SECONDS = 0.025
@@ -60,7 +60,7 @@ _DEFAULTS = {
 _running: "weakref.WeakSet[Process]" = weakref.WeakSet()
 
 
-def context() -> settings.Settings:
+def current_settings() -> settings.Settings:
     return settings.capture(_environment())
 
 
@@ -145,7 +145,7 @@ class Process:
             return None if self._child is None else self._child.wait(_EXIT_SECONDS)
         return None
 
-    def last_words(self, code: int | None) -> str:
+    def crash_report(self, code: int | None) -> str:
         """What to add to the news of its death."""
         if code == -signal.SIGKILL:
             return " The usual cause is a lack of memory. Use fewer workers, or smaller batches."

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from prefetch._processes.parent.dispatcher import Dispatcher, Setup
-from prefetch._processes.parent.worker_set import WorkerSet, unsendable
+from prefetch._processes.parent.worker_set import WorkerSet
+from prefetch._processes.wire.blame import unsendable
 from prefetch._processes.wire.pickling import Packer, Packet, unpack
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup

@@ -7,11 +7,11 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._memory.shared_files import IDLE, JOINING
 from prefetch._processes.parent.worker_set import SentRequest, WorkerProcess, WorkerSet
 from prefetch._processes.wire import pickling, protocol
 from prefetch._processes.wire.pickling import Packet
 from prefetch._processes.wire.protocol import Reply
+from prefetch._processes.wire.status import COLLATING, IDLE
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.tasks import Failure, Future, PassOptions, Work
 
@@ -117,16 +117,16 @@ class Scheduler:
         future = running[0].purpose[position] if running else None
         where = "no record"
         if future is not None:
-            where = self._work.describe(future.task, None if part == JOINING else part)
+            where = self._work.describe(future.task, None if part == COLLATING else part)
         error = RuntimeError(f"{what} on {where}.{advice}")
         if not self._work.replaceable:
             raise error
         # With no record to blame, it may have been killed from outside. So it gets a second try.
-        may_retry = part == JOINING and self._spare_deaths and where not in self._retried
+        may_retry = part == COLLATING and self._spare_deaths and where not in self._retried
         if future is None or may_retry:
             self._retried.add(where)
             self.excuse_death(what, "between two records", advice)
-        elif part != JOINING and (rest := self._work.after_crash(future.task, part, error)):
+        elif part != COLLATING and (rest := self._work.after_crash(future.task, part, error)):
             future.task = rest
         else:
             futures.remove(future)

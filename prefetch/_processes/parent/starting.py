@@ -37,11 +37,11 @@ class Starter:
     """
 
     def __init__(
-        self, worker_set: WorkerSet, context: Settings, is_overdue: Callable[[], bool]
+        self, worker_set: WorkerSet, settings: Settings, is_overdue: Callable[[], bool]
     ) -> None:
         self.awaited: WorkerProcess | None = None
         self._set = worker_set
-        self._context = context
+        self._settings = settings
         self._is_overdue = is_overdue
         self._prepared: WorkerProcess | None = None
 
@@ -62,7 +62,7 @@ class Starter:
         template = self._set.template
         if template is not None and module not in template.modules:
             template.modules.add(module)
-            template.post(protocol.Import(self._context, module))
+            template.post(protocol.Import(self._settings, module))
             with contextlib.suppress(ConnectionError):  # `start` will find that it has died.
                 template.process.connection.flush()
 
@@ -84,14 +84,14 @@ class Starter:
             worker_set.template = None
             self.warm_up(workers)
 
-    def obituary(self, member: WorkerProcess) -> tuple[str, str]:
+    def describe_death(self, member: WorkerProcess) -> tuple[str, str]:
         """What became of a process whose socket has closed, and what to add to that."""
         process = member.process
         code = process.exit_code()
         if process.is_forked and self._set.template is not None:
             with contextlib.suppress(Died, Overdue):
                 code = self._ask(self._set.template, protocol.AwaitExit(process.pid))
-        return launch.cause_of_death(code), process.last_words(code)
+        return launch.cause_of_death(code), process.crash_report(code)
 
     def _missing(self, workers: Sequence[int]) -> list[int]:
         return [worker for worker in workers if worker not in self._set.members]
@@ -102,7 +102,7 @@ class Starter:
         assert self._set.shipment is not None
         # With workers alive, an import that made it unfit would leave nobody to report their end.
         late = [] if self._set.members else list(self._set.late_imports)
-        request = protocol.Prepare(self._context, self._set.shipment.modules, late)
+        request = protocol.Prepare(self._settings, self._set.shipment.modules, late)
         obstacle = self._ask(template, request)
         self._prepared = template
         if obstacle:
@@ -149,7 +149,7 @@ class Starter:
             is_template = member is self._set.template
             try:
                 if isinstance(error, EOFError):
-                    raise Died(member.process.pid, *self.obituary(member)) from None
+                    raise Died(member.process.pid, *self.describe_death(member)) from None
                 raise
             finally:
                 if is_template:  # Its reply could be taken for that of a later request.

@@ -1,6 +1,7 @@
 """The worker processes that one pass uses, and what each has been sent."""
 
 import collections
+import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -8,14 +9,20 @@ from typing import Any, NamedTuple
 
 from prefetch._memory.buffers import BufferPool, buffer_of
 from prefetch._memory.shared_files import FileBuffer, FilePool
-from prefetch._processes.parent.costs import Costs
 from prefetch._processes.parent.launch import Process
 from prefetch._processes.wire import blame, modules, protocol
 from prefetch._processes.wire.pickling import Bytes, Packer, Packet
 from prefetch._processes.wire.shipping import Arena, Shipment
-from prefetch._workers.tasks import Unsendable
 
 CAN_FORK = sys.platform == "linux"
+
+# A request costs about a tenth of a millisecond, so cheap tasks go several to one of this length.
+_REQUEST_SECONDS = 0.002
+# A worker has its next request at hand, unless they take so long that it might wait behind one.
+_MOST_QUEUED_SECONDS = 0.25
+_SMOOTHING = 0.25
+_SIZES_KEPT = 64
+_SIZES_TO_JUDGE = 4
 
 
 class Loan(NamedTuple):
@@ -39,7 +46,7 @@ class WorkerProcess:
     Attributes:
         blocked: Whether some of it waits for room in the socket.
         has_copy: Whether it holds a copy of the work.
-        messages: How many of the recipe's messages that copy has been sent.
+        messages: How many of the stage's messages that copy has been sent.
         tokens: The classes that it knows.
         mapped: The shared buffers that it has.
         modules: Those that a template has been asked to import ahead.
@@ -73,7 +80,7 @@ class WorkerProcess:
         try:
             packet = packer.pack(value)
         except Exception as error:
-            raise unsendable(value, name, error) from error
+            raise blame.unsendable(value, name, error) from error
         self.tokens.update(packer.introduced)
         return packet
 
@@ -102,6 +109,37 @@ class WorkerProcess:
         gone = self.mapped - {buffer.number for buffer in self._memory.buffers()}
         self.mapped -= gone
         return list(gone)
+
+
+class Costs:
+    """What one stage's tasks have cost so far, which decides how many go in a request.
+
+    Attributes:
+        buffer_bytes: The most shared memory that a recent task has needed, but for one outlier.
+    """
+
+    def __init__(self) -> None:
+        self.buffer_bytes = 0
+        self._sizes: collections.deque[int] = collections.deque(maxlen=_SIZES_KEPT)
+        self._seconds: float | None = None
+
+    def tasks_per_request(self) -> int:
+        return 1 if self._seconds is None else max(1, int(_REQUEST_SECONDS / self._seconds))
+
+    def is_brief(self, tasks: int) -> bool:
+        return self._seconds is not None and tasks * self._seconds < _MOST_QUEUED_SECONDS
+
+    def learn_time(self, seconds: float, tasks: int) -> None:
+        latest = seconds / tasks + 1e-9
+        if self._seconds is None or latest < self._seconds / 4:  # Imports are over.
+            self._seconds = latest
+        self._seconds += _SMOOTHING * (latest - self._seconds)
+
+    def learn_size(self, needed: int, tasks: int) -> None:
+        self._sizes.append(math.ceil(needed / tasks))
+        sizes = sorted(self._sizes)
+        has_outlier = len(sizes) >= _SIZES_TO_JUDGE and sizes[-1] > 2 * sizes[-2]
+        self.buffer_bytes = sizes[-2] if has_outlier else sizes[-1]
 
 
 class WorkerSet:
@@ -159,7 +197,7 @@ class WorkerSet:
         except MemoryError:
             raise
         except Exception as error:
-            raise unsendable(work, "the work", error) from error
+            raise blame.unsendable(work, "the work", error) from error
 
     def _remove_all_if_reloaded(self) -> None:
         """They have imported a module that the program has since imported again."""
@@ -181,17 +219,3 @@ class WorkerSet:
             self.remove_template()
             self.memory.close()
             self.arena.close()
-
-
-def unsendable(value: object, name: str, error: Exception) -> Unsendable:
-    name, culprit = blame.find(value, name, error)
-    advice = (
-        "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
-        "__getstate__. Or pass processes=False."
-    )
-    if blame.is_from_multiprocessing(culprit):
-        advice = (
-            "Only a process that multiprocessing has started can share it. Use the Value, Array, "
-            "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
-        )
-    return Unsendable(blame.sentence(name, culprit, error), advice)

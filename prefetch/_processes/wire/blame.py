@@ -8,9 +8,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from prefetch._processes.wire.shipping import Shipper
-from prefetch._processes.wire.strict import Unfaithful, room_for_a_copy
-from prefetch._processes.wire.strict import is_from_multiprocessing as is_from_multiprocessing
+from prefetch._processes.wire.strict import Unfaithful, is_from_multiprocessing, room_for_a_copy
+from prefetch._processes.wire.views import ViewPacker
+from prefetch._workers.tasks import Unsendable
 
 _MOST_DEPTH = 30
 _MOST_CHILDREN = 10_000
@@ -18,15 +18,30 @@ _MOST_CHILDREN = 10_000
 
 def explain(value: object, name: str, error: Exception) -> str:
     """A sentence that names the part of `value` which made pickling raise `error`."""
-    return sentence(*find(value, name, error), error)
+    return _sentence(*_find(value, name, error), error)
 
 
-def sentence(name: str, value: object, error: Exception) -> str:
+def unsendable(value: object, name: str, error: Exception) -> Unsendable:
+    name, culprit = _find(value, name, error)
+    advice = (
+        "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
+        "__getstate__. Or pass processes=False."
+    )
+    if is_from_multiprocessing(culprit):
+        advice = (
+            "Only a process that multiprocessing has started can share it. Use the Value, Array, "
+            "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
+        )
+    return Unsendable(_sentence(name, culprit, error), advice)
+
+
+def _sentence(name: str, value: object, error: Exception) -> str:
     return f"{name}, a {type(value).__qualname__}, cannot be sent between processes ({error})."
 
 
-def find(value: object, name: str, error: Exception | None = None) -> tuple[str, object]:
+def _find(value: object, name: str, error: Exception) -> tuple[str, object]:
     """The part of `value` that cannot be sent, after its name."""
+    value, name = getattr(error, "in_global", None) or (value, name)
     seen = {id(value): value}
     room = room_for_a_copy() if isinstance(error, Unfaithful) else None
     is_users = not _is_ours(value)
@@ -57,7 +72,7 @@ def _unsendable_child(
 def _can_send(value: object, holders: dict[int, object], room: float | None) -> bool:
     """A reference back to one of its holders is not what is wrong with it."""
 
-    class Trial(Shipper):
+    class Trial(ViewPacker):
         def persistent_id(self, part: object) -> int | None:
             return 0 if id(part) in holders else None
 

@@ -1,17 +1,16 @@
 """Pickles values for another process, with their large arrays kept apart as raw bytes."""
 
 import functools
+import importlib
 import io
 import linecache
 import marshal
-import os
 import pickle
 import random
 import sys
-import traceback
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,8 +18,8 @@ import numpy as np
 
 from prefetch._batch import marks
 from prefetch._interop import pytorch
-from prefetch._processes.wire import torch_worker
-from prefetch._processes.wire.seeds import global_rngs
+from prefetch._processes.wire import exceptions
+from prefetch._processes.wire.rngs import global_rngs
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -86,7 +85,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if id(value) in self.errors_seen:
                 raise pickle.PicklingError("The exception refers to itself.")
             self.errors_seen.add(id(value))
-            return reduce(value, self._survives, in_worker=self._known is None)
+            return exceptions.reduce(value, self._survives, in_worker=self._known is None)
         if isinstance(value, types.CodeType):
             return _reduce_code(value)
         if _would_change(value):
@@ -96,7 +95,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is _CACHED_FUNCTION and _is_unimportable(value):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         if pytorch.is_plain_tensor(value):
-            return torch_worker.reduce_tensor(value)
+            return reduce_tensor(value)
         if type(value).__name__ == "FlagValues" and value is _global_flags():
             return _global_flags, ()
         if type(value).__name__ in ("Random", "RandomState", "Generator"):
@@ -112,21 +111,21 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
         flat = np.asarray(array).ravel(order).view(np.uint8)  # type: ignore[arg-type]
         dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
-        recipe = (pickle.PickleBuffer(flat.data), array.shape, dtype, order)
+        reduction = (pickle.PickleBuffer(flat.data), array.shape, dtype, order)
         if type(array) in (np.ndarray, np.memmap):
-            return _array, recipe
-        return _subclass_array, (type(array), getattr(array, "__dict__", {}), *recipe)
+            return _array, reduction
+        return _subclass_array, (type(array), getattr(array, "__dict__", {}), *reduction)
 
     def _reduce_class(self, kind: type) -> Any:
         token = _tokens.get(kind)
         if token is not None and (self._known is None or token in self._known):
             return _class_for, (token,)
-        recipe = super().reducer_override(kind)
-        if recipe is not NotImplemented and self._known is not None:
+        reduction = super().reducer_override(kind)
+        if reduction is not NotImplemented and self._known is not None:
             token = _tokens.setdefault(kind, random.SystemRandom().getrandbits(63))
             _classes[token] = kind
             self.introduced[token] = kind
-        return recipe
+        return reduction
 
     def _survives(self, value: object) -> bool:
         trial = Packer(sys.maxsize, self._known)
@@ -195,8 +194,8 @@ def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
     return np.ndarray(shape, dtype, writable(buffer), order=order)
 
 
-def _subclass_array(kind: type, attributes: dict[str, Any], *recipe: Any) -> Any:
-    array = _array(*recipe).view(kind)
+def _subclass_array(kind: type, attributes: dict[str, Any], *reduction: Any) -> Any:
+    array = _array(*reduction).view(kind)
     for name, value in attributes.items():
         setattr(array, name, value)
     return array
@@ -251,53 +250,26 @@ def _global_rng(library: str) -> object:
     return global_rngs()[library]
 
 
+def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]:
+    """Pickles a plain tensor as a NumPy array, where torch would copy its whole storage.
+
+    With `over_storage` the array's base is that storage, so that views of it can be told.
+    """
+    torch = sys.modules["torch"]
+    name = pytorch.dtype_name(tensor)
+    array = (tensor.view(torch.int16) if name == "bfloat16" else tensor).numpy()
+    if over_storage and array.size and array.nbytes != tensor.untyped_storage().nbytes():
+        storage = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+        offset = tensor.storage_offset() * array.itemsize
+        array = np.ndarray(array.shape, array.dtype, storage.numpy(), offset, array.strides)
+    return rebuild_tensor, (array, name)
+
+
+def rebuild_tensor(array: Any, dtype: str) -> Any:
+    torch = sys.modules.get("torch") or importlib.import_module("torch")
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+    return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
+
+
 # What most packets refer to. cloudpickle takes longer to find that out than to pickle an example.
-_BY_NAME = frozenset(map(id, (_array, torch_worker.rebuild_tensor, np.dtype)))
-
-
-def reduce(
-    error: BaseException, survives: Callable[[object], bool], in_worker: bool
-) -> tuple[Any, ...]:
-    """A recipe for `error`, with a worker's traceback as a note. `survives` tries out a value."""
-    kind = type(error)
-    notes = list(getattr(error, "__notes__", ()))
-    if in_worker and error.__traceback__ is not None:  # Without one, it is only passing through.
-        notes.append(_traceback_note(error))
-    base: Any = next(each for each in kind.__mro__ if each.__module__ == "builtins")
-    if not survives(kind):
-        return _rebuild, (base, base, (f"{kind.__qualname__}: {error}",), {}, notes)
-    # The usual recipe calls `kind(*args)`, which fails, or garbles the message, for any class
-    # whose constructor takes other arguments than it passes up.
-    _, arguments, *state = base.__reduce__(error)
-    attributes = dict(*state)
-    slots = object.__getstate__(error)
-    if isinstance(slots, tuple):
-        attributes.update(slots[1])
-
-    def sendable(value: object) -> object:
-        return value if survives(value) else repr(value)
-
-    arguments = tuple(map(sendable, arguments))
-    attributes = {name: sendable(value) for name, value in attributes.items()}
-    return _rebuild, (kind, base, arguments, attributes, notes)
-
-
-def _traceback_note(error: BaseException) -> str:
-    summary = traceback.TracebackException.from_exception(error)
-    summary.__notes__ = None
-    return f"In worker process {os.getpid()}:\n{''.join(summary.format()).rstrip()}"
-
-
-def _rebuild(
-    kind: Any, base: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], notes: list[str]
-) -> Any:
-    try:
-        error = base.__new__(kind, *arguments)
-    except TypeError:  # A class written in C has its own `__new__`.
-        error = kind.__new__(kind, *arguments)
-    base.__init__(error, *arguments)
-    if notes:
-        attributes["__notes__"] = notes
-    for name, value in attributes.items():
-        BaseException.__setattr__(error, name, value)  # The class may be a frozen dataclass.
-    return error
+_BY_NAME = frozenset(map(id, (_array, rebuild_tensor, np.dtype)))

@@ -29,17 +29,17 @@ class Call:
     """Unpickles as the result of `fn(*args)`."""
 
     def __init__(self, fn: Callable[..., object], *args: object) -> None:
-        self._recipe = (fn, args)
+        self._reduction = (fn, args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._recipe
+        return self._reduction
 
 
 class Program:
     """Follows the code that one pickle holds, and lists the updates that a worker needs for it.
 
     Args:
-        can_send: Tries to pickle a value.
+        can_send: Tries to pickle a value, which has this name.
         on_module: Is told each of the program's modules that the worker must import.
 
     Attributes:
@@ -47,7 +47,7 @@ class Program:
     """
 
     def __init__(
-        self, can_send: Callable[[object], bool], on_module: Callable[[ModuleType], None]
+        self, can_send: Callable[[object, str], bool], on_module: Callable[[ModuleType], None]
     ) -> None:
         self.names: set[str] = set()
         self._can_send = can_send
@@ -149,7 +149,7 @@ class Program:
             and modules.is_installed_object(key, value)
         ):
             return  # A copy would not be the library's own sentinel or registry.
-        if type(value) in _SCALARS or self._can_send(value):
+        if type(value) in _SCALARS or self._can_send(value, str(key)):
             self._updates.append(Call(setter, place, key, value))
         else:
             self._keep(value)

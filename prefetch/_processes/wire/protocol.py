@@ -15,14 +15,14 @@ LEAST_SHARED = 2**15
 class Import(NamedTuple):
     """Has a new template import a module while the work is still being pickled. It has no reply."""
 
-    context: Settings
+    settings: Settings
     module: str
 
 
 class Prepare(NamedTuple):
     """Has the template import what a pass will need."""
 
-    context: Settings
+    settings: Settings
     shipped: Sequence[str]
     seen_in_workers: Sequence[str]
 
@@ -47,7 +47,7 @@ class Begin(NamedTuple):
     """Starts a pass. With a shipment, whose arena comes along, it starts on a new copy."""
 
     shipment: Shipment | None
-    context: Settings
+    settings: Settings
     worker: int
     workers: int
     key: tuple[Any, ...]

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from prefetch._processes.wire import absl_flags, jax_counts, logs, torch_worker
-from prefetch._processes.wire.imports import after_import
+from prefetch._processes.wire import absl_flags, jax_counts, logs
+from prefetch._processes.wire.modules import after_import
 
 _JAX_OPTIONS = (
     "jax_enable_x64",
@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     argv: list[str]
     environment: dict[str, str]
     by_library: dict[str, Any]
-    loggers: logs.Loggers
+    loggers: logs.Loggers | None
     flags: absl_flags.Values
 
 
@@ -82,7 +82,7 @@ class Mirror:
         """Sets the fields of what torch's `get_worker_info` returns."""
         self._worker_info = worker_info
         if "torch" in self._applied:
-            torch_worker.set_worker_info(worker_info)
+            _set_torch_worker_info(worker_info)
 
     def apply(self, *, after_imports: bool = False) -> None:
         """Only what the parent has changed, so that what `worker_init_fn` sets can last.
@@ -93,7 +93,8 @@ class Mirror:
             return
         if self._flags:
             self._flags.apply(self._settings.flags)
-        self._loggers.apply(self._settings.loggers, only_changes=not after_imports)
+        if self._settings.loggers:
+            self._loggers.apply(self._settings.loggers, only_changes=not after_imports)
         for name, value in self._settings.by_library.items():
             if name in self._applied and (after_imports or value != self._applied[name]):
                 self._applied[name] = value
@@ -108,21 +109,34 @@ class Mirror:
         if library == "jax":
             jax_counts.patch(sys.modules["jax"])
         if library == "torch":
-            torch_worker.prepare_worker()
-            torch_worker.set_worker_info(self._worker_info)
-        if library == "multiprocessing":
-            _default_to_fork()
+            _prepare_torch()
+            _set_torch_worker_info(self._worker_info)
         self.apply()
 
 
-def _default_to_fork() -> None:
-    """As before Python 3.14. Any other method names its semaphores, and a kill leaves them behind.
+def _set_torch_worker_info(fields: dict[str, Any] | None) -> None:
+    """Sets what `get_worker_info` returns in this process. torch has no public way to."""
+    module: Any = importlib.import_module("torch.utils.data._utils.worker")
+    module._worker_info = fields and module.WorkerInfo(**fields)
 
-    `set_start_method` would make the user's own call of it fail.
-    """
-    if sys.platform == "linux":
-        context = sys.modules["multiprocessing"].context
-        context._default_context._default_context = context.ForkContext()
+
+def _prepare_torch() -> None:
+    """Keeps `default_collate` out of /dev/shm, which it uses if it finds itself in a worker."""
+    torch = sys.modules["torch"]
+    torch.set_num_threads(1)
+    worker: Any = importlib.import_module("torch.utils.data._utils.worker")
+    collators = importlib.import_module("torch.utils.data._utils.collate").default_collate_fn_map
+    stack_tensors = collators[torch.Tensor]
+
+    def stack_privately(*args: Any, **kwargs: Any) -> Any:
+        info = worker._worker_info
+        worker._worker_info = None
+        try:
+            return stack_tensors(*args, **kwargs)
+        finally:
+            worker._worker_info = info
+
+    collators[torch.Tensor] = stack_privately
 
 
 def _get_jax(jax: Any) -> object:

@@ -24,6 +24,8 @@ _SHARE_OF_FREE_MEMORY = 0.8
 class Unfaithful(TypeError):
     """Raised while pickling for `processes=None`, which then reads on a thread."""
 
+    in_global: tuple[object, str] | None = None  # The value and name, if a global is at fault.
+
 
 def check_object(value: Any) -> None:
     is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from prefetch._memory.memory import Memory
-from prefetch._memory.shared_files import JOINING, Status, aligned
+from prefetch._memory.shared_files import aligned
 from prefetch._processes.wire import blame, pickling
 from prefetch._processes.wire.pickling import Bytes, Extent, Packer, Packet
 from prefetch._processes.wire.protocol import LEAST_SHARED, Reply, RunTasks
+from prefetch._processes.wire.status import COLLATING, Status
 from prefetch._workers.tasks import Failure, Work
 
 
@@ -30,7 +31,7 @@ def run_tasks(
             raise Cancelled
         status[Status.TASK] = position
         result = _run(work, packet, memory, status)
-        status[Status.PART] = JOINING
+        status[Status.PART] = COLLATING
         try:
             packets.append(memory.pack(result))
         except Exception as error:
@@ -41,7 +42,7 @@ def run_tasks(
 
 
 def _run(work: Work, packet: Packet, memory: Memory, status: "memoryview[int]") -> object:
-    status[Status.PART] = JOINING
+    status[Status.PART] = COLLATING
     try:
         task = pickling.unpack(packet)
     except Exception as error:
@@ -62,7 +63,7 @@ def _progress(status: "memoryview[int]", count: int) -> Iterator[int]:
             raise Cancelled
         status[Status.PART] = part
         yield part
-    status[Status.PART] = JOINING
+    status[Status.PART] = COLLATING
 
 
 class ResultMemory(Memory):

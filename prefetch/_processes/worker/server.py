@@ -1,25 +1,33 @@
 """The main loop of the template, of the fork of it that loads the dataset, and of a worker."""
 
 import contextlib
+import faulthandler
+import os
+import signal
+import socket
 import sys
+import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from prefetch._memory.buffers import Buffer
-from prefetch._memory.shared_files import IDLE, Status, map_file
-from prefetch._processes.wire import lifeline, pickling, protocol, settings
-from prefetch._processes.wire.connection import close_all
+from prefetch._memory.shared_files import map_file
+from prefetch._processes.wire import lifeline, modules, pickling, protocol, settings
+from prefetch._processes.wire.connection import Connection, close_all
 from prefetch._processes.wire.pickling import Bytes, Packer
 from prefetch._processes.wire.protocol import Reply
+from prefetch._processes.wire.status import IDLE, Status
 from prefetch._processes.worker import template
-from prefetch._processes.worker.link import Link
 from prefetch._processes.worker.running import Cancelled, run_tasks
+from prefetch._processes.worker.seeding import Seeder
 from prefetch._processes.worker.work_copy import WorkCopy
 
 
 def serve(*descriptors: int) -> None:
-    link = Link(descriptors)
+    link = _Link(descriptors)
     server = _Server(link)
+    modules.after_import("multiprocessing", _default_to_fork)
     with contextlib.suppress(EOFError, ConnectionError):
         while received := link.connection.receive():
             reply = server.answer(*received)
@@ -42,11 +50,64 @@ def _remove_semaphores() -> None:
         util._run_finalizers(0)
 
 
+def _default_to_fork() -> None:
+    """As before Python 3.14. Any other method names its semaphores, and a kill leaves them behind.
+
+    `set_start_method` would make the user's own call of it fail.
+    """
+    if sys.platform == "linux":
+        context = sys.modules["multiprocessing"].context
+        context._default_context._default_context = context.ForkContext()
+
+
+class _Link:
+    """A worker's socket, status page and lifeline. A fork has none until it attaches its own."""
+
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self._files: Sequence[int] = ()
+        self.attach(descriptors)
+        os.register_at_fork(after_in_child=self._detach)
+
+    def attach(self, descriptors: Sequence[int]) -> None:
+        end, status, pipe = descriptors
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        lifeline.hold(pipe)
+        faulthandler.enable(status, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, status, all_threads=False)
+        lifeline.outlast_signals()
+        close_all(self._files)
+        self._files = (status, pipe)
+        self.status = Status(status).numbers
+        self.connection = Connection(socket.socket(fileno=end))
+        self.connection.socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        self._lock = threading.RLock()
+        self._is_sending = False
+
+    def send(self, message: object) -> None:
+        """Any thread may log, and so may a finalizer in the middle of this."""
+        with self._lock:
+            self.connection.post(message)
+            if not self._is_sending:
+                self._is_sending = True
+                try:
+                    self.connection.flush()
+                finally:
+                    self._is_sending = False
+
+    def _detach(self) -> None:
+        # The parent learns of a process's end from its socket's, so no child may hold that open.
+        self.connection.close()
+        self._lock = threading.RLock()
+        self._is_sending = False
+        lifeline.obey_signals()
+
+
 class _Server:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: _Link) -> None:
         self._link = link
         self._mirror = settings.Mirror(link.send)
-        self._copy = WorkCopy(self._mirror)
+        self._copy = WorkCopy(self._mirror, Seeder())
         self._buffers: dict[int, Any] = {}
         self._template: template.Template | None = None
         self._is_forked = False
@@ -77,8 +138,8 @@ class _Server:
         match envelope.request:
             case protocol.RunTasks() as request:
                 return run_tasks(self._copy.work, request, buffer, self._link.status)
-            case protocol.Import(context, module):
-                self._as_template().import_all(context, [module])
+            case protocol.Import(parents, module):
+                self._as_template().import_all(parents, [module])
             case protocol.Prepare() as request:
                 return Reply(answer=self._as_template().prepare(request))
             case protocol.Load(shipment):

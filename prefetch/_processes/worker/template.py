@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from prefetch._processes.wire import imports, protocol, seeds, settings, shipping
+from prefetch._processes.wire import modules, protocol, rngs, settings, shipping, views
 from prefetch._processes.worker.work_copy import WorkCopy, no_collection
 
 _BECOME_SUBREAPER = 36
@@ -36,20 +36,20 @@ class Template:
 
     def __init__(self, mirror: settings.Mirror) -> None:
         self.reaper = Reaper()
-        self.new_modules = imports.NewModules()
+        self.new_modules = modules.NewModules()
         self._mirror = mirror
         self._open_files = _count_open_files()
         self._searched_at = 0  # How many modules there were at the last search of all objects.
         self._never_freed: list[object] = []
 
-    def import_all(self, context: settings.Settings, names: Iterable[str]) -> None:
+    def import_all(self, parents: settings.Settings, names: Iterable[str]) -> None:
         self.reaper.stop()
-        self._mirror.enter(context)
-        imports.import_all(names)
+        self._mirror.enter(parents)
+        modules.import_all(names)
 
     def prepare(self, request: protocol.Prepare) -> str:
         """Imports, and names any obstacle."""
-        self.import_all(request.context, [*request.shipped, *request.seen_in_workers])
+        self.import_all(request.settings, [*request.shipped, *request.seen_in_workers])
         self._mirror.apply(after_imports=True)
         if not self.reaper.works:
             return "been tried on a system with no subreapers"
@@ -57,7 +57,7 @@ class Template:
             return obstacle
         if self._has_a_librarys_rng(request.shipped):
             return _MADE_AN_RNG
-        self.new_modules = imports.NewModules()
+        self.new_modules = modules.NewModules()
         self.reaper.start()
         return ""
 
@@ -65,10 +65,10 @@ class Template:
         """In a fork, unpickles the copy that all the workers start from, and names any obstacle."""
         open_files = _count_open_files()
         with no_collection():
-            new = copy.load(shipment, descriptor)
+            new = copy.load_shipment(shipment, descriptor)
             if copy.has_made_an_rng:
                 return _MADE_AN_RNG
-            if obstacle := _thread_or_file(open_files + len(shipping.mapped_files)):
+            if obstacle := _thread_or_file(open_files + len(views.mapped_files)):
                 return obstacle
             gc.freeze()  # Not before: a worker could not find its frozen files to flush them.
         # A worker that freed a long container would copy all its pages, only to exit.
@@ -80,7 +80,7 @@ class Template:
 
         Those of the program's own modules do not count: a worker gets the parent's.
         """
-        if seeds.rngs_of_libraries(tuple(shipped)):
+        if rngs.of_libraries(tuple(shipped)):
             return True
         if len(sys.modules) == self._searched_at:
             return False
@@ -89,8 +89,8 @@ class Template:
         everything = gc.get_objects()
         gc.freeze()
         kinds = (np.random.Generator, np.random.RandomState)
-        found = seeds.owned_rngs(each for each in everything if type(each) in kinds)
-        return bool(found) and not set(map(id, found)) <= set(map(id, seeds.rngs_of_program()))
+        found = rngs.among(each for each in everything if type(each) in kinds)
+        return bool(found) and not set(map(id, found)) <= set(map(id, rngs.of_program()))
 
 
 def fork() -> int:

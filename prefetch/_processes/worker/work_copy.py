@@ -8,34 +8,39 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefetch._interop import datapipes
-from prefetch._processes.wire import imports, pickling, protocol, seeds, settings, shipping
+from prefetch._processes.wire import modules, pickling, protocol, rngs, settings, shipping
+from prefetch._processes.worker.seeding import OwnedRngs, Seeder
 from prefetch._state import draws
 from prefetch._workers.tasks import Unsendable
 
 
 class WorkCopy:
-    """One for the life of the process.
+    """A worker process has one, which it loads again for each pass.
 
     Attributes:
         work: None while there is no copy.
         has_made_an_rng: Whether unpickling it has, other than by copying one.
     """
 
-    def __init__(self, mirror: settings.Mirror) -> None:
+    def __init__(self, mirror: settings.Mirror, seeder: Seeder) -> None:
         self.work: Any = None
         self.has_made_an_rng = False
         self._mirror = mirror
-        self._seeder = seeds.Seeder()
+        self._seeder = seeder
+        self._rngs = OwnedRngs(())
         self._has_started = False
 
     def begin(self, request: protocol.Begin, descriptors: list[int]) -> None:
-        self._mirror.enter(request.context)
+        self._mirror.enter(request.settings)
         if request.shipment is not None:
             self.end(keeps_copy=False)
-            imports.import_all(request.shipment.modules)
+            modules.import_all(request.shipment.modules)
             with no_collection():
-                self.load(request.shipment, descriptors[0])
-        with self._seeder.setting_up():
+                self.load_shipment(request.shipment, descriptors[0])
+        self.start(request)
+
+    def start(self, request: protocol.Begin) -> None:
+        with self._rngs.setting_up():
             if request.dataset_epoch is not None:
                 self.work.catch_up(request.dataset_epoch)
             self._seed_and_identify(request)
@@ -44,14 +49,20 @@ class WorkCopy:
                 datapipes.shard(self.work.dataset, request.workers, request.worker)
                 self.work.start(request.worker)
 
-    def load(self, shipment: shipping.Shipment, descriptor: int) -> list[Any]:
-        """Returns the objects that it has made."""
-        self.work, sent = unpickle(shipment, shipping.map_privately(descriptor))
+    def load_shipment(self, shipment: shipping.Shipment, descriptor: int) -> list[Any]:
+        packet = shipping.packet_in(shipping.map_privately(descriptor), shipment)
+        return self.load(packet, shipment.modules, shipment.strict)
+
+    def load(self, packet: pickling.Packet, imported: tuple[str, ...], strict: bool) -> list[Any]:
+        """Returns the objects that are not frozen, and so those that it has made."""
+        earlier = rngs.among(gc.get_objects())
+        self.work, sent = _unpickle(packet, strict)
         new = [each for each in gc.get_objects() if type(each) is not tuple]
-        made = seeds.owned_rngs(new)
-        self.has_made_an_rng = not set(map(id, made)) <= set(map(id, sent))
-        in_modules = seeds.rngs_of_program() + seeds.rngs_of_libraries(shipment.modules)
-        self._seeder.start_copy(sent + made + in_modules)
+        known = set(map(id, earlier + sent))
+        made = [rng for rng in rngs.among(new) if id(rng) not in known]
+        self.has_made_an_rng = bool(made)
+        self._rngs = OwnedRngs(sent + made + rngs.of_program() + rngs.of_libraries(imported))
+        self._seeder.switch_to(self._rngs)
         self._mirror.apply(after_imports=True)
         pickling.name_script_classes()
         self.work.use_seeder(self._seeder)
@@ -65,6 +76,8 @@ class WorkCopy:
         if not keeps_copy:
             _flush_files()
             self.work = None
+            self._rngs = OwnedRngs(())
+            self._seeder.switch_to(self._rngs)
             self._mirror.identify(None)
             gc.collect()  # A cycle would keep its caches, and its files open.
 
@@ -78,12 +91,12 @@ class WorkCopy:
             self._mirror.identify({**identity, "dataset": self.work.dataset})
 
 
-def unpickle(shipment: shipping.Shipment, arena: pickling.Bytes) -> tuple[Any, list[Any]]:
+def _unpickle(packet: pickling.Packet, strict: bool) -> Any:
     """The work, and the RNGs in it."""
     try:
-        return shipping.unpack_shipment(shipment, arena)
+        return pickling.unpack(packet)
     except Exception as error:
-        if shipment.strict:
+        if strict:
             cause = f"{type(error).__name__}: {error}".rstrip(".")
             raise Unsendable(
                 f"A worker process cannot unpickle your objects ({cause}).", ""

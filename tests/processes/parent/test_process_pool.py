@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from prefetch._memory.shared_files import Status
 from prefetch._processes.parent import launch
 from prefetch._processes.parent.process_pool import ProcessPool
+from prefetch._processes.wire.status import Status
 from tests import light, support
 from tests.light import Computed
 from tests.processes.support import flat, is_running, linux, loader, pids_in

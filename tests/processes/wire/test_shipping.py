@@ -10,6 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from prefetch._batch.leaves import Ragged
 from prefetch._processes.wire import shipping
+from prefetch._processes.wire.pickling import unpack
 from tests.light import Computed
 from tests.processes.support import flat, linux, loader, packed, shipped
 
@@ -94,7 +95,7 @@ def test_a_change_to_a_shipped_array_is_private():
     arena = shipping.Arena()
     shipment = arena.store(np.ones(10_000))
     first, second = (
-        shipping.unpack_shipment(shipment, shipping.map_privately(arena.descriptor))[0]
+        unpack(shipping.packet_in(shipping.map_privately(arena.descriptor), shipment))[0]
         for _ in "ab"
     )
     first /= 255

@@ -35,7 +35,7 @@ def test_what_a_copy_would_not_serve_for_is_named(make, cause):
 
 
 def test_arrays_must_fit_together_but_files_and_broadcasts_take_no_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(strict, "room_for_a_copy", lambda: 3e6)
+    monkeypatch.setattr(shipping, "room_for_a_copy", lambda: 3e6)
     np.save(tmp_path / "x.npy", np.ones(10**6))
     mapped = [np.load(tmp_path / "x.npy", mmap_mode=mode) for mode in ("r", "r+")]
     assert complaint([*mapped, np.broadcast_to(0.0, 10**7), np.ones(250_000)]) is None

@@ -2,23 +2,19 @@
 
 import contextlib
 import ctypes
-import functools
 import hashlib
-import pickle
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from prefetch._processes.wire import modules
-from prefetch._processes.wire.imports import after_import
+from prefetch._processes.wire.modules import after_import
+from prefetch._processes.wire.rngs import global_rngs
 
 # Each costs every record a look or a seed. A dataset with more has one for each record or file.
 _MOST_OWNED = 128
-_SEARCH_DEPTH = 9
 _TWISTER_BYTES = 625 * 4  # The words of a Mersenne Twister, and its position among them.
 _PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 
@@ -30,8 +26,7 @@ class Seeder:
         self._key = 0
         self._globals: dict[str, Any] = {}
         self._spared: set[str] = set()
-        self._unused: list[_OwnedRng] = []
-        self._used: list[_OwnedRng] = []
+        self._owned = OwnedRngs(())
         self._list_seeds()
         for library in ("random", "numpy.random", "torch"):
             after_import(library, partial(self._adopt, library))
@@ -43,38 +38,19 @@ class Seeder:
         self._seed_python(key)
         self._seed_numpy(key & 0xFFFFFFFF)
         self._seed_torch(key >> 32)
-        if self._unused and any(rng.has_moved() for rng in self._unused):
-            self._used += [rng for rng in self._unused if rng.has_moved()]
-            self._unused = [rng for rng in self._unused if not rng.has_moved()]
-        for rng in self._used:
-            rng.seed(key ^ rng.salt)
+        if self._owned.all:
+            self._owned.seed(key)
 
     def seed_globals(self, key: int) -> None:
-        owned = self._unused, self._used
-        self._unused, self._used = [], []
+        owned, self._owned = self._owned, OwnedRngs(())
         self(key)
-        self._unused, self._used = owned
+        self._owned = owned
 
-    def start_copy(self, rngs: Iterable[Any]) -> None:
-        """Each is left alone until it has been used, since it may be making a fixed shuffle."""
-        by_state: dict[int, Any] = {}
-        for rng in rngs:
-            if len(by_state) < _MOST_OWNED:
-                by_state.setdefault(id(_bit_generator(rng)), rng)
-        self._unused, self._used = list(map(_OwnedRng, by_state.values())), []
+    def switch_to(self, owned: "OwnedRngs") -> None:
+        """For another copy of the work."""
+        self._owned = owned
         self._spared = set()
         self._list_seeds()
-
-    @contextlib.contextmanager
-    def setting_up(self) -> Iterator[None]:
-        """An owned RNG that changes within this, as in `set_epoch`, has a new first state."""
-        before = {rng: rng.state() for rng in self._unused + self._used}
-        yield
-        changed = [rng for rng, state in before.items() if rng.state() != state]
-        self._used = [rng for rng in self._used if rng not in changed]
-        self._unused = [rng for rng in before if rng not in self._used]
-        for rng in changed:
-            rng.restart()
 
     def spare_those_changed_by(self, fn: Callable[[], object]) -> None:
         """Calls `fn`. The global RNGs that it seeds or uses are not seeded again in this copy."""
@@ -101,6 +77,32 @@ class Seeder:
             rng.seed(self._key if library == "random" else self._key & 0xFFFFFFFF)
 
 
+class OwnedRngs:
+    """Those of one copy. Each is left alone until it is used, since it may make a fixed shuffle."""
+
+    def __init__(self, rngs: Iterable[Any]) -> None:
+        by_state: dict[int, Any] = {}
+        for rng in rngs:
+            if len(by_state) < _MOST_OWNED:
+                by_state.setdefault(id(_bit_generator(rng)), rng)
+        self.all = list(map(_OwnedRng, by_state.values()))
+
+    def seed(self, key: int) -> None:
+        for rng in self.all:
+            if rng.is_used or rng.state() != rng.first:
+                rng.is_used = True
+                rng.seed(key ^ rng.salt)
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """One that changes within this, as in `set_epoch`, has a new first state."""
+        before = [rng.state() for rng in self.all]
+        yield
+        for rng, state in zip(self.all, before):
+            if rng.state() != state:
+                rng.restart()
+
+
 class _OwnedRng:
     """Its seeds depend on its first state, so that two RNGs that began equal stay equal."""
 
@@ -108,7 +110,7 @@ class _OwnedRng:
     seed: Callable[[int], object]
 
     def __init__(self, rng: Any) -> None:
-        self._rng = rng
+        self._rng = rng  # Keeps alive the memory that `state` may read.
         bits = _bit_generator(rng)
         if isinstance(rng, random.Random):
             self.state, self.seed = rng.getstate, rng.seed
@@ -123,12 +125,11 @@ class _OwnedRng:
         self.restart()
 
     def restart(self) -> None:
-        self._first = self.state()
-        digest = hashlib.blake2b(pickle.dumps(self._first), digest_size=8).digest()
-        self.salt = int.from_bytes(digest)
-
-    def has_moved(self) -> bool:
-        return self.state() != self._first
+        self.is_used = False
+        self.first = self.state()
+        self.salt = int.from_bytes(
+            hashlib.blake2b(repr(self.first).encode(), digest_size=8).digest()
+        )
 
 
 def _seed_bits(bits: Any, key: int) -> None:
@@ -143,40 +144,3 @@ def _seed_bits(bits: Any, key: int) -> None:
 def _bit_generator(rng: Any) -> Any:
     """`RandomState` has no public name for its own."""
     return getattr(rng, "_bit_generator", rng)
-
-
-def global_rngs() -> dict[str, Any]:
-    """By the name of their module, for those that have been imported."""
-    found = {"random": random.randint.__self__}  # type: ignore[attr-defined]
-    if "numpy.random" in sys.modules:
-        found["numpy.random"] = sys.modules["numpy.random"].rand.__self__
-    if torch := sys.modules.get("torch"):
-        found["torch"] = torch.default_generator
-    return found
-
-
-def rng_types() -> tuple[type, ...]:
-    torch = [sys.modules["torch"].Generator] if "torch" in sys.modules else []
-    return (random.Random, np.random.Generator, np.random.RandomState, *torch)
-
-
-def owned_rngs(objects: Iterable[Any]) -> list[Any]:
-    """Those among `objects` that have a state, less the global ones."""
-    kinds = rng_types()
-    rngs = [each for each in objects if issubclass(type(each), kinds)]
-    others = set(map(id, global_rngs().values()))
-    return [x for x in rngs if id(x) not in others and not isinstance(x, random.SystemRandom)]
-
-
-def rngs_of_program() -> list[Any]:
-    """Those that the variables of its own modules lead to."""
-    variables = [vars(each) for each in modules.imported().values() if modules.is_own(each)]
-    return owned_rngs(modules.reachable(variables, _SEARCH_DEPTH))
-
-
-@functools.lru_cache(maxsize=1)  # Forks inherit it.
-def rngs_of_libraries(names: tuple[str, ...]) -> list[Any]:
-    """Those that the variables of these modules lead to, if they are installed."""
-    found = filter(None, map(modules.imported().get, names))
-    variables = [vars(module) for module in found if not modules.is_own(module)]
-    return owned_rngs(modules.reachable(variables, _SEARCH_DEPTH))

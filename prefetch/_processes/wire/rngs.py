@@ -1,0 +1,50 @@
+"""Finds the RNGs of `random`, NumPy and torch: the global ones, and those that others own."""
+
+import functools
+import random
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from prefetch._processes.wire import modules
+
+_SEARCH_DEPTH = 9
+
+
+def global_rngs() -> dict[str, Any]:
+    """By the name of their module, for those that have been imported."""
+    found = {"random": random.randint.__self__}  # type: ignore[attr-defined]
+    if "numpy.random" in sys.modules:
+        found["numpy.random"] = sys.modules["numpy.random"].rand.__self__
+    if torch := sys.modules.get("torch"):
+        found["torch"] = torch.default_generator
+    return found
+
+
+def kinds() -> tuple[type, ...]:
+    torch = [sys.modules["torch"].Generator] if "torch" in sys.modules else []
+    return (random.Random, np.random.Generator, np.random.RandomState, *torch)
+
+
+def among(objects: Iterable[Any]) -> list[Any]:
+    """Those among `objects` that have a state, less the global ones."""
+    wanted = kinds()
+    rngs = [each for each in objects if issubclass(type(each), wanted)]
+    others = set(map(id, global_rngs().values()))
+    return [x for x in rngs if id(x) not in others and not isinstance(x, random.SystemRandom)]
+
+
+def of_program() -> list[Any]:
+    """Those that the variables of its own modules lead to."""
+    variables = [vars(each) for each in modules.imported().values() if modules.is_own(each)]
+    return among(modules.reachable(variables, _SEARCH_DEPTH))
+
+
+@functools.lru_cache(maxsize=1)  # Forks inherit it.
+def of_libraries(names: tuple[str, ...]) -> list[Any]:
+    """Those that the variables of these modules lead to, if they are installed."""
+    found = filter(None, map(modules.imported().get, names))
+    variables = [vars(module) for module in found if not modules.is_own(module)]
+    return among(modules.reachable(variables, _SEARCH_DEPTH))
