@@ -1,178 +1,164 @@
-"""Trains a language model from JSONL shards on two hosts, and survives a SIGKILL exactly.
+"""Pretrains a language model on 2 hosts, is killed, and resumes on 3 with the same batches.
 
-One command writes the shards, trains on them once without a break, and then again with a kill and a
-resume. The text is Python's own: a third of the pages behind `help()`.
+The corpus is gzipped JSON Lines of prose and Parquet files of code, mixed by tokens. One command
+writes it from Python's own help pages and source, and trains on it with and without the kill.
+It needs flax, optax, orbax-checkpoint, tokenizers and the extra `files`.
 """
 
+import gzip
 import hashlib
 import json
 import os
 import pathlib
-import pickle
 import pydoc_data.topics
 import signal
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import launcher
-import model
 import numpy as np
-import transformer
+import optax
+import orbax.checkpoint as ocp
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tokenizers
 from absl import app, flags
+from flax import nnx
+from transformer import Transformer
 
 import prefetch
 
-CORPUS = flags.DEFINE_string("corpus", None, "Set by the launcher: where the shards are.")
+CORPUS = flags.DEFINE_string("corpus", None, "Set by the launcher: where the files are.")
 RUN = flags.DEFINE_string("run", None, "Set by the launcher: where the checkpoints are.")
 KILL_AT = flags.DEFINE_integer("kill_at", None, "Set by the launcher: when the last host dies.")
 
-SHARDS = 8
-ROWS = 8  # In each host's part of a batch.
-ACCUMULATE = 3  # Batches in a step.
+SHARDS = 6  # Any number of hosts that divides this can resume the run.
+BATCH_SIZE = 12
+LENGTH = 32
+STEPS = 12
 SAVE_EVERY = 5
 
-Tree = dict[str, Any]
+
+def input_pipeline(
+    corpus: str, tokenizer: tokenizers.Tokenizer, rows: jax.NamedSharding
+) -> prefetch.Pipeline[Any]:
+    end_of_text = tokenizer.token_to_id("<|endoftext|>")
+
+    def tokenize(documents: dict[str, list[str]]) -> dict[str, list[list[int]]]:
+        encoded = [each.ids for each in tokenizer.encode_batch(documents["text"])]
+        return {
+            "inputs": [[end_of_text, *ids] for ids in encoded],
+            "targets": [[*ids, end_of_text] for ids in encoded],
+        }
+
+    def rows_of(pattern: str, shard: prefetch.Hosts) -> prefetch.Pipeline[Any]:
+        files = f"{corpus}/{pattern}"
+        documents = prefetch.read(files, columns=["text"], shuffle_files=True, hosts=shard).repeat()
+        shuffled = documents.shuffle(20, seed=shard.index)
+        return shuffled.batch(8).map(tokenize).unbatch().chunk(LENGTH)
+
+    def mixture(shard: prefetch.Hosts) -> prefetch.Pipeline[Any]:
+        """Each row has `LENGTH` tokens, so weights by row are weights by token."""
+        sources = {"prose": rows_of("*.jsonl.gz", shard), "code": rows_of("*.parquet", shard)}
+        return prefetch.Pipeline.mix(sources, {"prose": 3, "code": 1}, seed=shard.index)
+
+    hosts = prefetch.Hosts.of(rows)
+    examples = prefetch.Pipeline.from_shards(mixture, SHARDS, hosts=hosts)
+    return examples.batch(BATCH_SIZE // hosts.count).prefetch_to_device(sharding=rows)
 
 
-def read_shard(path: pathlib.Path) -> Iterator[str]:
-    with path.open() as lines:
-        for line in lines:
-            yield json.loads(line)["text"]
+@nnx.jit
+def train_step(model: Transformer, optimizer: nnx.Optimizer, batch: dict[str, jax.Array]) -> Any:
+    def mean_loss(model: Transformer) -> jax.Array:
+        logits = model(batch["inputs"], batch["inputs_positions"], batch["inputs_segment_ids"])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]).mean()
+
+    loss, grads = nnx.value_and_grad(mean_loss)(model)
+    optimizer.update(model, grads)
+    return loss
 
 
-def tokenize(text: str) -> dict[str, np.ndarray]:
-    """Each byte is predicted from those before it, and the first from a zero."""
-    tokens = np.frombuffer(b"\0" + text.encode(), np.uint8)
-    return {"inputs": tokens[:-1], "targets": tokens[1:]}
-
-
-def input_pipeline(paths: list[pathlib.Path], mesh: jax.sharding.Mesh) -> prefetch.Pipeline[Tree]:
-    return (
-        prefetch.Pipeline(paths)
-        .shuffle(len(paths))  # The same order on every host,
-        .for_host(prefetch.Hosts.current())  # of which each takes its own files.
-        .interleave(read_shard, cycle=3)
-        .map(tokenize)
-        .chunk(transformer.LENGTH)  # A long document goes on in the next row.
-        .batch(ROWS, pad_last=True)
-        .stack(ACCUMULATE)
-        .prefetch_to_device(sharding=jax.NamedSharding(mesh, jax.P(None, "data")))
-        .sync_hosts()  # A host that runs out first gets fully masked batches.
-    )
-
-
-@jax.jit
-def train_step(state: Tree, batches: Tree) -> tuple[Tree, jax.Array, jax.Array]:
-    """One update from a stack of batches. Also gives the mean loss, and the number of tokens."""
-    is_text = (batches["inputs_segment_ids"] > 0) & (batches["mask"][..., None] > 0)
-    count = is_text.sum()
-
-    def share_of_loss(params: Tree, batch: Tree, counted: jax.Array) -> jax.Array:
-        return jnp.where(counted, transformer.losses(params, batch), 0).sum() / count
-
-    def accumulate(total: Tree, inputs: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
-        loss, grads = jax.value_and_grad(share_of_loss)(state["params"], *inputs)
-        return jax.tree.map(jnp.add, total, grads), loss
-
-    zeros = jax.tree.map(jnp.zeros_like, state["params"])
-    grads, losses = jax.lax.scan(accumulate, zeros, (batches, is_text))
-    return model.update(state, grads, 0.2), losses.sum(), count
-
-
-def save(run: pathlib.Path, checkpoint: Tree) -> None:
-    """Each host has its own position in the data, and so its own file."""
-    partial = run / f"{jax.process_index()}.partial"
-    partial.write_bytes(pickle.dumps(checkpoint))
-    partial.replace(run / f"{len(checkpoint['history'])}-{jax.process_index()}.pickle")
-
-
-def restore(run: pathlib.Path, host: int) -> Tree | None:
-    """This host's part of the latest checkpoint that every host has written."""
-    steps = [int(path.stem.partition("-")[0]) for path in run.glob("*.pickle")]
-    complete = [step for step in steps if steps.count(step) == launcher.HOSTS.value]
-    if not complete:
-        return None
-    return pickle.loads((run / f"{max(complete)}-{host}.pickle").read_bytes())
-
-
-def run_host() -> None:
-    launcher.join(devices=1)
-    run = pathlib.Path(RUN.value)
+def train() -> None:
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
-    saved = restore(run, jax.process_index())
-    if saved is None:
-        params = transformer.init(np.random.default_rng(0))
-        first = {"params": params, "momentum": jax.tree.map(np.zeros_like, params)}
-        saved = {"state": first, "input": None, "history": []}
-    history = saved["history"]
-    if history and jax.process_index() == 0:
-        print(f"Resumed after step {len(history)}.", flush=True)
+    tokenizer = tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")
+    pipeline = input_pipeline(CORPUS.value, tokenizer, jax.NamedSharding(mesh, jax.P("data")))
+    model = Transformer(tokenizer.get_vocab_size(), LENGTH, nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.03), wrt=nnx.Param)
+    state = jax.device_get(nnx.state((model, optimizer)))
+    state, position = jax.device_put(state, jax.NamedSharding(mesh, jax.P())), None
 
-    state = prefetch.to_device(saved["state"], sharding=jax.NamedSharding(mesh, jax.P()))
-    paths = sorted(pathlib.Path(CORPUS.value).glob("*.jsonl"))
-    stream = input_pipeline(paths, mesh).iterate(saved["input"])
+    with ocp.CheckpointManager(RUN.value) as manager:
+        if done := manager.latest_step() or 0:
+            what = {"model": ocp.args.StandardRestore(state), "input": ocp.args.JsonRestore()}
+            saved = manager.restore(done, args=ocp.args.Composite(**what))
+            state, position = saved["model"], saved["input"]
+        nnx.update((model, optimizer), state)
 
-    def checkpoint() -> Tree:
-        return {"state": jax.device_get(state), "input": stream.state(), "history": history}
-
-    for batches in stream:
-        state, loss, count = jax.block_until_ready(train_step(state, batches))
-        history.append((float(loss), int(count)))
-        if len(history) % SAVE_EVERY == 0:
-            save(run, checkpoint())
-        if len(history) == KILL_AT.value and jax.process_index() == jax.process_count() - 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-    save(run, checkpoint())
-
-
-def write_shards(corpus: pathlib.Path) -> int:
-    """Writes a document to each line, and returns the number of tokens."""
-    pages = list(pydoc_data.topics.topics.values())[::3]
-    documents = [" ".join(page.split()) for page in pages]
-    for shard in range(SHARDS):
-        lines = [json.dumps({"text": text}) + "\n" for text in documents[shard::SHARDS]]
-        (corpus / f"shard-{shard:02}.jsonl").write_text("".join(lines))
-    return sum(len(text.encode()) for text in documents)
+        stream = pipeline.iterate(position)
+        for step, batch in zip(range(done + 1, STEPS + 1), stream):
+            record(step, float(train_step(model, optimizer, batch)), batch)
+            if step % SAVE_EVERY == 0:
+                what = {
+                    "model": ocp.args.StandardSave(nnx.state((model, optimizer))),
+                    "input": ocp.args.JsonSave(prefetch.gather_state(stream)),
+                }
+                manager.save(step, args=ocp.args.Composite(**what))
+            if step == KILL_AT.value:
+                manager.wait_until_finished()
+                if jax.process_index() == jax.process_count() - 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
 
 
-def train(corpus: pathlib.Path, run: pathlib.Path, *arguments: str) -> int:
-    run.mkdir(exist_ok=True)
-    return launcher.launch(__file__, f"--corpus={corpus}", f"--run={run}", *arguments)
+def record(step: int, loss: float, batch: dict[str, jax.Array]) -> None:
+    """Notes which rows the global batch had. Their order depends on the number of hosts."""
+    rows = prefetch.gather_rows(batch["inputs"], np.ones(BATCH_SIZE // jax.process_count()))
+    digest = hashlib.sha256(str(sorted(rows.tolist())).encode()).hexdigest()[:12]
+    if jax.process_index() == 0:
+        print(f"Step {step} on {jax.process_count()} hosts: batch {digest}, loss {loss:.3f}")
+        pathlib.Path(f"{RUN.value}.{step}").write_text(digest)
 
 
-def train_to_the_end(corpus: pathlib.Path, run: pathlib.Path) -> str:
-    """Prints what the run did, and returns a digest of its parameters."""
-    status = train(corpus, run)
-    final = restore(run, host=0)
-    if status or final is None:
+def write_corpus(corpus: pathlib.Path) -> None:
+    prose = [text for page in pydoc_data.topics.topics.values() for text in page.split("\n\n")]
+    code = pathlib.Path(tempfile.__file__).read_text().split("\n\n")
+    count = 2 * SHARDS
+    for i in range(count):
+        with gzip.open(corpus / f"prose-{i:02}.jsonl.gz", "wt") as file:
+            file.writelines(json.dumps({"text": text}) + "\n" for text in prose[i::count])
+        pq.write_table(pa.table({"text": code[i::count]}), corpus / f"code-{i:02}.parquet")
+
+
+def demonstrate(folder: pathlib.Path) -> None:
+    def launch(run: str, hosts: int, *arguments: str) -> int:
+        options = (f"--corpus={folder}", f"--run={folder / run}", *arguments)
+        return launcher.launch(__file__, *options, count=hosts)
+
+    def batches_of(run: str) -> list[str]:
+        return [(folder / f"{run}.{step}").read_text() for step in range(1, STEPS + 1)]
+
+    write_corpus(folder)
+    print("A run with no break:", flush=True)
+    if launch("unbroken", 2):
         raise SystemExit("A host failed.")
-    losses, counts = zip(*final["history"])
-    weights = b"".join(x.tobytes() for x in jax.tree.leaves(final["state"]["params"]))
-    digest = hashlib.sha256(weights).hexdigest()[:16]
-    print(
-        f"The {run.name} run: {len(losses)} steps, {sum(counts)} tokens, "
-        f"loss from {losses[0]:.2f} to {losses[-1]:.2f}, parameters {digest}",
-        flush=True,
-    )
-    return digest
+    print("A run that gets SIGKILL, and goes on from its checkpoint:", flush=True)
+    if launch("resumed", 2, f"--kill_at={SAVE_EVERY + 2}") != -signal.SIGKILL:
+        raise SystemExit("The run ended before it could be killed.")
+    if launch("resumed", 3):
+        raise SystemExit("A host failed.")
+    if batches_of("resumed") != batches_of("unbroken"):
+        raise SystemExit("The batches differ.")
+    print("Both runs saw the same global batches.")
 
 
-def demonstrate() -> None:
-    with tempfile.TemporaryDirectory() as directory:
-        corpus = pathlib.Path(directory)
-        print(f"Wrote {write_shards(corpus)} tokens to {SHARDS} shards.", flush=True)
-        unbroken = train_to_the_end(corpus, corpus / "unbroken")
-        step = 2 * SAVE_EVERY + 3
-        if train(corpus, corpus / "resumed", f"--kill_at={step}") != -signal.SIGKILL:
-            raise SystemExit("The run ended before it could be killed.")
-        print(f"A second run got SIGKILL after step {step}.", flush=True)
-        if train_to_the_end(corpus, corpus / "resumed") != unbroken:
-            raise SystemExit("The parameters differ.")
-        print("The parameters are the same, bit for bit.")
+def main(_: object) -> None:
+    if launcher.is_host():
+        launcher.join(devices=1)
+        train()
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            demonstrate(pathlib.Path(folder))
 
 
 if __name__ == "__main__":
-    app.run(lambda _: run_host() if launcher.is_host() else demonstrate())
+    app.run(main)

@@ -35,18 +35,19 @@ def join(devices: int) -> None:
     )
 
 
-def launch(*arguments: str) -> int:
+def launch(*arguments: str, count: int | None = None) -> int:
     """Runs Python with `arguments` for each host. The first to fail ends all, with its status."""
+    count = count or HOSTS.value
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, *arguments, f"--hosts={HOSTS.value}", f"--address={address}"]
+    command = [sys.executable, *arguments, f"--hosts={count}", f"--address={address}"]
     with tempfile.TemporaryFile("w+") as log:
         hosts = [
             subprocess.Popen(
                 [*command, f"--host={index}"], stdout=subprocess.PIPE, stderr=log, text=True
             )
-            for index in range(HOSTS.value)
+            for index in range(count)
         ]
         status = _wait(hosts)
         if status != -signal.SIGKILL:  # After a kill, the others only say that they lost a peer.

@@ -1,5 +1,6 @@
 """The examples that need Orbax, jaxline or Fashion-MNIST."""
 
+import re
 import shutil
 import signal
 
@@ -68,3 +69,16 @@ def test_orbax_saves_the_position_of_each_of_two_hosts(tmp_path):
 def test_the_jaxline_experiment_trains_restores_and_evaluates():
     count, accuracy = numbers(run("jaxline_experiment").stdout.splitlines()[0])
     assert count == 360 and accuracy >= 0.9
+
+
+@pytest.mark.timeout(400)
+def test_the_language_model_is_killed_on_two_hosts_and_resumes_on_three():
+    with support.started(support.ROOT / "examples/language_model.py") as run:
+        output, errors = run.communicate()
+    assert run.returncode == 0, output + errors
+    steps = re.findall(r"Step (\d+) on (\d) hosts: batch (\w+), loss (\S+)", output)
+    unbroken, killed, resumed = steps[:12], steps[12:-7], steps[-7:]
+    assert len({batch for _, _, batch, _ in unbroken}) == 12 and killed == unbroken[:7]
+    assert float(unbroken[-1][3]) < float(unbroken[0][3]) - 1
+    for (step, _, batch, loss), got in zip(unbroken[5:], resumed, strict=True):
+        assert got[:3] == (step, "3", batch) and float(got[3]) == pytest.approx(float(loss), 0.01)

@@ -44,16 +44,6 @@ def test_ragged_outputs_go_back_to_their_scenes():
     assert scenes == 101 and right >= 99
 
 
-def test_the_language_model_sees_every_token_and_survives_a_kill():
-    output = run("language_model").stdout
-    (written,) = re.findall(r"Wrote (\d+) tokens", output)
-    unbroken, resumed = re.findall(r"run: (.*), parameters (\w+)", output)
-    _, tokens, first_loss, last_loss = numbers(unbroken[0])
-    assert tokens == int(written) and first_loss > 5 and last_loss < 3.5
-    assert "SIGKILL after step 13" in output and "Resumed after step 10" in output
-    assert resumed == unbroken
-
-
 def test_several_hosts_start_with_one_command():
     lines = re.findall(r"Host \d: .*", run("several_hosts").stdout)
     (_, *first), (_, *second) = map(numbers, lines)
