@@ -40,10 +40,3 @@ def add_note(error: BaseException, note: str) -> None:
     if note not in getattr(error, "__notes__", ()):
         with contextlib.suppress(AttributeError):  # A frozen dataclass, say.
             error.add_note(note)
-
-
-def log_warning(message: str) -> None:
-    """For code that a worker process runs, which imports absl only if it has something to say."""
-    from absl import logging
-
-    logging.warning("prefetch: %s", message)

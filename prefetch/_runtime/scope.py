@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -70,7 +69,6 @@ class Run:
         self.leftovers: Any = None
         self._enders: list[Callable[[Ending], None]] = []
         self.splits: collections.deque[Checkpoint] | None = None
-        self._warnings: dict[str, object] = {}
 
     def history(self, name: str) -> History:
         return self.histories.setdefault(name, History(name))
@@ -94,11 +92,6 @@ class Run:
                 "position anyway, as for a source with random augmentation of its own, pass "
                 "strict=False to iterate."
             )
-
-    def warn_once(self, topic: str, message: str) -> None:
-        claim = object()
-        if self._warnings.setdefault(topic, claim) is claim:  # Atomic, so one thread wins.
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class Cancelled(BaseException):

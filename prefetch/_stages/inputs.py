@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -74,14 +74,6 @@ def read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: Opening) ->
         raise
 
 
-def warn_of_keys(scope: Scope) -> None:
-    scope.run.warn_once(
-        "keys",
-        f"The function of {scope.meter.name} returned a mapping, whose items are its keys. For the "
-        "rows of its values, use map(fn).unbatch(). If the keys are meant, return list(mapping).",
-    )
-
-
 def _is_to_follow_epoch(made: object) -> bool:
     """Not if the function's own call could go unseen, or ours reach a pass that is still open."""
     return takes_epoch(made) and shown_epoch(made) is not None and not iterating.has_records(made)
@@ -95,8 +87,6 @@ def _read_iterable(
             f"The function of {scope.meter.name} returned {type(made).__name__}. Return an "
             "iterable or a Pipeline, or use map for one result."
         )
-    if isinstance(made, Mapping):
-        warn_of_keys(scope)
     index, done, *saved = opening.place
     items: Any = None
     own: Any = iter if type(made) in iterating.IN_MEMORY else partial(owned, scope)

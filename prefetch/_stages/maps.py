@@ -19,7 +19,6 @@ from prefetch._runtime.traits import (
     resumable,
     unknown_length,
 )
-from prefetch._stages.inputs import warn_of_keys
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, is_start, pop
 from prefetch._state.generators import Key, Seed, numbered_seeds
@@ -170,14 +169,7 @@ def listed(
         listing = Listing(fn, name, False)
         listing.rules = scope.run.rules
         outcomes = _on_workers(scope, worker_options, listing, tasks, max_errors)
-        return ((as_listed(scope, outcome), after) for outcome, after in outcomes)
-
-    def as_listed(scope: Scope, outcome: Listed | Failure) -> Listed:
-        if isinstance(outcome, Failure):
-            return Listed("an item", [outcome])
-        if outcome.are_keys:
-            warn_of_keys(scope)
-        return outcome
+        return ((Listed("an item", [x]) if type(x) is Failure else x, at) for x, at in outcomes)
 
     return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options))
 

@@ -1,7 +1,7 @@
 """The work of `map` and `random_map`: one call for each task."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from prefetch._batch.ownership import IMMUTABLE, snapshot, snapshots
@@ -80,8 +80,7 @@ def snapshot_of_result(result: list[Any], given: Sequence[Any], memory: Memory) 
 class Listed:
     """All the items of `fn(item)`, and after them a `Failure` if it raised."""
 
-    def __init__(self, source: str, items: list[object], are_keys: bool = False) -> None:
-        self.are_keys = are_keys
+    def __init__(self, source: str, items: list[object]) -> None:
         self._source = source
         self._items = items
 
@@ -107,12 +106,11 @@ class Listing(Call):
         try:
             with FunctionCall(self.rules):
                 box = [self._open(item)]
-                are_keys = isinstance(box[0], Mapping)
                 _read_into(items, box)
         except Exception as error:
             # Not appended: the error keeps the frames that hold `items`, which would be a cycle.
             return Listed(short_repr(item), [*items, Failure(error)])
-        return Listed(short_repr(item), items, are_keys)
+        return Listed(short_repr(item), items)
 
     def _open(self, item: object) -> Any:
         iterable = self.fn(item)

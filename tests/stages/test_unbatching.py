@@ -70,7 +70,5 @@ def test_what_has_no_one_number_of_rows_is_refused():
 
 
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
-def test_flat_map_over_a_mapping_names_unbatch(workers):
-    with pytest.warns(RuntimeWarning, match=r"items are its keys.*map\(fn\).unbatch\(\)") as caught:
-        assert list(Pipeline([1, 2]).flat_map(lambda x: {"a": [x]}, workers=workers)) == ["a"] * 2
-    assert len(caught) == 1
+def test_flat_map_over_a_mapping_gives_its_keys_as_a_plain_loop_does(workers):
+    assert list(Pipeline([1, 2]).flat_map(lambda x: {"a": [x]}, workers=workers)) == ["a"] * 2
