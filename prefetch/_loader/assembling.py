@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import map_leaves
 from prefetch._batch.ownership import snapshot
 from prefetch._errors import add_note
@@ -48,11 +47,11 @@ class Unbatched:
 
 
 class Assembler:
-    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
+    def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
-        self._batcher = batcher
-        self._max_errors = max_errors
-        self._is_identity = batcher.collate_fn == Unbatched(None)
+        self._batcher = fetcher.batcher
+        self._max_errors = fetcher.max_errors
+        self._is_identity = fetcher.batcher.collate_fn == Unbatched(None)
 
     def assemble(self, rows: Rows, results: list[Any], memory: Memory) -> Loaded:
         kinds = set(map(type, results))

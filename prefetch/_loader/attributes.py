@@ -3,10 +3,13 @@
 import functools
 from typing import Any, Generic, TypeVar
 
-from prefetch._loader.arguments import Arguments
-from prefetch._loader.building import Builder
-from prefetch._runtime.epochs import Chain, Epochs
+from prefetch._loader import plans, samplers, streaming
+from prefetch._loader.config import Arguments, Config
+from prefetch._loader.loading import load
+from prefetch._runtime.epochs import Chain, Epochs, epochs_of
 from prefetch._runtime.stage import Stage
+from prefetch._stages import flow
+from prefetch._state.default_seeds import Seed
 from prefetch._workers.options import WorkerCount
 
 T = TypeVar("T")
@@ -48,7 +51,7 @@ class Attributes(Chain):
     in_order = _Given[bool]()
 
     _arguments: Arguments
-    _builder: Builder
+    _checked: Config
     _stage: Stage[Any]
     _epochs: Epochs
     _in_subclass_init = False
@@ -72,29 +75,27 @@ class Attributes(Chain):
         cls.__init__ = marked_init  # type: ignore[assignment, method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_argument = "_builder" in vars(self) and name in vars(self._arguments)
+        is_argument = "_checked" in vars(self) and name in vars(self._arguments)
         if not is_argument or self._belongs_to_subclass(name):
             super().__setattr__(name, value)
             return
         # Assigning back what `_shown` makes up, such as the default collator, changes nothing.
         if value is not _shown(name, vars(self)) or value is getattr(self._arguments, name):
-            self._rebuild(self._arguments.replace(**{name: value}))
+            self._reassign(name, value)
         vars(self).pop(name, None)
         if not hasattr(type(self), name):
             vars(self)[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
         """Stages are closures, so a copy builds its own from the arguments."""
-        state = {**vars(self), "_messages": self._builder.worker_options.messages}
-        state["_seed"] = self._builder.seed
-        del state["_stage"], state["_builder"]
+        state = {**vars(self), "_messages": self._checked.workers.messages}
+        state["_seed"] = self._checked.seed
+        del state["_stage"], state["_checked"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._builder = Builder(self._arguments, vars(self).pop("_seed"))
-        self._builder.worker_options.messages.extend(vars(self).pop("_messages"))
-        self._stage = self._builder.stage()
+        self._build_stages(self._arguments, vars(self).pop("_seed"), vars(self).pop("_messages"))
 
     def _belongs_to_subclass(self, name: str) -> bool:
         """A subclass may have a use of its own for a name such as `transform` or `seed`."""
@@ -104,17 +105,37 @@ class Attributes(Chain):
             return True  # It has passed up a wrapper, and keeps the function that is inside.
         return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
 
-    def _rebuild(self, arguments: Arguments) -> None:
-        builder = Builder(arguments, self._builder.seed)
-        stage = builder.stage()
-        builder.worker_options.messages.extend(self._builder.worker_options.messages)
-        epochs = builder.epochs()
-        if isinstance(arguments.dataset, Chain) or isinstance(self._arguments.dataset, Chain):
+    def _reassign(self, name: str, value: Any) -> None:
+        old = self._checked
+        self._build_stages(self._arguments.replace(**{name: value}), old.seed, old.workers.messages)
+        epochs = self._new_epochs()
+        if isinstance(self._checked.dataset, Chain) or isinstance(old.dataset, Chain):
             self._epochs = epochs
         self._epochs.strict = epochs.strict
+
+    def _build_stages(self, arguments: Arguments, seed: Seed | None, messages: list[Any]) -> None:
+        """`seed` and `messages` are what it had before an assignment or a copy."""
+        config = Config(arguments, seed)
+        config.workers.messages.extend(messages)
+        if config.is_indexed:
+            stage = load(
+                samplers.sampled(config) if config.is_sampled else plans.planned(config), config
+            )
+        else:
+            stage = (
+                streaming.load_copies(config) if config.reads_copies else streaming.streamed(config)
+            )
+        if config.workers.count:
+            stage = flow.buffer(stage, "DataLoader", 1, config.timeout)
         self._arguments = arguments
-        self._builder = builder
+        self._checked = config
         self._stage = stage
+
+    def _new_epochs(self) -> Epochs:
+        config = self._checked
+        if isinstance(config.dataset, Chain):
+            return epochs_of(config.dataset)
+        return Epochs(strict=config.is_random and config.hosts.count > 1)
 
 
 def _shown(name: str, fields: dict[str, Any]) -> Any:
@@ -124,5 +145,5 @@ def _shown(name: str, fields: dict[str, Any]) -> Any:
     if name == "batch_size" and arguments.batch_sampler is not None:
         return None
     if name == "collate_fn" and arguments.batch_size is not None:
-        return fields["_builder"].batcher.collate_fn
+        return fields["_checked"].batcher.collate_fn
     return getattr(arguments, name)

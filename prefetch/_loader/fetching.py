@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import map_leaves
 from prefetch._batch.ownership import snapshot
 from prefetch._errors import add_note
@@ -34,18 +35,20 @@ class Fetcher:
     Attributes:
         is_stable: Whether a record stays as it is while later ones are read.
         is_held: Whether a batch may be kept while the user's code runs again.
-        decodes: Whether to decode lazy images as they are read, so that a fault is their own.
+        writes_rows: Whether the collator is the default one, for which a `RowWriter` can stand in.
         branch: Where the loader is in its pipeline, which its random numbers depend on.
         seeder: Set in a worker process.
     """
 
     dataset: Any
     transform: Transform | None
+    batcher: Batcher
+    max_errors: int
     seed: int
-    is_stable: bool
-    decodes: bool
     branch: Branch
-    is_held: bool = True
+    is_stable: bool
+    is_held: bool
+    writes_rows: bool
     seeder: Seeder | None = None
 
     def read_all(self, rows: Rows) -> list[Any]:
@@ -105,6 +108,8 @@ class Fetch:
         write = None if self.writer is None else self.writer.write
         may_change = transform is not None or not (fetcher.is_stable or given)
         may_change = may_change and (len(indices) > 1 or fetcher.is_held)
+        # A lazy image is then decoded as it is read, so that a fault in it counts as its own.
+        decodes = fetcher.max_errors and fetcher.batcher.fresh
         began = perf_counter()
         for row in row_numbers:
             if failed and row in failed:
@@ -118,7 +123,7 @@ class Fetch:
                     self._transform(transform, box, row)
                 if write is not None and write(row, box[0]):
                     continue
-                if fetcher.decodes:
+                if decodes:
                     map_leaves(_decode, box[0])
                 unwritten[row] = snapshot(box) if may_change else box[0]
             except Exception as error:

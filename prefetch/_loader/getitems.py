@@ -51,13 +51,14 @@ class GetItems(EachRecord):
         return f"the records at indices {some_of(task.indices)}"
 
     def after_crash(self, task: Rows, part: int, error: Exception) -> Rows | None:
-        if isinstance(task, _OneByOne) or not self.max_errors:
+        if isinstance(task, _OneByOne) or not self.fetcher.max_errors:
             return super().after_crash(task, part, error)
         return _OneByOne(*task)
 
     def _takes_any_batch(self) -> bool:
         """Whether the user's collator gets what `__getitems__` gave, whatever that is."""
-        needs_examples = self.batcher.pad_last or isinstance(self.batcher.collate_fn, Collate)
+        batcher = self.fetcher.batcher
+        needs_examples = batcher.pad_last or isinstance(batcher.collate_fn, Collate)
         return not needs_examples and self.fetcher.transform is None
 
 

@@ -66,8 +66,8 @@ class IterableWork(LoaderWork):
 
     def start(self, worker: int) -> None:
         """`worker_init_fn` may give the copies one seed to split by, which has to last."""
-        if self.on_start is not None:
-            self._seeder.spare_those_changed_by(partial(self.on_start, worker))
+        if self.hooks.worker_init_fn is not None:
+            self._seeder.spare_those_changed_by(partial(self.hooks.start, worker))
 
     def run(self, task: Turn, memory: Memory, progress: Progress) -> TurnResult:
         records = self._next_records(task.size, progress)
@@ -105,7 +105,7 @@ class IterableWork(LoaderWork):
 
     def _open(self) -> Iterator[Any]:
         """A generator, since an iterator that has ended may start again if it is asked."""
-        if self.max_errors:
+        if self.fetcher.max_errors:
             yield from with_failures(iter(self.dataset), lambda _: self.may_end_on_error)
         else:
             yield from self.dataset

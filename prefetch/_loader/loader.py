@@ -8,9 +8,8 @@ from numpy.typing import ArrayLike
 
 from prefetch import _checks
 from prefetch._devices.hosts import Hosts
-from prefetch._loader.arguments import Arguments
 from prefetch._loader.attributes import Attributes
-from prefetch._loader.building import Builder
+from prefetch._loader.config import Arguments
 from prefetch._loader.fetching import Transform
 from prefetch._pipeline import Pipeline
 from prefetch._runtime.stage import name_of
@@ -129,23 +128,16 @@ class DataLoader(Attributes, Pipeline[T_co]):
         relay_epoch: bool | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
-        self._arguments = Arguments(**given)
-        self._builder = Builder(self._arguments)
-        self._stage = self._builder.stage()
-        self._epochs = self._builder.epochs()
+        self._build_stages(Arguments(**given), None, [])
+        self._epochs = self._new_epochs()
 
     def __repr__(self) -> str:
-        given = self._arguments
-        options = self._builder.worker_options
-        parts = [name_of(given.dataset)]
+        config, options = self._checked, self._checked.workers
+        parts = [name_of(config.dataset)]
         with contextlib.suppress(TypeError):  # An iterable may have no length.
             parts.append(f"length={len(self)}")
-        parts.append(f"batch_size={self.batch_size}")
-        order = "shuffled" if given.shuffle else "sequential"
-        for name in ("sampler", "batch_sampler", "weights"):
-            if getattr(given, name) is not None:
-                order = name
-        parts.append(f"order={order}")
+        (order,) = config.orders or ["sequential"]
+        parts += [f"batch_size={self.batch_size}", f"order={order}"]
         count = "auto" if options.is_auto else options.count
         kind = "processes" if options.processes else "threads"
         if options.pool is not None and options.pool.is_abandoned:
@@ -162,7 +154,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         epoch = _checks.integer("epoch", epoch)
         self._epochs.name_next(epoch)
         given = self._arguments
-        self._builder.relay.tell_now(epoch, given.sampler, given.batch_sampler, given.dataset)
+        self._checked.relay.tell_now(epoch, given.sampler, given.batch_sampler, given.dataset)
 
     def send_to_worker(self, data: Any) -> None:
         """Has `worker_recv_fn(data)` called on every copy of the dataset.
@@ -175,4 +167,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         """
         if self._arguments.worker_recv_fn is None:
             raise ValueError("There is nothing to send to. Pass worker_recv_fn to the DataLoader.")
-        self._builder.send(data)
+        pool = self._checked.workers.pool
+        is_sent = pool is not None and pool.send(data)
+        if not is_sent or self._checked.is_read_once:
+            self._arguments.worker_recv_fn(data)

@@ -6,21 +6,23 @@ from typing import Any, TypeVar
 
 import jax
 
-from prefetch._batch.batcher import Batcher
+from prefetch._datasets.dataset import can_gather
+from prefetch._interop import pytorch
 from prefetch._interop.iterating import shown_epoch, takes_epoch
 from prefetch._loader.assembling import Loaded
-from prefetch._loader.fetching import EarlierSkip, Fetcher, Transform
+from prefetch._loader.config import Config
+from prefetch._loader.fetching import EarlierSkip, Fetcher
+from prefetch._loader.getitems import GetItems
 from prefetch._loader.layouts import LayoutCheck, Reference
 from prefetch._loader.rows import Rows
-from prefetch._loader.work import EachRecord, LoaderWork
+from prefetch._loader.work import EachRecord, Gather, LoaderWork
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Execution, resumable
+from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.traits import resumable
 from prefetch._stages.batching import collated
 from prefetch._stages.epoch_relay import told_epoch
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, epoch_of
-from prefetch._state.default_seeds import Seed
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.options import WorkerOptions
@@ -30,99 +32,30 @@ from prefetch._workers.tasks import Failure, PassOptions
 W = TypeVar("W", bound=LoaderWork)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Loading:
-    """How a loader reads and collates.
+def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[Batch]:
+    """`first_worker` is 1 if the thread that reads an iterable dataset counts as worker 0."""
+    workers = config.workers
+    if first_worker and not workers.is_auto:
+        workers = WorkerOptions(workers.argument, workers.count - first_worker)
+    kind = _fastest_work(config)
+    reference = Reference()
 
-    Attributes:
-        dataset: None if the records come with the tasks, and processes need no copy.
-        on_start: What each worker calls first, with its id.
-        shared_layout: Set if several hosts each load their part of every batch.
-    """
-
-    name: str
-    dataset: Any
-    batcher: Batcher
-    transform: Transform | None
-    seed: Seed
-    max_errors: int
-    on_start: Callable[..., object] | None
-    worker_recv_fn: Callable[[Any], object] | None
-    shared_layout: Reference | None
-    worker_options: WorkerOptions
-    relays_epoch: bool
-    is_stable: bool
-    writes_rows: bool
-
-    def work(self, scope: Scope, kind: type[W]) -> W:
-        """For one pass."""
-        decodes = bool(self.max_errors) and self.batcher.fresh
-        branch = (scope.place.branch, scope.place.nesting)
-        seed = scope.run.seed(self.seed)
-        fetcher = Fetcher(self.dataset, self.transform, seed, self.is_stable, decodes, branch)
-        fetcher.is_held = scope.place.held
-        work = kind(fetcher, self.batcher, self.max_errors)
-        work.writes_rows = self.writes_rows
-        work.on_start = self.on_start
-        work.worker_recv_fn = self.worker_recv_fn
-        if self.shared_layout is not None and self.batcher.collate_fn is not list:
-            x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-            work.layout_check = LayoutCheck(work.assembler, self.batcher, self.shared_layout, x64)
-        return work
-
-    def pass_options(self, scope: Scope, cursor: Cursor) -> PassOptions:
-        # An iterable dataset that only draws at random must not give every host the same records.
-        host = jax.process_index() if jax.distributed.is_initialized() else 0
-        seed = scope.run.seed(self.seed)
-        key = (seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
-        return PassOptions(
-            key, self.max_errors, single_items=False, dataset_epoch=self._dataset_epoch
-        )
-
-    def _dataset_epoch(self) -> int | None:
-        if not self.relays_epoch or not takes_epoch(self.dataset):
-            return None
-        shown = shown_epoch(self.dataset)
-        return told_epoch(self.dataset) if shown is None else shown
-
-    def stage(
-        self,
-        upstream: Stage[Any],
-        run: Callable[[Scope, Cursor], Pairs[Batch]],
-        execution: Execution,
-    ) -> Stage[Batch]:
-        skips = self.max_errors > 0 and not self.batcher.pad_last  # Then a whole batch may go.
-        order = resumable(
-            self.seed.describe, seed=self.seed, items_left=upstream.items_left, skips=skips
-        )
-        output = collated(upstream.output, self.batcher)
-        output = dataclasses.replace(
-            output,
-            length=upstream.output.length,
-            indexed=upstream.output.indexed,
-            fresh=output.fresh or execution.processes,  # The user's code is in another process.
-        )
-        name = f"load({self.name})"
-        return upstream.then(name, run, order=order, execution=execution, output=output)
-
-
-def load(
-    upstream: Stage[Rows], loading: Loading, kind: type[EachRecord], execution: Execution
-) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, loading.max_errors)
-        if loading.shared_layout is not None:  # A skip only masks a row, and is one host's own.
-            log.kept = False
-        work = loading.work(scope, kind)
+        keep_only_if_skipping(log, config.max_errors)
+        work = make_work(scope, config, kind)
+        work.first_worker = first_worker
+        if config.hosts.count > 1:
+            log.kept = False  # A skip only masks a row, and is one host's own.
+        if config.hosts.count > 1 and config.batcher.collate_fn is not list:
+            x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+            work.layout_check = LayoutCheck(work.assembler, config.batcher, reference, x64)
         tasks = _tasks(scope.open(cursor), log)
-        pass_options = loading.pass_options(scope, cursor)
-        return deliver(
-            scope, ordered_map(scope, loading.worker_options, work, tasks, pass_options), log
-        )
+        options = pass_options(scope, config, cursor)
+        return deliver(scope, ordered_map(scope, workers, work, tasks, options), log)
 
     def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
-        budget = ErrorBudget(scope, log, loading.max_errors)
+        budget = ErrorBudget(scope, log, config.max_errors)
         first = log.first
         for outcome, after in outcomes:
             for batch in settled(scope, budget, outcome, first):
@@ -131,7 +64,74 @@ def load(
                 mark: Mark = after[-1]
                 first = mark.steps
 
-    return loading.stage(upstream, run, execution)
+    return load_stage(upstream, config, workers, run)
+
+
+def _fastest_work(config: Config) -> type[EachRecord]:
+    given = config.given
+    if given.batch_size is None or not config.is_indexed:
+        return EachRecord
+    is_plain = not config.is_sampled and given.collate_fn is None and given.transform is None
+    if is_plain and can_gather(config.dataset):
+        return Gather
+    return GetItems if pytorch.has_getitems(config.dataset) else EachRecord
+
+
+def make_work(scope: Scope, config: Config, kind: type[W]) -> W:
+    """For one pass."""
+    given = config.given
+    fetcher = Fetcher(
+        # Records that come with the tasks need no copy of the dataset in each process.
+        dataset=None if config.workers.processes and config.is_read_once else config.dataset,
+        transform=given.transform,
+        batcher=config.batcher,
+        max_errors=config.max_errors,
+        seed=scope.run.seed(config.seed),
+        branch=(scope.place.branch, scope.place.nesting),
+        is_stable=config.is_data,
+        is_held=scope.place.held,
+        writes_rows=given.collate_fn is None and given.batch_size is not None,
+    )
+    return kind(fetcher, config.hooks)
+
+
+def pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
+    def dataset_epoch() -> int | None:
+        dataset = config.dataset
+        if config.given.relay_epoch is False or config.is_read_once or not takes_epoch(dataset):
+            return None
+        shown = shown_epoch(dataset)
+        return told_epoch(dataset) if shown is None else shown
+
+    # An iterable dataset that only draws at random must not give every host the same records.
+    host = jax.process_index() if jax.distributed.is_initialized() else 0
+    seed = scope.run.seed(config.seed)
+    key = (seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
+    return PassOptions(key, config.max_errors, single_items=False, dataset_epoch=dataset_epoch)
+
+
+def load_stage(
+    upstream: Stage[Any],
+    config: Config,
+    workers: WorkerOptions,
+    run: Callable[[Scope, Cursor], Pairs[Batch]],
+) -> Stage[Batch]:
+    skips = config.max_errors > 0 and not config.batcher.pad_last  # Then a whole batch may go.
+    order = resumable(
+        config.seed.describe, seed=config.seed, items_left=upstream.items_left, skips=skips
+    )
+    output = collated(upstream.output, config.batcher)
+    output = dataclasses.replace(
+        output,
+        length=upstream.output.length,
+        indexed=upstream.output.indexed,
+        fresh=output.fresh or workers.processes,  # The user's code is in another process.
+    )
+    # Threads that size themselves ask for more as they need it. The last buffer holds one batch.
+    ahead = config.prefetch_factor * (2 if workers.sizes_itself else workers.count) - 1
+    execution = workers.execution(max(1, ahead) if workers.count else 0)
+    name = f"load({name_of(config.dataset)})"
+    return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
 def settled(

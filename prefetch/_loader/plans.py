@@ -1,104 +1,120 @@
 """The first stage of a loader that computes its own indices."""
 
-import dataclasses
-from typing import Any
+import itertools
+from collections.abc import Iterator
 
-from prefetch._devices.hosts import Hosts, Share
-from prefetch._loader.rows import Plan, Rows
+import numpy as np
+
+from prefetch import _checks
+from prefetch._devices.hosts import Share
+from prefetch._loader.config import Config
+from prefetch._loader.rows import Rows
 from prefetch._loader.weighting import Weights
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, Output, resumable, size_setting
 from prefetch._stages.batching import group_count
-from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.splitting import own_positions
+from prefetch._state import draws
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop
-from prefetch._state.default_seeds import Seed
+
+# Indices are computed for this many rows at once, since one batch's worth is mostly overhead.
+_BLOCK_ROWS = 8192
 
 
-@dataclasses.dataclass(frozen=True)
-class Planner:
-    """The arguments of a loader that computes its own indices.
-
-    Attributes:
-        size: Of a global batch.
-        evens_out: Whether a short last batch is dropped or padded.
-    """
-
-    dataset: Any
-    size: int
-    drop_last: bool
-    evens_out: bool
-    shuffle: bool
-    seed: Seed
-    hosts: Hosts
-    has_hosts: bool
-    weights: Weights | None
-    num_samples: int | None
-
-    def plan(self, seed: int = 0) -> Plan:
-        """For the dataset as it is now."""
-        length = len(self.dataset)
-        if self.weights is not None and self.weights.count != length:
-            raise ValueError(
-                f"There are {self.weights.count} weights for {length} examples. Pass one for each "
-                "example: to weigh classes, class_weights[labels]."
-            )
-        length = self.num_samples or length
-        return Plan(length, seed, self.shuffle, self.weights, self.hosts.count)
-
-    def check_last_batch(self, examples: int) -> None:
-        if self.hosts.count > 1 and examples % self.size and not self.evens_out:
-            raise ValueError(
-                f"{examples} examples leave a short last batch, whose shape would differ between "
-                "hosts. Pass pad_last=True or drop_last=True."
-            )
-
-
-def planned(planner: Planner, relay: EpochRelay) -> Stage[Rows]:
+def planned(config: Config) -> Stage[Rows]:
     """Its entry counts examples, so that it can go on with another batch size."""
+    given, hosts, drop_last = config.given, config.hosts, config.batcher.drop_last
+    weights = None if given.weights is None else Weights(given.weights)
+    num_samples = _checks.optional_integer("num_samples", given.num_samples, 1)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        cursor, marks = relay.tell(scope, cursor, planner.dataset)
+        cursor, marks = config.relay.tell(scope, cursor, config.dataset)
         cursor, log = scope.log(cursor)
         _, done = pop(cursor, 0)
         epoch = epoch_of(cursor)
-        plan = planner.plan(scope.run.seed(planner.seed))
+        total = examples()
+        order = epoch_order(scope.run.seed(config.seed), epoch, total)
         done += scope.leaves_out * log.setting_at(done)[0]
-        while done < plan.length:
+        while done < total:
             size, until = log.setting_at(done)
-            stop = int(min(until, plan.length))
-            if until > plan.length:
-                planner.check_last_batch(stop - done)
-            steps = int(group_count(stop - done, size, planner.drop_last))
+            stop = int(min(until, total))
+            if until > total:
+                check_last_batch(stop - done)
+            steps = int(group_count(stop - done, size, drop_last))
             own, rounds = own_positions(0, steps, scope.only_for)
             starts = range(done + own.start * size, done + steps * size, own.step * size)
-            for rows, behind in zip(plan.rows(epoch, starts, size, planner.hosts.index), rounds):
-                after = min(done + behind * size, plan.length)
+            for rows, behind in zip(own_rows(order, epoch, total, starts, size), rounds):
+                after = min(done + behind * size, total)
                 yield rows, log.marked((epoch, after, *marks), after)
             done = stop
 
+    def examples() -> int:
+        """In an epoch, with the dataset as it is now."""
+        count = len(config.dataset)
+        if weights is not None and weights.count != count:
+            raise ValueError(
+                f"There are {weights.count} weights for {count} examples. Pass one for each "
+                "example: to weigh classes, class_weights[labels]."
+            )
+        return num_samples or count
+
+    def epoch_order(seed: int, epoch: int, total: int) -> draws.Permutation:
+        if weights is not None:
+            key = draws.make_key("weights", seed, epoch)
+            return lambda positions: weights.pick(draws.uniform(key, positions))
+        if given.shuffle:
+            return draws.permutation(draws.make_key("order", seed, epoch), total)
+        return lambda positions: positions
+
+    def own_rows(
+        order: draws.Permutation, epoch: int, total: int, starts: range, size: int
+    ) -> Iterator[Rows]:
+        """This host's part of the global batches of `size` that begin at `starts`."""
+        share = size // hosts.count
+        width = min(share, total)  # A batch may be far larger than the data.
+        block = max(1, _BLOCK_ROWS // share)
+        for first in range(0, len(starts), block):
+            some = starts[first : first + block]
+            own_starts = np.minimum(
+                np.fromiter(some, np.int64) + min(hosts.index * share, total), total
+            )
+            # Past the end, every host pads with the epoch's last example.
+            positions = np.minimum(own_starts[:, None] + np.arange(width), total - 1)
+            indices = order(positions.ravel()).reshape(-1, width)
+            reals = np.clip(total - own_starts, 0, width).tolist()
+            for i, start, real in zip(itertools.count(), some, reals):
+                repeats = None if weights is None else (positions[i] + 1).tolist()
+                yield Rows(epoch, indices[i, : real or 1], real, share, None, repeats, start)
+
+    def check_last_batch(count: int) -> None:
+        if hosts.count > 1 and count % config.size and not (drop_last or config.batcher.pad_last):
+            raise ValueError(
+                f"{count} examples leave a short last batch, whose shape would differ between "
+                "hosts. Pass pad_last=True or drop_last=True."
+            )
+
     def check() -> None:
-        planner.check_last_batch(planner.plan().length)
+        check_last_batch(examples())
 
     def describe() -> str:
-        draws = f"shuffle={planner.shuffle}"
-        if planner.weights is not None:
-            draws = f"weights={planner.weights.digest}, num_samples={planner.plan().length}"
-        return f"indices(length={len(planner.dataset)}, {draws}, drop_last={planner.drop_last})"
+        how = f"shuffle={bool(given.shuffle)}"
+        if weights is not None:
+            how = f"weights={weights.digest}, num_samples={examples()}"
+        return f"indices(length={len(config.dataset)}, {how}, drop_last={drop_last})"
 
-    def length() -> float:
-        return group_count(planner.plan().length, planner.size, planner.drop_last)
-
-    def items_left(cursor: Cursor) -> float:
-        left = planner.plan().length - items_from_source(cursor)
-        return group_count(left, planner.size, planner.drop_last)
+    def length(done: int = 0) -> float:
+        return group_count(examples() - done, config.size, drop_last)
 
     check()
-    setting = size_setting("its batch size", planner.size)
-    is_random = planner.shuffle or planner.weights is not None
-    order = resumable(describe, setting=setting, items_left=items_left, varies_by_epoch=is_random)
-    share = Share(planner.hosts, exact=True) if planner.hosts.count > 1 else None
-    output = Output(length, indexed=True, share=share)
-    execution = Execution(hosts="own" if planner.has_hosts else "all")
+    order = resumable(
+        describe,
+        setting=size_setting("its batch size", config.size),
+        items_left=lambda cursor: length(items_from_source(cursor)),
+        varies_by_epoch=config.is_random,
+    )
+    output = Output(
+        length, indexed=True, share=Share(hosts, exact=True) if hosts.count > 1 else None
+    )
+    execution = Execution(hosts="all" if given.hosts is None else "own")
     return Stage("indices", run, (), order, execution, output, check)

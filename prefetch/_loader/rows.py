@@ -1,19 +1,8 @@
 """Which records make up each batch, as plain data."""
 
-import dataclasses
-import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
-
-from prefetch._loader.weighting import Weights
-from prefetch._state import draws
-from prefetch._types import Array
-
-# Indices are computed for this many rows at once, since one batch's worth is mostly overhead.
-_BLOCK_ROWS = 8192
 
 
 class Rows(NamedTuple):
@@ -45,53 +34,6 @@ class Rows(NamedTuple):
         if self.repeats is not None and self.repeats[row]:
             return (*key, self.repeats[row])
         return key
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """Any host's rows of any global batch, computed from its position alone.
-
-    Attributes:
-        length: The number of examples in an epoch.
-    """
-
-    length: int
-    seed: int
-    shuffle: bool
-    weights: Weights | None
-    host_count: int
-
-    def rows(self, epoch: int, starts: range, size: int, host: int) -> Iterator[Rows]:
-        """For the global batches of `size` that begin at `starts`."""
-        share = size // self.host_count
-        width = min(share, self.length)  # A batch may be far larger than the data.
-        order = self._order(epoch)
-        block = max(1, _BLOCK_ROWS // share)
-        for first in range(0, len(starts), block):
-            some = starts[first : first + block]
-            own_starts = np.minimum(
-                np.fromiter(some, np.int64) + min(host * share, self.length), self.length
-            )
-            # Past the end, every host pads with the epoch's last example.
-            positions = np.minimum(own_starts[:, None] + np.arange(width), self.length - 1)
-            indices = order(positions.ravel()).reshape(-1, width)
-            reals = np.clip(self.length - own_starts, 0, width).tolist()
-            for i, start, real in zip(itertools.count(), some, reals):
-                repeats = None if self.weights is None else (positions[i] + 1).tolist()
-                yield Rows(epoch, indices[i, : real or 1], real, share, None, repeats, start)
-
-    def _order(self, epoch: int) -> draws.Permutation:
-        weights = self.weights
-        if weights is not None:
-            key = draws.make_key("weights", self.seed, epoch)
-            return lambda positions: weights.pick(draws.uniform(key, positions))
-        if self.shuffle:
-            return draws.permutation(draws.make_key("order", self.seed, epoch), self.length)
-        return _in_order
-
-
-def _in_order(positions: Array) -> Array:
-    return positions
 
 
 def built_in(index: Any) -> Any:

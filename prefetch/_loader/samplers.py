@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from prefetch._loader.config import Config
 from prefetch._loader.rows import Rows, built_in
 from prefetch._pipeline import Pipeline
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution, Order, Output, size_setting
 from prefetch._stages.batching import Group, group_count, groups
-from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.sources import SourceOpener
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop, pop_mark
 from prefetch._state.history import Mark
@@ -23,19 +23,16 @@ from prefetch._stream import Stream
 _LONGEST_TALLY = 2**27
 
 
-def sampled(
-    dataset: Any,
-    sampler: Any,
-    size: int | None,
-    drop_last: bool,
-    has_draws: bool,
-    relay: EpochRelay,
-) -> Stage[Rows]:
-    """Rows from a sampler, or with no `size` from a batch sampler.
+def sampled(config: Config) -> Stage[Rows]:
+    """Rows from a sampler or a batch sampler.
 
     A sampler may be random in ways that we cannot see. So the cursor carries a checksum of its
     indices so far, and a resume that draws others fails rather than repeat or lose examples.
     """
+    given, dataset, drop_last = config.given, config.dataset, config.batcher.drop_last
+    sampler = given.batch_sampler if given.sampler is None else given.sampler
+    size = None if given.sampler is None else config.size
+    is_seeded = given.transform is not None or config.workers.processes
     opener = SourceOpener(sampler)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
@@ -45,7 +42,7 @@ def sampled(
     def one_pass(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         epoch = epoch_of(cursor)
         box = opener.make(epoch)
-        cursor, marks = relay.tell(scope, cursor, box[0], dataset)
+        cursor, marks = config.relay.tell(scope, cursor, box[0], dataset)
         is_pipeline = isinstance(sampler, Pipeline)
         if is_pipeline:
             cursor, box[0], mark = _run_of_pipeline(scope, cursor, sampler)
@@ -54,7 +51,7 @@ def sampled(
         _, entry = pop(cursor, (0, 0, 0))
         drawn = opener.iterate(scope, box, resuming=False, knows_epoch=is_pipeline)
         del box
-        tally = _Tally(dataset, size is not None, has_draws and scope.run.rules > 1)
+        tally = _Tally(dataset, size is not None, is_seeded and scope.run.rules > 1)
         _draw_again(scope, drawn, tally, entry)
         if size is None:
             lists = (Group(indices, len(indices)) for indices in map(list, drawn))

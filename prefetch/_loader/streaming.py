@@ -2,10 +2,12 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Generator, Iterator, Sequence, Sized
+from functools import partial
 from typing import Any
 
 from prefetch._interop import datapipes, iterating
+from prefetch._loader.config import Config
 from prefetch._loader.iterable_work import (
     RECORDS_COMPARED,
     IterableWork,
@@ -13,40 +15,39 @@ from prefetch._loader.iterable_work import (
     TurnResult,
     with_failures,
 )
-from prefetch._loader.loading import Loading, settled
+from prefetch._loader.loading import load, load_stage, make_work, pass_options, settled
 from prefetch._loader.rows import Rows
+from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, Output, resumable, size_setting
+from prefetch._stages import sources
 from prefetch._stages.batching import Group, group_count, open_groups
-from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
-from prefetch._stages.sources import SourceOpener
 from prefetch._state import draws
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
-from prefetch._state.default_seeds import Seed
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.ordered_map import ordered_map
 from prefetch._workers.tasks import Failure
 
 
-def streamed(
-    upstream: Stage[Any],
-    size: int,
-    drop_last: bool,
-    start: Callable[[], object] | None,
-    is_in_doubt: bool,
-) -> Stage[Rows]:
-    """Rows of an iterable dataset, whose indices are its positions.
-
-    Args:
-        start: Is called before the first read.
-        is_in_doubt: Whether `worker_init_fn` may leave the one reader only a part of the data.
-    """
+def streamed(config: Config) -> Stage[Batch]:
+    """An iterable dataset that is read once, in this process. Its indices are its positions."""
+    dataset, size, drop_last = config.dataset, config.size, config.batcher.drop_last
+    if isinstance(dataset, Chain):
+        upstream = sources.adopted(stage_of(dataset), None, config.given.relay_epoch is not None)
+    else:
+        wrap = _tolerant if config.max_errors else None
+        options = sources.SourceOptions(on_open=partial(_open_here, config), wrap=wrap)
+        upstream = sources.source(dataset, options)
+    # The thread that iterates needs a worker's state too, so it is worker 0.
+    has_init = config.given.worker_init_fn is not None and config.workers.count > 0
+    is_worker = has_init and not config.workers.processes
+    may_split = is_worker and not isinstance(dataset, Chain | Generator | Sequence)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        if is_in_doubt and scope.run.rules >= 3:
+        if may_split and config.is_default and config.workers.count > 1 and scope.run.rules >= 3:
             raise ValueError(
                 "An iterable dataset is read once, so if worker_init_fn gives each worker a part "
                 "of it, the other parts would be lost. Pass processes=True for a copy of a torch "
@@ -56,8 +57,8 @@ def streamed(
         return rows(open_groups(scope, cursor, drop_last), done)
 
     def rows(lists: Pairs[Group[Any]], done: int) -> Pairs[Rows]:
-        if start:
-            start()
+        if is_worker:
+            config.hooks.start(0)
         for (examples, full_size), after in lists:
             indices = range(done, done + len(examples))
             done = indices.stop
@@ -72,14 +73,15 @@ def streamed(
         items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0], count),
     )
     output = upstream.output.regrouped().counted(upstream.output, count)
-    return upstream.then("rows", run, order=order, output=output)
+    return load(upstream.then("rows", run, order=order, output=output), config, int(is_worker))
 
 
-def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRelay) -> Stage[Turn]:
+def _turns(config: Config) -> Stage[Turn]:
     """They never end, and on resume they start from the first, since the copies must."""
+    workers, size, drop_last = config.workers.count, config.size, config.batcher.drop_last
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Turn]:
-        cursor, marks = relay.tell(scope, cursor, dataset)
+        cursor, marks = config.relay.tell(scope, cursor, config.dataset)
         _, done = pop(cursor, 0)
         epoch = epoch_of(cursor)
         for number in itertools.count():
@@ -88,7 +90,7 @@ def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRe
 
     def length() -> float | None:
         """As in torch, this leaves out that each worker may end on a short batch."""
-        count = SourceOpener(dataset).length()
+        count = sources.SourceOpener(config.dataset).length()
         return None if count is None else group_count(count, size, drop_last)
 
     def items_left(cursor: Cursor) -> float:
@@ -100,19 +102,19 @@ def turns(dataset: Any, workers: int, size: int, drop_last: bool, relay: EpochRe
     return Stage("turns", run, (), order, Execution(), Output(length))
 
 
-def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -> Stage[Batch]:
+def load_copies(config: Config) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         history = scope.history("b")
         cursor, saved = pop_mark(cursor, history)
         cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, loading.max_errors)
-        work = loading.work(scope, IterableWork)
+        keep_only_if_skipping(log, config.max_errors)
+        work = make_work(scope, config, IterableWork)
         work.may_end_on_error = scope.run.rules < 3
-        reading = set(range(execution.workers))
+        reading = set(range(config.workers.count))
         unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
         tasks = (pair for pair in unfinished if pair[0].worker in reading)
-        pass_options = loading.pass_options(scope, cursor)
-        results = ordered_map(scope, loading.worker_options, work, tasks, pass_options)
+        options = pass_options(scope, config, cursor)
+        results = ordered_map(scope, config.workers, work, tasks, options)
         start = Mark(history, epoch_of(cursor), 0)
         return deliver(scope, _checked(scope, results, start, saved), reading, log)
 
@@ -120,7 +122,7 @@ def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -
         scope: Scope, results: Iterator[tuple[Any, Cursor, Mark]], reading: set[int], log: PassLog
     ) -> Pairs[Batch]:
         """Takes each worker out of `reading` as it runs out."""
-        budget = ErrorBudget(scope, log, loading.max_errors)
+        budget = ErrorBudget(scope, log, config.max_errors)
         for result, after, mark in results:
             if isinstance(result, Failure):
                 raise result.error
@@ -133,7 +135,7 @@ def load_copies(upstream: Stage[Turn], loading: Loading, execution: Execution) -
             for batch in settled(scope, budget, loaded._replace(errors=errors), first):
                 yield batch, (*log.marked(after, first + turn.size), mark)
 
-    return loading.stage(upstream, run, execution)
+    return load_stage(_turns(config), config, config.workers, run)
 
 
 def _checked(
@@ -184,18 +186,18 @@ def _check_resume(scope: Scope, now: Mark, saved: Mark | None) -> None:
         )
 
 
-def open_here(
-    relay: EpochRelay, datapipe_seed: Seed | None, scope: Scope, cursor: Cursor, dataset: Any
+def _open_here(
+    config: Config, scope: Scope, cursor: Cursor, dataset: Any
 ) -> tuple[Cursor, tuple[Mark, ...]]:
     """Readies a dataset for a pass that reads it once, in this process."""
-    if datapipe_seed is not None:
+    if config.shuffles_datapipe:
         place = (scope.place.branch, scope.place.nesting)
-        seed = scope.run.seed(datapipe_seed)
+        seed = scope.run.seed(config.seed)
         datapipes.seed(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
-    return relay.tell(scope, cursor, dataset)
+    return config.relay.tell(scope, cursor, dataset)
 
 
-def tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
+def _tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
     """`dataset`'s records, with a `Failure` for each error that `max_errors` may skip."""
 
     def may_end(count: int) -> bool:

@@ -1,7 +1,8 @@
 """What a loader's workers do. Each task is the `Rows` of one batch."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -24,42 +25,52 @@ from prefetch._types import Batch
 from prefetch._workers.tasks import Parts, Progress, Seeder, Work
 
 
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """The user's functions that a worker calls outside any record, under their arguments' names."""
+
+    worker_init_fn: Callable[..., object] | None
+    worker_init_args: Sequence[Sequence[Any]] | None
+    worker_init_kwargs: Sequence[Mapping[str, Any]] | None
+    worker_recv_fn: Callable[[Any], object]
+
+    def start(self, worker: int) -> None:
+        if self.worker_init_fn is not None:
+            args = self.worker_init_args[worker] if self.worker_init_args else ()
+            kwargs = self.worker_init_kwargs[worker] if self.worker_init_kwargs else {}
+            self.worker_init_fn(worker, *args, **kwargs)
+
+
 class LoaderWork(Work):
     """What all the ways of reading a dataset share.
 
     Attributes:
-        on_start: What each worker calls first, with its id.
-        worker_recv_fn: What a worker process calls with each message.
-        writes_rows: Whether the collator is the default one, for which a `RowWriter` can stand in.
+        first_worker: The id that `worker_init_fn` gets for the first worker.
         layout_check: Set where there are several hosts.
     """
 
-    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
-        self.fetcher = fetcher
+    first_worker = 0
+    layout_check: LayoutCheck | None = None
+
+    def __init__(self, fetcher: Fetcher, hooks: Hooks) -> None:
         self.dataset = fetcher.dataset
-        self.batcher = batcher
-        self.max_errors = max_errors
-        self.assembler = Assembler(fetcher, batcher, max_errors)
-        self.on_start: Callable[[int], object] | None = None
-        self.worker_recv_fn: Callable[[Any], object] | None = None
-        self.writes_rows = False
-        self.layout_check: LayoutCheck | None = None
+        self.fetcher = fetcher
+        self.hooks = hooks
+        self.assembler = Assembler(fetcher)
 
     @property
     def subject(self) -> object:
         return innermost_dataset(self.fetcher.dataset)
 
     def start(self, worker: int) -> None:
-        if self.on_start is not None:
-            self.on_start(worker)
+        self.hooks.start(self.first_worker + worker)
 
     def catch_up(self, dataset_epoch: object) -> None:
         if dataset_epoch != shown_epoch(self.dataset):
             self.dataset.set_epoch(dataset_epoch)
 
     def receive(self, message: object) -> None:
-        assert self.worker_recv_fn is not None
-        self.worker_recv_fn(message)
+        self.hooks.worker_recv_fn(message)
 
     def load(self, rows: Rows, memory: Memory, progress: Progress) -> Loaded:
         batch = _BatchInProgress(self, rows, memory)
@@ -98,11 +109,11 @@ class _BatchInProgress:
         )
 
     def _row_writer(self) -> RowWriter | None:
-        work, rows = self._work, self._rows
-        is_owned = work.fetcher.is_stable or rows.examples is not None
-        if not work.writes_rows or len(self) == 1 or (is_owned and work.fetcher.transform is None):
+        fetcher, rows = self._work.fetcher, self._rows
+        is_owned = fetcher.is_stable or rows.examples is not None
+        if not fetcher.writes_rows or len(self) == 1 or (is_owned and fetcher.transform is None):
             return None
-        if is_for_stack(self._memory) or (work.batcher.pad_last and rows.real < rows.size):
+        if is_for_stack(self._memory) or (fetcher.batcher.pad_last and rows.real < rows.size):
             return None
         return RowWriter(len(self), self._memory)
 
@@ -110,7 +121,7 @@ class _BatchInProgress:
         writer = self._fetch.writer
         if writer is not None and not self._fetch.unwritten:
             with contextlib.suppress(Exception):  # The assembler names the record at fault.
-                return Loaded([], [_masked(self._work.batcher, self._rows, writer.batch())])
+                return Loaded([], [_masked(self._work.fetcher.batcher, self._rows, writer.batch())])
         return self._work.assembler.assemble(self._rows, self._fetch.examples(), self._memory)
 
 
@@ -139,7 +150,7 @@ class EachRecord(LoaderWork):
 
     def after_crash(self, task: Rows, part: int, error: Exception) -> Rows | None:
         failed = task.failed or {}
-        if len(failed) >= self.max_errors or part in failed:
+        if len(failed) >= self.fetcher.max_errors or part in failed:
             return None
         return task._replace(failed={**failed, part: error})
 
@@ -147,15 +158,15 @@ class EachRecord(LoaderWork):
 class Gather(EachRecord):
     """Reads a planned batch of array datasets with one gather for each array."""
 
-    def __init__(self, fetcher: Fetcher, batcher: Batcher, max_errors: int) -> None:
-        super().__init__(fetcher, batcher, max_errors)
+    def __init__(self, fetcher: Fetcher, hooks: Hooks) -> None:
+        super().__init__(fetcher, hooks)
         self._gather = Gatherer(fetcher.dataset)
 
     def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
         indices = task.indices
-        if self.batcher.pad_last and len(indices) < task.size:
+        if self.fetcher.batcher.pad_last and len(indices) < task.size:
             indices = np.pad(indices, (0, task.size - len(indices)), "edge")
-        return Loaded([], [_masked(self.batcher, task, self._gather(indices, memory))])
+        return Loaded([], [_masked(self.fetcher.batcher, task, self._gather(indices, memory))])
 
     def split(self, task: Rows, memory: Memory) -> None:
         return None

@@ -29,7 +29,7 @@ class OwnList(list):
 
 def uses_processes(dataset, **options):
     loader = DataLoader(dataset, **{"num_workers": 2, **options})
-    return loader._builder.worker_options.processes
+    return loader._checked.workers.processes
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_loader_takes_its_item_type_in_an_annotation():
 
 def test_the_repr_gives_length_batch_size_order_and_workers():
     loaders = {
-        "range, length=3, batch_size=4, order=shuffled, no workers": DataLoader(range(9), 4, True),
+        "range, length=3, batch_size=4, order=shuffle, no workers": DataLoader(range(9), 4, True),
         "list, length=1, batch_size=None, order=batch_sampler, processes=2": DataLoader(
             [1], batch_sampler=[[0]], num_workers=2, collate_fn=sum
         ),
