@@ -1,5 +1,6 @@
 """Raises where JAX's 32-bit dtypes would change the meaning of 64-bit data."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +12,7 @@ RunSliced = Callable[[Callable[[slice], None], int, int], None]
 
 _EXACT_IN_FLOAT32 = 2.0**24
 _FIRST_VALUES = 64
+_CACHED_BYTES = 2**19  # The max of such a block finds it in the cache, after the min.
 
 
 def is_narrowed(given: DType, dtype: DType) -> bool:
@@ -19,9 +21,15 @@ def is_narrowed(given: DType, dtype: DType) -> bool:
 
 def is_safe(low: float, high: float, dtype: DType) -> bool:
     """Whether values in this range can become `dtype` with no closer look. NaN cannot."""
+    least, most = _safe_range(dtype)
+    return least <= low and high <= most
+
+
+@functools.cache
+def _safe_range(dtype: DType) -> tuple[float, float]:
     if dtype.kind in "iu":
-        return np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
-    return low >= -_EXACT_IN_FLOAT32 and high <= _EXACT_IN_FLOAT32
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return -_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32
 
 
 def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -> None:
@@ -29,7 +37,8 @@ def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -
     if not array.size or not is_narrowed(array.dtype, dtype):
         return
     for values in (array.real, array.imag) if dtype.kind == "c" else (array,):
-        unsafe = _unsafe_ranges(values, dtype, run)
+        ranges = [_range(values)] if values.nbytes <= _CACHED_BYTES else _ranges(values, run)
+        unsafe = [(low, high) for low, high in ranges if not is_safe(low, high, dtype)]
         if unsafe and dtype.kind in "iu":
             low, high = unsafe[0]
             value = high if is_safe(low, low, dtype) else low
@@ -46,19 +55,26 @@ def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -
             )
 
 
-def _unsafe_ranges(array: Array, dtype: DType, run: RunSliced | None) -> list[tuple[float, float]]:
-    values = array.reshape(-1) if array.flags.c_contiguous else np.atleast_1d(array)
-    ranges = []
+def _range(values: Array) -> tuple[float, float]:
+    """Unlike min and max, it ignores NaN."""
+    return np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
+
+
+def _ranges(array: Array, run: RunSliced | None) -> list[tuple[float, float]]:
+    """The range of each block of a large array."""
+    values = array.reshape(-1) if array.flags.c_contiguous else array
+    step = max(1, _CACHED_BYTES // values[0].nbytes)
+    ranges: list[tuple[float, float]] = []
 
     def measure(rows: slice) -> None:
-        # Unlike min and max, these ignore NaN.
-        ranges.append([f.reduce(values[rows], axis=None).item() for f in (np.fmin, np.fmax)])
+        part = values[rows]
+        ranges.extend(_range(part[i : i + step]) for i in range(0, len(part), step))
 
     if run is None:
         measure(slice(None))
     else:
         run(measure, len(values), values.nbytes)
-    return [(low, high) for low, high in ranges if not is_safe(low, high, dtype)]
+    return ranges
 
 
 def _loss_in_float32(array: Array) -> str:
@@ -67,14 +83,15 @@ def _loss_in_float32(array: Array) -> str:
     large = array[(size > _EXACT_IN_FLOAT32) & (size < np.inf)]
     with np.errstate(over="ignore"):
         narrow = large.astype(np.float32)
-    changed = large[narrow != large]
-    if not changed.size:
+    changes = narrow != large
+    if not changes.any():
         return ""
+    changed = large[changes.argmax()]
     if np.isinf(narrow).any():
         return f"its value {large[np.isinf(narrow)][0]} would overflow"
-    if np.abs(large).max() < 2.0**63 and _are_whole(array.flat[:_FIRST_VALUES]):
-        if _are_whole(array):
-            return f"its whole number {changed[0]:.0f} would become {np.float32(changed[0]):.0f}"
+    if _are_whole(array.flat[:_FIRST_VALUES]) and _are_whole(array):
+        if np.abs(large).max() < 2.0**63:
+            return f"its whole number {changed:.0f} would become {np.float32(changed):.0f}"
     kept = len(np.unique(narrow))
     if len(large) < 2 * kept or (lost := len(np.unique(large)) - kept) < kept:
         return ""
@@ -82,7 +99,7 @@ def _loss_in_float32(array: Array) -> str:
     small = array[(size > 0) & (size <= _EXACT_IN_FLOAT32)]
     if any(lost < kept + len(np.unique(some)) for some in (small[: 4 * lost], small)):
         return ""
-    return f"{kept + lost} of its distinct values, such as {changed[0]}, would merge into {kept}"
+    return f"{kept + lost} of its distinct values, such as {changed}, would merge into {kept}"
 
 
 def _are_whole(values: Array) -> bool:

@@ -31,6 +31,8 @@ def judge(lanes: list[Lane], wait_fraction: float, step: float) -> tuple[str | N
     if wait_fraction < _NEGLIGIBLE:
         return None, "Input keeps up: a faster pipeline would gain nothing."
     lane = max(lanes, key=_total)
+    # Threads that hog the GIL slow every other thread, which must not take the blame.
+    lane = next((each for each in lanes if _hogs_the_gil(each, _total(lane))), lane)
     slowest = max(lane, key=lambda cost: cost.seconds, default=None)
     bottleneck = None
     if slowest is not None and _total(lane) >= step / 2:
@@ -43,6 +45,21 @@ def judge(lanes: list[Lane], wait_fraction: float, step: float) -> tuple[str | N
         return None, "Input is fast enough on average, but comes in bursts. Use a larger buffer."
     where = _slowest_part(slowest.counts)
     return bottleneck, f"{bottleneck} limits throughput{where}. {_remedy(slowest, lane)}"
+
+
+def _hogs_the_gil(lane: Lane, period: float) -> bool:
+    """Whether it is a pool of threads that about keeps pace, and all told uses about one core."""
+    if len(lane) != 1 or not _interpreter.has_gil():
+        return False
+    seconds, meter, counts = lane[0]
+    cpu = seconds * meter.workers * _busy(counts)
+    are_threads = meter.workers > 1 and not meter.execution.processes
+    return are_threads and seconds > period / 2 and period / 4 < cpu < 1.5 * period
+
+
+def _busy(counts: Counts) -> float:
+    """The share of a worker's time that is on a core."""
+    return counts.cpu / max(counts.work, 1e-9)
 
 
 def _slowest_part(counts: Counts) -> str:
@@ -82,7 +99,7 @@ def _for_workers(meter: Meter, counts: Counts) -> str:
     execution = meter.execution
     option = execution.workers_option
     cores = usable_cores()
-    busy = counts.cpu / max(counts.work, 1e-9)  # The share of a worker's time that is on a core.
+    busy = _busy(counts)
     cores_used = meter.workers * busy
     has_gil = _interpreter.has_gil() and not execution.processes and cores > 1
     to_processes = "pass processes=True"
@@ -107,6 +124,6 @@ def _for_workers(meter: Meter, counts: Counts) -> str:
         return f"More threads would not help. If its work is Python, pass processes=True. {_CACHE}"
     auto = "" if execution.only_threads else f', or {option}="auto"'
     more = f"Give it more workers: {option}={max(2, 2 * meter.workers)}{auto}."
-    if has_gil and meter.workers < 2 and (busy > 0.5 or not meter.workers):
+    if has_gil and (cores_used > 0.2 or not meter.workers):
         return f"{more} Python code holds the GIL, so for that, {to_processes}."
     return more

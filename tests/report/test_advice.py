@@ -69,6 +69,13 @@ def test_the_advice_chooses_between_threads_and_processes(options, cpu, advice, 
     assert re.search(advice, report.advice)
 
 
+@pytest.mark.parametrize(("cpu", "blamed"), [(0.25, "map(decode)"), (1, "to_device")])
+def test_a_thread_that_waits_for_the_gil_is_not_blamed(cpu, blamed, monkeypatch):
+    monkeypatch.setattr(_interpreter, "has_gil", lambda: True)
+    pipeline = SOURCE.map(decode, workers=4).prefetch_to_device()
+    assert judge(pipeline, {"map(decode)": 24, "to_device": 7}, cpu=cpu).bottleneck == blamed
+
+
 def test_a_stage_is_not_told_of_options_that_it_lacks(monkeypatch):
     monkeypatch.setattr(advising, "usable_cores", lambda: 8)
     monkeypatch.setattr(_interpreter, "has_gil", lambda: True)

@@ -1,9 +1,10 @@
 import dataclasses
 import itertools
+import time
 
 import pytest
 
-from prefetch import Pipeline
+from prefetch import DataLoader, Pipeline
 from tests.report.support import SOURCE, augment, decode, judge
 from tests.support import Tracked
 
@@ -66,3 +67,18 @@ def test_a_workers_time_is_measured(spend):
     stream = iter(Pipeline(range(9)).map(lambda x: spend(3, x), workers=1))
     list(stream)
     assert stream.report().stages[-1].seconds_per_item == 3
+
+
+def test_a_loaders_time_is_split_and_its_slowest_part_is_named():
+    def slow(example, rng):
+        time.sleep(0.005)
+        return example
+
+    stream = iter(DataLoader(range(64), 4, num_workers=1, processes=False, transform=slow))
+    list(stream)
+    report = stream.report()
+    _, load, last = report.stages
+    assert set(load.parts) == {"read", "transform", "collate"} and "  collate" in str(report)
+    assert report.metrics()[f"{load.name}/transform_seconds_per_item"] >= 0.015
+    assert "of its time in the transform" in report.advice
+    assert load.fill < 0.75 and last.fill < 0.75
