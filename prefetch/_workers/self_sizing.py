@@ -1,12 +1,10 @@
 """Threads whose number follows the work."""
 
 import collections
-import contextlib
 import math
 import threading
 from typing import Any
 
-from prefetch._memory.memory import ORDINARY
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
@@ -18,11 +16,8 @@ from prefetch._workers.thread_workers import ThreadFuture, ThreadWorkers
 # Parts to have at hand for each thread, so that one slow part does not leave the others idle.
 _PARTS_AHEAD = 16
 # Joining a task has a cost, so a thread is called in only for up to this many of its parts.
-_PARTS_PER_PLACE = 8
+_MOST_PARTS_EACH = 8
 _LOOK_SECONDS = 0.002
-
-# Here the queue only wakes a thread, which then looks for a task with parts left.
-_WAKE_UP = ThreadFuture(None, ORDINARY, None)
 
 
 class SelfSizingWorkers(ThreadWorkers):
@@ -36,7 +31,6 @@ class SelfSizingWorkers(ThreadWorkers):
         self._look_ahead = look_ahead
         self._sizer = Sizer(count)
         self._size = count
-        self._places: collections.deque[ThreadFuture] = collections.deque()
         self._parts_per_task = 1
         self._recalls = [Wakeup(Awaited.WORK) for _ in range(count)]
         self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
@@ -49,18 +43,13 @@ class SelfSizingWorkers(ThreadWorkers):
         scope.meter.workers = count
 
     def submit(self, task: Any) -> ThreadFuture:
-        memory = self._memory.for_next_batch()
-        future = ThreadFuture(task, memory, self._work.split(task, memory))
+        future = self._queue(task, MOST)
         if future.count > self._parts_per_task or self._next_look == 0:
             self._parts_per_task = future.count
             self._ask_for_tasks()
-        places = min(MOST, math.ceil(future.count / self._parts_each))
-        self._places.extend([future] * places)
-        for _ in range(min(places, self._size - self._pool.queued())):
-            self._pool.put(_WAKE_UP)
         # Half of what is ahead may be done already, and the rest must keep every thread at work.
         parts_at_hand = self._look_ahead.size * self._parts_per_task // 2
-        self._parts_each = min(_PARTS_PER_PLACE, max(1, parts_at_hand // self._size))
+        self._parts_each = min(_MOST_PARTS_EACH, max(1, parts_at_hand // self._size))
         return future
 
     def _take_tasks(self, worker: int) -> None:
@@ -70,26 +59,16 @@ class SelfSizingWorkers(ThreadWorkers):
             return
         while not self._scope.cancelled:
             if worker >= self._size:
-                self._pool.put(_WAKE_UP)  # It may have been woken in another's place.
-                while worker >= self._size and not self._scope.cancelled:
-                    self._recalls[worker].wait()
-            elif future := self._find_task():
-                self._began[worker] = clock()
-                self._join_in(worker, future)
-                if future.todo:  # It has been sent to sleep, or cancelled.
-                    self._places.appendleft(future)
-                del future
-            elif self._pool.take() is None:
+                self._recalls[worker].wait()
+                continue
+            future = self._pool.take()
+            if future is None:
                 return
-
-    def _find_task(self) -> ThreadFuture | None:
-        """The oldest with a free place. It takes no lock, for which many threads would queue."""
-        with contextlib.suppress(IndexError):
-            while True:
-                future = self._places.popleft()
-                if future.todo:
-                    return future
-        return None
+            self._began[worker] = clock()
+            self._join_in(worker, future)
+            if future.todo:  # This thread has been sent to sleep, or cancelled.
+                self._pool.put(future)
+            del future
 
     def _goes_on(self, worker: int) -> bool:
         now = clock()

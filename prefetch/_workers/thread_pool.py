@@ -20,7 +20,6 @@ class ThreadPool(Generic[T]):
     Attributes:
         size: How many threads it has started.
         put: Queues a piece of work.
-        queued: How many pieces no thread has taken yet.
     """
 
     def __init__(self, scope: Scope, name: str) -> None:
@@ -29,7 +28,6 @@ class ThreadPool(Generic[T]):
         self._queue: queue.SimpleQueue[T | None] = queue.SimpleQueue()
         self.size = 0
         self.put: Callable[[T], None] = self._queue.put
-        self.queued = self._queue.qsize
         scope.on_cancel(partial(self._queue.put, None))
 
     def add_thread(self, target: Callable[[], None]) -> None:

@@ -73,12 +73,16 @@ class ThreadWorkers:
                 raise outcome.error
 
     def submit(self, task: Any) -> ThreadFuture:
-        memory = self._memory.for_next_batch()
-        parts = self._work.split(task, memory) if self._count > 1 else None
-        future = ThreadFuture(task, memory, parts)
-        for _ in range(min(self._count, -(-future.count // self._parts_each))):
-            self._pool.put(future)
+        future = self._queue(task, self._count)
         self._parts_each = _PARTS_PER_WORKER
+        return future
+
+    def _queue(self, task: Any, most_threads: int) -> ThreadFuture:
+        memory = self._memory.for_next_batch()
+        parts = self._work.split(task, memory) if most_threads > 1 else None
+        future = ThreadFuture(task, memory, parts)
+        for _ in range(min(most_threads, -(-future.count // self._parts_each))):
+            self._pool.put(future)
         return future
 
     def _add_worker(self, worker: int) -> None:
