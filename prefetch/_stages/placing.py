@@ -20,7 +20,7 @@ from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import HANDS_ON_MEMORY, PASSES_CURSORS_ON, Execution, Output
 from prefetch._state.cursor import Cursor, Pairs
 from prefetch._types import Batch, Path, Shape
-from prefetch._workers.thread_pool import CopyThreads
+from prefetch._workers.copy_threads import CopyThreads
 
 
 def padded(
