@@ -57,8 +57,8 @@ class Pipeline(Chain, Generic[T_co]):
         [[0, 1], [4, 9], [16]]
 
     A pipeline holds no thread. Each time it is iterated it runs as a new `Stream`, for the next
-    epoch. Chains made from one pipeline share its count of epochs, but going back in one never
-    makes another repeat an epoch.
+    epoch. Pipelines that are built on one source share its count of epochs, but going back in one
+    never makes another repeat an epoch.
 
     Args:
         source: An iterable, or a function with no arguments that returns one. A function is
@@ -159,7 +159,7 @@ class Pipeline(Chain, Generic[T_co]):
         """Applies `fn(item, rng)` to each item, always in order.
 
         The generator depends on `seed`, the epoch, the item's position and which random stage
-        this is. So the draws are the same for any `workers`, and no two stages share them.
+        this is. So it is the same for any `workers`, and no two stages share one.
         The other arguments are as in `map`.
         """
         _checks.function("fn", fn)
@@ -185,10 +185,10 @@ class Pipeline(Chain, Generic[T_co]):
             >>> list(prefetch.Pipeline(["a b", "c"]).flat_map(str.split))
             ['a', 'b', 'c']
 
-        A returned `Pipeline` runs in the epoch of its item. Its draws are its own, but its order
-        goes by its seed, so give each another. A stream that has `set_epoch` and an `epoch`, as
-        Hugging Face's do, gets that epoch too, unless you have set another. For any other input's
-        `set_epoch` to be called, return `Pipeline(input)`.
+        A returned `Pipeline` runs in the epoch of its item. Inner pipelines with the same `seed`
+        shuffle in the same order, so pass each its own. A stream that has `set_epoch` and an
+        `epoch`, as Hugging Face's do, gets that epoch too, unless you have set another. For any
+        other input's `set_epoch` to be called, return `Pipeline(input)`.
 
         On resume, a `Pipeline`, a list or an indexed dataset jumps to its place, and any other
         input is read again up to there.
@@ -357,8 +357,8 @@ class Pipeline(Chain, Generic[T_co]):
         """Keeps in memory the first pass that runs to its end, and serves later ones from it.
 
         Each item is a copy, so later stages may change it. Hold on to the result, since the cache
-        belongs to it and to the chains made from it. Every epoch is then the same, so put `shuffle`
-        and random augmentation after it.
+        belongs to it and to the pipelines built on it. Every epoch is then the same, so put
+        `shuffle` and random augmentation after it.
 
         Args:
             max_bytes: A pass that needs more than this is an error.
@@ -544,7 +544,7 @@ class Pipeline(Chain, Generic[T_co]):
         seed: int = 0,
         stop: mixing.Stop = "first",
     ) -> "Pipeline[U]":
-        """Draws each item from one of `pipelines`, at random. The result counts its own epochs.
+        """Picks each item from one of `pipelines`, at random. The result counts its own epochs.
 
         Examples:
             >>> inputs = {"web": prefetch.Pipeline("www"), "code": prefetch.Pipeline("cc")}
@@ -561,9 +561,9 @@ class Pipeline(Chain, Generic[T_co]):
                 weight of 0. A list is matched by place, and a swap within it is not noticed.
             weights: Their relative chances, as a list or a dict in the same way; equal by default.
                 An input with weight 0 is never read. A schedule is a function that gives them from
-                the number of items drawn so far in this pass. They may change on resume.
-            seed: Sets the draws, with the epoch.
-            stop: Whether to end when a draw finds the `"first"` input empty, or `"all"` of them.
+                the number of items picked so far in this pass. They may change on resume.
+            seed: Sets the picks, with the epoch.
+            stop: Whether to end when a pick finds the `"first"` input empty, or `"all"` of them.
         """
         _checks.one_of("stop", stop, "first", "all")
         if isinstance(pipelines, Mapping):

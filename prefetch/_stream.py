@@ -10,7 +10,7 @@ from prefetch._devices import agreement
 from prefetch._interpreter import clear_our_frames
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
-from prefetch._runtime.epochs import Epochs, Start
+from prefetch._runtime.epochs import Epochs
 from prefetch._runtime.reader import Reader, ReaderHandle
 from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.scope import Place, Run, Scope
@@ -55,19 +55,21 @@ class Stream(ReaderHandle[T_co]):
         layout = RunLayout(last, run, Place())
         self._recipe = Recipe(layout, run)
         saved = None if state is None else _load(self._recipe, state, layout, last)
-        start = Start(run.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
-        run.epoch_named = start.position.named
-        self._recipe.begin(layout, epoch_of(start.position.cursor))
+        position, shifts = (
+            (run.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
+        )
+        run.epoch_named = position.named
+        self._recipe.begin(layout, epoch_of(position.cursor))
         for stage, node in layout.nodes:
-            if stage in start.shifts:
-                run.shifts[node.label] = start.shifts[stage]
+            if stage in shifts:
+                run.shifts[node.label] = shifts[stage]
         output = dataclasses.replace(last.output, length=unknown_length)
-        self._reader = Reader(Scope(run, layout.root), start.position, output)
+        self._reader = Reader(Scope(run, layout.root), position, output)
         self._reporter = Reporter(self._reader.stopwatch)
         self._description = str(last)
         # What is read again with other sizes or weights cannot be counted without reading it.
         has_changed = any(history.spans_after((0, 0)) for history in run.histories.values())
-        self._length = None if has_changed else last.items_left(start.position.cursor)
+        self._length = None if has_changed else last.items_left(position.cursor)
 
     def __iter__(self) -> Self:
         return self

@@ -108,10 +108,8 @@ class Attributes(Chain):
     def _reassign(self, name: str, value: Any) -> None:
         old = self._checked
         self._build_stages(self._arguments.replace(**{name: value}), old.seed, old.workers.messages)
-        epochs = self._new_epochs()
         if isinstance(self._checked.dataset, Chain) or isinstance(old.dataset, Chain):
-            self._epochs = epochs
-        self._epochs.strict = epochs.strict
+            self._epochs = self._new_epochs()
 
     def _build_stages(self, arguments: Arguments, seed: Seed | None, messages: list[Any]) -> None:
         """`seed` and `messages` are what it had before an assignment or a copy."""
@@ -132,10 +130,8 @@ class Attributes(Chain):
         self._stage = stage
 
     def _new_epochs(self) -> Epochs:
-        config = self._checked
-        if isinstance(config.dataset, Chain):
-            return epochs_of(config.dataset)
-        return Epochs(strict=config.is_random and config.hosts.count > 1)
+        dataset = self._checked.dataset
+        return epochs_of(dataset) if isinstance(dataset, Chain) else Epochs()
 
 
 def _shown(name: str, fields: dict[str, Any]) -> Any:

@@ -152,7 +152,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         False. To give one of them another epoch, call its own afterwards.
         """
         epoch = _checks.integer("epoch", epoch)
-        self._epochs.name_next(epoch)
+        self._epochs.named = epoch
         given = self._arguments
         self._checked.relay.tell_now(epoch, given.sampler, given.batch_sampler, given.dataset)
 

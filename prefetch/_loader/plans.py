@@ -112,6 +112,7 @@ def planned(config: Config) -> Stage[Rows]:
         setting=size_setting("its batch size", config.size),
         items_left=lambda cursor: length(items_from_source(cursor)),
         varies_by_epoch=config.is_random,
+        splits_a_shuffle=config.is_random and hosts.count > 1,
     )
     output = Output(
         length, indexed=True, share=Share(hosts, exact=True) if hosts.count > 1 else None

@@ -17,6 +17,7 @@ from prefetch._runtime.traits import Execution, Order, Output, size_setting
 from prefetch._stages.batching import Group, group_count, groups
 from prefetch._stages.sources import SourceOpener
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop, pop_mark
+from prefetch._state.default_seeds import FunctionCall
 from prefetch._state.history import Mark
 from prefetch._stream import Stream
 
@@ -36,7 +37,7 @@ def sampled(config: Config) -> Stage[Rows]:
     opener = SourceOpener(sampler)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        with opener.one_pass(scope):
+        with opener.one_pass(scope), FunctionCall(scope.run.rules):
             yield from one_pass(scope, cursor)
 
     def one_pass(scope: Scope, cursor: Cursor) -> Pairs[Rows]:

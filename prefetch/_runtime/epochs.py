@@ -3,117 +3,98 @@
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefetch._runtime.stage import Stage
 from prefetch._state.cursor import Position, epoch_of, start_of
 
-_MOST_KINDS_OF_CHAIN = 1024
+_MOST_SIGNATURES = 1024
 
-
-class Start(NamedTuple):
-    """Where a run begins.
-
-    Attributes:
-        shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
-    """
-
-    position: Position
-    shifts: dict[Stage[Any], int]
+# For the inputs of a mix that are in an epoch of their own, how far ahead they are.
+Shifts = dict[Stage[Any], int]
 
 
 class Epochs:
-    """The epoch count of a root pipeline, shared by the chains made from it.
+    """The epoch count of a source, shared by all the pipelines that are built on it.
 
-    A run starts after the last epoch that the run before it delivered from, and after the last
-    that its own chain did. What a run had only read ahead does not count, so timing cannot change
-    the order.
+    A stream starts after the last epoch that the stream before it delivered from, and after the
+    last that its own pipeline did. Items that were only read ahead do not count, so timing cannot
+    change the order.
 
     Args:
-        strict: Whether a second run must have its epoch named.
         inputs: For a mix, each input with its own count, in which an epoch may be named.
     """
 
-    def __init__(
-        self, *, strict: bool = False, inputs: Sequence[tuple[Stage[Any], "Epochs"]] = ()
-    ) -> None:
-        self.strict = strict
+    def __init__(self, inputs: Sequence[tuple[Stage[Any], "Epochs"]] = ()) -> None:
+        self.named: int | None = None
         self._inputs = inputs
-        self._named: int | None = None
         self._last: Position | None = None
-        self._last_of_chain: weakref.WeakKeyDictionary[Stage[Any], Position]
-        self._last_of_chain = weakref.WeakKeyDictionary()
-        # A loop often builds its chain anew for each epoch, so chains are known by their names too.
-        self._last_of_kind: dict[tuple[str, ...], Position] = {}
+        self._last_of_pipeline = weakref.WeakKeyDictionary[Stage[Any], Position]()
+        # A loop may rebuild its pipeline for each epoch, so its stages' names identify it too.
+        self._last_of_signature: dict[tuple[str, ...], Position] = {}
         self._lock = threading.Lock()
 
-    def name_next(self, epoch: int) -> None:
-        self._named = epoch
-
-    def begin(self, chain: Stage[Any], saved: Position | None, epoch: int | None) -> Start:
-        """Starts a run of `chain`: from `saved`, at `epoch`, or else at the next epoch."""
-        kind = tuple(stage.name for stage in chain.walk() if not stage.execution.buffer)
+    def begin(
+        self, last: Stage[Any], saved: Position | None, epoch: int | None
+    ) -> tuple[Position, Shifts]:
+        """Starts a stream that ends in `last`: from `saved`, at `epoch`, or at the next epoch."""
+        signature = tuple(stage.name for stage in last.walk() if not stage.execution.buffer)
         with self._lock:
-            shifts: dict[Stage[Any], int] = {}
+            shifts: Shifts = {}
             if saved is not None:
                 position = saved
             elif epoch is not None:
                 position = Position(start_of(epoch), named=True)
             else:
-                position, shifts = self._choose(chain, kind)
-            self.forget_names()
-            self._last = self._last_of_chain[chain] = position
-            # Two chains may look alike, so going back in one must not take the other with it.
-            furthest = self._last_of_kind.pop(kind, position)
+                position, shifts = self._choose(last, signature)
+            self._forget_names()
+            self._last = self._last_of_pipeline[last] = position
+            # Two pipelines may share a signature, so going back in one must not rewind the other.
+            furthest = self._last_of_signature.pop(signature, position)
             goes_back = epoch is not None and epoch < furthest.next_epoch
-            self._last_of_kind[kind] = furthest if goes_back else position
-            if len(self._last_of_kind) > _MOST_KINDS_OF_CHAIN:
-                del self._last_of_kind[next(iter(self._last_of_kind))]
-            return Start(position, shifts)
+            self._last_of_signature[signature] = furthest if goes_back else position
+            if len(self._last_of_signature) > _MOST_SIGNATURES:
+                del self._last_of_signature[next(iter(self._last_of_signature))]
+            return position, shifts
 
-    def roots(self, stage: Stage[Any]) -> list[tuple[Stage[Any], int | None, bool]]:
-        """Each chain within `stage` that has a count of its own, its named epoch and strictness."""
-        if self._named is not None or not self._inputs:
-            return [(stage, self._named, self.strict)]
-        return [root for each, epochs in self._inputs for root in epochs.roots(each)]
+    def _roots(self, last: Stage[Any]) -> list[tuple[Stage[Any], int | None]]:
+        """Each part of the pipeline that has a count of its own, and its named epoch."""
+        if self.named is not None or not self._inputs:
+            return [(last, self.named)]
+        return [root for each, epochs in self._inputs for root in epochs._roots(each)]
 
-    def forget_names(self) -> None:
-        self._named = None
+    def _forget_names(self) -> None:
+        self.named = None
         for _, epochs in self._inputs:
-            epochs.forget_names()
+            epochs._forget_names()
 
-    def _choose(
-        self, chain: Stage[Any], kind: tuple[str, ...]
-    ) -> tuple[Position, dict[Stage[Any], int]]:
-        roots = self.roots(chain)
-        splits_a_shuffle = any(stage.order.needs_one_epoch_on_all_hosts for stage in chain.walk())
-        unnamed = [strict or splits_a_shuffle for _, named, strict in roots if named is None]
-        if self._last and any(unnamed):
+    def _choose(self, last: Stage[Any], signature: tuple[str, ...]) -> tuple[Position, Shifts]:
+        roots = self._roots(last)
+        named = {stage: epoch for stage, epoch in roots if epoch is not None}
+        are_all_named = all(epoch is not None for _, epoch in roots)
+        unnamed = set(last.walk()).difference(*(stage.walk() for stage in named))
+        if self._last and not are_all_named and any(x.order.splits_a_shuffle for x in unnamed):
             raise ValueError(
                 "With several hosts, each shuffled run after the first must name its epoch: "
                 "one extra run on one host would silently give it another order. Use "
                 "iterate(epoch=n), a loader's set_epoch(n), or repeat(). To look at a first batch, "
                 "use stream.peek()."
             )
-        own = self._last_of_chain.get(chain) or self._last_of_kind.get(kind)
+        own = self._last_of_pipeline.get(last) or self._last_of_signature.get(signature)
         epoch = max((position.next_epoch for position in (self._last, own) if position), default=0)
-        named = {stage: epoch for stage, epoch, _ in roots if epoch is not None}
-        if len(set(named.values())) == 1 and not unnamed:
+        if are_all_named and len(set(named.values())) == 1:
             (epoch,) = set(named.values())
         shifts = {stage: each - epoch for stage, each in named.items() if each != epoch}
         return Position(start_of(epoch), bool(named)), shifts
 
-    def __getstate__(self) -> tuple[bool, int | None, int | None]:
+    def __getstate__(self) -> tuple[int | None, int | None]:
         """A copy goes on from the same epoch, and counts for itself."""
-        last = None if self._last is None else epoch_of(self._last.cursor)
-        return self.strict or any(each.strict for _, each in self._inputs), self._named, last
+        return self.named, None if self._last is None else epoch_of(self._last.cursor)
 
-    def __setstate__(self, state: tuple[bool, int | None, int | None]) -> None:
-        strict, named, last = state
-        Epochs.__init__(self, strict=strict)
-        self._named = named
-        if last is not None:
-            self._last = Position(start_of(last))
+    def __setstate__(self, state: tuple[int | None, int | None]) -> None:
+        Epochs.__init__(self)
+        self.named, last = state
+        self._last = None if last is None else Position(start_of(last))
 
 
 class Chain:

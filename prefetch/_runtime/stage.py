@@ -220,7 +220,7 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         read_ahead=place.read_ahead + execution.buffer,
         one_for_one=place.one_for_one and execution.one_for_one,
         before_split=place.before_split or stage.order.splits_by_count,
-        drifts=place.drifts or stage.order.drifts or _has_no_count(stage),
+        drifts=place.drifts or stage.order.drifts or stage.order.skips or _has_no_count(stage),
     )
 
 

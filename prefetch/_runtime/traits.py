@@ -54,18 +54,18 @@ class Order:
         unresumable: Why no position in it can be restored, or "" if any can.
         setting: What may change on resume.
         replays: Whether a resume reads its input again from an earlier position.
-        numbered: Whether it counts among the random stages, which key their draws on their number.
+        numbered: Whether it counts among the random stages, which key their RNGs on their number.
         varies_by_epoch: Whether its order may differ from one epoch to the next.
         per_item: Whether it treats each item alone, and gives one result for it.
         skips: Whether it may leave out an item that fails.
         splits_by_count: Whether it deals its input out among the hosts by counting the items.
         drifts: Whether hosts at the same step may have read different numbers of its inputs.
-        seed: A loader's.
+        seed: For a loader, its seed.
         is_permutable: Whether it is a source that can be read in any order.
         has_shards: Whether its state is by virtual shard, and so not tied to a number of hosts.
         count: For `take` and `repeat`, how many items or passes. It may change on resume.
         single_pass: Whether it can be read only once.
-        needs_one_epoch_on_all_hosts: Whether it splits among the hosts an order that is random.
+        splits_a_shuffle: Whether it splits a random order among hosts, which must share an epoch.
         items_left: For a stage with a length, how many items follow a cursor that is no start.
         input_names: Set if a state matches its inputs by name, rather than by their places.
     """
@@ -85,7 +85,7 @@ class Order:
     has_shards: bool = False
     count: float | None = None
     single_pass: bool = False
-    needs_one_epoch_on_all_hosts: bool = False
+    splits_a_shuffle: bool = False
     items_left: Callable[[Cursor], float | None] | None = None
     input_names: tuple[str, ...] = ()
 

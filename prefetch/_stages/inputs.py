@@ -132,8 +132,8 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: Opening) -> Items:
         if saved_recipe != recipe:
             raise ResumeError(
                 f"The state is from another pipeline: {scope.meter.name} now opens an input with "
-                "other stages, sizes or weights. Resume with the old ones, on the data that the "
-                "state was saved with."
+                "other stages, seeds, sizes or weights. Resume with the old ones, on the data "
+                "that the state was saved with."
             )
     with contextlib.closing(scope.add_guest(layout.root)) as guest:
         try:

@@ -1,4 +1,4 @@
-"""Draws items from several pipelines, by weight."""
+"""Picks items from several pipelines, by weight."""
 
 import contextlib
 import itertools
@@ -59,9 +59,9 @@ def mix(
     def total(counts: Iterable[float | None]) -> float | None:
         if shares is None:
             return None
-        drawn_from = list(itertools.compress(counts, shares))
-        is_exact = stop == "all" or len(drawn_from) == 1 or set(drawn_from) == {ENDLESS}
-        return combined(sum, drawn_from) if is_exact else None
+        picked_from = list(itertools.compress(counts, shares))
+        is_exact = stop == "all" or len(picked_from) == 1 or set(picked_from) == {ENDLESS}
+        return combined(sum, picked_from) if is_exact else None
 
     def items_left(cursor: Cursor) -> float | None:
         _, (epoch, _, _, cursors, _, *saved_names) = pop(cursor, None)
@@ -125,7 +125,7 @@ def _in_order(weights: Iterable[Any], names: Names) -> list[Any]:
 class _Mixer(Generic[T]):
     """One pass of a mix. Each input goes on from its own cursor, whatever its weight has been.
 
-    A replay draws among the inputs that the mix had then, so `which` counts among `_names`.
+    A replay picks among the inputs that the mix had then, so `which` counts among `_names`.
     """
 
     def __init__(
@@ -141,13 +141,13 @@ class _Mixer(Generic[T]):
         self._shifts = {name: scope.shift_of(place) for name, place in self._places.items()}
         self._latest = epoch_of(cursor)
         _, entry = pop(cursor, (self._latest, 0, 0, (), (), (None,)))
-        epoch, draws, items, cursors, ended, *saved_names = entry
+        epoch, picks, items, cursors, ended, *saved_names = entry
         self._scope = scope
         self._weights = weights
         self._repeats = repeats
         self._key = make_key(*key, scope.place.branch, *scope.place.nesting, epoch)
         self._epoch: int = epoch
-        self._draws: int = draws  # One more than `items` for each that found its input empty.
+        self._picks: int = picks  # `items`, and the picks that found their input empty.
         self._items: int = items
         self._names: Names = saved_names[0][1:] if saved_names else tuple(repeats)
         self._cursors = SharedTuple(expanded(cursors))
@@ -164,14 +164,14 @@ class _Mixer(Generic[T]):
             shares, until = self._take_up_setting()
             if shares is None:
                 shares = self._scheduled()
-                until = self._draws + 1
+                until = self._picks + 1
             choices = self._choices(shares)
             if not choices:
                 return
             *edges, total = itertools.accumulate(shares[which] for which in choices)
-            while self._draws < until:
-                which = choices[bisect_right(edges, draw(self._key, self._draws) / 2**64 * total)]
-                pair = self._draw_from(which)
+            while self._picks < until:
+                which = choices[bisect_right(edges, draw(self._key, self._picks) / 2**64 * total)]
+                pair = self._read_from(which)
                 if pair is None:
                     if stop == "first":
                         return
@@ -179,8 +179,8 @@ class _Mixer(Generic[T]):
                 yield pair
 
     def _take_up_setting(self) -> tuple[Shares | None, float]:
-        """The shares for the next draw, or None for a schedule's, and the draw where they end."""
-        (shares, self._counts, *named), until = self._log.setting_at(self._draws)
+        """The shares for the next pick, or None for a schedule's, and the pick where they end."""
+        (shares, self._counts, *named), until = self._log.setting_at(self._picks)
         names = named[0] if named else tuple(self._places)
         # No entry of a cursor may begin with a string.
         self._saved_names = ((None, *names),) if named else ()
@@ -228,14 +228,14 @@ class _Mixer(Generic[T]):
             self._opened[name] = self._scope.open(self._cursors.entries[which], self._places[name])
         return self._opened[name]
 
-    def _draw_from(self, which: int) -> Pair[T] | None:
-        ended_before = self._draws in self._log.recalled
+    def _read_from(self, which: int) -> Pair[T] | None:
+        ended_before = self._picks in self._log.recalled
         pair = None if ended_before else next(self._input(which), None)
-        self._draws += 1
+        self._picks += 1
         if self._log.kept:
             self._check_replay(which)
         if pair is None:
-            self._log.note(self._draws - 1)
+            self._log.note(self._picks - 1)
             self._ended += ((which, self._counts[which]),)
             if not ended_before:
                 self._check_not_empty(which)
@@ -244,13 +244,13 @@ class _Mixer(Generic[T]):
         self._items += 1
         cursors = self._cursors.with_entry(which, after)
         self._latest = max(self._latest, after[0] - self._shifts[self._names[which]])
-        entry = (self._epoch, self._draws, self._items, cursors, self._ended, *self._saved_names)
-        return item, self._log.marked((self._latest, entry), self._draws, self._checksum)
+        entry = (self._epoch, self._picks, self._items, cursors, self._ended, *self._saved_names)
+        return item, self._log.marked((self._latest, entry), self._picks, self._checksum)
 
     def _check_replay(self, which: int) -> None:
         self._checksum = (self._checksum * 1_000_003 + which + 1) % (2**31 - 1)
         reached = self._log.history.reached
-        if reached and self._draws == self._log.replay_until and self._checksum != reached.check:
+        if reached and self._picks == self._log.replay_until and self._checksum != reached.check:
             raise ValueError(
                 f"The mix had a schedule of weights when the state was saved, {self._items + 1} "
                 "items in. A later stage is reading those items again, and the weights now pick "

@@ -63,7 +63,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
         "for_host",
         setting=Setting(lambda: part, change_from, check_host=check_host),
         items_left=lambda cursor: upstream.items_left(cursor, length),
-        needs_one_epoch_on_all_hosts=is_shuffled and hosts.count > 1,
+        splits_a_shuffle=is_shuffled and hosts.count > 1,
         splits_by_count=hosts.count > 1 and not is_indexed and not split_early,
     )
     output = dataclasses.replace(upstream.output, indexed=False)

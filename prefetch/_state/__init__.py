@@ -1,1 +1,1 @@
-"""Positions: cursors, histories, keyed draws, and the saved format of docs/resume.md."""
+"""Positions: cursors, histories, seeds, and the saved format of docs/format.md."""

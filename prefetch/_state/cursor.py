@@ -35,7 +35,7 @@ class Frontier(NamedTuple):
 
 
 class SavedFrontier(NamedTuple):
-    """What a state keeps of a `Frontier`."""
+    """What a state keeps of a `Frontier`: a checksum of its position, and its marks."""
 
     digest: int | None
     marks: tuple[Mark, ...]

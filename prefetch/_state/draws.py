@@ -1,6 +1,6 @@
 """Random numbers as pure functions of a key and a position.
 
-Saved states rest on these values, so they use integer arithmetic alone, not NumPy's generators.
+Saved states rest on these values, so they use integer arithmetic alone, not NumPy's RNGs.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""The NumPy generators that users' functions are given, one for each record.
+"""The NumPy RNGs that users' functions are given, one for each record.
 
 Most of the cost of `default_rng(integer)` is its `SeedSequence`, which hashes the integer. Here
 that hash is taken of many integers at once. NumPy promises never to change it.
@@ -31,7 +31,7 @@ def seed_of(key: Key) -> int:
 
 
 def seeds_of(keys: Sequence[Key]) -> list[Seed]:
-    """Each gives the same generator as `seed_of` its key."""
+    """Each gives the same RNG as `seed_of` its key."""
     if len(keys) < _FEWEST_AT_ONCE:
         return [seed_of(key) for key in keys]
     hashes = [hash_of(key, 4 * _WORDS) for key in keys]

@@ -74,7 +74,7 @@ class History:
 
 
 class Mark(NamedTuple):
-    """How far a stage had got. Unlike an entry, a cursor is whole without it."""
+    """How far a stage had got. It is optional: a cursor without it still resumes."""
 
     history: History
     epoch: int
