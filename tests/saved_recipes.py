@@ -1,8 +1,9 @@
 """The recipes behind the saved states. Never edit one, or its saved states: add another."""
 
+import fsspec
 import numpy as np
 
-from prefetch import DataLoader, Hosts, Pipeline
+from prefetch import DataLoader, Hosts, Pipeline, read
 
 
 def numbers():
@@ -150,4 +151,40 @@ RECIPES_SINCE_2 = {
         Pipeline([3, 4]).flat_map(lambda n: map(tensor, range(n))).map(np.asarray)
     ),
     "worker_init_fn": lambda: DataLoader(Unsplit(), 2, num_workers=2, worker_init_fn=abs),
+}
+
+
+def in_shard(hosts):
+    own = numbers().for_host(hosts).repeat().shuffle(3, seed=hosts.index).random_map(noisy)
+    return own.map(lambda x: {"t": [x] * (1 + x % 3)}).chunk(4).map(lambda row: row["t"])
+
+
+def sharded(hosts):
+    return Pipeline.from_shards(in_shard, 6, hosts=hosts).batch(6 // hosts.count).take(4)
+
+
+def files():
+    for name in "abc":
+        lines = "".join(f'{{"x": "{name}{i}"}}\n' for i in range(4))
+        fsspec.filesystem("memory").pipe(f"saved/{name}.jsonl", lines.encode())
+    return read("memory://saved/*.jsonl", shuffle_files=True, cycle=2)
+
+
+RECIPES_SINCE_3 = {
+    "from_shards": lambda: sharded(Hosts(1, 2)),
+    "full shuffle": lambda: Pipeline(range(12)).skip(2).shuffle(seed=3).repeat(2),
+    "large full shuffle": lambda: Pipeline(range(10**6)).shuffle().for_host(Hosts(1, 2)).take(6),
+    "default seeds": lambda: Pipeline.zip([DataLoader(range(6), None, True) for _ in range(2)]),
+    "wide mix": lambda: Pipeline.mix([Pipeline([i]) for i in range(18)], stop="all").shuffle(2),
+    "read": lambda: files().shuffle(3),
+    "pack by key": lambda: (
+        numbers()
+        .map(lambda x: {"a": [x] * (1 + x % 3), "b": [x]})
+        .pack({"a": 5, "b": 2})
+        .map(lambda row: row["a"])
+    ),
+    "random_map skips": lambda: (
+        numbers().random_map(lambda x, rng: noisy(x, rng) // bool(x % 5), max_errors=3).shuffle(4)
+    ),
+    "skip after repeat": lambda: DataLoader(range(6), 2, True, seed=1).repeat(3).skip(4),
 }

@@ -2,9 +2,17 @@ import json
 
 import pytest
 
+from prefetch import Hosts
+from prefetch._state import default_seeds
 from tests import saved_recipes, support
 from tests.runtime.support import SAVED, SAVED_2
 from tests.support import read, via_json
+
+pytestmark = pytest.mark.default_seeds
+
+SAVED_3 = json.loads((support.ROOT / "tests" / "states_v3.json").read_text())
+RECIPES_3 = saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2 | saved_recipes.RECIPES_SINCE_3
+del RECIPES_3["worker_init_fn"]  # Only a state of format 2 may read it with one reader.
 
 
 @pytest.mark.parametrize("name", saved_recipes.RECIPES)
@@ -14,12 +22,24 @@ def test_states_of_format_1_resume_as_they_did(name):
         assert via_json(read(pipeline.iterate(saved["state"]))) == saved["rest"]
 
 
-@pytest.mark.filterwarnings("ignore:This iterable dataset is read once")
 @pytest.mark.parametrize("name", saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2)
 def test_states_of_format_2_resume_as_they_did(name):
     build = (saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2)[name]
     for saved in SAVED_2[name]:
         assert via_json(read(build().iterate(saved["state"]))) == saved["rest"]
+
+
+@pytest.mark.parametrize("name", RECIPES_3)
+def test_states_of_format_3_resume_as_they_did(name):
+    for saved in SAVED_3[name]:
+        default_seeds._of_program.clear()  # As in a new process.
+        assert via_json(read(RECIPES_3[name]().iterate(saved["state"]))) == saved["rest"]
+
+
+def test_a_gathered_state_of_format_3_resumes_on_other_hosts_as_it_did():
+    (saved,) = SAVED_3["gathered from 2 hosts"]
+    hosts = [saved_recipes.sharded(Hosts(index, 3)) for index in range(3)]
+    assert [read(each.iterate(saved["state"])) for each in hosts] == saved["rest"]
 
 
 @pytest.mark.subprocess
