@@ -11,7 +11,8 @@ import numpy as np
 from prefetch._batch import foreign, tree
 from prefetch._datasets.stores import check_range
 from prefetch._interop import pytorch
-from prefetch._interop.iterating import MadeOfDatasets, check_indexable
+from prefetch._interop.iterating import check_indexable
+from prefetch._interop.set_epoch import MadeOfDatasets
 from prefetch._types import Array, Path
 
 

@@ -1,17 +1,11 @@
-"""The habits of the user's iterables: being read by index, and having an epoch of their own."""
+"""How the user's iterables and datasets are read: by index, or by iteration."""
 
-import contextlib
-import inspect
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 IN_MEMORY = (list, tuple, range, np.ndarray)
-
-
-_ATTRIBUTES = ("epoch", "_epoch", "current_epoch", "_current_epoch", "cur_epoch")
 
 
 def has_records(thing: object) -> bool:
@@ -52,52 +46,6 @@ def close(iterable: Any, iterator: Any = None) -> None:
 def _is_read_by_index(iterable: object) -> bool:
     has_own_iter = getattr(type(iterable), "__iter__", Sequence.__iter__) is not Sequence.__iter__
     return has_records(iterable) and not has_own_iter
-
-
-class MadeOfDatasets:
-    """A dataset whose epoch is that of the datasets which it reads."""
-
-    def _parts(self) -> list[Any]:
-        raise NotImplementedError
-
-    def set_epoch(self, epoch: int) -> None:
-        """Calls the `set_epoch` of each dataset within that has one."""
-        self._passed_on = epoch  # By which a call is seen, if the parts hide their epoch.
-        for part in self._parts():
-            if takes_epoch(part):
-                part.set_epoch(epoch)
-
-
-def _parts_with_epoch(thing: Any) -> list[Any] | None:
-    """None unless all that its `set_epoch` does is to pass the call on."""
-    if getattr(type(thing), "set_epoch", None) is not MadeOfDatasets.set_epoch:
-        return None
-    return [part for part in thing._parts() if takes_epoch(part)]
-
-
-def takes_epoch(thing: object) -> bool:
-    """Whether it has a `set_epoch` that needs nothing but the epoch."""
-    method = getattr(thing, "set_epoch", None)
-    if not callable(method) or _parts_with_epoch(thing) == []:
-        return False
-    try:
-        inspect.signature(method).bind(0)
-    except TypeError:
-        return False
-    except ValueError:  # A compiled method may not say what it takes.
-        pass
-    return True
-
-
-def shown_epoch(thing: object) -> int | None:
-    if parts := _parts_with_epoch(thing):
-        epochs = set(map(shown_epoch, parts))
-        return epochs.pop() if len(epochs) == 1 else None
-    for name in _ATTRIBUTES:
-        with contextlib.suppress(AttributeError, TypeError):
-            value = getattr(thing, name)
-            return 0 if value is None else max(0, operator.index(value))
-    return None
 
 
 def check_indexable(dataset: object) -> None:

@@ -8,7 +8,7 @@ import jax
 
 from prefetch._datasets.dataset import can_gather
 from prefetch._interop import pytorch
-from prefetch._interop.iterating import shown_epoch, takes_epoch
+from prefetch._interop.set_epoch import shown_epoch, takes_epoch
 from prefetch._loader.assembling import Loaded
 from prefetch._loader.config import Config
 from prefetch._loader.fetching import EarlierSkip, Fetcher

@@ -12,7 +12,7 @@ from prefetch._batch.batcher import Batcher
 from prefetch._batch.padding import add_mask
 from prefetch._datasets.dataset import Gatherer
 from prefetch._datasets.subsets import innermost_dataset
-from prefetch._interop.iterating import shown_epoch
+from prefetch._interop.set_epoch import shown_epoch
 from prefetch._interpreter import clear_our_frames
 from prefetch._loader.assembling import Assembler, Loaded
 from prefetch._loader.fetching import Fetch, Fetcher

@@ -8,7 +8,8 @@ import dataclasses
 from typing import Any
 
 from prefetch._interop import pytorch
-from prefetch._interop.iterating import IN_MEMORY, has_records, shown_epoch, takes_epoch
+from prefetch._interop.iterating import IN_MEMORY, has_records
+from prefetch._interop.set_epoch import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity

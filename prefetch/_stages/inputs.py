@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from prefetch._batch.ownership import snapshot
 from prefetch._errors import ResumeError, add_note, short_repr
 from prefetch._interop import iterating
-from prefetch._interop.iterating import shown_epoch, takes_epoch
+from prefetch._interop.set_epoch import shown_epoch, takes_epoch
 from prefetch._runtime.epochs import Chain, stage_of
 from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
