@@ -150,6 +150,12 @@ RECIPES_SINCE_2 = {
     "tensors as inputs": lambda: (
         Pipeline([3, 4]).flat_map(lambda n: map(tensor, range(n))).map(np.asarray)
     ),
+    "skip over a bad batch": lambda: (
+        DataLoader(range(9), 2, transform=lambda x, _: x // (x > 1), max_errors=2).skip(2).repeat(2)
+    ),
+    "an error that ends an iterable": lambda: DataLoader(
+        lambda: map((12).__floordiv__, [1, 2, 3, 4, 0]), 2, max_errors=1
+    ),
     "worker_init_fn": lambda: DataLoader(Unsplit(), 2, num_workers=2, worker_init_fn=abs),
 }
 

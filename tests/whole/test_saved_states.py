@@ -12,7 +12,8 @@ pytestmark = pytest.mark.default_seeds
 
 SAVED_3 = json.loads((support.ROOT / "tests" / "states_v3.json").read_text())
 RECIPES_3 = saved_recipes.RECIPES | saved_recipes.RECIPES_SINCE_2 | saved_recipes.RECIPES_SINCE_3
-del RECIPES_3["worker_init_fn"]  # Only a state of format 2 may read it with one reader.
+for name in ("worker_init_fn", "skip over a bad batch", "an error that ends an iterable"):
+    del RECIPES_3[name]  # Only a state of format 2 may go on under these old rules.
 
 
 @pytest.mark.parametrize("name", saved_recipes.RECIPES)
