@@ -1,6 +1,7 @@
 """`Pipeline`: checks arguments, and leaves the work to the stages."""
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -126,6 +127,7 @@ class Pipeline(Chain, Generic[T_co]):
         max_errors: int = 0,
         name: str | None = None,
         processes: bool = False,
+        executor: Executor | None = None,
     ) -> "Pipeline[U]":
         """Applies `fn` to each item, always in order.
 
@@ -136,13 +138,15 @@ class Pipeline(Chain, Generic[T_co]):
             processes: Whether the workers are processes, at least one, or with `"auto"` one for
                 each core. `fn`, the items and the results are then pickled, and the global
                 generators are seeded for each item.
+            executor: A `concurrent.futures.Executor` of other processes, such as Dask's, to run on
+                as with `processes=True`. `workers` then says how many items are in flight.
             max_errors: How many items to skip, log and count when `fn` raises an `Exception`. The
                 count starts again with each run, each pass of a later `repeat`, and a resume.
             name: What reports and errors call this stage.
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        worker_options = choose_workers("workers", workers, processes)
+        worker_options = choose_workers("workers", workers, processes, executor=executor)
         max_errors = _checks.integer("max_errors", max_errors)
         return self._with(maps.map_items(self._stage, fn, worker_options, max_errors, name))
 
@@ -155,6 +159,7 @@ class Pipeline(Chain, Generic[T_co]):
         max_errors: int = 0,
         name: str | None = None,
         processes: bool = False,
+        executor: Executor | None = None,
     ) -> "Pipeline[U]":
         """Applies `fn(item, rng)` to each item, always in order.
 
@@ -164,7 +169,7 @@ class Pipeline(Chain, Generic[T_co]):
         """
         _checks.function("fn", fn)
         _checks.optional_text("name", name)
-        worker_options = choose_workers("workers", workers, processes)
+        worker_options = choose_workers("workers", workers, processes, executor=executor)
         max_errors = _checks.integer("max_errors", max_errors)
         return self._with(
             maps.random_map(self._stage, fn, _checks.seed(seed), worker_options, max_errors, name)

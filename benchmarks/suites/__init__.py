@@ -20,6 +20,7 @@ ALL = (
     "memory",
     "large_dataset",
     "many_workers",
+    "executor",
     "auto",
     "reading",
     "tokens",

@@ -92,6 +92,10 @@ class Config:
     def _choose_workers(self) -> None:
         given = self.given
         processes = given.processes if given.multiprocessing_context is None else True
+        if given.executor is not None:
+            if processes is False:
+                raise ValueError("An executor uses other processes. Leave processes=False out.")
+            processes = False  # An iterable dataset is read here: no task can choose its worker.
         self.is_default = processes is None
         if self.is_default:
             has_hooks = given.transform is not None or given.worker_init_fn is not None
@@ -99,7 +103,7 @@ class Config:
             processes = self.is_indexed and (has_hooks or has_collator or not self.is_data)
         persistent = bool(given.persistent_workers)
         self.workers = choose_workers(
-            "num_workers", given.num_workers, processes, persistent, self.is_default
+            "num_workers", given.num_workers, processes, persistent, self.is_default, given.executor
         )
         self.reads_copies = processes and pytorch.expects_copies(self.dataset)
         self.is_read_once = not (self.is_indexed or self.reads_copies)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy.typing import ArrayLike
@@ -87,6 +88,8 @@ class DataLoader(Attributes, Pipeline[T_co]):
             read once, on threads. If the dataset cannot be copied faithfully, one thread reads
             it, with a warning. True always gives processes, at least one. False always gives
             threads, which share the dataset, so it must be thread-safe.
+        executor: A `concurrent.futures.Executor` of other processes, such as Dask's, to load the
+            batches on. `num_workers` then says how many are in flight. You shut it down.
         generator: A `torch.Generator`, from whose initial seed the default seeds count up.
         multiprocessing_context: Any but None means `processes=True`, whichever it is.
         in_order: Has no effect: batches always come in order.
@@ -121,6 +124,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         weights: ArrayLike | None = None,
         num_samples: int | None = None,
         processes: bool | None = None,
+        executor: Executor | None = None,
         generator: Any = None,
         multiprocessing_context: object = None,
         in_order: bool = True,
@@ -140,6 +144,8 @@ class DataLoader(Attributes, Pipeline[T_co]):
         parts += [f"batch_size={self.batch_size}", f"order={order}"]
         count = "auto" if options.is_auto else options.count
         kind = "processes" if options.processes else "threads"
+        if config.given.executor is not None:
+            kind = "executor"
         if options.pool is not None and options.pool.is_abandoned:
             count, kind = 1, "threads"
         parts.append(f"{kind}={count}" if count else "no workers")

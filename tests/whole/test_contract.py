@@ -15,7 +15,7 @@ import prefetch
 from prefetch import Collate, DataLoader, Hosts, Pad, Pipeline
 from tests import support
 from tests.support import Boom, Tracked, read, via_json
-from tests.warm import on_processes
+from tests.warm import executor, on_processes
 
 N = 11
 
@@ -191,6 +191,17 @@ CHAINS = {
     "map, processes": lambda f, w: on_processes(
         Pipeline(f).map, lambda x: 12 // (x % 5), workers=min(w, 2), max_errors=3
     ).shuffle(3),
+    "random_map, executor's processes": lambda f, w: Pipeline(f).random_map(
+        lambda x, rng: x + rng.random() + np.random.rand(), workers=w, executor=executor()
+    ),
+    "DataLoader, executor's processes": lambda f, w: DataLoader(
+        range(N),
+        2,
+        sampler=Lazy(f),
+        num_workers=w,
+        transform=lambda x, _: x + np.random.rand(),
+        executor=executor(),
+    ),
     "flat_map, processes": lambda f, w: on_processes(
         Pipeline(f).flat_map, lambda x: [(x, np.random.rand())] * (x % 3), workers=min(w, 2)
     ),
@@ -531,5 +542,7 @@ def test_the_report_counts_what_was_delivered(build):
     assert len({stage.name for stage in report.stages}) == len(report.stages)
     assert stream.report(since=report).stages[-1].items == 0
     for stage in report.stages:
-        assert stage.name in str(report) and stage.name.partition(" #")[0].split("/")[-1] in repr(stream)
+        assert stage.name in str(report) and stage.name.partition(" #")[0].split("/")[-1] in repr(
+            stream
+        )
         assert report.metrics()[f"{stage.name}/items"] == stage.items

@@ -76,7 +76,7 @@ def test_the_longest_chain_runs_and_a_longer_one_is_refused_at_the_call(cost, ex
 
 MODULES = sorted((support.ROOT / "prefetch").rglob("*.py"))
 # Where a private name of Python's or of torch's is used, each for a reason that it gives.
-BORROWERS = {"_interpreter.py", "tensor_storage.py", "torch_worker.py"}
+BORROWERS = {"_interpreter.py", "tensor_storage.py", "internals.py"}
 OF_NAMED_TUPLES = {"_replace", "_make", "_fields", "_asdict"}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from prefetch._processes.parent.dispatcher import Dispatcher, Setup
 from prefetch._processes.parent.worker_set import WorkerSet
-from prefetch._processes.wire.blame import unsendable
+from prefetch._processes.wire import blame
 from prefetch._processes.wire.pickling import Packer, Packet, unpack
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
@@ -50,10 +50,8 @@ class ProcessPool:
         with self._sending:
             if self.is_abandoned:
                 return False
-            try:
-                self.messages.append(Packer(sys.maxsize, self._shipped_tokens()).pack(message))
-            except Exception as error:
-                raise unsendable(message, "data", error) from error
+            packer = Packer(sys.maxsize, self._shipped_tokens())
+            self.messages.append(blame.pack(packer, message, "data"))
             return True
 
     def abandon(self, receive: Callable[[Any], object]) -> None:

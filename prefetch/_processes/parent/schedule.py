@@ -3,13 +3,11 @@
 import collections
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from absl import logging
 
 from prefetch._processes.parent.worker_set import SentRequest, WorkerProcess, WorkerSet
 from prefetch._processes.wire import pickling, protocol
-from prefetch._processes.wire.pickling import Packet
 from prefetch._processes.wire.protocol import Reply
 from prefetch._processes.wire.status import COLLATING, IDLE
 from prefetch._workers.look_ahead import LookAhead
@@ -100,7 +98,7 @@ class Scheduler:
                 copies = [pickling.resolve(blob, shared).copy() for blob in packet.blobs]
                 packet = packet._replace(blobs=copies)
             future.times.append((reply.seconds / count, reply.cpu / count))
-            self._finish(future, _unpacked(packet, shared))
+            self._finish(future, protocol.unpack_result(packet, shared))
 
     def recover(self, member: WorkerProcess, what: str, advice: str) -> None:
         """Queues a dead worker's tasks again, less the part that it died on. Or ends the pass.
@@ -167,11 +165,3 @@ class Scheduler:
         future.task = None
         future.result.append(result)
         self._on_result()
-
-
-def _unpacked(packet: Packet, shared: Any) -> object:
-    try:
-        return pickling.unpack(packet, shared)
-    except Exception as error:
-        error.add_note("Raised in unpickling a result from a worker process.")
-        return Failure(error)

@@ -77,10 +77,7 @@ class WorkerProcess:
     def pack(self, value: object, name: str) -> Packet:
         """`value` for this worker, to which it must then be sent."""
         packer = Packer(protocol.LEAST_SHARED, self.tokens)
-        try:
-            packet = packer.pack(value)
-        except Exception as error:
-            raise blame.unsendable(value, name, error) from error
+        packet = blame.pack(packer, value, name)
         self.tokens.update(packer.introduced)
         return packet
 

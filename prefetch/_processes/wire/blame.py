@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from prefetch._processes.wire.pickling import Packer, Packet
 from prefetch._processes.wire.strict import Unfaithful, is_from_multiprocessing, room_for_a_copy
 from prefetch._processes.wire.views import ViewPacker
 from prefetch._workers.tasks import Unsendable
@@ -19,6 +20,13 @@ _MOST_CHILDREN = 10_000
 def explain(value: object, name: str, error: Exception) -> str:
     """A sentence that names the part of `value` which made pickling raise `error`."""
     return _sentence(*_find(value, name, error), error)
+
+
+def pack(packer: Packer, value: object, name: str) -> Packet:
+    try:
+        return packer.pack(value)
+    except Exception as error:
+        raise unsendable(value, name, error) from error
 
 
 def unsendable(value: object, name: str, error: Exception) -> Unsendable:

@@ -188,12 +188,13 @@ class _Names(NamedTuple):
 
 @functools.lru_cache(maxsize=2**14)
 def _names_in(code: CodeType) -> _Names:
-    uses = [(each.opname, each.argval) for each in dis.get_instructions(code)]
-    strings = (each for each in code.co_consts if type(each) is str and each.isidentifier())
+    kinds = {*dis.hasname, *dis.hasconst}
+    steps = (each for each in dis.get_instructions(code) if each.opcode in kinds)
+    uses = [(each.opname, each.argval) for each in steps if type(each.argval) is str]
     own = _Names(
         frozenset(name for use, name in uses if use.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))),
         frozenset(name for use, name in uses if use == "IMPORT_NAME"),
-        frozenset([*code.co_names, *strings]),
+        frozenset(name for _, name in uses if name.isidentifier()),
     )
     inner = [_names_in(each) for each in code.co_consts if type(each) is CodeType]
     return _Names(*(first.union(*rest) for first, *rest in zip(own, *inner)))
@@ -267,7 +268,7 @@ def _is_special(name: str) -> bool:
 def _describe(layer: object) -> object:
     """What must be equal for one function's code to fit another."""
     if type(layer) is FunctionType:
-        return layer.__code__.co_qualname, layer.__code__.co_freevars
+        return layer.__qualname__, layer.__code__.co_freevars
     return type(layer).__name__
 
 

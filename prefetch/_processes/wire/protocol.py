@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from prefetch._processes.wire.pickling import Packet
+from prefetch._processes.wire.pickling import Packet, unpack
 from prefetch._processes.wire.settings import Settings
 from prefetch._processes.wire.shipping import Shipment
+from prefetch._workers.tasks import Failure
 
 # A batch's array stays in shared memory from this size on. Smaller ones are copied, so that whoever
 # keeps a batch's labels does not keep its images.
@@ -105,3 +106,11 @@ class Reply(NamedTuple):
     needed: int = 0
     answer: Any = None
     imported: Sequence[str] = ()
+
+
+def unpack_result(packet: Packet, shared: Any = None) -> object:
+    try:
+        return unpack(packet, shared)
+    except Exception as error:
+        error.add_note("Raised in unpickling a result from a worker process.")
+        return Failure(error)

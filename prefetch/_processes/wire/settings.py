@@ -9,9 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from prefetch._processes.wire import absl_flags, jax_counts, logs
+from prefetch._processes.wire import absl_flags, internals, jax_counts, logs
 from prefetch._processes.wire.modules import after_import
 
+_ANYWHERE = ("jax", "torch", "PIL", "csv")
 _JAX_OPTIONS = (
     "jax_enable_x64",
     "jax_default_prng_impl",
@@ -49,6 +50,13 @@ def capture(environment: dict[str, str]) -> Settings:
     )
 
 
+def for_another_machine() -> Settings:
+    """Only those that change what a library computes. The process there is not ours to run."""
+    here = capture({})
+    shared = {name: x for name, x in here.by_library.items() if name.startswith(_ANYWHERE)}
+    return Settings("", [], [], {}, shared, None, here.flags)
+
+
 class Mirror:
     """Makes a worker like its parent. It imports no library: each is set up if it comes."""
 
@@ -70,8 +78,8 @@ class Mirror:
         self._settings = settings
         with contextlib.suppress(OSError):
             os.chdir(settings.directory)
-        sys.path[:] = settings.path
-        sys.argv[:] = settings.argv
+        sys.path[:] = settings.path or sys.path
+        sys.argv[:] = settings.argv or sys.argv
         importlib.invalidate_caches()  # A folder on the path may be new.
         for name, value in settings.environment.items():
             if os.environ.get(name) != value:
@@ -82,7 +90,7 @@ class Mirror:
         """Sets the fields of what torch's `get_worker_info` returns."""
         self._worker_info = worker_info
         if "torch" in self._applied:
-            _set_torch_worker_info(worker_info)
+            internals.set_torch_worker_info(worker_info)
 
     def apply(self, *, after_imports: bool = False) -> None:
         """Only what the parent has changed, so that what `worker_init_fn` sets can last.
@@ -109,34 +117,9 @@ class Mirror:
         if library == "jax":
             jax_counts.patch(sys.modules["jax"])
         if library == "torch":
-            _prepare_torch()
-            _set_torch_worker_info(self._worker_info)
+            internals.prepare_torch()
+            internals.set_torch_worker_info(self._worker_info)
         self.apply()
-
-
-def _set_torch_worker_info(fields: dict[str, Any] | None) -> None:
-    """Sets what `get_worker_info` returns in this process. torch has no public way to."""
-    module: Any = importlib.import_module("torch.utils.data._utils.worker")
-    module._worker_info = fields and module.WorkerInfo(**fields)
-
-
-def _prepare_torch() -> None:
-    """Keeps `default_collate` out of /dev/shm, which it uses if it finds itself in a worker."""
-    torch = sys.modules["torch"]
-    torch.set_num_threads(1)
-    worker: Any = importlib.import_module("torch.utils.data._utils.worker")
-    collators = importlib.import_module("torch.utils.data._utils.collate").default_collate_fn_map
-    stack_tensors = collators[torch.Tensor]
-
-    def stack_privately(*args: Any, **kwargs: Any) -> Any:
-        info = worker._worker_info
-        worker._worker_info = None
-        try:
-            return stack_tensors(*args, **kwargs)
-        finally:
-            worker._worker_info = info
-
-    collators[torch.Tensor] = stack_privately
 
 
 def _get_jax(jax: Any) -> object:

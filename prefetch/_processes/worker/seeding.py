@@ -26,7 +26,7 @@ class Seeder:
         self._key = 0
         self._globals: dict[str, Any] = {}
         self._spared: set[str] = set()
-        self._owned = OwnedRngs(())
+        self._owned: list[OwnedRngs] = []
         self._list_seeds()
         for library in ("random", "numpy.random", "torch"):
             after_import(library, partial(self._adopt, library))
@@ -38,17 +38,17 @@ class Seeder:
         self._seed_python(key)
         self._seed_numpy(key & 0xFFFFFFFF)
         self._seed_torch(key >> 32)
-        if self._owned.all:
-            self._owned.seed(key)
+        for owned in self._owned:
+            owned.seed(key)
 
     def seed_globals(self, key: int) -> None:
-        owned, self._owned = self._owned, OwnedRngs(())
+        owned, self._owned = self._owned, []
         self(key)
         self._owned = owned
 
-    def switch_to(self, owned: "OwnedRngs") -> None:
-        """For another copy of the work."""
-        self._owned = owned
+    def switch_to(self, *owned: "OwnedRngs") -> None:
+        """For other copies of the work."""
+        self._owned = [each for each in owned if each.all]
         self._spared = set()
         self._list_seeds()
 

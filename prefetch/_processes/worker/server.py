@@ -13,7 +13,7 @@ from typing import Any
 
 from prefetch._memory.buffers import Buffer
 from prefetch._memory.shared_files import map_file
-from prefetch._processes.wire import lifeline, modules, pickling, protocol, settings
+from prefetch._processes.wire import internals, lifeline, modules, pickling, protocol, settings
 from prefetch._processes.wire.connection import Connection, close_all
 from prefetch._processes.wire.pickling import Bytes, Packer
 from prefetch._processes.wire.protocol import Reply
@@ -27,7 +27,7 @@ from prefetch._processes.worker.work_copy import WorkCopy
 def serve(*descriptors: int) -> None:
     link = _Link(descriptors)
     server = _Server(link)
-    modules.after_import("multiprocessing", _default_to_fork)
+    modules.after_import("multiprocessing", internals.default_to_fork)
     with contextlib.suppress(EOFError, ConnectionError):
         while received := link.connection.receive():
             reply = server.answer(*received)
@@ -42,22 +42,6 @@ def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-
-
-def _remove_semaphores() -> None:
-    """As a process of `multiprocessing` does when it ends. Its tracker is killed with this one."""
-    if util := sys.modules.get("multiprocessing.util"):
-        util._run_finalizers(0)
-
-
-def _default_to_fork() -> None:
-    """As before Python 3.14. Any other method names its semaphores, and a kill leaves them behind.
-
-    `set_start_method` would make the user's own call of it fail.
-    """
-    if sys.platform == "linux":
-        context = sys.modules["multiprocessing"].context
-        context._default_context._default_context = context.ForkContext()
 
 
 class _Link:
@@ -185,7 +169,7 @@ class _Server:
             self._copy.end(keeps_copy)
         finally:
             if self._is_forked and not keeps_copy:
-                _remove_semaphores()
+                internals.remove_semaphores()
                 _flush_output()
                 self._link.connection.close()  # Now, so that nobody waits for its memory to go.
                 lifeline.end_group()

@@ -15,10 +15,11 @@ from prefetch._workers.tasks import Unsendable
 
 
 class WorkCopy:
-    """A worker process has one, which it loads again for each pass.
+    """A worker process of ours has one, which it loads again for each pass.
 
     Attributes:
         work: None while there is no copy.
+        rngs: Those that it owns.
         has_made_an_rng: Whether unpickling it has, other than by copying one.
     """
 
@@ -27,7 +28,7 @@ class WorkCopy:
         self.has_made_an_rng = False
         self._mirror = mirror
         self._seeder = seeder
-        self._rngs = OwnedRngs(())
+        self.rngs = OwnedRngs(())
         self._has_started = False
 
     def begin(self, request: protocol.Begin, descriptors: list[int]) -> None:
@@ -40,7 +41,7 @@ class WorkCopy:
         self.start(request)
 
     def start(self, request: protocol.Begin) -> None:
-        with self._rngs.setting_up():
+        with self.rngs.setting_up():
             if request.dataset_epoch is not None:
                 self.work.catch_up(request.dataset_epoch)
             self._seed_and_identify(request)
@@ -53,16 +54,26 @@ class WorkCopy:
         packet = shipping.packet_in(shipping.map_privately(descriptor), shipment)
         return self.load(packet, shipment.modules, shipment.strict)
 
-    def load(self, packet: pickling.Packet, imported: tuple[str, ...], strict: bool) -> list[Any]:
-        """Returns the objects that are not frozen, and so those that it has made."""
-        earlier = rngs.among(gc.get_objects())
+    def load(
+        self,
+        packet: pickling.Packet,
+        imported: tuple[str, ...],
+        strict: bool,
+        age: int | None = None,
+    ) -> list[Any]:
+        """Call it under `no_collection`. Returns the objects that it may have made.
+
+        Args:
+            age: The collector's generation to look for them in. None is all that is not frozen.
+        """
+        earlier = rngs.among(gc.get_objects(age))
         self.work, sent = _unpickle(packet, strict)
-        new = [each for each in gc.get_objects() if type(each) is not tuple]
+        new = [each for each in gc.get_objects(age) if type(each) is not tuple]
         known = set(map(id, earlier + sent))
         made = [rng for rng in rngs.among(new) if id(rng) not in known]
         self.has_made_an_rng = bool(made)
-        self._rngs = OwnedRngs(sent + made + rngs.of_program() + rngs.of_libraries(imported))
-        self._seeder.switch_to(self._rngs)
+        self.rngs = OwnedRngs(sent + made + rngs.of_program() + rngs.of_libraries(imported))
+        self._seeder.switch_to(self.rngs)
         self._mirror.apply(after_imports=True)
         pickling.name_script_classes()
         self.work.use_seeder(self._seeder)
@@ -76,8 +87,8 @@ class WorkCopy:
         if not keeps_copy:
             _flush_files()
             self.work = None
-            self._rngs = OwnedRngs(())
-            self._seeder.switch_to(self._rngs)
+            self.rngs = OwnedRngs(())
+            self._seeder.switch_to(self.rngs)
             self._mirror.identify(None)
             gc.collect()  # A cycle would keep its caches, and its files open.
 

@@ -1,0 +1,174 @@
+"""Runs a stage's tasks on the user's `concurrent.futures.Executor`, as worker processes would.
+
+A task only names the copy of the work that it needs. A worker that lacks that copy says so, and the
+task is sent again with it.
+"""
+
+import collections
+import concurrent.futures
+import itertools
+import queue
+import secrets
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from prefetch._errors import add_note
+from prefetch._processes.wire import blame, pickling, protocol, settings, shipping
+from prefetch._processes.wire.pickling import Packer, Packet
+from prefetch._processes.worker import remote
+from prefetch._runtime.scope import Scope
+from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._workers.look_ahead import LookAhead
+from prefetch._workers.tasks import Failure, Future, PassOptions, Work
+
+_ended: collections.deque[str] = collections.deque(maxlen=16)  # Copies that workers may drop.
+
+# A task, its pickle, and the worker whose lack it is to supply, if any.
+Sent = tuple[Future, Packet, str | None]
+
+
+class ExecutorPool:
+    """Stands where a `ProcessPool` would. The executor stays the user's to shut down."""
+
+    is_default = False
+    is_abandoned = False
+
+    def __init__(self, executor: concurrent.futures.Executor) -> None:
+        if not isinstance(executor, concurrent.futures.Executor):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor, not {executor!r}. "
+                "For Dask, pass client.get_executor()."
+            )
+        if isinstance(executor, concurrent.futures.ThreadPoolExecutor):
+            raise ValueError(remote.IN_THIS_PROCESS)
+        self.executor = executor
+        self.messages: list[Packet] = []
+        self.tokens: frozenset[int] = frozenset()  # The classes that the work has brought.
+
+    def send(self, message: object) -> bool:
+        self.messages.append(blame.pack(Packer(sys.maxsize, set(self.tokens)), message, "data"))
+        return True
+
+    def abandon(self, receive: Callable[[Any], object]) -> None:
+        raise NotImplementedError  # Only a default pool is.
+
+    def for_pass(
+        self, scope: Scope, work: Work, pass_options: PassOptions, look_ahead: LookAhead
+    ) -> "ExecutorWorkers":
+        return ExecutorWorkers(scope, self, work, pass_options)
+
+
+class ExecutorWorkers:
+    """One thread submits the tasks and unpickles their results. Others only post events to it."""
+
+    def __init__(self, scope: Scope, pool: ExecutorPool, work: Work, options: PassOptions) -> None:
+        self.finished = Wakeup(Awaited.ITEM)
+        self.failure: BaseException | None = None
+        self._scope = scope
+        self._pool = pool
+        self._work = work
+        self._key = options.key
+        self._count = scope.meter.workers
+        self._copy = secrets.token_hex(8)
+        self._numbers = itertools.count()
+        self._copies_sent = itertools.count()
+        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._queued: collections.deque[Future] = collections.deque()
+        self._in_flight: dict[concurrent.futures.Future[Any], Sent] = {}
+        # For each worker to which supplies are on their way, the other tasks that it turned down.
+        self._parked: dict[str, list[Sent]] = {}
+        scope.on_cancel(self._wake)
+
+    def start(self) -> None:
+        try:
+            self._packet, self._pool.tokens, self._modules = shipping.pack_work(self._work)
+        except Exception as error:
+            raise blame.unsendable(self._work, "the work", error) from error
+        # Its arrays are views, and a worker that joins later must get them as they are now.
+        self._packet = self._packet._replace(blobs=list(map(np.array, self._packet.blobs)))
+        self._settings = settings.for_another_machine()
+        self._scope.run.threads.spawn(f"prefetch: {self._scope.meter.name} executor", self._drive)
+
+    def submit(self, task: Any) -> Future:
+        future = Future(task)
+        self._events.put(future)
+        return future
+
+    def _wake(self) -> None:
+        self._events.put(None)
+        self.finished.ring()
+
+    def _drive(self) -> None:
+        try:
+            while (event := self._events.get()) is not None:
+                if isinstance(event, Future):
+                    self._queued.append(event)
+                else:
+                    self._settle(event)
+                del event
+                self._send_queued()
+        except BaseException as error:
+            self.failure = error
+            self.finished.ring()
+        finally:
+            _ended.append(self._copy)
+            del self._packet
+            while self._in_flight:
+                self._in_flight.popitem()[0].cancel()
+
+    def _send_queued(self) -> None:
+        parked = sum(map(len, self._parked.values()))
+        while self._queued and len(self._in_flight) + parked < self._count:
+            future = self._queued.popleft()
+            try:
+                packer = Packer(protocol.LEAST_SHARED, set(self._pool.tokens))
+                packet = blame.pack(packer, future.task, "item")
+            except TypeError as error:
+                self._finish(future, Failure(error))
+            else:
+                self._send(future, packet)
+
+    def _send(self, future: Future, task: Packet, lacks: remote.Lacks | None = None) -> None:
+        messages = self._pool.messages[:]
+        supplies = None
+        if lacks is not None:
+            worker = 0 if lacks.has_work else next(self._copies_sent) % self._count
+            begin = protocol.Begin(None, self._settings, worker, self._count, self._key, None)
+            work = None if lacks.has_work else self._packet
+            supplies = remote.Supplies(begin, work, self._modules, messages)
+        sender, number = remote.process_name(), next(self._numbers)
+        request = remote.Request(
+            sender, number, self._copy, list(_ended), len(messages), task, supplies
+        )
+        submitted = self._pool.executor.submit(remote.run, request)
+        self._in_flight[submitted] = future, task, lacks.worker if lacks else None
+        submitted.add_done_callback(self._events.put)
+
+    def _settle(self, done: "concurrent.futures.Future[Any]") -> None:
+        future, task, supplied = self._in_flight.pop(done)
+        for other, its_task, _ in self._parked.pop(supplied, ()) if supplied else ():
+            self._send(other, its_task)
+        try:
+            reply = done.result()
+        except BaseException as error:
+            add_note(error, f"The executor failed on {self._work.describe(future.task, None)}.")
+            raise
+        if isinstance(reply, remote.Lacks):
+            if reply.worker in self._parked:
+                self._parked[reply.worker].append((future, task, None))
+            else:
+                self._parked[reply.worker] = []
+                self._send(future, task, reply)
+        elif reply.error is not None:
+            raise pickling.unpack(reply.error)
+        else:
+            future.times.append((reply.seconds, reply.cpu))
+            self._finish(future, protocol.unpack_result(reply.packets[0]))
+
+    def _finish(self, future: Future, result: object) -> None:
+        future.task = None
+        future.result.append(result)
+        self.finished.ring()
