@@ -346,7 +346,8 @@ class Pipeline(Chain, Generic[T_co]):
             >>> list(prefetch.Pipeline(range(5)).skip(3))
             [3, 4]
 
-        From indexed data or a `DataLoader` with no sampler, also through `map`, they are not read.
+        From indexed data or a `DataLoader` with no sampler they are not read, also through `map`
+        and `repeat`, unless `max_errors` could leave one out.
         """
         return self._with(flow.skip(self._stage, _checks.integer("n", n)))
 
