@@ -1,7 +1,7 @@
-"""Keeps one whole pass in memory, and serves later passes from it."""
+"""Keeps one whole epoch in memory, and serves later epochs from it."""
 
 import dataclasses
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from prefetch._batch.copies import copy_whole
 from prefetch._batch.tree import size_of
@@ -18,43 +18,31 @@ _MOST_NODES = 100_000
 _MOST_IN_LIST = 256
 
 
-class _Pass(NamedTuple, Generic[T]):
-    """The items of one epoch, each with the entry that resumes after it."""
-
-    epoch: int
-    items: list[tuple[T, Any]]
-
-
-class _Store(Generic[T]):
-    whole: _Pass[T] | None = None
-
-    def epoch(self) -> int | None:
-        return None if self.whole is None else self.whole.epoch
-
-
 def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
     if upstream.output.repeats == ENDLESS:
         raise ValueError("cache would never see the end of an endless repeat. Put it before that.")
-    store: _Store[T] = _Store()
+    # The epoch that is cached, and its items, each with the entry that resumes after it.
+    cached: tuple[int | None, list[tuple[T, Any]]] = (None, [])
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         epoch = epoch_of(cursor)
         _, entry = pop(cursor, None)
-        # A resumed run must have the pass that the saved run had, whichever epoch that was.
+        # A resumed stream must cache the same epoch as the saved one did.
         wanted = scope.history().setting
         if scope.place.nesting:  # No state says which epoch each opened pipeline's cache is of.
             wanted = 0
         done = 0
         if entry is not None:
             wanted, done = saved_counts(entry)
-        whole = store.whole
-        if whole is not None and wanted in (None, whole.epoch):
-            return ((copy_whole(item), (epoch, entry)) for item, entry in whole.items[done:])
+        cached_epoch, items = cached
+        if cached_epoch is not None and wanted in (None, cached_epoch):
+            return ((copy_whole(item), (epoch, entry)) for item, entry in items[done:])
         if entry is None and wanted is not None:
             cursor = start_of(wanted)
         return fill(ReplayWindow(scope, cursor), epoch)
 
     def fill(window: ReplayWindow[T], epoch: int) -> Pairs[T]:
+        nonlocal cached
         items: list[tuple[T, Any]] = []
         size = 0
         first: Held[T] | None = None
@@ -69,9 +57,9 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
                 items.append((copy_whole(item), entry))
                 if window.read > window.read_at_save:
                     yield item, (epoch, entry)
-        store.whole = _Pass(window.epoch, items)
+        cached = (window.epoch, items)
 
-    setting = Setting(store.epoch, lambda _: "", is_epoch=True)
+    setting = Setting(lambda: cached[0], lambda _: "", is_epoch=True)
     order = resumable(
         "cache",
         replays=True,

@@ -52,9 +52,8 @@ def mix(
     repeats = {name: stage.output.repeats for name, stage in zip(names, stages)}
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        return _Mixer(
-            scope, cursor, weights if callable(weights) else shares or (), repeats, key
-        ).items(stop)
+        fixed_or_schedule = weights if callable(weights) else shares or ()
+        return _Mixer(scope, cursor, fixed_or_schedule, repeats, key).items(stop)
 
     def total(counts: Iterable[float | None]) -> float | None:
         if shares is None:
@@ -237,7 +236,7 @@ class _Mixer(Generic[T]):
         if pair is None:
             self._log.note(self._picks - 1)
             self._ended += ((which, self._counts[which]),)
-            if not ended_before:
+            if not ended_before and self._scope.run.rules >= 3:
                 self._check_not_empty(which)
             return None
         item, after = pair
