@@ -31,10 +31,20 @@ class RowWriter:
         self._lock = threading.Lock()
         self._kind: type | None = None  # Set last. `RowWriter` if the first example does not suit.
         self._keys: list[Any] = []
+        self._pair: tuple[Any, Any, Any, Any] | None = None
         self._columns: list[tuple[Any, Any, Any]] = []  # Each with its rows' shape and dtype.
 
     def write(self, row: int, example: Any) -> bool:
         """False if the example does not have the layout."""
+        if self._pair is not None and type(example) is tuple and len(example) == 2:
+            # The usual (array, label) at half the cost of the loop below.
+            arrays, shape, dtype, labels = self._pair
+            array, label = example
+            if type(array) is np.ndarray and type(label) in IMMUTABLE:
+                if array.shape == shape and array.dtype is dtype:
+                    arrays[row] = array
+                    labels[row] = label
+                    return True
         if self._kind is None:
             self._lay_out(example)
         kind = type(example)
@@ -97,6 +107,8 @@ class RowWriter:
                 return
             self._keys = list(fields)
             self._columns = [self._column_for(value) for value in fields.values()]
+            if type(example) is tuple and len(example) == 2 and self._columns[1][1] is None:
+                self._pair = (*self._columns[0], self._columns[1][0])
             self._kind = type(example)
 
     def _column_for(self, value: Any) -> tuple[Any, Any, Any]:

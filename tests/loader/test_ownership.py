@@ -86,7 +86,7 @@ def test_writing_rows_as_they_are_read_gives_what_collating_does(seed):
         [],
         np.ones((2, 2), bool),
     ]
-    fields = [np.arange(3), *rng.sample(usual, 2)]
+    fields = [np.arange(3), *rng.sample(usual, rng.choice([1, 2]))]
 
     def record(i):
         odd = [np.arange(3.0), np.arange(3, dtype=">i4"), [1, 2, 3], np.arange(3)[::-1]]
