@@ -11,12 +11,10 @@ from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._workers.look_ahead import LookAhead
 from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
 from prefetch._workers.tasks import Failure, Work
-from prefetch._workers.thread_workers import ThreadFuture, ThreadWorkers
+from prefetch._workers.thread_workers import PARTS_PER_WORKER, ThreadFuture, ThreadWorkers
 
 # Parts to have at hand for each thread, so that one slow part does not leave the others idle.
-_PARTS_AHEAD = 16
-# Joining a task has a cost, so a thread is called in only for up to this many of its parts.
-_MOST_PARTS_EACH = 8
+_PARTS_AHEAD = 2 * PARTS_PER_WORKER
 _LOOK_SECONDS = 0.002
 
 
@@ -49,7 +47,7 @@ class SelfSizingWorkers(ThreadWorkers):
             self._ask_for_tasks()
         # Half of what is ahead may be done already, and the rest must keep every thread at work.
         parts_at_hand = self._look_ahead.size * self._parts_per_task // 2
-        self._parts_each = min(_MOST_PARTS_EACH, max(1, parts_at_hand // self._size))
+        self._parts_each = min(PARTS_PER_WORKER, max(1, parts_at_hand // self._size))
         return future
 
     def _take_tasks(self, worker: int) -> None:

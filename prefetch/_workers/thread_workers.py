@@ -17,7 +17,7 @@ from prefetch._workers.tasks import Failure, Future, Parts, Work, attempt
 from prefetch._workers.thread_pool import ThreadPool
 
 # Joining a task has a cost, so a worker is called in only for this many of its parts.
-_PARTS_PER_WORKER = 16
+PARTS_PER_WORKER = 16
 
 
 def until_cancelled(scope: Scope, count: int) -> Iterator[int]:
@@ -74,7 +74,7 @@ class ThreadWorkers:
 
     def submit(self, task: Any) -> ThreadFuture:
         future = self._queue(task, self._count)
-        self._parts_each = _PARTS_PER_WORKER
+        self._parts_each = PARTS_PER_WORKER
         return future
 
     def _queue(self, task: Any, most_threads: int) -> ThreadFuture:
