@@ -15,7 +15,7 @@ def test_a_hugging_face_table(form):
     table = datasets.Dataset.from_dict(COLUMNS).with_format(form)
     assert_all_arrive(Pipeline(lambda: table.iter(8)))
     assert_all_arrive(Pipeline(table).batch(8))
-    assert_all_arrive(DataLoader(table, 8, num_workers=2))
+    assert_all_arrive(DataLoader(table, 8, num_workers=2, processes=False))
 
 
 def test_hugging_face_streaming_from_a_local_file(tmp_path):
