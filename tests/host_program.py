@@ -68,7 +68,9 @@ def once(n):
 
 
 def loader(dataset, hosts):
-    return DataLoader(dataset, 8, True, num_workers=INDEX, pad_last=True, hosts=hosts)
+    return DataLoader(
+        dataset, 8, True, num_workers=INDEX, processes=False, pad_last=True, hosts=hosts
+    )
 
 
 @check
