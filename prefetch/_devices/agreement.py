@@ -4,17 +4,15 @@ import hashlib
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, Sharding
 
 from prefetch._batch import marks
 from prefetch._batch.leaves import Arrays, Leaf
-from prefetch._devices import mesh, transfer
+from prefetch._devices import transfer
 from prefetch._interop.lazy_jax import is_key
 from prefetch._types import AnyArray, Array, Batch, Shape
 
@@ -94,81 +92,54 @@ def text_digest(text: str) -> int:
 def clone(leaf: Leaf) -> AnyArray:
     """A copy in the same place, which stays valid when the original is donated."""
     array = leaf.array
-    if not isinstance(array, jax.Array):
-        return marks.carry(array, array.copy())
-    with jax.transfer_guard("allow"):
-        return marks.carry(array, transfer.map_shards(jnp.copy, array))
+    copy = transfer.copy_in_place(array) if isinstance(array, jax.Array) else array.copy()
+    return marks.carry(array, copy)
 
 
-class _Place(NamedTuple):
-    """A sharding, with numbers for devices."""
-
-    devices: Array  # Positions among the host's own devices if `is_local`, or else among all.
-    is_local: bool
-    axis_names: tuple[str, ...]
-    axis_types: Any
-    spec: jax.sharding.PartitionSpec | None  # None for a single device.
-    memory_kind: str | None
-
-
-def dumps(batch: Batch) -> bytes:
+def dumps(value: object, is_local: bool = False) -> bytes:
     file = io.BytesIO()
-    _Pickler(file).dump(batch)
+    _Pickler(file, is_local).dump(value)
     return file.getvalue()
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a device as its position: among the host's own if `is_local`, or else among all."""
+
+    def __init__(self, file: io.BytesIO, is_local: bool) -> None:
+        super().__init__(file)
+        self._is_local = is_local
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, jax.Device):
+            return _device_at, (self._is_local, _devices(self._is_local).index(value))
         if not isinstance(value, jax.Array):
             return NotImplemented
-        place = _describe(value.sharding)
+        sharding = dumps(value.sharding, value.is_fully_addressable)
         shards = {_corner(shard.index): shard.data for shard in value.addressable_shards}
         blocks = [shards[corner] for corner in sorted(shards)]
         if not is_key(value):
-            return _build, (value.shape, place, [np.asarray(block) for block in blocks])
-        with transfer.without_mesh():
-            data = [np.asarray(jax.random.key_data(block)) for block in blocks]
+            return _build, (value.shape, sharding, [np.asarray(block) for block in blocks])
+        data = [np.asarray(jax.random.key_data(block)) for block in blocks]
         shape = (*value.shape, *data[0].shape[value.ndim :])
-        return _build_keys, (shape, place, data, jax.random.key_impl(value))
+        return _build_keys, (shape, sharding, data, jax.random.key_impl(value))
 
 
-def _describe(sharding: Sharding) -> _Place:
-    is_local = sharding.is_fully_addressable
-    position = np.vectorize(_devices(is_local).index)
-    if isinstance(sharding, NamedSharding):
-        grid: Any = sharding.mesh
-        devices = position(grid.devices)
-        return _Place(
-            devices, is_local, grid.axis_names, grid.axis_types, sharding.spec, sharding.memory_kind
-        )
-    if sharding.num_devices > 1:
-        raise TypeError(f"{sharding} is not a NamedSharding.")
-    devices = position(np.array(list(sharding.device_set)))
-    return _Place(devices, is_local, (), (), None, sharding.memory_kind)
+def _device_at(is_local: bool, position: int) -> Any:
+    return _devices(is_local)[position]
 
 
-def _sharding(place: _Place) -> Sharding:
-    devices = np.array(_devices(place.is_local))[place.devices]
-    if place.spec is None:
-        return mesh.on_device(devices[0])
-    grid = Mesh(devices, place.axis_names, axis_types=place.axis_types)
-    return NamedSharding(grid, place.spec, memory_kind=place.memory_kind)
-
-
-def _build(shape: Shape, place: _Place, blocks: list[Array]) -> jax.Array:
+def _build(shape: Shape, pickled_sharding: bytes, blocks: list[Array]) -> jax.Array:
     """Puts the donor's blocks on this host's devices, in the same order."""
-    sharding = _sharding(place)
+    sharding = pickle.loads(pickled_sharding)
     indices = sharding.addressable_devices_indices_map(shape).values()
     corners = sorted({_corner(index) for index in indices})
-
-    def block_at(index: Any) -> Array:
-        return blocks[corners.index(_corner(index)) % len(blocks)]
-
-    return jax.make_array_from_callback(shape, sharding, block_at)
+    return jax.make_array_from_callback(
+        shape, sharding, lambda index: blocks[corners.index(_corner(index)) % len(blocks)]
+    )
 
 
-def _build_keys(shape: Shape, place: _Place, blocks: list[Array], impl: Any) -> jax.Array:
-    keys: jax.Array = jax.random.wrap_key_data(_build(shape, place, blocks), impl=impl)
+def _build_keys(shape: Shape, sharding: bytes, blocks: list[Array], impl: Any) -> jax.Array:
+    keys: jax.Array = jax.random.wrap_key_data(_build(shape, sharding, blocks), impl=impl)
     return keys
 
 

@@ -13,7 +13,6 @@ from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
 from prefetch._devices.staging import StagingMemory
 from prefetch._interop import lazy_jax, narrowing
-from prefetch._interop.lazy_jax import is_key
 from prefetch._interop.lazy_jax import without_mesh as without_mesh
 from prefetch._memory import pieces
 from prefetch._memory.memory import LARGE, ORDINARY, copy_into
@@ -50,7 +49,7 @@ def put(
         is_as_wanted = lazy_jax.is_array(array) and array.dtype == route.dtype
         if is_as_wanted and _on_accelerator(array) and route.sharding.is_fully_addressable:
             return _between_devices(array, route)
-        if is_key(array):
+        if lazy_jax.is_key(array):
             return _through_key_data(leaf, lambda data: _put_key_data(data, route))
         return _from_host(leaf, np.asarray(array), route, memory, owner)
 
@@ -58,7 +57,7 @@ def put(
 def broadcast(leaf: Leaf, sharding: Sharding) -> jax.Array:
     """Places a copy on each device, along a new leading axis."""
     with jax.transfer_guard("allow"):
-        if is_key(leaf.array):
+        if lazy_jax.is_key(leaf.array):
             return _through_key_data(leaf, lambda data: broadcast(data, sharding))
         row = leaf._replace(array=np.asarray(leaf.array)[None])
         device = next(iter(sharding.addressable_devices))
@@ -69,14 +68,9 @@ def broadcast(leaf: Leaf, sharding: Sharding) -> jax.Array:
 
 
 def copy_in_place(array: jax.Array) -> jax.Array:
-    """A copy on the same devices, which stays valid when the original is donated."""
-    return map_shards(lambda data: data.copy(), array)
-
-
-def map_shards(fn: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
-    """Applies `fn` to each local shard on its own device, with no part for other hosts to play."""
-    with without_mesh():
-        shards = [fn(shard.data) for shard in array.addressable_shards]
+    """A copy on the same devices, which outlives donation and needs no other host."""
+    with without_mesh(), jax.transfer_guard("allow"):
+        shards = [shard.data.copy() for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
@@ -85,7 +79,7 @@ def _from_host(
 ) -> jax.Array:
     # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
     if array.nbytes >= LARGE and pieces.are_strided(routes.cuts_of(route), array.shape):
-        _check_narrowing(leaf, array, route, memory)
+        narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
         block = pieces.cut_array(array, routes.cuts_of(route), route.dtype, memory or ORDINARY)
         return _send_pieces(block if memory is None else memory.prepare(block), route)
     array = _on_host(leaf, array, route, memory, owner)
@@ -106,7 +100,8 @@ def _on_host(
     JAX may read a buffer after the call has returned, and on CPU it keeps an aligned one as the
     device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
     """
-    _check_narrowing(leaf, array, route, memory)
+    if array.itemsize > route.dtype.itemsize:
+        narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
     if array.nbytes < _WORTH_ALIGNING and owner is Owner.CALLER:
         return array.astype(route.dtype, order="C")
     if array.dtype != route.dtype or _needs_copy(array, memory, owner):
@@ -114,11 +109,6 @@ def _on_host(
         copy_into(copy, array, memory or ORDINARY)
         array = copy
     return array if memory is None else memory.prepare(array)
-
-
-def _check_narrowing(leaf: Leaf, array: Array, route: Route, memory: StagingMemory | None) -> None:
-    if array.itemsize > route.dtype.itemsize:
-        narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
 
 
 def _needs_copy(array: Array, memory: StagingMemory | None, owner: Owner) -> bool:
@@ -148,7 +138,7 @@ def _between_devices(array: jax.Array, route: Route) -> jax.Array:
     moved: jax.Array = jax.device_put(array, route.sharding)
     if route.target is route.sharding and moved.devices().isdisjoint(array.devices()):
         return moved
-    if not is_key(moved) and not _is_row_major(moved):
+    if not lazy_jax.is_key(moved) and not _is_row_major(moved):
         moved = copy_in_place(moved)  # jax 0.8.3's own copy would scramble it.
     return _device_put(moved, route.target)
 

@@ -12,7 +12,9 @@ from prefetch._memory.pieces import Pieces, RowOfStack
 from prefetch._types import Array, DType, Path, Shape
 
 
-class _Within(Memory):
+class Delegate(Memory):
+    """Allocates from another memory."""
+
     def __init__(self, outer: Memory) -> None:
         self.feeds_device = outer.feeds_device
         self.by_dlpack = outer.by_dlpack
@@ -28,7 +30,7 @@ class _Within(Memory):
         self._outer.expect_ahead(batches)
 
 
-class CutMemory(_Within):
+class CutMemory(Delegate):
     """Tells the stage before how its arrays will be cut, with the answers of `find_cuts`."""
 
     def __init__(self, outer: Memory, find_cuts: Callable[[Path, Shape], Cuts | None]) -> None:
@@ -42,7 +44,7 @@ class CutMemory(_Within):
         return self._find_cuts(path, shape)
 
 
-class StackMemory(_Within):
+class StackMemory(Delegate):
     """Puts every `n` batches side by side. If one goes missing, the stacks are copied."""
 
     def __init__(self, outer: Memory, n: int) -> None:
@@ -79,7 +81,7 @@ class _Blocks:
             return self._made[key]
 
 
-class _Row(_Within):
+class _Row(Delegate):
     """One batch's part of a stack. Its fields are told apart by the order that they are made in."""
 
     def __init__(self, outer: Memory, blocks: _Blocks, row: int) -> None:
@@ -118,7 +120,7 @@ def empty_pieces(memory: Memory, path: Path, shape: Shape, dtype: DType) -> Piec
 
 
 def without_pieces(memory: Memory) -> Memory:
-    return _Within(memory)
+    return Delegate(memory)
 
 
 def is_for_stack(memory: Memory) -> bool:
