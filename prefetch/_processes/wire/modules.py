@@ -24,6 +24,15 @@ def imported() -> dict[str, ModuleType]:
     return {name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType}
 
 
+def own() -> list[ModuleType]:
+    return list(filter(None, map(sys.modules.get, _own_names(len(sys.modules)))))
+
+
+@functools.lru_cache(maxsize=1)  # A fork that looked at every module would copy their pages.
+def _own_names(count: int) -> list[str]:
+    return [name for name, module in imported().items() if is_own(module)]
+
+
 def is_own(module: ModuleType) -> bool:
     """Whether a worker imports it from outside the standard library and site-packages."""
     variables = object.__getattribute__(module, "__dict__")

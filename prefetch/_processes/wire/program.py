@@ -257,7 +257,7 @@ def _is_definition(owner: Owner, name: str, layers: list[Any]) -> bool:
 def _is_set_by_user(kind: type, name: str, layers: list[Any]) -> bool:
     """Whether a class attribute is the user's, and not made by Python or by a library."""
     if hasattr(type(layers[0]), "__get__"):
-        return any(map(_is_users, layers))
+        return not name.startswith("__annotate") and any(map(_is_users, layers))
     return not (_is_special(name) or name == "_abc_impl" or issubclass(kind, enum.Enum))
 
 

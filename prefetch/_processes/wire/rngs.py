@@ -30,15 +30,16 @@ def kinds() -> tuple[type, ...]:
 
 def among(objects: Iterable[Any]) -> list[Any]:
     """Those among `objects` that have a state, less the global ones."""
-    wanted = kinds()
-    rngs = [each for each in objects if issubclass(type(each), wanted)]
+    objects, bases = list(objects), kinds()
+    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, bases)}
+    rngs = [each for each in objects if type(each) in wanted] if wanted else []
     others = set(map(id, global_rngs().values()))
     return [x for x in rngs if id(x) not in others and not isinstance(x, random.SystemRandom)]
 
 
 def of_program() -> list[Any]:
     """Those that the variables of its own modules lead to."""
-    variables = [vars(each) for each in modules.imported().values() if modules.is_own(each)]
+    variables = list(map(vars, modules.own()))
     return among(modules.reachable(variables, _SEARCH_DEPTH))
 
 

@@ -1,6 +1,7 @@
 """Sends a dataset to all the workers at once, with one copy of its arrays between them."""
 
 import importlib
+import io
 import os
 import sys
 import types
@@ -105,6 +106,7 @@ class _WorkPacker(ViewPacker):
         self._rngs: list[object] = []
         self._rng_types = rngs.kinds()
         self._has_jax_counts = False
+        self._plain: set[type] = set()  # Classes whose instances are all left to pickle.
 
     def pack(self, value: object) -> Packet:
         self._program = program.Program(self._can_send, self._bind_to_module)
@@ -114,9 +116,11 @@ class _WorkPacker(ViewPacker):
             del self._program  # It refers back, and the cycle would keep the work alive.
 
     def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in self._plain:  # A dataset may hold millions.
+            return NotImplemented
         if pytorch.is_plain_tensor(value):
             self._note_module("torch")
-        kind = type(value)
         if issubclass(kind, program.CODE_TYPES):
             return self._reduce_code(value)
         if issubclass(kind, self._rng_types):
@@ -125,6 +129,8 @@ class _WorkPacker(ViewPacker):
         if reduction is NotImplemented and _forwards_attributes(kind):
             function, arguments, state, *items = value.__reduce_ex__(5)
             return function, arguments, state, *items, _set_attributes
+        if reduction is NotImplemented and not _may_differ_by_instance(kind, self._rng_types):
+            self._plain.add(kind)
         return reduction
 
     def _reduce_code(self, code: Any) -> Any:
@@ -180,6 +186,12 @@ class _WorkPacker(ViewPacker):
 
 def _last(*values: object) -> object:
     return values[-1]
+
+
+def _may_differ_by_instance(kind: type, rng_types: tuple[type, ...]) -> bool:
+    """Whether the packers might treat another instance specially, though they did not this one."""
+    is_array = hasattr(kind, "__array__")
+    return is_array or issubclass(kind, (*rng_types, io.IOBase, memoryview))
 
 
 def _forwards_attributes(kind: Any) -> bool:

@@ -80,6 +80,7 @@ class Template:
 
         Those of the program's own modules do not count: a worker gets the parent's.
         """
+        own = set(map(id, rngs.of_program()))
         if rngs.of_libraries(tuple(shipped)):
             return True
         if len(sys.modules) == self._searched_at:
@@ -90,7 +91,7 @@ class Template:
         gc.freeze()
         kinds = (np.random.Generator, np.random.RandomState)
         found = rngs.among(each for each in everything if type(each) in kinds)
-        return bool(found) and not set(map(id, found)) <= set(map(id, rngs.of_program()))
+        return not own.issuperset(map(id, found))
 
 
 def fork() -> int:
