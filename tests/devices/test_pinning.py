@@ -63,6 +63,31 @@ def test_worker_processes_keep_their_pinned_buffers_between_epochs(monkeypatch):
     assert client.pinned == {} and client.violations == []
 
 
+@pytest.mark.subprocess
+def test_evaluation_loaders_unpin_nothing_during_training_and_share_their_buffers(client):
+    def evaluate(k):
+        loader = DataLoader(
+            range(12),
+            1,
+            num_workers=1,
+            processes=True,
+            transform=lambda i, _: np.full(2**20, i + k, "u1"),
+        )
+        return [np.unique(x).item() for x in loader.prefetch_to_device(sharding=DEVICE)]
+
+    training = iter(generated().repeat().prefetch_to_device(0, sharding=DEVICE))
+    for k in range(4):
+        next(training)
+        assert evaluate(k) == list(range(k, k + 12))
+        client.finish_all()
+        support.assert_threads_end()
+        gc.collect()
+    assert client.unpins == 0 and client.pins < 20  # With no sharing, over 6 for each loader.
+    del training
+    gc.collect()
+    assert client.pinned == {}
+
+
 @pytest.mark.parametrize(("setting", "fraction"), [("", 1), ("1", 1), ("0", 0)])
 def test_a_variable_turns_pinning_off_and_the_report_tells(client, monkeypatch, setting, fraction):
     monkeypatch.setenv("PREFETCH_PIN", setting)

@@ -5,9 +5,17 @@ import pytest
 from prefetch import DataLoader, Pipeline
 from prefetch._memory.memory import Memory
 from prefetch._memory.pieces import Pieces, even_cuts
-from tests.devices.support import DATA, gathered, generated
+from tests.devices.support import DATA, gathered
 from tests.memory.support import on
 from tests.recording_client import count_copies
+
+
+def generated(size=16):
+    """Read-only, or `stack` would first take a snapshot of each batch."""
+    batches = DATA.reshape(-1, size, DATA.shape[1])
+    batches.flags.writeable = False
+    return Pipeline(lambda: iter(batches))
+
 
 STACKS = {
     "for pmap": (lambda: generated().stack(2).shard(axis=1), None),

@@ -32,7 +32,7 @@ def fails_on_the_second_batch(row, _):
 
 
 def with_list_columns():
-    columns = {"id": np.arange(96), "x": list(DATA), "y": list(-DATA)}
+    columns = {"id": np.arange(96), "x": np.fromiter(DATA, object), "y": np.fromiter(-DATA, object)}
     return DataLoader(ArrayDataset(columns), 16)
 
 
