@@ -77,7 +77,7 @@ def borrow_model(model: Batch | None, donor: int) -> Batch | None:
 
 
 def layout(arrays: Arrays) -> str:
-    """What must be equal on all hosts."""
+    """The names, dtypes and shapes of a batch, which must be equal on all hosts."""
     return ", ".join(
         sorted(f"{x.name}: {x.array.dtype}{list(x.array.shape)}" for x in arrays.leaves)
     )

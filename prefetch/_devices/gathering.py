@@ -90,7 +90,7 @@ def _data_of(leaf: Leaf) -> Leaf:
 
 
 def _positions(rows: RealRows) -> Array:
-    """Of this host's real rows, among those of all hosts."""
+    """The positions of this host's real rows in the global batch."""
     if rows.region is None:
         return np.flatnonzero(rows.keep) + jax.process_index() * _ROWS_OF_A_HOST
     positions: Array = np.ravel_multi_index(np.ix_(*rows.region), rows.shape)[rows.keep]

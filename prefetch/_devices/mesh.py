@@ -27,7 +27,7 @@ def on_mesh(spec: PartitionSpec, fallback: Mesh | None = None) -> NamedSharding:
 def spec_axes(spec: PartitionSpec) -> list[tuple[str, ...]]:
     """For each axis of an array, the axes of the mesh that split it."""
     axes: list[tuple[str, ...]] = []
-    for names in spec.update(reduced=frozenset()):  # With `reduced`, it refuses to be iterated.
+    for names in spec.update(reduced=frozenset()):  # With `reduced`, it cannot be iterated.
         if names is None:
             axes.append(())
         else:
@@ -57,5 +57,5 @@ def for_pmap(devices: Devices, axis_name: str = PMAP_AXIS) -> NamedSharding:
 
 @functools.lru_cache(maxsize=64)
 def _along_rows(devices: tuple[Any, ...], axis_name: str) -> NamedSharding:
-    # Not `jax.make_mesh`: its axes are Explicit, which pmap refuses.
+    # Not `jax.make_mesh`: its axes are Explicit, which pmap rejects.
     return NamedSharding(Mesh(np.array(devices), (axis_name,)), PartitionSpec(axis_name))

@@ -93,7 +93,7 @@ class Placement:
         self._targets()
 
     def devices(self) -> list[Any]:
-        """Those of this host that arrays may go to."""
+        """The local devices that arrays may be placed on."""
         targets = list(self._targets().values())
         if self._given is None:
             targets = [mesh.for_pmap(self._devices, self._axis_name)]
@@ -109,7 +109,7 @@ class Placement:
         owner: Owner = Owner.CALLER,
         find_share: Callable[[], Share | None] = lambda: None,
     ) -> "Placer":
-        """The function that places each batch of one run.
+        """The function that places each batch of one stream.
 
         Args:
             memory: Where large arrays are staged; ordinary memory by default.

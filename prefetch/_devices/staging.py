@@ -26,17 +26,17 @@ _MOST_BORROWED = 6
 
 
 class StagingMemory(Memory):
-    """The buffers of one run of a device stage, for any number of threads.
+    """The staging buffers of one stream. Any thread may use them.
 
     It holds at most 1 GiB, or four batches if that is more, and beyond that gives ordinary memory.
-    Only the library's own stages may be handed it: what it lends is sent with no further copy.
+    Only the library's own stages may use it, since its arrays are sent with no further copy.
 
     Args:
         run_parts: Runs some functions side by side, and returns when all have.
-        is_cancelled: Whether the run has been stopped.
+        is_cancelled: Whether the stream has been stopped.
         device: The accelerator to pin the buffers for, if there is one.
-        keepers: Pinned buffers serve later runs for as long as any of these is alive.
-        count: Is told the size of each large array that is sent, and whether it was pinned.
+        keepers: Pinned buffers serve later streams for as long as any of these is alive.
+        count: Called with the size of each large array that is sent, and whether it was pinned.
     """
 
     feeds_device = True
@@ -74,7 +74,7 @@ class StagingMemory(Memory):
         block = self._take(nbytes) if nbytes >= LARGE else None
         if block is None:
             return super().empty(shape, dtype)
-        self._pinned_buffer_of(block)  # Now, so that it outlasts the run even if it is not sent.
+        self._pinned_buffer_of(block)  # Now, so that it outlasts the stream even if never sent.
         return np.ndarray(shape, dtype, block)
 
     def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
@@ -86,7 +86,7 @@ class StagingMemory(Memory):
         self._run_parts([partial(work, slice(*ends)) for ends in itertools.pairwise(edges)])
 
     def expect_batch(self, sizes: Sequence[int]) -> None:
-        """Tells it the bytes in each array of a batch, which may raise its bound."""
+        """Raises the pool's bound, if needed, for a batch with arrays of these sizes in bytes."""
         self._pool.expect_batch([size for size in sizes if size >= LARGE], self._ahead)
 
     def expect_ahead(self, batches: int) -> None:
@@ -118,7 +118,7 @@ class StagingMemory(Memory):
         return view
 
     def close(self) -> None:
-        """Leaves the pinned buffers to later runs, and frees the others. It never blocks."""
+        """Leaves the pinned buffers to later streams, and frees the others. It never blocks."""
         self._spares.keep(self._pool.close(), self._pool.max_bytes)
 
     def _pinned_buffer_of(self, array: Array) -> buffers.Buffer | None:
@@ -172,7 +172,7 @@ class StagingMemory(Memory):
 
 def _find_buffer(spares: buffers.Spares, device: Any, least: int, most: int) -> buffers.Buffer:
     spare = spares.take(least, most)
-    if spare is None and spares:  # The transfers of the run before may have ended by now.
+    if spare is None and spares:  # The transfers of the previous stream may have ended by now.
         _nudge(device)
         spare = spares.take(least, most)
     return spare or buffers.new_buffer(least, is_shared=device is not None)

@@ -1,4 +1,4 @@
-"""Copies one array to the devices, so that nothing done to the original can reach it."""
+"""Copies one array to the devices, so that later writes to the original cannot change it."""
 
 import enum
 from collections.abc import Callable
@@ -23,10 +23,10 @@ _WORTH_ALIGNING = 2**17  # Bytes. Below this, a second copy by JAX costs less th
 
 
 class Owner(enum.Enum):
-    """Whose the arrays of a batch are, which decides whether they are copied."""
+    """Who owns the arrays of a batch, which decides whether they are copied."""
 
     CALLER = enum.auto()  # They may be overwritten at any time.
-    LIBRARY = enum.auto()  # Nobody else has seen them.
+    LIBRARY = enum.auto()  # No user code has seen them.
     PROMISED = enum.auto()  # The caller will not change them, and has asked for no copy.
 
 

@@ -49,7 +49,7 @@ class Buffer:
         return block
 
     def lend_if_free(self) -> Array | None:
-        with self._lending:  # A pool that is closing and its heir may both be asking.
+        with self._lending:  # A closing pool and the next one may both ask for it.
             if not self.is_free() or self.is_retired:
                 return None
             lease = _Lease(self, self._bytes)
@@ -102,7 +102,7 @@ class BufferPool:
         one_size: Whether every loan is for the same thing, so that a smaller buffer is outgrown.
 
     Attributes:
-        dropped: How many buffers it has let go of.
+        dropped: How many buffers it has released.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class BufferPool:
         self._one_size = one_size
         # Each buffer, with the size that it was found for. None once it is closed.
         self._buffers: dict[Buffer, int] | None = {}
-        # A loan reports its own end, so that the next costs the same however many are out.
+        # A weak reference reports each return, so a loan costs O(1) in the number that are out.
         self._lent: dict[weakref.ref[Any], Buffer] = {}
         self._ended: collections.deque[weakref.ref[Any]] = collections.deque()
         self._free: list[Buffer] = []
@@ -163,7 +163,7 @@ class BufferPool:
         return len(self._lent) - len(self._ended)
 
     def trim(self, most_free: int) -> None:
-        """Pinned buffers stay, or every pass would pin them again."""
+        """Pinned buffers stay, or every epoch would pin them again."""
         with self._lock:
             buffers = self._buffers or {}
             self._collect(buffers)

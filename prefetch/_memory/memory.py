@@ -42,7 +42,7 @@ class Memory:
         """Says that buffers may hold this many more batches, on their way to the devices."""
 
     def for_next_batch(self) -> "Memory":
-        """Where to write one batch. Whoever makes the batches asks for each, in their order."""
+        """Where to write one batch. The producer calls this once for each batch, in order."""
         return self
 
     def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:

@@ -51,7 +51,7 @@ class Pieces:
         return np.asarray(self).astype(dtype)
 
     def fill(self, write: Callable[[slice, Array], None], memory: Memory) -> None:
-        """For one that is cut into equal runs of rows. `write(rows, out)` makes some of them."""
+        """Fills pieces that are equal ranges of rows. `write(rows, out)` writes some rows."""
         length = self.block.shape[1]
 
         def write_part(part: slice) -> None:
@@ -105,7 +105,7 @@ def cut_stack(rows: Sequence[Array], cuts: Cuts, dtype: DType, memory: Memory) -
 
 
 def even_cuts(shape: Shape, count: int, axis: int) -> Cuts | None:
-    """Those of `count` equal parts along `axis`, if there are such."""
+    """The cuts for `count` equal parts along `axis`, or None if it does not divide."""
     if axis >= len(shape) or shape[axis] % count:
         return None
     whole = tuple(map(range, shape))

@@ -78,7 +78,7 @@ def _gain(meter: Meter, start: dict[Meter, Counts], period: Period) -> Counts:
 def _visit(
     meter: Meter, period: Period, demand: float, lane: Lane, lanes: list[Lane]
 ) -> list[StageReport]:
-    """The rows up to `meter`, of whose items the caller needs `demand` for each of its own."""
+    """The rows up to `meter`. One item for the caller takes `demand` of this stage's items."""
     start = period.timed_from
     if not meter.since and not _gain(meter, start, period).items:
         start = period.counted_from  # It has done nothing since start-up, so is judged on that.

@@ -52,7 +52,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
     owner = Owner.CALLER if copy else Owner.PROMISED
     if upstream.output.fresh:
         owner = Owner.LIBRARY
-    # A loop often builds its chain anew for each epoch, but on the same source.
+    # A loop often builds its pipeline anew for each epoch, but on the same source.
     sources = [stage for stage in upstream.walk() if not stage.inputs]
     promised = upstream.output.promised or not copy
     known_share = upstream.output.share
@@ -69,7 +69,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
             count=scope.meter.count_sent if pinning.accelerator_in(placement.devices()) else None,
         )
         memory.by_dlpack = placement.by_dlpack
-        scope.on_cancel(memory.close)  # Not later, or the next pass might find no buffer.
+        scope.on_cancel(memory.close)  # Not later, or the next epoch might find no buffer.
         find_share = partial(share_of, scope.meter)
         placer = placement.bind(memory, ahead=ahead, owner=owner, find_share=find_share)
         put: Callable[[Batch], Batch] = placer

@@ -164,7 +164,7 @@ class _Host:
         return _FINISHED, None
 
     def share_model(self, donor: int) -> None:
-        """A collective, after which a host that has never had a batch has one of the donor's."""
+        """A collective that gives the donor's padding batch to each host that has had no data."""
         self._model = agreement.borrow_model(self._model, donor)
         self.layout = agreement.layout(Arrays(self._model))
 
