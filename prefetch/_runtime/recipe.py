@@ -84,11 +84,12 @@ class Recipe:
                 history.setting = saved
             if history.reached is not None:
                 history.earlier.append(Span(history.reached.step, saved))
-            if not (change := setting.change_from(saved)):
+            before, now = setting.show(saved), setting.show(setting.value())
+            if setting.is_epoch or before == now:
                 continue
-            change = f"{node.meter.name} changes {change}"
-            if begun and setting.check_host:
-                setting.check_host(saved, self._run, node.place)
+            change = f"{node.meter.name} changes {setting.name} from {before} to {now}"
+            if setting.check_change and (begun or not setting.is_host):
+                setting.check_change(saved, change, self._run, node.place)
             if begun and node.place.replayed and self._run.rules == 1 and history.reached is None:
                 raise ValueError(
                     f"The state is from another pipeline: {change}, but a later stage must read "
@@ -105,7 +106,7 @@ def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
         own = states[jax.process_index()]
         saved = dict(own["settings"])
         settings = ((node.label, stage.order.setting) for stage, node in layout.nodes)
-        if all(saved.get(label) == x.value() for label, x in settings if x and x.check_host):
+        if all(saved.get(label) == x.value() for label, x in settings if x and x.is_host):
             return own
     return gathered.joined(states)
 

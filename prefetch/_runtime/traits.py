@@ -24,25 +24,25 @@ class Setting:
     """Something that a state remembers about a stage, and that may differ on resume.
 
     Attributes:
+        name: What the log and errors call it.
         value: Gives it as numbers, None and tuples, as a stream is made.
-        change_from: Given the saved value, says for the log what has changed, or "" if nothing
-            has. Raises `ValueError` if that change cannot be made.
-        check_host: Set if it says which host this is. Given another host's value, the run and the
-            stage's place, it raises unless that host's position serves this one.
+        show: Puts a value into words. Two values with the same words are no change.
+        check_change: Raises if a change cannot be made. It gets the saved value, the change in
+            words, the run and the stage's place.
+        is_host: Whether it says which host this is. At the start of an epoch, any host's will do.
         is_epoch: Whether it names an epoch. Then a saved one is kept, and None means the run's.
     """
 
+    name: str
     value: Callable[[], Any]
-    change_from: Callable[[Any], str]
-    check_host: Callable[[Any, Any, Any], None] | None = None
+    show: Callable[[Any], str] = str
+    check_change: Callable[[Any, str, Any, Any], None] | None = None
+    is_host: bool = False
     is_epoch: bool = False
 
 
-def size_setting(what: str, size: int | None) -> Setting:
-    def change_from(saved: int | None) -> str:
-        return "" if saved == size else f"{what} from {saved} to {size}"
-
-    return Setting(lambda: size, change_from)
+def size_setting(name: str, size: int | None) -> Setting:
+    return Setting(name, lambda: size)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,9 @@ from typing import Any, Self
 
 from prefetch._batch.ownership import snapshot
 from prefetch._errors import note_stage
-from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.traits import resumable
-from prefetch._stages.holding import Held, ReplayWindow
-from prefetch._state.cursor import Cursor, Pairs
+from prefetch._stages.holding import Held, ReplayWindow, replaying
+from prefetch._state.cursor import Pairs
 from prefetch._state.document import json_fault, json_text
 
 Step = Callable[[Iterator[Any], Any], Generator[Any, None, Any]]
@@ -22,10 +20,7 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
     name = given_name or f"apply({name_of(fn)})"
     first_state = _as_text(state, name)
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        return calls(scope, ReplayWindow(scope, cursor))
-
-    def calls(scope: Scope, window: ReplayWindow[Any]) -> Pairs[Any]:
+    def calls(window: ReplayWindow[Any]) -> Pairs[Any]:
         """One function, since each Python frame here lowers the limit on stages."""
         given, is_anchor_spent, text = window.saved_stage_state or (0, False, first_state)
         for number, segment in enumerate(window.segments()):
@@ -35,7 +30,7 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
             elif is_anchor_spent:
                 next(items)
             while not items.has_ended:
-                scope.check()
+                window.scope.check()
                 items.first = None
                 outputs = start_call(items, text)
                 with contextlib.closing(outputs):
@@ -53,7 +48,7 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
                         items.raise_error()
                         if count > given:
                             anchor, is_spent = items.anchor()
-                            box[0] = snapshot(box) if scope.place.held else box[0]
+                            box[0] = snapshot(box) if window.scope.place.held else box[0]
                             yield box.pop(), window.cursor(anchor, (count, is_spent, text))
                 items.raise_error()
                 if count == 1 and not items.first and not items.has_ended:
@@ -74,7 +69,7 @@ def apply(upstream: Stage[Any], fn: Step, state: object, given_name: str | None)
             )
         return outputs
 
-    return upstream.then(name, run, order=resumable("apply", replays=True))
+    return replaying(upstream, name, calls, "apply", upstream.output.remade())
 
 
 class _Items:

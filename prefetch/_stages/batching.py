@@ -7,6 +7,7 @@ import itertools
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from prefetch._batch.batcher import Batcher
@@ -19,13 +20,13 @@ from prefetch._memory.stack_memory import StackMemory
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Output, resumable, size_setting
-from prefetch._stages.holding import Held, ReplayWindow
+from prefetch._stages.holding import Held, ReplayWindow, replaying
 from prefetch._state.cursor import Cursor, Pair, Pairs
 from prefetch._state.history import PassLog
 from prefetch._types import Batch
 
 T = TypeVar("T")
-
+_Run = Callable[[Scope, Cursor], Pairs[Batch]]
 
 _MAX_WAIT = 10_000  # Examples that may pass before `bucket` emits a short batch.
 
@@ -90,16 +91,8 @@ def batch(upstream: Stage[Any], size: int, batcher: Batcher) -> Stage[Batch]:
         groups: Pairs[Group[Any]] = open_groups(scope, cursor, batcher.drop_last)
         return ((_batch_of(*group, batcher, scope), after) for group, after in groups)
 
-    def count(items: float) -> float:
-        return group_count(items, size, batcher.drop_last)
-
-    order = resumable(
-        f"batch(drop_last={batcher.drop_last})",
-        setting=size_setting("its size", size),
-        items_left=lambda cursor: upstream.items_left(cursor, count),
-    )
-    output = collated(upstream.output, batcher).counted(upstream.output, count)
-    return upstream.then(f"batch({size})", run, order=order, output=output)
+    output = collated(upstream.output, batcher)
+    return _grouping(upstream, "batch", size, batcher.drop_last, run, output)
 
 
 def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
@@ -110,18 +103,23 @@ def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
         groups: Pairs[Group[Batch]] = open_groups(scope, cursor, drop_last, side_by_side)
         return ((stack_batches(*group, *masks, scope.memory), after) for group, after in groups)
 
-    def count(batches: float) -> float:
-        return group_count(batches, n, drop_last)
-
-    order = resumable(
-        f"stack(drop_last={drop_last})",
-        setting=size_setting("its size", n),
-        items_left=lambda cursor: upstream.items_left(cursor, count),
-    )
     axis = upstream.output.batch_axis + 1
     output = dataclasses.replace(upstream.output.regrouped(), fresh=True, batch_axis=axis)
+    return _grouping(upstream, "stack", n, drop_last, run, output)
+
+
+def _grouping(
+    upstream: Stage[Any], kind: str, size: int, drop_last: bool, run: _Run, output: Output
+) -> Stage[Batch]:
+    """A stage whose `run` gives one item for each group of `size`."""
+    count = partial(group_count, size=size, drop_last=drop_last)
+    order = resumable(
+        f"{kind}(drop_last={drop_last})",
+        setting=size_setting("its size", size),
+        items_left=lambda cursor: upstream.items_left(cursor, count),
+    )
     output = output.counted(upstream.output, count)
-    return upstream.then(f"stack({n})", run, order=order, output=output)
+    return upstream.then(f"{kind}({size})", run, order=order, output=output)
 
 
 def bucket(
@@ -137,10 +135,7 @@ def bucket(
         for each, size in zip(batchers, sizes):
             each.collate_fn = for_bucket(batcher.collate_fn, size)
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        return batches(scope, ReplayWindow(scope, cursor))
-
-    def batches(scope: Scope, window: ReplayWindow[T]) -> Pairs[Batch]:
+    def batches(window: ReplayWindow[T]) -> Pairs[Batch]:
         # Each open bucket's first item and its examples, the oldest bucket first.
         buckets: collections.OrderedDict[int, tuple[Held[T], list[T]]] = collections.OrderedDict()
         firsts_at_save = dict(window.stage_state or ())
@@ -149,7 +144,7 @@ def bucket(
             _, examples = buckets.pop(which)
             oldest = next((first for first, _ in buckets.values()), None)
             firsts = tuple((each, first[0]) for each, (first, _) in buckets.items())
-            made = _batch_of(examples, batch_sizes[which], batchers[which], scope)
+            made = _batch_of(examples, batch_sizes[which], batchers[which], window.scope)
             return made, window.cursor(oldest, firsts)
 
         for segment in window.segments():
@@ -178,12 +173,8 @@ def bucket(
         return bisect_left(sizes, length)
 
     description = f"bucket({list(sizes)}, {list(batch_sizes)}, drop_last={batcher.drop_last})"
-    return upstream.then(
-        f"bucket({name_of(length_fn)})",
-        run,
-        order=resumable(description, replays=True),
-        output=collated(upstream.output, batcher),
-    )
+    output = collated(upstream.output, batcher)
+    return replaying(upstream, f"bucket({name_of(length_fn)})", batches, description, output)
 
 
 def collated(examples: Output, batcher: Batcher) -> Output:

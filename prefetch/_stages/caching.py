@@ -8,7 +8,7 @@ from prefetch._batch.tree import size_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, ONE_AT_A_TIME, Setting, resumable
-from prefetch._stages.holding import Held, ReplayWindow, saved_counts, unread_items
+from prefetch._stages.holding import Held, ReplayWindow, unread_items
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop, start_of
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
             wanted = 0
         done = 0
         if entry is not None:
-            wanted, done = saved_counts(entry)
+            wanted, _, _, done, *_ = entry  # The window's first epoch, and its items read.
         cached_epoch, items = cached
         if cached_epoch is not None and wanted in (None, cached_epoch):
             return ((copy_whole(item), (epoch, entry)) for item, entry in items[done:])
@@ -52,14 +52,19 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
                 item = held[2]
                 if max_bytes is not None:
                     size += size_of(item, _MOST_NODES, _MOST_IN_LIST)
-                    _check_size(size, max_bytes, len(items))
+                    if size > max_bytes:
+                        raise ValueError(
+                            f"With item {len(items)}, the cache would hold {size:,} bytes, more "
+                            f"than max_bytes={max_bytes:,}. Raise max_bytes, cache earlier while "
+                            "the items are smaller, or remove the cache."
+                        )
                 entry = window.cursor(first, None)[1]
                 items.append((copy_whole(item), entry))
                 if window.read > window.read_at_save:
                     yield item, (epoch, entry)
         cached = (window.epoch, items)
 
-    setting = Setting(lambda: cached[0], lambda _: "", is_epoch=True)
+    setting = Setting("its epoch", lambda: cached[0], is_epoch=True)
     order = resumable(
         "cache",
         replays=True,
@@ -68,12 +73,3 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
     )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
     return upstream.then("cache", run, order=order, execution=ONE_AT_A_TIME, output=output)
-
-
-def _check_size(size: int, max_bytes: int, index: int) -> None:
-    if size > max_bytes:
-        raise ValueError(
-            f"With item {index}, the cache would hold {size:,} bytes, more than "
-            f"max_bytes={max_bytes:,}. Raise max_bytes, cache earlier while the items are smaller, "
-            "or remove the cache."
-        )

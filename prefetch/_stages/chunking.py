@@ -7,20 +7,15 @@ import numpy as np
 
 from prefetch._batch import marks
 from prefetch._batch.ragged import common_dtype
-from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import resumable
-from prefetch._stages.holding import ReplayWindow
+from prefetch._stages.holding import ReplayWindow, replaying
 from prefetch._stages.tokens import Example, ExampleChecker, TokenFill, make_rows
-from prefetch._state.cursor import Cursor, Pairs
+from prefetch._state.cursor import Pairs
 from prefetch._types import Array
 
 
 def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -> Stage[Example]:
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
-        return rows(scope, ReplayWindow(scope, cursor))
-
-    def rows(scope: Scope, window: ReplayWindow[Any]) -> Pairs[Example]:
+    def rows(window: ReplayWindow[Any]) -> Pairs[Example]:
         """After a row, at most the rest of one example is held, so the state is its offset."""
         check = ExampleChecker("chunk", fill)
         start = window.stage_state or 0
@@ -32,7 +27,7 @@ def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -
                 if len(example) > 1:
                     _check_equal_lengths(example, index)
                 if not size:
-                    scope.meter.skips += 1
+                    window.scope.meter.skips += 1
                 while start < size:
                     start = row.add(example, start, size)
                     if not row.room:
@@ -41,12 +36,8 @@ def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -
             if row.room < length and not drop_last:
                 yield row.take_padded(fill), window.cursor(None, 0)
 
-    return upstream.then(
-        f"chunk({length})",
-        run,
-        order=resumable(f"chunk({length}, drop_last={drop_last})", replays=True),
-        output=upstream.output.regrouped(),
-    )
+    description = f"chunk({length}, drop_last={drop_last})"
+    return replaying(upstream, f"chunk({length})", rows, description, upstream.output.regrouped())
 
 
 class _OpenRow:

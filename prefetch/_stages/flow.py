@@ -7,12 +7,7 @@ from typing import Any, TypeVar
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import (
-    ENDLESS,
-    HANDS_ON_MEMORY,
-    resumable,
-    unknown_length,
-)
+from prefetch._runtime.traits import ENDLESS, HANDS_ON_MEMORY, resumable, unknown_length
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start, pop, start_of
 
 T = TypeVar("T")
@@ -61,11 +56,12 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         if not is_start(cursor):
             return scope.open(cursor)
-        if can_jump or (scope.run.rules < 3 and _is_indexed(upstream)):
+        if can_jump or (scope.run.rules < 3 and upstream.output.indexed and has_length):
             return scope.open(cursor, leaves_out=n)
         return itertools.islice(scope.open(cursor), n, None)
 
     can_jump = _can_jump(upstream)
+    has_length = upstream.output.length is not unknown_length
     name = f"skip({n})"
     output = dataclasses.replace(upstream.output, indexed=can_jump and upstream.output.indexed)
     output = output.counted(upstream.output, lambda length: max(0, length - n))
@@ -73,16 +69,12 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
 
 
-def _is_indexed(stage: Stage[Any]) -> bool:
-    return stage.output.indexed and stage.output.length is not unknown_length
-
-
 def _can_jump(stage: Stage[Any]) -> bool:
     """Whether `stage` can leave out exactly its first items, without making them."""
     if stage.order.skips:  # An error may move the n-th item.
         return False
     if stage.output.indexed:
-        return _is_indexed(stage) and all(map(_can_jump, stage.inputs))
+        return all(map(_can_jump, stage.inputs))
     kind = stage.order.description
     if kind == "repeat":
         return stage.inputs[0].output.indexed and _can_jump(stage.inputs[0])

@@ -1,15 +1,17 @@
 """The input of a stage that holds items: it owns them, and knows the way back to them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from prefetch._batch.ownership import snapshots
 from prefetch._errors import ResumeError
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
+from prefetch._runtime.traits import Execution, Output, resumable
 from prefetch._state.cursor import Cursor, Frontier, Pairs, digest, epoch_of, pop
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 OF_SEQUENCES = {type(iter(each)) for each in ([0], (0,), range(0))}
 # An item's index, the cursor before it, and the item.
@@ -38,7 +40,7 @@ class ReplayWindow(Generic[T]):
         self.read_at_save: int = read_at_save
         self.stage_state: Any = stage_state if oldest < read_at_save else None
         self.saved_stage_state: Any = stage_state
-        self._scope = scope
+        self.scope = scope
         self._latest: Cursor = anchor
         self._frontier = Frontier(anchor)
         self._marked_at = -1
@@ -99,17 +101,29 @@ class ReplayWindow(Generic[T]):
         frontier = self._saved_frontier
         expected = digest(frontier.cursor) if isinstance(frontier, Frontier) else frontier.digest
         if expected is not None and digest(self._latest) != expected:
-            self._scope.run.resume_differs(
-                f"{self._scope.meter.name} has read again the items that it held, and they are "
+            self.scope.run.resume_differs(
+                f"{self.scope.meter.name} has read again the items that it held, and they are "
                 "others. Make every filter and source before it deterministic, and leave them "
                 "unchanged until the epoch ends"
             )
 
 
-def saved_counts(entry: tuple[Any, ...]) -> tuple[int, int]:
-    """The epoch in which a window had started, and how many items it had read."""
-    epoch, _, _, read, *_ = entry
-    return epoch, read
+def replaying(
+    upstream: Stage[T],
+    name: str,
+    outputs: Callable[[ReplayWindow[T]], Pairs[U]],
+    description: str,
+    output: Output,
+    holds: bool = True,
+    **order_traits: Any,
+) -> Stage[U]:
+    """A stage that reads its input through a `ReplayWindow`."""
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
+        return outputs(ReplayWindow(scope, cursor))
+
+    order = resumable(description, replays=True, **order_traits)
+    return upstream.then(name, run, order=order, execution=Execution(holds=holds), output=output)
 
 
 def unread_items(upstream: Stage[Any], entry: tuple[Any, ...]) -> float | None:

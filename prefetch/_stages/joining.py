@@ -34,10 +34,7 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
 
     def length() -> float | None:
         lengths = [stage.output.length() for stage in inputs]
-        known = [n for n in lengths if n is not None]
-        if len(known) < len(lengths) or (strict and len(set(known)) > 1):
-            return None
-        return min(known)
+        return None if strict and len(set(lengths)) > 1 else combined(min, lengths)
 
     def items_left(cursor: Cursor) -> float | None:
         return combined(min, map(Stage.items_left, inputs, pop(cursor, ())[1]))

@@ -68,14 +68,9 @@ def mix(
         starts = [saved.get(name, start_of(epoch)) for name in names]
         return total(0 if at is None else stage.items_left(at) for stage, at in zip(stages, starts))
 
-    def change_from(saved: tuple[Any, ...]) -> str:
-        if _text(saved) == _text(setting):
-            return ""
-        return f"its weights from {_text(saved)} to {_text(setting)}"
-
     order = resumable(
         f"mix({'named' if is_named else len(inputs)} inputs, seed={seed}, stop={stop})",
-        setting=Setting(lambda: setting, change_from),
+        setting=Setting("its weights", lambda: setting, _text),
         numbered=True,
         varies_by_epoch=True,
         drifts=stop == "all",

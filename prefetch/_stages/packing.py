@@ -10,10 +10,10 @@ import numpy as np
 from prefetch import _checks
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import Setting, resumable
-from prefetch._stages.holding import Held, ReplayWindow
+from prefetch._runtime.traits import Setting
+from prefetch._stages.holding import Held, ReplayWindow, replaying
 from prefetch._stages.tokens import Example, ExampleChecker, Lengths, TokenFill, make_rows
-from prefetch._state.cursor import Cursor, Pairs
+from prefetch._state.cursor import Pairs
 
 Overflow = Literal["error", "split", "truncate"]
 
@@ -58,14 +58,11 @@ def pack(
     by_key = limit if isinstance(limit, Mapping) else {}
     length = max(limit.values()) if isinstance(limit, Mapping) else limit
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Example]:
-        return rows(scope, ReplayWindow(scope, cursor))
-
-    def rows(scope: Scope, window: ReplayWindow[Any]) -> Pairs[Example]:
+    def rows(window: ReplayWindow[Any]) -> Pairs[Example]:
         given, offset = window.stage_state or (0, 0)
         check = ExampleChecker("pack", fill, limit)
         for segment in window.segments():
-            for block in blocks(scope, segment, check, offset):
+            for block in blocks(window.scope, segment, check, offset):
                 places = _first_fit(block, by_key) if by_key else _best_fit(block.sizes, length)
                 members = [[block.examples[i] for i in row] for row in places]
                 packed = make_rows(members, limit, fill) if members else []
@@ -111,21 +108,16 @@ def pack(
     def cut(example: Example, start: int, stop: int) -> Example:
         return {key: array[start : by_key.get(key, stop)] for key, array in example.items()}
 
-    def change_from(saved: str) -> str:
-        if saved not in (overflow, "error"):  # Then no long example has come so far.
+    def check_change(saved: str, *_: object) -> None:
+        if saved != "error":  # With "error", no long example has come so far.
             raise ValueError(
                 f"The state is from another pipeline: pack had overflow={saved!r}, and now has "
                 f"{overflow!r}. Build the pipeline as it was, or start afresh."
             )
-        return ""
 
     name = f"pack({limit})"
-    return upstream.then(
-        name,
-        run,
-        order=resumable(name, replays=True, setting=Setting(lambda: overflow, change_from)),
-        output=upstream.output.regrouped(),
-    )
+    setting = Setting("overflow", lambda: overflow, repr, check_change)
+    return replaying(upstream, name, rows, name, upstream.output.regrouped(), setting=setting)
 
 
 def _too_long(example: Example, index: int, lengths: dict[Any, int]) -> ValueError:

@@ -48,10 +48,7 @@ def from_shards(inputs: Mapping[int, Stage[T]], num_shards: int, hosts: Hosts | 
         cursors = (at for _, _, at in progress_at(cursor, [0] * len(stages)))
         return combined(sum, map(Stage.items_left, stages, cursors))
 
-    def change_from(saved: tuple[Any, ...]) -> str:
-        return "" if saved == setting else f"its shards from {_text(saved)} to {_text(setting)}"
-
-    def check(saved: tuple[Any, ...], _: Run, place: Place) -> None:
+    def check_change(saved: tuple[Any, ...], change: str, _: Run, place: Place) -> None:
         if not set(setting[2]) <= set(saved[2]):
             raise ValueError(
                 f"The state has the positions of shards {_text(saved)}, but this host reads "
@@ -66,7 +63,7 @@ def from_shards(inputs: Mapping[int, Stage[T]], num_shards: int, hosts: Hosts | 
     setting = by_shard(tuple((index,) for index in inputs))
     order = resumable(
         f"from_shards({num_shards})",
-        setting=Setting(lambda: setting, change_from, check_host=check),
+        setting=Setting("its shards", lambda: setting, _text, check_change, is_host=True),
         items_left=items_left,
         input_names=tuple(f"shard {index}" for index in inputs),
         has_shards=True,

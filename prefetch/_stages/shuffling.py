@@ -2,12 +2,12 @@
 
 import collections
 import dataclasses
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import HANDS_ON_MEMORY, resumable
-from prefetch._stages.holding import Held, ReplayWindow, unread_items
+from prefetch._stages.holding import Held, ReplayWindow, replaying, unread_items
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
 from prefetch._state.draws import Shuffle, draw, make_key
 
@@ -17,9 +17,29 @@ T = TypeVar("T")
 def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
     number = upstream.random_stages()
 
-    def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        window: ReplayWindow[T] = ReplayWindow(scope, cursor)
-        return _shuffled(window, size, key_of(window.epoch))
+    def shuffled(window: ReplayWindow[T]) -> Pairs[T]:
+        """An item's slot depends on its index alone, so reading again fills the same slots."""
+        key = key_of(window.epoch)
+        slots: collections.OrderedDict[int, Held[T]] = collections.OrderedDict()  # Oldest first.
+
+        def after(drained: int) -> Cursor:
+            return window.cursor(next(iter(slots.values()), None), drained)
+
+        drained_at_save = window.stage_state or 0
+        for segment in window.segments():
+            slot = _slot_of(key, size, window.read)
+            for held in segment:
+                slots[slot] = held
+                slot = _slot_of(key, size, window.read)
+                chosen = slots.pop(slot, None)
+                if chosen and window.read > window.read_at_save:
+                    yield chosen[2], after(0)
+
+            for drained, slot in enumerate(_draining_order(key, size, window.read), 1):
+                chosen = slots.pop(slot, None)
+                if chosen and drained > drained_at_save:
+                    yield chosen[2], after(drained)
+            drained_at_save = 0
 
     def key_of(epoch: int) -> int:
         return make_key("shuffle", seed, number, epoch)
@@ -35,11 +55,9 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
         return None if unread is None else unread + held
 
     description = f"shuffle({size}, seed={seed})"
-    order = resumable(
-        description, replays=True, numbered=True, items_left=items_left, varies_by_epoch=True
-    )
     output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
-    return upstream.then(f"shuffle({size})", run, order=order, output=output)
+    traits: dict[str, Any] = {"numbered": True, "varies_by_epoch": True, "items_left": items_left}
+    return replaying(upstream, f"shuffle({size})", shuffled, description, output, **traits)
 
 
 def shuffle_all(upstream: Stage[T], seed: int) -> Stage[T]:
@@ -67,30 +85,6 @@ def shuffle_all(upstream: Stage[T], seed: int) -> Stage[T]:
     return upstream.then(
         "shuffle", run, order=order, execution=HANDS_ON_MEMORY, output=upstream.output
     )
-
-
-def _shuffled(window: ReplayWindow[T], size: int, key: int) -> Pairs[T]:
-    """An item's slot depends on its index alone, so reading again refills the same slots."""
-    slots: collections.OrderedDict[int, Held[T]] = collections.OrderedDict()  # Oldest first.
-
-    def after(drained: int) -> Cursor:
-        return window.cursor(next(iter(slots.values()), None), drained)
-
-    drained_at_save = window.stage_state or 0
-    for segment in window.segments():
-        slot = _slot_of(key, size, window.read)
-        for held in segment:
-            slots[slot] = held
-            slot = _slot_of(key, size, window.read)
-            chosen = slots.pop(slot, None)
-            if chosen and window.read > window.read_at_save:
-                yield chosen[2], after(0)
-
-        for drained, slot in enumerate(_draining_order(key, size, window.read), 1):
-            chosen = slots.pop(slot, None)
-            if chosen and drained > drained_at_save:
-                yield chosen[2], after(drained)
-        drained_at_save = 0
 
 
 def _slot_of(key: int, size: int, index: int) -> int:

@@ -39,13 +39,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     def length(total: float) -> float:
         return ENDLESS if total == ENDLESS else len(range(hosts.index, int(total), hosts.count))
 
-    def change_from(saved: tuple[int, int]) -> str:
-        if saved == part:
-            return ""
-        return f"from host {saved[0]} of {saved[1]} to host {hosts.index} of {hosts.count}"
-
-    def check_host(saved: tuple[int, int], run: Run, place: Place) -> None:
-        change = f"for_host changes {change_from(saved)}"
+    def check_change(_: object, change: str, run: Run, place: Place) -> None:
         remedy = (
             "Save every host's position with gather_state. To change the number of hosts, use "
             "from_shards, or wait for the start of an epoch"
@@ -61,7 +55,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     part = (hosts.index, hosts.count)
     order = resumable(
         "for_host",
-        setting=Setting(lambda: part, change_from, check_host=check_host),
+        setting=Setting("its part", lambda: part, _text, check_change, is_host=True),
         items_left=lambda cursor: upstream.items_left(cursor, length),
         splits_a_shuffle=is_shuffled and hosts.count > 1,
         splits_by_count=hosts.count > 1 and not is_indexed and not split_early,
@@ -74,6 +68,10 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
         hands_on_memory=True, holds=hosts.count > 1 and not is_indexed, hosts="own"
     )
     return Stage("for_host", run, (split_early or upstream,), order, execution, output)
+
+
+def _text(part: tuple[int, int]) -> str:
+    return f"host {part[0]} of {part[1]}"
 
 
 def _split_before_skips(stage: Stage[T], hosts: Hosts) -> Stage[T] | None:

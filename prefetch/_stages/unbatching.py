@@ -11,18 +11,14 @@ import numpy as np
 from prefetch._batch import leaves, marks, tree
 from prefetch._batch.host_fields import is_list_of_fields
 from prefetch._interop import lazy_jax, pytorch
-from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
-from prefetch._runtime.traits import ONE_AT_A_TIME, Lists, resumable
-from prefetch._stages.holding import ReplayWindow
-from prefetch._state.cursor import Cursor, Pairs
+from prefetch._runtime.traits import Lists
+from prefetch._stages.holding import ReplayWindow, replaying
+from prefetch._state.cursor import Pairs
 from prefetch._types import Batch, Path
 
 
 def unbatch(upstream: Stage[Batch]) -> Stage[Any]:
-    def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        return examples(ReplayWindow(scope, cursor))
-
     def examples(window: ReplayWindow[Batch]) -> Pairs[Any]:
         given = window.stage_state or 0
         for segment in window.segments():
@@ -34,13 +30,7 @@ def unbatch(upstream: Stage[Batch]) -> Stage[Any]:
 
     axis = max(0, upstream.output.batch_axis - 1)
     output = dataclasses.replace(upstream.output.regrouped(), batch_axis=axis, lists="rows")
-    return upstream.then(
-        "unbatch",
-        run,
-        order=resumable("unbatch", replays=True),
-        execution=ONE_AT_A_TIME,
-        output=output,
-    )
+    return replaying(upstream, "unbatch", examples, "unbatch", output, holds=False)
 
 
 def _rows_of(batch: Batch, lists: Lists) -> tuple[int, Iterator[Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 from prefetch._state import cursor as cursors
 from prefetch._state import format_1
 from prefetch._state.cursor import Cursor, Frontier, SavedFrontier, Snapshot, expanded
-from prefetch._state.history import History, Mark, Span, Step
+from prefetch._state.history import History, Mark, Span
 
 VERSION = 3
 
@@ -177,7 +177,8 @@ def encode_histories(cursor: Cursor) -> list[Any]:
     for name, furthest in sorted(cursors.furthest_marks(cursor).items()):
         # A cache is filled again from the start of its own epoch, which may be an earlier one.
         first = earliest.get(name, min(beginning, (furthest.epoch, 0)))
-        events = furthest.history.events_between(_one_before(first), furthest.step)
+        # One step back: a stage that is draining at its input's end has counted that end.
+        events = furthest.history.events_between((first[0], first[1] - 1), furthest.step)
         spans = furthest.history.spans_after(first)
         if events or spans:
             saved.append([name, events, spans])
@@ -196,12 +197,6 @@ def _encode_check(check: object) -> list[object]:
     if isinstance(check, Frontier):  # A digest for every item would cost too much.
         return [cursors.digest(check.cursor)]
     return [] if check is None else [check]
-
-
-def _one_before(step: Step) -> Step:
-    """A stage that is handing out what it held at its input's end has counted that end."""
-    epoch, steps = step
-    return epoch, steps - 1
 
 
 def _opening_epochs(value: object) -> Iterator[int]:

@@ -17,24 +17,13 @@ def by_shard(entries: object) -> tuple[Any, ...]:
 
 def joined(states: Sequence[Fields]) -> Fields:
     """The shards of all `states`, which must agree on everything else."""
-    try:
-        epoch, *position = _joined([(each["epoch"], *each["position"]) for each in states])
-    except _Differ:
-        raise ValueError(
-            f"The state holds the different positions of {len(states)} hosts, so it resumes only "
-            "on the same hosts. To change their number, use Pipeline.from_shards, and move each "
-            "stage that holds items, such as shuffle or pack, into its build function."
-        ) from None
+    epoch, *position = _joined([(each["epoch"], *each["position"]) for each in states])
     fields = {**states[0], "epoch": epoch, "position": tuple(position)}
     fields["recipe"] = {key: text for each in states for key, text in each["recipe"].items()}
     for name in ("settings", "history", "shifts"):
         entries = sorted((entry for each in states for entry in _own(each, name)), key=_label)
         fields[name] = [_for_label(list(each)) for _, each in itertools.groupby(entries, _label)]
     return fields
-
-
-class _Differ(Exception):
-    pass
 
 
 def _joined(values: Sequence[Any]) -> Any:
@@ -44,7 +33,11 @@ def _joined(values: Sequence[Any]) -> Any:
     if all(value == first for value in values):
         return first
     if not all(isinstance(value, tuple) and len(value) == len(first) for value in values):
-        raise _Differ
+        raise ValueError(
+            f"The state holds the different positions of {len(values)} hosts, so it resumes only "
+            "on the same hosts. To change their number, use Pipeline.from_shards, and move each "
+            "stage that holds items, such as shuffle or pack, into its build function."
+        )
     heads, *others = zip(*values)
     # A cursor begins with the latest epoch of its shards, and each host has seen only its own.
     head = max(heads) if all(isinstance(each, int) for each in heads) else _joined(heads)
