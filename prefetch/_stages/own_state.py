@@ -22,6 +22,8 @@ _FEWEST_ITEMS_BETWEEN = 8
 _MOST_SECONDS_BETWEEN = 1.0
 
 _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
+# Not None, which would enter the cursor's digest: that must depend on the position alone.
+_NO_SNAPSHOT = Snapshot(0, "")
 
 
 class _Access(NamedTuple):
@@ -48,14 +50,14 @@ def read_by_own_state(
     if pytorch.has_unsaved_draws(source):
         scope.run.obstacle = sources.why_unresumable(source)
     is_exact = not _has_shuffle_buffer(getattr(source, "dataset", source))
-    snapshot = snapshot if is_exact else None
+    snapshot = snapshot if snapshot and is_exact else _NO_SNAPSHOT
     source = _apart_from_other_readers(source)
     _newest.set(source, scope)
     items, access = _open(source, snapshot)
-    first_checked = done + 1 if snapshot else 1
-    if snapshot:
+    first_checked = done + 1 if snapshot.text else 1
+    if snapshot.text:
         first.go_on_from_saved()
-    count = taken_at = snapshot.items if snapshot else 0
+    count = taken_at = snapshot.items
     taken_when = clock()
     one_item_ago = None
     for count, item in enumerate(owned(scope, items), count + 1):  # noqa: B020
@@ -71,7 +73,7 @@ def read_by_own_state(
             # A state that stands still, or follows a newer iterator, is another reader's.
             is_superseded = access.holder is source and _newest.get(source) is not scope
             if text != one_item_ago and not is_superseded:
-                snapshot = Snapshot(count, text) if text else None
+                snapshot = Snapshot(count, text) if text else _NO_SNAPSHOT
             one_item_ago, taken_at, taken_when = None, count, clock()
         elif is_exact and _is_due(count + 1 - taken_at, taken_when):
             one_item_ago = _state_text(scope, access)
@@ -86,7 +88,7 @@ def _is_due(items: int, since: float) -> bool:
     return items >= _FEWEST_ITEMS_BETWEEN and clock() - since > _MOST_SECONDS_BETWEEN
 
 
-def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Access]:
+def _open(source: Any, snapshot: Snapshot) -> tuple[Iterator[Any], _Access]:
     items: Iterator[Any] | None = None
     access = _access_to(source)
     if access is None:
@@ -97,7 +99,7 @@ def _open(source: Any, snapshot: Snapshot | None) -> tuple[Iterator[Any], _Acces
             "own_state=True needs state_dict and load_state_dict, or get_state and set_state, "
             f"on the source or its iterator. {type(source).__name__} has neither."
         )
-    if snapshot:
+    if snapshot.text:
         access.restore(json.loads(snapshot.text))
     return iter(source) if items is None else items, access
 
