@@ -20,7 +20,6 @@ from prefetch._stages import (
     applying,
     batching,
     caching,
-    chunking,
     flow,
     generators,
     interleaving,
@@ -34,7 +33,6 @@ from prefetch._stages import (
     sources,
     splitting,
     sync,
-    tokens,
     unbatching,
 )
 from prefetch._stages.epoch_relay import EpochRelay
@@ -492,10 +490,10 @@ class Pipeline(Chain, Generic[T_co]):
 
     def pack(
         self,
-        length: tokens.Lengths,
+        length: packing.Lengths,
         *,
         overflow: packing.Overflow = "error",
-        fill: tokens.TokenFill = 0,
+        fill: packing.TokenFill = 0,
     ) -> "Pipeline[dict[str, Array]]":
         """Packs mappings of 1-D arrays, each whole, into rows of `length`.
 
@@ -517,11 +515,11 @@ class Pipeline(Chain, Generic[T_co]):
             fill: The value of the padding, or one for each key, with 0 for those left out.
         """
         length = packing.check_lengths(length, overflow)
-        tokens.check_token_fill(fill)
+        packing.check_token_fill(fill)
         return self._with(packing.pack(self._stage, length, overflow, fill))
 
     def chunk(
-        self, length: int, *, fill: tokens.TokenFill = 0, drop_last: bool = False
+        self, length: int, *, fill: packing.TokenFill = 0, drop_last: bool = False
     ) -> "Pipeline[dict[str, Array]]":
         """Joins mappings of 1-D arrays end to end, and cuts rows of `length`, with `pack`'s fields.
 
@@ -539,8 +537,8 @@ class Pipeline(Chain, Generic[T_co]):
             drop_last: Whether to leave out a last row that is not full.
         """
         length = _checks.integer("length", length, 1)
-        tokens.check_token_fill(fill)
-        return self._with(chunking.chunk(self._stage, length, fill, bool(drop_last)))
+        packing.check_token_fill(fill)
+        return self._with(packing.chunk(self._stage, length, fill, bool(drop_last)))
 
     @staticmethod
     def mix(

@@ -1,19 +1,23 @@
-"""Packs short sequences, whole, into rows of a fixed length."""
+"""`pack` and `chunk`: token sequences as rows of one length, with segment ids and positions."""
 
+import collections
 import dataclasses
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, KeysView, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from prefetch import _checks
+from prefetch._batch import leaves, marks
+from prefetch._batch.padding import filled
+from prefetch._batch.ragged import common_dtype
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Setting
 from prefetch._stages.holding import Held, ReplayWindow, replaying
-from prefetch._stages.tokens import Example, ExampleChecker, Lengths, TokenFill, make_rows
 from prefetch._state.cursor import Pairs
+from prefetch._types import Array
 
 Overflow = Literal["error", "split", "truncate"]
 
@@ -21,6 +25,126 @@ Overflow = Literal["error", "split", "truncate"]
 # It wastes about half a row, so this many rows keep the loss near 0.2%.
 _BLOCK_ROWS = 256
 _BLOCK_EXAMPLES = 8192
+
+Example = dict[Any, Array]
+Lengths = int | Mapping[Any, int]
+TokenFill = complex | Mapping[Any, complex]
+
+
+def check_token_fill(fill: object) -> None:
+    values = fill.values() if isinstance(fill, Mapping) else [fill]
+    if not all(isinstance(value, leaves.NUMBERS) for value in values):
+        raise TypeError(f"fill must be a number, or map keys to numbers, not {fill!r}.")
+
+
+class _ExampleChecker:
+    """Turns each example into 1-D arrays, with any scalar repeated for each token."""
+
+    def __init__(self, stage: str, fill: TokenFill, length: Lengths = 0) -> None:
+        self._stage = stage
+        self._fill = fill
+        self._length = length
+        self._keys: KeysView[Hashable] | None = None
+
+    def __call__(self, given: Any, index: int) -> tuple[Example, int]:
+        """The example, and the length of its longest field."""
+        if (type(given) is not dict and not isinstance(given, Mapping)) or not given:
+            raise TypeError(
+                f"{self._stage} needs mappings of 1-D arrays, but example {index} is "
+                f"{given!r:.60}. Wrap each in a dict, as in {{'tokens': tokens}}."
+            )
+        if given.keys() != self._keys:
+            self._take_keys(given, index)
+        example = {}
+        scalars = []
+        size = 0
+        for key, value in given.items():
+            if type(value) is not np.ndarray or value.ndim != 1 or value.dtype.kind not in "iuf":
+                value = self._array(key, value, index)
+            example[key] = value
+            if not value.ndim:
+                scalars.append(key)
+            elif len(value) > size:
+                size = len(value)
+        if len(scalars) == len(example):
+            raise ValueError(
+                f"Example {index} has only scalars, so {self._stage} has no tokens to repeat them "
+                "for. Give it a 1-D field."
+            )
+        for key in scalars:
+            # With a length for each key, a scalar is repeated as often as its own row allows.
+            most = self._length[key] if isinstance(self._length, Mapping) else size
+            example[key] = np.broadcast_to(example[key], min(size, most))
+        return example, size
+
+    def _take_keys(self, given: Mapping[Any, Any], index: int) -> None:
+        if self._keys is not None:
+            raise ValueError(
+                f"Example {index} has the fields {list(given)}, but those before it have "
+                f"{list(self._keys)}. Give every example the same fields."
+            )
+        for key in given:
+            for added in (f"{key}_segment_ids", f"{key}_positions"):
+                if added in given:
+                    raise ValueError(
+                        f"{self._stage} adds {added!r}, which the examples have. Rename it."
+                    )
+        for key in self._fill if isinstance(self._fill, Mapping) else ():
+            if key not in given:
+                raise ValueError(
+                    f"fill names {key!r}, but the examples have the fields {list(given)}."
+                )
+        if isinstance(self._length, Mapping) and self._length.keys() != given.keys():
+            raise ValueError(
+                f"pack has lengths for {list(self._length)}, but the examples have the fields "
+                f"{list(given)}. Give each field a length."
+            )
+        self._keys = dict.fromkeys(given).keys()
+
+    def _array(self, key: Hashable, value: object, index: int) -> Array:
+        array = leaves.as_array(value, (key,))
+        if array is None or array.ndim > 1:
+            found = type(value).__name__ if array is None else f"of shape {array.shape}"
+            raise ValueError(
+                f"Field {key!r} of example {index} is {found}, but {self._stage} needs numbers or "
+                "1-D arrays of them. Remove the field, or flatten it."
+            )
+        if isinstance(value, list) and not value:  # `[]` is float to NumPy.
+            return np.zeros(0, np.int64)
+        return np.asarray(array)
+
+
+def _make_rows(
+    members: Sequence[Sequence[Example]], length: Lengths, fill: TokenFill
+) -> list[Example]:
+    """A row for each list of examples. All are made at once, since one alone is mostly overhead."""
+    examples = [example for row in members for example in row]
+    counts = np.array([len(row) for row in members])
+    firsts = np.cumsum(counts) - counts
+    segments = (np.arange(len(examples)) - np.repeat(firsts, counts) + 1).astype(np.int32)
+    fields = {}
+    for key in examples[0]:
+        name = f"Field {key!r}"
+        arrays = [example[key] for example in examples]
+        sizes = np.array([len(array) for array in arrays])
+        slots = length[key] if isinstance(length, Mapping) else length
+        used = np.arange(slots) < np.add.reduceat(sizes, firsts)[:, None]
+        starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
+        tokens = np.concatenate(arrays, dtype=common_dtype(name, arrays), casting="unsafe")
+        padding = fill.get(key, 0) if isinstance(fill, Mapping) else fill
+        for field, values, rest in (
+            (key, tokens, padding),
+            (f"{key}_segment_ids", np.repeat(segments, sizes), 0),
+            (f"{key}_positions", (np.arange(len(starts)) - starts).astype(np.int32), 0),
+        ):
+            fields[field] = filled(name, used.shape, values.dtype, rest)
+            fields[field][used] = values
+    # Copies, since one row held in a shuffle buffer would otherwise keep all the others alive.
+    made = [{name: rows[i].copy() for name, rows in fields.items()} for i in range(len(members))]
+    for key in examples[0]:
+        for row in made:
+            marks.put(row[f"{key}_segment_ids"], marks.ZERO_ON_PADDING)
+    return made
 
 
 class _Point(NamedTuple):
@@ -60,12 +184,12 @@ def pack(
 
     def rows(window: ReplayWindow[Any]) -> Pairs[Example]:
         given, offset = window.stage_state or (0, 0)
-        check = ExampleChecker("pack", fill, limit)
+        check = _ExampleChecker("pack", fill, limit)
         for segment in window.segments():
             for block in blocks(window.scope, segment, check, offset):
                 places = _first_fit(block, by_key) if by_key else _best_fit(block.sizes, length)
                 members = [[block.examples[i] for i in row] for row in places]
-                packed = make_rows(members, limit, fill) if members else []
+                packed = _make_rows(members, limit, fill) if members else []
                 for count, row in enumerate(packed[given:], given + 1):
                     if count < len(packed):
                         yield row, window.cursor(block.start.held, (count, block.start.offset))
@@ -75,7 +199,7 @@ def pack(
             offset = 0
 
     def blocks(
-        scope: Scope, segment: Iterator[Held[Any]], check: ExampleChecker, offset: int
+        scope: Scope, segment: Iterator[Held[Any]], check: _ExampleChecker, offset: int
     ) -> Iterator[_Block]:
         block = None
         for held in segment:
@@ -154,3 +278,91 @@ def _best_fit(sizes: list[int], length: int) -> list[list[int]]:
         rows[row].append(i)
         insort(rooms, (free - sizes[i], row))
     return sorted(map(sorted, rows))
+
+
+def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -> Stage[Example]:
+    def rows(window: ReplayWindow[Any]) -> Pairs[Example]:
+        """After a row, at most the rest of one example is held, so the state is its offset."""
+        check = _ExampleChecker("chunk", fill)
+        start = window.stage_state or 0
+        row = _OpenRow(length)
+        for segment in window.segments():
+            for held in segment:
+                index, _, given = held
+                example, size = check(given, index)
+                if len(example) > 1:
+                    _check_equal_lengths(example, index)
+                if not size:
+                    window.scope.meter.skips += 1
+                while start < size:
+                    start = row.add(example, start, size)
+                    if not row.room:
+                        yield row.take_full(), window.cursor(held if start < size else None, start)
+                start = 0
+            if row.room < length and not drop_last:
+                yield row.take_padded(fill), window.cursor(None, 0)
+
+    description = f"chunk({length}, drop_last={drop_last})"
+    return replaying(upstream, f"chunk({length})", rows, description, upstream.output.regrouped())
+
+
+class _OpenRow:
+    """The pieces of examples that the next row will be made of."""
+
+    def __init__(self, length: int) -> None:
+        self.room = length
+        self._length = length
+        self._counting = np.arange(length + 1, dtype=np.int32)
+        self._positions = self._counting.data  # A memoryview is far quicker to slice and join.
+        self._pieces: collections.defaultdict[Any, list[Array]] = collections.defaultdict(list)
+        self._sizes: list[int] = []
+
+    def add(self, example: Example, start: int, size: int) -> int:
+        """Takes as much as fits from `start` on, and returns where that ends."""
+        stop = min(size, start + self.room)
+        is_whole = stop - start == size
+        for key, array in example.items():
+            self._pieces[key].append(array if is_whole else array[start:stop])
+        self._sizes.append(stop - start)
+        self.room -= stop - start
+        return stop
+
+    def take_full(self) -> Example:
+        """What `_make_rows` would give, at a fraction of its cost for one row."""
+        sizes = self._sizes
+        segment_ids = self._counting[1 : len(sizes) + 1].repeat(sizes)
+        runs = [self._positions[:size] for size in sizes]
+        positions = np.frombuffer(bytearray().join(runs), np.int32)
+        row: Example = {}
+        for key, arrays in self._pieces.items():
+            if row:  # A later stage may change one field in place.
+                segment_ids = segment_ids.copy()
+                positions = positions.copy()
+            tokens = np.concatenate(arrays)
+            if tokens.dtype.kind == "f":  # NumPy promotes int64 with uint64 to float.
+                common_dtype(f"Field {key!r}", arrays)
+            row[key] = tokens
+            row[f"{key}_segment_ids"] = marks.put(segment_ids, marks.ZERO_ON_PADDING)
+            row[f"{key}_positions"] = positions
+        self._clear()
+        return row
+
+    def take_padded(self, fill: TokenFill) -> Example:
+        examples = [dict(zip(self._pieces, arrays)) for arrays in zip(*self._pieces.values())]
+        (row,) = _make_rows([examples], self._length, fill)
+        self._clear()
+        return row
+
+    def _clear(self) -> None:
+        self.room = self._length
+        self._pieces.clear()
+        self._sizes.clear()
+
+
+def _check_equal_lengths(example: Example, index: int) -> None:
+    lengths = {key: len(array) for key, array in example.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The fields of example {index} have the lengths {lengths}, so they would not stay "
+            "lined up across a cut. Give them one length, or use pack."
+        )
