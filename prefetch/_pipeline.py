@@ -33,7 +33,6 @@ from prefetch._stages import (
     sources,
     splitting,
     sync,
-    unbatching,
 )
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.own_state import read_by_own_state
@@ -427,7 +426,7 @@ class Pipeline(Chain, Generic[T_co]):
         string goes to every example. Fields of unequal length are an error. Padding rows are kept,
         with their mask.
         """
-        return self._with(unbatching.unbatch(self._stage))
+        return self._with(batching.unbatch(self._stage))
 
     def stack(self, n: int, *, drop_last: bool = False) -> "Pipeline[Batch]":
         """Puts each `n` batches on a new leading axis, for gradient accumulation or `lax.scan`.
