@@ -28,7 +28,6 @@ from prefetch._stages import (
     mixing,
     packing,
     placing,
-    shards,
     shuffling,
     sources,
     splitting,
@@ -640,13 +639,13 @@ class Pipeline(Chain, Generic[T_co]):
         if not isinstance(hosts, Hosts | None):
             raise TypeError(f"hosts must be a prefetch.Hosts, not {hosts!r}.")
         built = {}
-        for index in shards.own_shards(num_shards, hosts):
+        for index in joining.own_shards(num_shards, hosts):
             with FunctionCall():
                 built[index] = build(Hosts(index, num_shards))
             if not isinstance(built[index], Pipeline):
                 raise TypeError(f"build must return a Pipeline, not {type(built[index]).__name__}.")
         stages, epochs = _inputs("from_shards", list(built.values()))
-        return _pipeline(shards.from_shards(dict(zip(built, stages)), num_shards, hosts), epochs)
+        return _pipeline(joining.from_shards(dict(zip(built, stages)), num_shards, hosts), epochs)
 
     def pad_and_mask(
         self, batch_size: int | Sequence[int], *, mask_key: Hashable = None, fill: padding.Fill = 0
