@@ -5,12 +5,14 @@ can still reach. Reference counts tell which those are, so a fresh array costs n
 """
 
 import array
-import collections
 import copy
 import dataclasses
+import enum
 import gc
 import itertools
+import types
 import weakref
+from collections import Counter, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from sys import getrefcount
 from typing import Any
@@ -25,6 +27,7 @@ from prefetch._types import Array
 
 _NUMPY_SCALARS = set(np.sctypeDict.values()) - {np.void}  # A record is a view of its array.
 IMMUTABLE = {int, float, complex, bool, str, bytes, type(None), *_NUMPY_SCALARS}
+_COLLECTIONS = (OrderedDict, defaultdict, dict, deque, list, tuple)
 _WORTH_TRACING = 2**16  # Bytes. A smaller array is quicker to copy than to trace.
 _SHARED = itertools.repeat(0)  # Stands for the reference counts within a shared container.
 _IN_PROGRESS = object()
@@ -76,7 +79,7 @@ class _WorthTracing(Exception):
 
 
 class _Cyclic(Exception):
-    """The item contains itself, or is nested without end. It is a graph, and passes as it is."""
+    """A part contains itself, or is nested without end. It is a graph, and passes as it is."""
 
 
 class _Snapshot:
@@ -123,9 +126,16 @@ class _Snapshot:
             return value if is_private else value[:]
         if isinstance(value, np.ndarray):
             return self._array(value, is_private and not np.ma.isMaskedArray(value), depth)
-        if isinstance(value, dict | list | tuple | collections.deque):
-            return self._collection(value, is_private, depth)
-        if isinstance(value, collections.UserDict):
+        if isinstance(value, enum.Enum):
+            return value
+        if isinstance(value, _COLLECTIONS):
+            base: Any = next(each for each in _COLLECTIONS if isinstance(value, each))
+            children = list(base.values(value) if issubclass(base, dict) else base.__iter__(value))
+            new = self._children(children, is_private, depth, holders=2)
+            if new is None and (is_private or base is tuple):
+                return value
+            return _rebuilt(value, base, children, new or children)
+        if isinstance(value, UserDict | UserList):
             new = self._children([value.data], is_private, depth, holders=2)
             if new is not None:
                 value = copy.copy(value)
@@ -149,27 +159,16 @@ class _Snapshot:
         has_changed = False
         for child, count in zip(children, counts):
             if type(child) not in IMMUTABLE:
-                owned = self.of(child, count == alone, depth + 1)
+                try:
+                    owned = self.of(child, count == alone, depth + 1)
+                except _Cyclic:
+                    if not is_private:  # Nothing leads back to a private container.
+                        raise
+                    owned = child
                 has_changed = has_changed or owned is not child
                 child = owned
             new.append(child)
         return new if has_changed else None
-
-    def _collection(self, value: Any, is_private: bool, depth: int) -> Any:
-        """A deque, or a subclass of dict, list or tuple. It keeps its type."""
-        children = dict.values(value) if isinstance(value, dict) else value
-        new = self._children(children, is_private, depth)
-        if new is None:
-            return value if is_private or isinstance(value, tuple) else copy.copy(value)
-        if isinstance(value, dict):
-            owned = dict(zip(dict.keys(value), new))
-            return tree.like(value, {key: owned[key] for key in value})
-        if isinstance(value, tuple):
-            return getattr(value, "_make", type(value))(new)
-        value = copy.copy(value)
-        value.clear()
-        value.extend(new)
-        return value
 
     def _record(self, value: Any, is_private: bool, depth: int) -> Any:
         node = tree.split_object(value)
@@ -223,6 +222,28 @@ class _Snapshot:
                     break
             view = getattr(view, name)
         return False
+
+
+def _rebuilt(value: Any, base: Any, old: list[Any], new: list[Any]) -> Any:
+    """With other children. A subclass's own methods may refuse them, or change them again."""
+    makers = (vars(each).get("__new__") for each in type(value).__mro__)
+    make = next(each for each in makers if isinstance(each, types.BuiltinFunctionType))
+    copied = make(type(value), new) if base is tuple else make(type(value))
+    if issubclass(base, dict):
+        for key, child in zip(base.keys(value), new):
+            base.__setitem__(copied, key, child)
+    elif base is not tuple:
+        base.__init__(copied, new, *([] if base is list else [value.maxlen]))
+    if base is defaultdict:
+        copied.default_factory = value.default_factory
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    mirrored = dict(zip(map(id, old), new))
+    if in_dict is value:  # Its entries are its attributes.
+        in_dict, in_slots = None, {"__dict__": copied}
+    for name, each in {**(in_dict or {}), **(in_slots or {})}.items():
+        object.__setattr__(copied, name, mirrored.get(id(each), each))
+    return copied
 
 
 def _is_alias_of_writable(view: Array) -> bool:
@@ -281,13 +302,13 @@ def _image(image: Any, is_private: bool) -> Any:
 def _only_reachable_from(*boxes: Sequence[Any]) -> set[int]:
     """The ids of the objects whose every reference is from a box, or from another such object."""
     found: dict[int, object] = {}
-    references: collections.Counter[int] = collections.Counter()
+    references: Counter[int] = Counter()
 
     def note(referents: Sequence[object]) -> set[int]:
-        keys = [id(each) for each in referents if type(each) not in IMMUTABLE]
-        found.update((id(each), each) for each in referents if type(each) not in IMMUTABLE)
-        references.update(keys)
-        return set(keys)
+        mutable = [each for each in referents if type(each) not in IMMUTABLE]
+        found.update(zip(map(id, mutable), mutable))
+        references.update(map(id, mutable))
+        return set(map(id, mutable))
 
     private: set[int] = set()
     waiting = note([box[0] for box in boxes if box])

@@ -33,6 +33,7 @@ class Loan:
         kept: Those not yet delivered, by their count. None if later stages may change them.
         history: Names the mark by which a cursor says how many have been delivered.
         ending: Set once the stream has stopped.
+        has_iterator: Whether the stream has yet to let go of the iterator.
     """
 
     def __init__(self, run: Run, keeps: bool, history: History) -> None:
@@ -40,6 +41,7 @@ class Loan:
         self.kept: dict[int, Any] | None = {} if keeps else None
         self.history = history
         self.ending: Ending | None = None
+        self.has_iterator = True
         self.run = run
         self._forgotten = 0
         run.on_end(self._settle)
@@ -52,17 +54,17 @@ class Loan:
     def forget_delivered(self) -> None:
         """Safe on two threads at once, since both would drop the same entries."""
         if self.kept is not None:
-            first, self._forgotten = self._forgotten, self._delivered()
+            # A resume starts with items delivered that it has yet to read past.
+            first, self._forgotten = self._forgotten, min(self._delivered(), self.read)
             for count in range(first, self._forgotten):
                 self.kept.pop(count + 1, None)
 
-    def undelivered(self) -> tuple[list[Any], int]:
+    def undelivered(self, ending: Ending) -> tuple[list[Any], int]:
         """For a stream that has stopped: the items that it can hand on, and how many it cannot."""
-        assert self.ending is not None
         read, self.read = self.read, 0
         delivered = self._delivered()
         if self.kept is None:
-            lost = 0 if self.ending.is_drained else read - delivered - self.ending.has_failed
+            lost = 0 if ending.is_drained else read - delivered - ending.has_failed
             return [], max(0, lost)
         items = [item for count, item in sorted(self.kept.copy().items()) if count > delivered]
         self.kept.clear()
@@ -101,17 +103,17 @@ class Leftovers:
         """Takes back what stopped streams had read. False if one has yet to finish stopping."""
         for loan in reversed(self.loans.copy()):
             if loan.ending is None:
-                if loan.read and loan.run.is_stopping:
+                if loan.read and _may_be_stopping(loan.run):
                     return False
                 continue
-            items, lost = loan.undelivered()
+            items, lost = loan.undelivered(loan.ending)
             self.items.extendleft(reversed(items))
             self._lost += lost
             # As in `double_buffer(py_prefetch(generator))`, another stream may have read that one.
             outer = loan.run.leftovers
-            if outer is not None and not self._collect_from(outer, loan):
+            if not self._collect_from(outer, loan.kept is None or loan.ending.has_placed):
                 return False
-            if outer is None or not outer.loans:
+            if not outer.loans:
                 self.loans.remove(loan)
         return True
 
@@ -141,15 +143,14 @@ class Leftovers:
                 "iterator."
             )
 
-    def _collect_from(self, outer: "Leftovers", loan: Loan) -> bool:
-        assert loan.ending is not None
+    def _collect_from(self, outer: "Leftovers", are_changed: bool) -> bool:
         if not outer.turn.acquire(blocking=False):  # Its holder may be waiting for our turn.
             return False
         try:
             if not outer.collect():
                 return False
             self._lost += outer._lost
-            if loan.kept is None or loan.ending.has_placed:
+            if are_changed:
                 self._lost += len(outer.items)
             else:
                 self.items.extendleft(reversed(outer.items))
@@ -158,6 +159,12 @@ class Leftovers:
             return True
         finally:
             outer.turn.release()
+
+
+def _may_be_stopping(run: Run) -> bool:
+    """Also if a stream that is stopping still holds this one, since it may be the last to."""
+    readers = [loan.run for loan in run.leftovers.loans.copy() if loan.has_iterator]
+    return any(map(_may_be_stopping, readers)) or run.is_stopping
 
 
 def goes_on(iterator: object) -> bool:

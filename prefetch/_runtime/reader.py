@@ -14,6 +14,7 @@ from prefetch._errors import add_note
 from prefetch._memory.forwarding import ForwardingMemory
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
+from prefetch._runtime.leftovers import Leftovers
 from prefetch._runtime.meter import Opened, Stopwatch, clock
 from prefetch._runtime.scope import Cancelled, Ending, Scope
 from prefetch._runtime.threads import Settings
@@ -22,8 +23,6 @@ from prefetch._runtime.wakeup import in_turn, wait_for_turn
 from prefetch._state.cursor import Pair, Pairs, Position
 
 T = TypeVar("T")
-
-
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
@@ -78,6 +77,7 @@ class Reader(Generic[T]):
     def __init__(self, scope: Scope, position: Position, output: Output) -> None:
         self.position = scope.run.position = position
         self.run = scope.run
+        self.run.leftovers = Leftovers()
         self.memory = scope.memory = ForwardingMemory()
         self.output = output
         self.stopwatch = Stopwatch(scope.meter.inputs[0])
@@ -246,18 +246,19 @@ class Reader(Generic[T]):
                 pass
 
     def _unwind(self) -> None:
-        front = self.front
-        self.front = None
+        front, self.front = self.front, None
         self.stopwatch.stop()
-        self._threads.settings.variables.run(self._scope.close)
-        if front is not None:
-            front.items.clear()
+        self._scope.cancel()
         meters = list(self.stopwatch.meter.walk())
         between = [each for each in meters[:-1] if each.inputs]
         holders = [each for each in between if each.execution.holds or each.execution.buffer]
         is_drained = self.exhausted and all(each.has_ended for each in holders)
         has_placed = any(each.execution.transfers for each in meters)
+        # Before the user's clean-up, where Ctrl-C may land: the next stream waits for this.
         self.run.end(Ending(self.error is not None, is_drained, has_placed))
+        self._threads.settings.variables.run(self._scope.close)
+        if front is not None:
+            front.items.clear()
 
 
 class ReaderHandle(Generic[T_co]):

@@ -46,17 +46,22 @@ class ByIdentity(Generic[T]):
     def set(self, thing: object, value: T) -> None:
         self._values[id(thing)] = value
 
-    def setdefault(self, thing: object, value: T) -> T:
+    def keep_with(self, thing: object, value: T) -> T:
+        """The value of `thing`. If it has none, holds `value` for as long as it is in use."""
         with _guards.setdefault(threads.process, threading.Lock()):
-            return self._values.setdefault(id(thing), value)
-
-    def keep_with(self, thing: object, value: T) -> None:
-        """Holds `value` for as long as `thing` is in use."""
+            if (known := self._values.setdefault(id(thing), value)) is not value:
+                return known
         try:
-            weakref.finalize(thing, id, value)
+            weakref.finalize(thing, self._values.pop, id(thing), value)  # Its id will be reused.
         except TypeError:  # Nothing says when it dies, so it is kept until only this holds it.
-            self._kept = {key: box for key, box in self._kept.copy().items() if is_shared(box)}
+            self.drop_unused()
             self._kept[id(thing)] = [thing, value]
+        return value
+
+    def drop_unused(self) -> None:
+        for key, box in self._kept.copy().items():
+            if not is_shared(box):
+                self._kept.pop(key, None)
 
 
 # By process, since a lock may be held at the moment of a fork.
@@ -85,15 +90,15 @@ class Borrowed(Generic[T]):
         self._box = box
         self._take = take
         self._reader = reader_of(box[0])
-        known = _leftovers.setdefault(threads.process, ByIdentity())
-        self._leftovers = known.setdefault(box[0], new := Leftovers())
+        self._known = _leftovers.setdefault(threads.process, ByIdentity())
         self.loan: Loan | None = None
+        self._leftovers = Leftovers()
         if self._reader is not None:
-            self._reader.run.leftovers = self._leftovers
-        elif self._is_only_ours and self._leftovers is new:
+            self._leftovers = self._reader.run.leftovers
+        elif self._is_only_ours and self._known.get(box[0]) is None:
             self._take = None
-        elif take is not None and self._leftovers is new:
-            known.keep_with(box[0], new)
+        else:
+            self._leftovers = self._known.keep_with(box[0], self._leftovers)
         if self._take is not None:
             self.loan = Loan(scope.run, scope.place.one_for_one, History(scope.label + "l"))
 
@@ -160,12 +165,18 @@ class Borrowed(Generic[T]):
         reader, self._reader = self._reader, None
         if reader is not None:
             reader.memory.forward_to(ORDINARY)
-        if self._is_only_ours or not is_shared(self._box):
-            if reader is not None:
-                reader.abandon()
-            elif isinstance(self._box[0], types.GeneratorType):
-                self._box[0].close()
-        self._box = []
+        try:
+            if self._is_only_ours or not is_shared(self._box):
+                if reader is not None:
+                    reader.abandon()
+                elif isinstance(self._box[0], types.GeneratorType):
+                    self._box[0].close()
+        finally:
+            del reader
+            self._box.clear()
+            if self.loan is not None:
+                self.loan.has_iterator = False
+            self._known.drop_unused()
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ class EpochRelay:
     def tell_now(self, epoch: int, *sources: object) -> None:
         """For the loader's own `set_epoch`, so that whoever calls last wins."""
         for thing in self._with_set_epoch(sources):
-            record = _record_of(thing)
+            record = _records.keep_with(thing, _Record())
             record.set_epoch(thing, epoch)
             record.told_ahead = True
 
@@ -81,7 +81,7 @@ class EpochRelay:
         return cursor, (Mark(history, epoch, 0, tuple(to_save)),)
 
     def _tell(self, scope: Scope, thing: Any, epoch: int, saved: _Saved | None) -> _Saved:
-        record = _record_of(thing)
+        record = _records.keep_with(thing, _Record())
         shown = shown_epoch(thing)
         if self.always:
             saved = (None, 0)
@@ -133,11 +133,3 @@ def _add_reader(scope: Scope, readers: dict[Scope, int], epoch: int) -> None:
             )
     readers[scope] = epoch
     scope.on_close(lambda: readers.__delitem__(scope))
-
-
-def _record_of(thing: object) -> _Record:
-    record = _records.get(thing)
-    if record is None:
-        record = _records.setdefault(thing, _Record())
-        _records.keep_with(thing, record)
-    return record

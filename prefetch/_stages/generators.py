@@ -61,7 +61,7 @@ def with_copy(stage: Stage[Any], copy: bool | None) -> Stage[Any]:
     """Applies the user's `copy=` to a source."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        return ((copy_arrays(item), after) for item, after in scope.open(cursor))
+        return ((snapshot([copy_arrays(item)]), after) for item, after in scope.open(cursor))
 
     if copy is None:
         return stage

@@ -75,7 +75,7 @@ class SourceOpener:
         return sharing.one_pass(scope, self._given[0])
 
     def make(self, epoch: int) -> list[Any]:
-        """The iterable of a new pass, in a box that `iterate` empties."""
+        """The iterable of a new pass, in a box for `open`."""
         try:
             given = self._given.pop() if self.single_pass else self._given[0]
         except IndexError:
@@ -84,11 +84,11 @@ class SourceOpener:
             return [given(epoch)]
         return [given() if self.is_factory else given]
 
-    def iterate(
-        self, scope: Scope, box: list[Any], resuming: bool, knows_epoch: bool = False
-    ) -> Iterator[Any]:
-        """The items of what `make` gave, for a stage whose items are not the source's own."""
-        return self.open(scope, box, resuming, knows_epoch, is_source=False)[0]
+    def is_stable(self, scope: Scope, made: object) -> bool:
+        """Not the rows of an array that the next epoch's call may shuffle in place, or refill."""
+        if isinstance(made, np.ndarray) and self.is_factory and scope.place.repeated:
+            return False
+        return isinstance(made, _SEQUENCES)
 
     def open(
         self,
@@ -100,7 +100,7 @@ class SourceOpener:
     ) -> tuple[Iterator[Any], leftovers.Loan | None]:
         """The items of what `make` gave. Only a count of references says who else holds it."""
         rewinds = pytorch.is_from_torch(box[0])
-        is_in_memory = isinstance(box[0], _SEQUENCES)
+        is_stable = self.is_stable(scope, box[0])
         goes_on = isinstance(box[0], Iterator) and leftovers.goes_on(box[0])
         may_rewind = isinstance(box[0], Iterator) and not goes_on
         box[0] = iterate(box[0])
@@ -118,7 +118,7 @@ class SourceOpener:
                 if resuming:
                     raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
         # What a stream of ours has buffered is its own already.
-        is_safe = is_in_memory or (reader is not None and reader.stopwatch.meter.is_plain_buffer)
+        is_safe = is_stable or (reader is not None and reader.stopwatch.meter.is_plain_buffer)
         items, loan = generators.open_iterator(
             scope,
             box,
@@ -288,7 +288,7 @@ def _by_position(
             shuffled_indices(positions, total, scope.shuffles) if scope.shuffles else positions
         )
         items = iterating.by_index(box[0], indices)
-        items = items if isinstance(box[0], _SEQUENCES) else owned(scope, items)
+        items = items if opener.is_stable(scope, box[0]) else owned(scope, items)
         return zip(items, counter.cursors(counts))
     items, loan = opener.open(scope, box, resuming=counter.done > 0)
     reader = None if opener.unresumable else reader_of(box[0])

@@ -1,6 +1,7 @@
 import array
 import collections
 import dataclasses
+import enum
 import threading
 import weakref
 
@@ -44,6 +45,21 @@ class Rows(list):
     pass
 
 
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+class ReadOnly(list):
+    append = extend = clear = None
+
+
+class Attributes(dict):
+    def __init__(self, **entries):
+        super().__init__(entries)
+        self.__dict__ = self
+
+
 def objects(x):
     holder = np.empty(1, object)
     holder[0] = x
@@ -71,6 +87,9 @@ CONTAINERS = {
     "UserDict": (lambda x: collections.UserDict(x=x), by_key),
     "deque": (lambda x: collections.deque([x], 3), by_place),
     "list subclass": (lambda x: Rows([x]), by_place),
+    "read-only list": (lambda x: ReadOnly([x]), by_place),
+    "UserList": (lambda x: collections.UserList([x]), by_place),
+    "tuple subclass": (lambda x: Pair(x, 1), by_place),
     "objects": (objects, by_place),
     "namedtuple": (Point, by_name),
     "dataclass": (Record, by_name),
@@ -143,6 +162,33 @@ def test_other_mutable_values_keep_their_contents(make, change):
     assert type(owned) is type(value) and owned == make()
 
 
+def test_a_subclass_keeps_its_attributes_and_its_constructor_is_not_called_again():
+    class Doubled(dict):
+        def __init__(self, raw):
+            super().__init__(x=2 * raw["x"])
+            self.x, self.name = self["x"], "a"
+
+    item = Doubled({"x": np.ones(1)})
+    owned = snapshot([item])
+    assert owned["x"] == 2 and owned.x is owned["x"] is not item.x and owned.name == "a"
+
+    item = Attributes(x=1)
+    owned = snapshot([item])
+    owned["x"] = 2
+    assert (owned.x, item.x) == (2, 1)
+
+    item = collections.defaultdict(list), collections.deque([1], 3)
+    owned = snapshot([item])
+    assert owned[0].default_factory is list and owned[1].maxlen == 3
+
+
+def test_a_graph_in_an_item_does_not_keep_its_other_parts_from_being_copied():
+    x, graph = np.ones(2), {}
+    graph["self"] = graph
+    owned = snapshot([{"graph": graph, "x": x}])
+    assert owned["graph"] is graph and owned["x"] is not x
+
+
 def test_a_masked_array_owns_its_mask():
     mask = np.array([False, True])
     owned = snapshot([np.ma.masked_array(np.ones(2), mask)])
@@ -186,6 +232,7 @@ def test_what_cannot_change_or_is_not_ours_to_copy_passes_as_it_is(tmp_path):
         jnp.ones(2),
         threading.Lock(),
         Frozen("a"),
+        enum.Enum("Kind", {"A": ([1], 2)}, type=tuple).A,
         looped,
         deep,
     ):

@@ -12,6 +12,7 @@ import pytest
 
 import prefetch
 from prefetch import DataLoader, Pipeline
+from prefetch._runtime import sharing
 from tests import support
 from tests.support import Boom
 
@@ -192,18 +193,79 @@ def test_an_iterator_that_may_have_been_rewound_is_refused_but_a_file_at_its_sta
 
 def test_only_undelivered_items_are_kept_and_only_while_the_generator_lives():
     made = []
-
-    class Item:
-        def __init__(self):
-            made.append(weakref.ref(self))
-
-    generator = (Item() for _ in range(N))
+    generator = (Item(made) for _ in range(N))
     with support.no_gc():
         leave_early(generator)
         support.assert_threads_end()
         assert [i for i, item in enumerate(made) if item()] == [1, 2, 3, 4, 5]
         del generator
         assert not any(item() for item in made)
+
+
+def test_a_stream_at_the_address_of_a_dead_one_does_not_get_its_items(monkeypatch):
+    def address(thing):
+        return 0 if isinstance(thing, prefetch.Stream) else id(thing)
+
+    monkeypatch.setattr(sharing, "id", address, raising=False)
+    generator = reused()
+    leave_early(prefetch.py_prefetch(generator))
+    assert list(prefetch.py_prefetch(prefetch.py_prefetch(["other"]))) == ["other"]
+    assert take(prefetch.py_prefetch(generator), 2) == [1, 2]
+
+
+def test_the_next_stream_waits_for_an_inner_one_that_only_a_dropped_stream_holds(gate):
+    generator = (i for i in range(N))
+    inner = iter(Pipeline(generator).prefetch().map(lambda i: i and gate.block(i)))
+    outer = prefetch.py_prefetch(inner)
+    assert next(outer) == 0
+    gate.wait_until_reached()
+    del outer, inner
+    stream = prefetch.py_prefetch(generator, timeout=0.05)
+    with pytest.raises(TimeoutError):
+        next(stream)
+    gate.open()
+    support.assert_threads_end()
+    with pytest.raises(RuntimeError, match="never delivered"):
+        next(stream)
+
+
+def test_ctrl_c_in_a_clean_up_does_not_hold_up_the_next_stream():
+    def interrupted():
+        try:
+            yield from range(N)
+        finally:
+            raise KeyboardInterrupt
+
+    generator = (i for i in range(N))
+    stream = iter(Pipeline.zip([Pipeline(generator), Pipeline(interrupted)]))
+    assert next(stream) == (0, 0)
+    with pytest.raises(KeyboardInterrupt):
+        stream.close()
+    assert next(prefetch.py_prefetch(generator, timeout=support.LIMIT)) == 1
+
+
+class Item:
+    def __init__(self, made):
+        made.append(weakref.ref(self))
+
+
+def test_a_resume_does_not_keep_the_items_that_it_reads_past():
+    made = []
+    pipeline = Pipeline(lambda: prefetch.py_prefetch(Item(made) for _ in range(N))).prefetch(1)
+    with iter(pipeline) as stream:
+        list(itertools.islice(stream, N - 1))
+    with pipeline.iterate(stream.state()) as stream:
+        next(stream)
+        assert len(made) == 2 * N and not any(item() for item in made[N + 10 : -10])
+
+
+def test_an_iterator_without_weak_references_is_let_go_with_its_stream():
+    source = support.Tracked(N)
+    iterator = map(abs, source())
+    with support.no_gc(), prefetch.py_prefetch(iterator) as stream:
+        next(stream)
+        del iterator
+    assert source.finished == 1
 
 
 @pytest.mark.parametrize("read", [next, prefetch.Stream.peek])

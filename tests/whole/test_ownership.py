@@ -170,6 +170,28 @@ def test_a_map_that_keeps_its_input_does_not_change_earlier_results():
     assert next(iter(sums))[:, 0].tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("chain", [lambda p: p, lambda p: p.skip(1)])
+def test_the_rows_of_an_array_that_each_epoch_refills_outlast_their_epoch(chain):
+    data = np.zeros((N, 1))
+
+    def epoch(number):
+        data[:] = number
+        return data
+
+    (batch,) = chain(Pipeline.per_epoch(epoch)).repeat(2).batch(2 * N)
+    assert batch.mean() == 0.5
+
+
+def test_copy_true_copies_all_that_the_default_does():
+    def growing():
+        seen = set()
+        for i in range(N):
+            seen.add(i)
+            yield seen
+
+    assert list(map(len, list(prefetch.py_prefetch(growing, copy=True)))) == list(range(1, N + 1))
+
+
 def test_the_host_fields_of_a_placed_batch_are_its_own():
     def source():
         names = []
