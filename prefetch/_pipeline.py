@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -39,7 +40,7 @@ from prefetch._stages.sources import SourceOptions
 from prefetch._state.default_seeds import FunctionCall
 from prefetch._stream import Stream, known_length
 from prefetch._types import Array, Batch
-from prefetch._workers.options import WorkerCount
+from prefetch._workers.options import WorkerCount, WorkerOptions
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -140,11 +141,9 @@ class Pipeline(Chain, Generic[T_co]):
                 count starts again with each run, each pass of a later `repeat`, and a resume.
             name: What reports and errors call this stage.
         """
-        _checks.function("fn", fn)
-        _checks.optional_text("name", name)
-        worker_options = choose_workers("workers", workers, processes, executor=executor)
-        max_errors = _checks.integer("max_errors", max_errors)
-        return self._with(maps.map_items(self._stage, fn, worker_options, max_errors, name))
+        pool = choose_workers("workers", workers, processes, executor=executor)
+        options = _map_options("map", fn, pool, max_errors, name)
+        return self._with(maps.map_items(self._stage, fn, options))
 
     def random_map(
         self,
@@ -163,13 +162,9 @@ class Pipeline(Chain, Generic[T_co]):
         this is. So it is the same for any `workers`, and no two stages share one.
         The other arguments are as in `map`.
         """
-        _checks.function("fn", fn)
-        _checks.optional_text("name", name)
-        worker_options = choose_workers("workers", workers, processes, executor=executor)
-        max_errors = _checks.integer("max_errors", max_errors)
-        return self._with(
-            maps.random_map(self._stage, fn, _checks.seed(seed), worker_options, max_errors, name)
-        )
+        pool = choose_workers("workers", workers, processes, executor=executor)
+        options = _map_options("random_map", fn, pool, max_errors, name)
+        return self._with(maps.random_map(self._stage, fn, _checks.seed(seed), options))
 
     def flat_map(
         self,
@@ -204,31 +199,9 @@ class Pipeline(Chain, Generic[T_co]):
             max_errors: How many inputs may fail. The rest of each is skipped, logged and counted.
             name: What reports and errors call this stage.
         """
-        _checks.function("fn", fn)
-        _checks.optional_text("name", name)
-        name = name or f"flat_map({name_of(fn)})"
-        max_errors = _checks.integer("max_errors", max_errors)
-        worker_options = choose_workers("workers", workers, processes)
-        stage = self._stage
-        readers = worker_options.count
-        open_fn: Callable[[Any], Iterable[U]] = fn
-        if processes or worker_options.is_auto:
-            stage = maps.listed(stage, fn, worker_options, max_errors, name)
-            name = f"items of {name}"
-            readers = 0
-            open_fn = iter
-        turns = interleaving.Turns(cycle=1, block=1)
-        return self._with(
-            interleaving.interleave(
-                stage,
-                open_fn,
-                turns,
-                name=name,
-                workers=readers,
-                max_errors=max_errors,
-                gives_fresh_items=open_fn is iter and fn is not iter,
-            )
-        )
+        pool = choose_workers("workers", workers, processes)
+        options = _map_options("flat_map", fn, pool, max_errors, name)
+        return self._with(interleaving.flat_map(self._stage, fn, options))
 
     def interleave(
         self,
@@ -260,15 +233,14 @@ class Pipeline(Chain, Generic[T_co]):
         cycle = _checks.integer("cycle", cycle, 1)
         if workers == "auto":
             workers = min(cycle, _checks.MAX_WORKERS)
-        stage = interleaving.interleave(
-            self._stage,
-            open_fn,
-            interleaving.Turns(cycle, _checks.integer("block", block, 1)),
-            name=f"interleave({name_of(open_fn)})",
-            workers=_checks.workers("workers", workers),
-            max_errors=_checks.integer("max_errors", max_errors),
+        options = interleaving.Options(
+            f"interleave({name_of(open_fn)})",
+            _checks.integer("max_errors", max_errors),
+            _checks.workers("workers", workers),
+            cycle,
+            _checks.integer("block", block, 1),
         )
-        return self._with(stage)
+        return self._with(interleaving.interleave(self._stage, open_fn, options))
 
     def filter(
         self, predicate: Callable[[T_co], object], *, name: str | None = None
@@ -667,7 +639,8 @@ class Pipeline(Chain, Generic[T_co]):
             size: The most items to read ahead, the one being made included.
             timeout: Seconds to wait for an item before raising `TimeoutError`.
         """
-        return buffered(self, "prefetch", _checks.integer("size", size, 1), timeout)
+        size = _checks.integer("size", size, 1)
+        return self._with(flow.buffer(self._stage, "prefetch", size, _checks.timeout(timeout)))
 
     def prefetch_to_device(
         self,
@@ -696,17 +669,8 @@ class Pipeline(Chain, Generic[T_co]):
                 it if your own code moves the rows, or the `stack` is in a factory or `flat_map`.
             on_host: As in `to_device`.
         """
-        return placed(
-            self,
-            size,
-            devices=devices,
-            axis_name=PMAP_AXIS,
-            sharding=sharding,
-            timeout=timeout,
-            copy=copy,
-            batch_axis=batch_axis,
-            on_host=on_host,
-        )
+        placement_by_axis = partial(Placement, devices, sharding, PMAP_AXIS, on_host=on_host)
+        return placed(self, placement_by_axis, batch_axis, size, timeout, copy)
 
     def sync_hosts(self, on_end: Literal["pad", "stop"] = "pad") -> "Pipeline[T_co]":
         """Makes all hosts take the same number of steps. It must come after every buffer.
@@ -768,36 +732,32 @@ class Pipeline(Chain, Generic[T_co]):
         return _pipeline(stage, self._epochs)
 
 
-def buffered(
-    upstream: Pipeline[U], name: str, size: int, timeout: object, thread_name: str | None = None
-) -> Pipeline[U]:
-    stage = flow.buffer(stage_of(upstream), name, size, _checks.timeout(timeout), thread_name)
-    return _pipeline(stage, epochs_of(upstream))
-
-
 def placed(
     upstream: Pipeline[Batch],
+    placement_by_axis: Callable[..., Placement],
+    batch_axis: int | None,
     size: int,
-    *,
-    devices: Devices,
-    axis_name: str,
-    sharding: object,
     timeout: object,
     copy: bool,
-    batch_axis: int | None,
-    on_host: Keys,
 ) -> Pipeline[Batch]:
     size = _checks.integer("size", size)
     last = stage_of(upstream)
-    if batch_axis is None:
-        batch_axis = last.output.batch_axis
-    placement = Placement(devices, sharding, axis_name, batch_axis=batch_axis, on_host=on_host)
-    on_demand = _pipeline(placing.place(last, placement, size, copy), epochs_of(upstream))
+    axis = last.output.batch_axis if batch_axis is None else batch_axis
+    stage = placing.place(last, placement_by_axis(batch_axis=axis), size, copy)
     if size:
-        return buffered(on_demand, "prefetch_to_device", size, timeout)
-    if timeout is not None:
+        stage = flow.buffer(stage, "prefetch_to_device", size, _checks.timeout(timeout))
+    elif timeout is not None:
         raise ValueError("A timeout needs a thread to wait for. Use a size of 1 or more.")
-    return on_demand
+    return _pipeline(stage, epochs_of(upstream))
+
+
+def _map_options(
+    method: str, fn: object, pool: WorkerOptions, max_errors: int, name: str | None
+) -> maps.MapOptions:
+    _checks.function("fn", fn)
+    _checks.optional_text("name", name)
+    name = name or f"{method}({name_of(fn)})"
+    return maps.MapOptions(name, pool, _checks.integer("max_errors", max_errors))
 
 
 def _inputs(name: str, pipelines: Sequence[Pipeline[U]]) -> tuple[list[Stage[U]], Epochs]:

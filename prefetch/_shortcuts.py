@@ -1,6 +1,7 @@
 """Pipelines of one stage, as plain calls."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -8,8 +9,9 @@ import jax
 from prefetch import _checks
 from prefetch._batch.sharding import Devices
 from prefetch._devices.mesh import PMAP_AXIS
-from prefetch._devices.placement import Keys
-from prefetch._pipeline import Pipeline, buffered, placed
+from prefetch._devices.placement import Keys, Placement
+from prefetch._pipeline import Pipeline, placed
+from prefetch._runtime.epochs import epochs_of, stage_of
 from prefetch._stages import flow, generators
 from prefetch._stream import Stream
 from prefetch._types import Batch
@@ -46,12 +48,12 @@ def py_prefetch(
     size = _checks.integer("buffer_size", buffer_size, 1)
     _checks.optional_text("thread_name", thread_name)
     if generators.is_generator(iterable_function):
-        source = generators.with_copy(generators.source(iterable_function), copy)
-        return Stream(
-            flow.buffer(source, "py_prefetch", size, _checks.timeout(timeout), thread_name)
-        )
-    pipeline = Pipeline(iterable_function, copy=copy)
-    return buffered(pipeline, "py_prefetch", size, timeout, thread_name).iterate()
+        source, epochs = generators.with_copy(generators.source(iterable_function), copy), None
+    else:
+        pipeline = Pipeline(iterable_function, copy=copy)
+        source, epochs = stage_of(pipeline), epochs_of(pipeline)
+    buffer = flow.buffer(source, "py_prefetch", size, _checks.timeout(timeout), thread_name)
+    return Stream(buffer, epochs)
 
 
 def prefetch_to_device(
@@ -86,17 +88,8 @@ def prefetch_to_device(
         batch_axis: As in `Pipeline.prefetch_to_device`.
         on_host: As in `to_device`.
     """
-    return placed(
-        Pipeline(iterator),
-        size,
-        devices=devices,
-        axis_name=axis_name,
-        sharding=sharding,
-        timeout=timeout,
-        copy=copy,
-        batch_axis=batch_axis,
-        on_host=on_host,
-    ).iterate()
+    placement_by_axis = partial(Placement, devices, sharding, axis_name, on_host=on_host)
+    return placed(Pipeline(iterator), placement_by_axis, batch_axis, size, timeout, copy).iterate()
 
 
 def double_buffer(ds: Iterable[Batch]) -> Stream[Batch]:

@@ -27,6 +27,8 @@ from prefetch._state.history import History
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
+Runner = Callable[[Scope, Cursor], Pairs[U]]
+
 # Each stage takes up to three of Python's 1,000 frames, and one that sets the order twice that.
 MAX_STAGES = 300
 
@@ -49,7 +51,7 @@ class Stage(Generic[T_co]):
     """
 
     name: str
-    run: Callable[[Scope, Cursor], Pairs[T_co]]
+    run: Runner[T_co]
     inputs: tuple["Stage[Any]", ...] = ()
     order: Order = _UNKNOWN_ORDER
     execution: Execution = _ON_THE_READING_THREAD
@@ -80,7 +82,7 @@ class Stage(Generic[T_co]):
     def then(
         self,
         name: str,
-        run: Callable[[Scope, Cursor], Pairs[U]],
+        run: Runner[U],
         *,
         order: Order = _UNKNOWN_ORDER,
         execution: Execution = _ON_THE_READING_THREAD,

@@ -89,13 +89,14 @@ def _read_iterable(
         )
     index, done, *saved = opening.place
     items: Any = None
-    own: Any = iter if type(made) in iterating.IN_MEMORY else partial(owned, scope)
+    is_in_memory = type(made) in iterating.IN_MEMORY
+    own: Any = iter if is_in_memory else partial(owned, scope)
     try:
-        jumps = iterating.is_indexed(made) and 0 < done <= len(made)
-        if jumps and type(made) not in iterating.IN_MEMORY:  # It reads nothing that it has given.
+        if done and iterating.is_indexed(made) and done <= len(made):
             items = iterating.by_index(made, range(done, len(made)))
             rest = own(items)
-            first = saved[0]
+            # A dataset is not asked again for a record that it has given.
+            first = fingerprint(made[0], 0, scope.run.rules) if is_in_memory else saved[0]
         else:
             items = iterating.iterate(made)
             rest = own(items)
@@ -104,13 +105,11 @@ def _read_iterable(
                 generators.skip(scope, items, 0, done)
                 return
             first = fingerprint(item, 0, scope.run.rules)
-            if not done:
+            if done:
+                generators.skip(scope, items, 1, done)
+            else:
                 done = 1
                 yield item, (index, done, first)
-            elif jumps:
-                items = rest = iterating.by_index(made, range(done, len(made)))
-            else:
-                generators.skip(scope, items, 1, done)
             del item
         if len(saved) == 1 and saved[0] != first:
             first_items_differ(scope)

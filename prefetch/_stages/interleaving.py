@@ -10,85 +10,78 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, resumable
+from prefetch._stages import maps
 from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
 from prefetch._stages.skipping import BadRecord, ErrorBudget, keep_only_if_skipping
-from prefetch._state.cursor import Cursor, Pairs, Revision, epoch_of, expanded
+from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, expanded
 from prefetch._workers.input_readers import BufferedInput, InputReaders
 
 _SKIPS = "s"
-# A later stage may hold a cursor for each item. With more inputs than this, they share parts.
-_MOST_COPIED = 16
 
 Input = Items | BufferedInput[tuple[Any, InputPosition]]
 
 
-class Turns(NamedTuple):
-    """`cycle` inputs are open, and each gives `block` items in its turn."""
+class Options(NamedTuple):
+    """`cycle` inputs are open, and each gives `block` items in its turn.
 
-    cycle: int
-    block: int
+    Attributes:
+        gives_fresh_items: For an `open_fn` of ours, whose items need no snapshot.
+    """
+
+    name: str
+    max_errors: int
+    workers: int = 0
+    cycle: int = 1
+    block: int = 1
+    gives_fresh_items: bool = False
 
 
-def interleave(
-    upstream: Stage[Any],
-    open_fn: Callable[[Any], Any],
-    turns: Turns,
-    *,
-    name: str,
-    workers: int,
-    max_errors: int = 0,
-    gives_fresh_items: bool = False,
-) -> Stage[Any]:
-    """`gives_fresh_items` is for an `open_fn` of ours, whose items need no snapshot."""
-    overlaps = workers > 0 or turns.cycle > 1
+def flat_map(upstream: Stage[Any], fn: Callable[[Any], Any], given: maps.MapOptions) -> Stage[Any]:
+    name, pool, max_errors = given
+    if not (pool.processes or pool.is_auto):
+        return interleave(upstream, fn, Options(name, max_errors, pool.count))
+    options = Options(f"items of {name}", max_errors, gives_fresh_items=True)
+    return interleave(maps.listed(upstream, fn, given), iter, options)
+
+
+def interleave(upstream: Stage[Any], open_fn: Callable[[Any], Any], options: Options) -> Stage[Any]:
+    name, _, workers, cycle, block, gives_fresh_items = options
+    overlaps = workers > 0 or cycle > 1
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         # After `for_host`, the input at one index is another on each host.
         nesting = (*scope.place.nesting, *upstream.output.host_key)
         held = (scope.place.held or overlaps) and not (scope.place.promised or gives_fresh_items)
         scope.place = dataclasses.replace(scope.place, nesting=nesting, held=held)
-        return _Cycle(scope, cursor, open_fn, turns, max_errors).items()
+        return _Cycle(scope, cursor, open_fn, options).items()
 
-    description = f"interleave(cycle={turns.cycle}, block={turns.block})"
-    return upstream.then(
-        name,
-        run,
-        order=resumable(description, replays=True),
-        execution=Execution(
-            workers, workers, workers_option="workers", only_threads=True, holds=overlaps
-        ),
-        output=dataclasses.replace(upstream.output.remade(), batch_axis=0),
-    )
+    order = resumable(f"interleave(cycle={cycle}, block={block})", replays=True)
+    execution = Execution(workers, workers, "workers", only_threads=True, holds=overlaps)
+    output = dataclasses.replace(upstream.output.remade(), batch_axis=0)
+    return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
 class _Cycle:
-    """One pass. A state has the place in each open input, and a resume opens only those."""
+    """One epoch. A state has the position in each open input, and a resume opens only those."""
 
     def __init__(
-        self,
-        scope: Scope,
-        cursor: Cursor,
-        open_fn: Callable[[Any], Any],
-        turns: Turns,
-        max_errors: int,
+        self, scope: Scope, cursor: Cursor, open_fn: Callable[[Any], Any], options: Options
     ) -> None:
         cursor, self._skips = scope.log(cursor, _SKIPS)
-        keep_only_if_skipping(self._skips, max_errors)
+        keep_only_if_skipping(self._skips, options.max_errors)
         self._scope = scope
-        self._turns = turns
-        self._budget = ErrorBudget(scope, self._skips, max_errors)
+        self._options = options
+        self._budget = ErrorBudget(scope, self._skips, options.max_errors)
         self._window: ReplayWindow[Input | None] = ReplayWindow(scope, cursor)
         self._steps = self._skips.first
         turn, taken, places = self._window.stage_state or (0, 0, ())
         self._turn: int = turn
         self._taken: int = taken  # In this turn.
-        self._places: list[InputPosition | None] = list(expanded(places))
-        self._slots: list[Held[Any] | None] = [None] * len(self._places)
+        self._places = SharedTuple(expanded(places))
+        self._slots: list[Held[Any] | None] = [None] * len(self._places.entries)
         self._oldest: Held[Any] | None = None
-        self._base: tuple[InputPosition | None, ...] = ()
-        self._changes: list[tuple[int, InputPosition | None]] = []
-        self._window.pairs = _opened(scope, open_fn, self._window, tuple(self._places))
+        self._window.pairs = _opened(scope, open_fn, self._window, self._places.entries)
 
     def items(self) -> Pairs[Any]:
         try:
@@ -96,7 +89,6 @@ class _Cycle:
                 self._fill(segment)
                 yield from self._in_turns(segment)
                 self._turn = self._taken = 0
-                self._places = []
                 self._slots = []
         finally:
             with contextlib.ExitStack() as closers:
@@ -104,22 +96,19 @@ class _Cycle:
                     closers.callback(held[2].close)
 
     def _fill(self, segment: Iterator[Held[Any]]) -> None:
-        if self._places:
-            slot_of = {place[0]: slot for slot, place in enumerate(self._places) if place}
+        if self._slots:
+            slot_of = {place[0]: slot for slot, place in enumerate(self._places.entries) if place}
             for held in itertools.islice(segment, self._window.read_at_save - self._window.read):
                 if held[0] in slot_of:
                     self._slots[slot_of[held[0]]] = held
         else:
-            for held in itertools.islice(segment, self._turns.cycle):
-                self._slots.append(held)
-                self._places.append((held[0], 0))
+            for held in itertools.islice(segment, self._options.cycle):
+                self._slots.append(held)  # At once, so that it is closed if the next one fails.
+            self._places = SharedTuple(held and (held[0], 0) for held in self._slots)
         self._find_oldest()
 
     def _in_turns(self, segment: Iterator[Held[Any]]) -> Pairs[Any]:
-        places = self._places
-        block = self._turns.block
-        is_long = len(places) > _MOST_COPIED
-        self._base = ()
+        block = self._options.block
         while self._oldest is not None:
             if self._taken == block:
                 self._move_on()
@@ -131,21 +120,12 @@ class _Cycle:
                     self._replace(next(segment, None))
                 self._move_on()
                 continue
-            item, places[self._turn] = pair
             self._taken += 1
-            positions = self._revision() if is_long else tuple(places)
+            positions = self._places.with_entry(self._turn, pair[1])
             cursor = self._window.cursor(self._oldest, (self._turn, self._taken, positions))
             if self._skips.kept:
                 cursor = self._skips.marked(cursor, self._steps)
-            yield item, cursor
-
-    def _revision(self) -> Revision:
-        """The positions now, just after that of the input in turn has changed."""
-        if len(self._changes) >= len(self._base):
-            self._base = tuple(self._places)
-            self._changes = []
-        self._changes.append((self._turn, self._places[self._turn]))
-        return Revision(self._base, self._changes, len(self._changes))
+            yield pair[0], cursor
 
     def _next_from(self, items: Input) -> tuple[Any, InputPosition] | None:
         """None once the input is over, and closed. After an error, the rest of it is skipped."""
@@ -167,9 +147,7 @@ class _Cycle:
 
     def _replace(self, held: Held[Any] | None) -> None:
         self._slots[self._turn] = held
-        self._places[self._turn] = None if held is None else (held[0], 0)
-        if self._base:
-            self._changes.append((self._turn, self._places[self._turn]))
+        self._places.with_entry(self._turn, held and (held[0], 0))
         self._find_oldest()
 
     def _move_on(self) -> None:
@@ -177,25 +155,23 @@ class _Cycle:
         self._taken = 0
 
     def _find_oldest(self) -> None:
-        self._oldest = min(filter(None, self._slots), key=lambda held: held[0], default=None)
+        self._oldest = min(filter(None, self._slots), default=None)  # By index, which is unique.
 
 
 def _opened(
     scope: Scope,
     open_fn: Callable[[Any], Any],
     window: ReplayWindow[Any],
-    open_at_save: tuple[InputPosition | None, ...],
+    open_at_save: list[InputPosition | None],
 ) -> Pairs[Input | None]:
     """An input for each item, or None for one that had been read to its end before the save."""
     places = {place[0]: place for place in open_at_save if place}
-    readers: InputReaders[tuple[Any, InputPosition]] | None = None
-    if scope.meter.workers:
-        readers = InputReaders(scope, open_fn)
+    readers = InputReaders[Any](scope, open_fn) if scope.meter.workers else None
 
     def inputs(
-        numbered: Iterator[tuple[int, tuple[Any, Cursor]]], first_new: int, first_epoch: int
+        pairs: Pairs[Any], first: int, first_new: int, first_epoch: int
     ) -> Pairs[Input | None]:
-        for index, (item, after) in numbered:
+        for index, (item, after) in enumerate(pairs, first):
             if index < first_new and index not in places:
                 yield None, after
                 continue
@@ -203,7 +179,8 @@ def _opened(
             items = read_input(scope, open_fn, opening)
             yield items if readers is None else readers.add(items), after
 
-    pairs = inputs(enumerate(window.pairs, window.read), window.read_at_save, window.epoch)
+    # Not the window itself, which will hold this generator.
+    pairs = inputs(window.pairs, window.read, window.read_at_save, window.epoch)
     if readers is None:
         return pairs
     ahead: Channel[Input | None] = Channel(scope, scope.meter.workers)

@@ -3,26 +3,19 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from prefetch._batch.ownership import IMMUTABLE
 from prefetch._errors import add_note, note_stage
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.traits import (
-    ONE_AT_A_TIME,
-    PASSES_CURSORS_ON,
-    Execution,
-    Output,
-    resumable,
-    unknown_length,
-)
+from prefetch._runtime.stage import Runner, Stage, name_of
+from prefetch._runtime.traits import ONE_AT_A_TIME, PASSES_CURSORS_ON, Order, Output, resumable
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, is_start, pop
 from prefetch._state.generators import Key, Seed, numbered_seeds
-from prefetch._state.history import Mark, PassLog
+from prefetch._state.history import Mark
 from prefetch._workers.calls import (
     Call,
     CallWithGenerator,
@@ -41,6 +34,14 @@ U = TypeVar("U")
 # Half of these keep a worker busy until the thread that feeds it is scheduled. The other half let
 # that thread wake less often, since each time it takes a core from a worker.
 _AHEAD_PER_WORKER = 8
+
+
+class MapOptions(NamedTuple):
+    """The arguments that `map`, `random_map` and `flat_map` share, once checked."""
+
+    name: str
+    workers: WorkerOptions
+    max_errors: int
 
 
 def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None) -> Stage[T]:
@@ -66,30 +67,18 @@ def keep(upstream: Stage[T], predicate: Callable[[T], object], name: str | None)
     )
 
 
-def map_items(
-    upstream: Stage[T],
-    fn: Callable[[T], U],
-    worker_options: WorkerOptions,
-    max_errors: int,
-    name: str | None,
-) -> Stage[U]:
+def map_items(upstream: Stage[T], fn: Callable[[T], U], options: MapOptions) -> Stage[U]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
-        cursor, skips = _Skips.resumed(scope, cursor, max_errors)
-        pairs = skips.without_earlier(scope.open(cursor))
+        skips = _Skips(scope, cursor, options.max_errors)
+        pairs = skips.without_earlier(scope.open(skips.cursor))
         call = Call(fn, scope.meter.name, _takes_snapshots(scope))
         if not scope.meter.workers:
             return _plain_loop(scope, call, pairs, skips)
-        tasks = _tasks(scope, pairs, upstream.output, worker_options)
-        return skips.settled(_on_workers(scope, worker_options, call, tasks, max_errors))
+        tasks = _tasks(scope, pairs, upstream.output, options.workers.processes)
+        return skips.settled(_on_workers(scope, options, call, tasks))
 
-    length = unknown_length if max_errors else upstream.output.length
-    output = upstream.output.remade()
-    output = dataclasses.replace(output, length=length, indexed=upstream.output.indexed)
-    name = name or f"map({name_of(fn)})"
-    order = resumable("", per_item=True, skips=max_errors > 0)
-    return upstream.then(
-        name, run, order=order, execution=_execution(worker_options), output=output
-    )
+    order = resumable("", per_item=True, skips=options.max_errors > 0)
+    return _map_stage(upstream, options, run, order)
 
 
 def _plain_loop(scope: Scope, call: Call, pairs: Pairs[Any], skips: "_Skips") -> Pairs[Any]:
@@ -110,36 +99,24 @@ def _plain_loop(scope: Scope, call: Call, pairs: Pairs[Any], skips: "_Skips") ->
 
 
 def random_map(
-    upstream: Stage[T],
-    fn: Callable[[T, np.random.Generator], U],
-    seed: int,
-    worker_options: WorkerOptions,
-    max_errors: int,
-    name: str | None,
+    upstream: Stage[T], fn: Callable[[T, np.random.Generator], U], seed: int, options: MapOptions
 ) -> Stage[U]:
     number = upstream.random_stages()
     host = upstream.output.host_key
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[U]:
-        cursor, skips = _Skips.resumed(scope, cursor, max_errors)
-        cursor, done = pop(cursor, 0)
+        skips = _Skips(scope, cursor, options.max_errors)
+        cursor, done = pop(skips.cursor, 0)
         key = ("random_map", seed, number, scope.place.branch, *scope.place.nesting, *host)
-        tasks = _with_seeds(scope.open(cursor), key, done, worker_options.processes)
+        tasks = _with_seeds(scope.open(cursor), key, done, options.workers.processes)
         call = CallWithGenerator(fn, scope.meter.name, _takes_snapshots(scope))
-        tasks = skips.without_earlier(tasks)
-        return skips.settled(_on_workers(scope, worker_options, call, tasks, max_errors))
+        return skips.settled(_on_workers(scope, options, call, skips.without_earlier(tasks)))
 
-    name = name or f"random_map({name_of(fn)})"
-    order = resumable(
-        f"random_map(seed={seed})",
-        numbered=True,
-        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0]),
-    )
-    length = unknown_length if max_errors else upstream.output.length
-    output = dataclasses.replace(upstream.output.remade(), length=length)
-    return upstream.then(
-        name, run, order=order, execution=_execution(worker_options), output=output
-    )
+    def items_left(cursor: Cursor) -> float | None:
+        return upstream.items_left(pop(cursor, 0)[0])
+
+    order = resumable(f"random_map(seed={seed})", numbered=True, items_left=items_left)
+    return _map_stage(upstream, options, run, order)
 
 
 def _with_seeds(pairs: Pairs[Any], key: Key, done: int, processes: bool) -> Pairs[ItemTask]:
@@ -155,39 +132,41 @@ def _with_seeds(pairs: Pairs[Any], key: Key, done: int, processes: bool) -> Pair
         yield (box, (*key, epoch, position), next(seeds)), (*pair[1], position + 1)
 
 
-def listed(
-    upstream: Stage[T],
-    fn: Callable[[T], Iterable[U]],
-    worker_options: WorkerOptions,
-    max_errors: int,
-    name: str,
-) -> Stage[Any]:
+def listed(upstream: Stage[T], fn: Callable[[T], Iterable[U]], options: MapOptions) -> Stage[Any]:
     """The first half of a `flat_map` on a pool: for each item, all that `fn` makes of it."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        tasks = _tasks(scope, scope.open(cursor), upstream.output, worker_options)
-        listing = Listing(fn, name, False)
+        tasks = _tasks(scope, scope.open(cursor), upstream.output, options.workers.processes)
+        listing = Listing(fn, options.name, False)
         listing.rules = scope.run.rules
-        outcomes = _on_workers(scope, worker_options, listing, tasks, max_errors)
+        outcomes = _on_workers(scope, options, listing, tasks)
         return ((Listed("an item", [x]) if type(x) is Failure else x, at) for x, at in outcomes)
 
-    return upstream.then(name, run, order=PASSES_CURSORS_ON, execution=_execution(worker_options))
+    return _map_stage(upstream, options, run, PASSES_CURSORS_ON)
+
+
+def _map_stage(upstream: Stage[Any], options: MapOptions, run: Runner[U], order: Order) -> Stage[U]:
+    execution = options.workers.execution(ahead=options.workers.count * _AHEAD_PER_WORKER)
+    execution = dataclasses.replace(execution, holds=False)  # Workers do, through their buffer.
+    is_indexed = upstream.output.indexed and order.per_item
+    output = dataclasses.replace(upstream.output.remade(), indexed=is_indexed)
+    if not options.max_errors:
+        output = dataclasses.replace(output, length=upstream.output.length)
+    return upstream.then(options.name, run, order=order, execution=execution, output=output)
 
 
 class _Skips:
-    """The errors of one pass of a map: those that it skips now, and those from before a resume."""
+    """The errors of one epoch of a map: those that it skips now, and those from before a resume.
 
-    def __init__(self, scope: Scope, log: PassLog, max_errors: int, counts_all: bool) -> None:
-        self._log = log
-        self._budget = ErrorBudget(scope, log, max_errors)
-        self._counts_all = counts_all
+    Attributes:
+        cursor: The map's cursor, less the mark that this has taken from it.
+    """
 
-    @classmethod
-    def resumed(cls, scope: Scope, cursor: Cursor, max_errors: int) -> tuple[Cursor, "_Skips"]:
-        cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, max_errors)
-        counts_all = is_start(cursor) and not (scope.leaves_out or log.recalled)
-        return cursor, cls(scope, log, max_errors, counts_all)
+    def __init__(self, scope: Scope, cursor: Cursor, max_errors: int) -> None:
+        self.cursor, self._log = scope.log(cursor)
+        keep_only_if_skipping(self._log, max_errors)
+        self._budget = ErrorBudget(scope, self._log, max_errors)
+        self._counts_all = is_start(self.cursor) and not (scope.leaves_out or self._log.recalled)
 
     def without_earlier(self, pairs: Pairs[T]) -> Pairs[T]:
         log = self._log
@@ -217,23 +196,16 @@ def _takes_snapshots(scope: Scope) -> bool:
 
 
 def _on_workers(
-    scope: Scope, worker_options: WorkerOptions, call: Call, tasks: Pairs[ItemTask], max_errors: int
+    scope: Scope, options: MapOptions, call: Call, tasks: Pairs[ItemTask]
 ) -> Pairs[Any]:
-    pass_options = PassOptions((scope.label,), max_errors, single_items=True)
-    return ordered_map(scope, worker_options, call, tasks, pass_options)
+    pass_options = PassOptions((scope.label,), options.max_errors, single_items=True)
+    return ordered_map(scope, options.workers, call, tasks, pass_options)
 
 
-def _tasks(
-    scope: Scope, pairs: Pairs[Any], output: Output, worker_options: WorkerOptions
-) -> Pairs[ItemTask]:
+def _tasks(scope: Scope, pairs: Pairs[Any], output: Output, processes: bool) -> Pairs[ItemTask]:
     """A process seeds its global RNGs by the item's position, epoch included."""
-    if not worker_options.processes:
+    if not processes:
         return (((pair, (), None), pair[1]) for pair in pairs)
     hosts = scope.only_for or (output.share and output.share.hosts)
     key = (scope.label, scope.place.branch, scope.place.nesting, hosts.index if hosts else 0)
     return ((((item,), (key, digest(after)), None), after) for item, after in pairs)
-
-
-def _execution(worker_options: WorkerOptions) -> Execution:
-    execution = worker_options.execution(ahead=worker_options.count * _AHEAD_PER_WORKER)
-    return dataclasses.replace(execution, holds=False)  # Workers do, through their buffer.
