@@ -1,7 +1,8 @@
-"""What a worker has to set in torch and `multiprocessing` through their private names."""
+"""What workers need of torch, `multiprocessing` and `warnings` that has no public name."""
 
 import importlib
 import sys
+import warnings
 from typing import Any
 
 
@@ -44,3 +45,8 @@ def default_to_fork() -> None:
     if sys.platform == "linux":
         context = sys.modules["multiprocessing"].context
         context._default_context._default_context = context.ForkContext()
+
+
+def warning_filters() -> Any:
+    """On free-threaded Python, `catch_warnings` keeps its own in a context variable."""
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()

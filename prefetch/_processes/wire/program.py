@@ -5,6 +5,7 @@ parent's code for each function that is sent, and the parent's value of each glo
 and default argument that this code names. A value that cannot be pickled stays as it was imported.
 """
 
+import argparse
 import collections
 import contextlib
 import dis
@@ -13,7 +14,8 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Set
-from types import CodeType, FunctionType, ModuleType
+from dataclasses import is_dataclass
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from prefetch._processes.wire import modules
@@ -88,7 +90,7 @@ class Program:
         elif isinstance(code, type):
             self._on_module(sys.modules[code.__module__])
             self._updates.append(Call(_check_class, code, _outline(code)))
-            self._to_follow.extend(code.__bases__)
+            self._to_follow.extend([*code.__bases__, type(code)])
             self._to_send.extend((code, name) for name in vars(code).copy())
         else:
             self._to_send.append((owner, code.__qualname__.rpartition(".")[2]))
@@ -127,6 +129,9 @@ class Program:
         outline = list(map(_describe, layers))
         for depth, function in enumerate(layers):
             if (home := _own_home(function)) is None:
+                self._keep(
+                    function
+                )  # A library's wrapper, such as `singledispatch`, may hold more.
                 continue
             copy = Call(_with_code, place, name, outline, depth, function.__code__)
             self._updates.append(copy)
@@ -151,8 +156,13 @@ class Program:
             return  # A copy would not be the library's own sentinel or registry.
         if type(value) in _SCALARS or self._can_send(value, str(key)):
             self._updates.append(Call(setter, place, key, value))
-        else:
-            self._keep(value)
+            return
+        self._keep(value)
+        if setter in (_set, _set_entry) and self._is_new(value, "entries"):
+            imported = Call(_get, place, key)  # As with a config that also holds a log file.
+            for name, entry in dict(_entries(value)).items():
+                if type(name) in _SCALARS:
+                    self._send_value(_set_entry, imported, name, entry)
 
     def _keep(self, value: object) -> None:
         """It stays as it was imported, but its code may name globals that can be sent."""
@@ -306,6 +316,22 @@ def _set(owner: Owner, name: str, value: object) -> None:
         vars(owner)[name] = value
     elif vars(owner).get(name, _set) is not value:
         type.__setattr__(owner, name, value)  # Its metaclass may forbid that.
+
+
+def _entries(value: object) -> dict[Any, Any]:
+    """Those of a dict, a namespace or a dataclass. Any other object may not be changed in part."""
+    if isinstance(value, dict):
+        return value
+    is_record = isinstance(value, SimpleNamespace | argparse.Namespace) or is_dataclass(value)
+    return getattr(value, "__dict__", {}) if is_record else {}
+
+
+def _get(place: object, key: Any) -> object:
+    return (vars(place) if isinstance(place, Owner) else _entries(place)).get(key)
+
+
+def _set_entry(place: object, key: object, value: object) -> None:
+    _entries(place)[key] = value
 
 
 def _set_cell(function: FunctionType, index: int, value: object) -> None:

@@ -134,7 +134,7 @@ def _set_jax(jax: Any, value: Any) -> None:
 
 
 def _get_filters(_: object) -> object:
-    return [(*each[:2], _full_name(each[2]), *each[3:]) for each in warnings.filters]
+    return [(*x[:2], _full_name(x[2]), *x[3:]) for x in internals.warning_filters()]
 
 
 def _set_filters(_: object, filters: Any) -> None:

@@ -52,6 +52,20 @@ def test_a_worker_sees_what_the_program_has_set_however_its_code_reaches_it(modu
         def decorated():
             return in_decorated
 
+        in_registered = in_metaclass = 0
+
+        @functools.singledispatch
+        def dispatched(x):
+            return 0
+
+        @dispatched.register
+        def _(x: int):
+            return in_registered
+
+        class Meta(type):
+            def size(cls):
+                return in_metaclass
+
         def with_default(x=0):
             return x
 
@@ -73,7 +87,7 @@ def test_a_worker_sees_what_the_program_has_set_however_its_code_reaches_it(modu
         class Made:
             x: int = dataclasses.field(default_factory=lambda: in_factory)
 
-        class Base:
+        class Base(metaclass=Meta):
             level = 0
             def inherited(self):
                 return in_base
@@ -96,6 +110,7 @@ def test_a_worker_sees_what_the_program_has_set_however_its_code_reaches_it(modu
                     getattr(self.module, self.key), shared["scale"], rebound, store.get(), Made().x,
                     decorated(), self.seen, self.inherited(), self.level, self.early, self.method(),
                     with_default(), patched(), bound(), self.alias is shared,
+                    dispatched(0), Data.size(),
                 ]
     """)
     dataset = user.Data()
@@ -106,7 +121,7 @@ def test_a_worker_sees_what_the_program_has_set_however_its_code_reaches_it(modu
     user.with_default.__defaults__ = (1,)
     user.patched, user.Data.method = lambda: 1, lambda _: 1
     user.bound = functools.partial(user.bound, 1)
-    assert result_of(dataset) == [1] * 18
+    assert result_of(dataset) == [1] * 20
 
 
 def test_what_a_module_makes_on_import_keeps_working(module):
@@ -152,6 +167,18 @@ def test_what_a_module_makes_on_import_keeps_working(module):
                 ]
     """)
     assert result_of(user.read, worker_init_fn=user.connect) == [True] * 10
+
+
+def test_of_a_config_that_holds_a_lock_only_the_lock_stays_as_it_was_imported(module):
+    user = module("""
+        import argparse, threading
+        args = argparse.Namespace(scale=1, inner={"lock": threading.Lock(), "size": 1})
+        def read(_): return args.scale, args.inner["size"], args.inner["lock"].locked()
+    """)
+    user.args.scale = user.args.inner["size"] = 10
+    user.args.inner["back"] = user.args
+    with user.args.inner["lock"]:
+        assert result_of(user.read) == (10, 10, False)
 
 
 def test_a_long_chain_of_calls_and_a_global_that_holds_the_dataset(module):
