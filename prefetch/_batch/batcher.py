@@ -99,15 +99,14 @@ def _padded_result(batch: Batch, count: int, real: Array) -> Batch:
     def is_host_column(value: Any) -> bool:
         return has_host_rows(value) and len(value) == count
 
-    fields: list[tuple[Path, Any]] = []
-    build = tree.flatten(batch, lambda x: leaves.is_column(x) or is_host_column(x), fields)
-    columns = {path for path, x in fields if is_host_column(x) or _check_rows(x, path, count)}
+    fields, build = tree.flatten(batch, lambda x: leaves.is_column(x) or is_host_column(x))
+    columns = {key for key, x in fields.items() if is_host_column(x) or _check_rows(x, key, count)}
     if not columns:
         raise _no_rows(f"its result, a {type(batch).__name__}, has no such array or list", count)
     if real.all():
         return batch
     sources = _sources(real)
-    return build(iter([_take(x, sources) if path in columns else x for path, x in fields]))
+    return build(iter([_take(x, sources) if key in columns else x for key, x in fields.items()]))
 
 
 def _check_rows(value: Any, path: Path, count: int) -> bool:
@@ -135,7 +134,6 @@ def _take(column: Any, sources: Array) -> Any:
         return type(column)(column[i] for i in sources) if column else column
     if not len(column):
         return np.zeros((len(sources), *column.shape[1:]), np.asarray(column).dtype)
-    if lazy_jax.is_array(column):
-        return lazy_jax.in_place(lambda x: x[sources], column)
-    array = column if pytorch.is_tensor(column) else np.asanyarray(column)
-    return marks.carry(column, array[sources])
+    if not lazy_jax.is_array(column) and not pytorch.is_tensor(column):
+        column = np.asanyarray(column)
+    return marks.carry(column, lazy_jax.in_place(lambda x: x[sources], column))

@@ -12,11 +12,10 @@ import numpy as np
 from prefetch._batch import foreign, leaves, marks, ragged, tree
 from prefetch._batch.host_fields import HostColumn
 from prefetch._batch.ragged import Concat, Pad
-from prefetch._batch.tree import has_only_built_ins
+from prefetch._batch.tree import dotted
 from prefetch._interop import lazy_jax, pytorch
-from prefetch._memory import buffers, stack_memory
-from prefetch._memory.memory import LARGE, ORDINARY, Memory
-from prefetch._memory.pieces import Pieces
+from prefetch._memory import buffers
+from prefetch._memory.memory import LARGE, ORDINARY, Memory, WrappedMemory
 from prefetch._types import AnyArray, Array, Batch, DType, Path
 
 Mode = str | Pad | Concat
@@ -57,7 +56,7 @@ class Collate:
                 f"guide must map keys to modes, not be a {type(guide).__name__}. "
                 "To collate examples, write Collate()(examples)."
             )
-        self._guide: dict[str, Mode] = {}
+        self._modes: dict[str, Mode] = {}
         self._empty_rows: dict[Path, Array | None] = {}
         for key, mode in (guide or {}).items():
             if not isinstance(mode, Mode) or (isinstance(mode, str) and mode not in _MODES):
@@ -65,13 +64,13 @@ class Collate:
                     f"Collate got the unknown mode {mode!r} for {key!r}. "
                     f"Use one of {', '.join(map(repr, _MODES))}, a Pad or a Concat."
                 )
-            self._guide[str(key)] = _MODES[mode] if isinstance(mode, str) else mode
+            self._modes[str(key)] = _MODES[mode] if isinstance(mode, str) else mode
 
     def __call__(self, examples: Sequence[Any]) -> Batch:
         return collate_into(self, examples, ORDINARY)
 
     def __repr__(self) -> str:
-        return f"Collate({self._guide or ''})"
+        return f"Collate({self._modes or ''})"
 
 
 def collate_into(
@@ -84,8 +83,8 @@ def collate_into(
     """What `collate` gives, written to `memory`. `Concat` joins only the `real` examples."""
     if len(examples) == 0:
         raise ValueError("There are no examples to collate. Pass at least one.")
-    if stack_memory.is_for_stack(memory) and not has_only_built_ins(examples[0], leaves.is_leaf):
-        memory = stack_memory.without_pieces(memory)
+    if memory.is_for_stack and not tree.has_only_built_ins(examples[0], leaves.is_leaf):
+        memory = WrappedMemory(memory)
     return _Collation(collate, memory, real).field(list(examples), path, 0)
 
 
@@ -97,10 +96,10 @@ def is_library_collator(fn: object) -> bool:
 def for_bucket(collate: Collate, size: int) -> Collate:
     """A copy in which every `Pad` that has `size` among its sizes pads to at least that."""
     narrowed = copy.copy(collate)
-    narrowed._guide = dict(collate._guide)
-    for key, mode in collate._guide.items():
+    narrowed._modes = dict(collate._modes)
+    for key, mode in collate._modes.items():
         if isinstance(mode, Pad) and size in (sizes := ragged.sizes_of(mode)):
-            narrowed._guide[key] = dataclasses.replace(mode, sizes=sizes[sizes.index(size) :])
+            narrowed._modes[key] = dataclasses.replace(mode, sizes=sizes[sizes.index(size) :])
     return narrowed
 
 
@@ -109,19 +108,15 @@ class _Collation:
 
     def __init__(self, collate: Collate, memory: Memory, real: Array | None) -> None:
         self._empty_rows = collate._empty_rows
-        self._guide = collate._guide
+        self._modes = collate._modes
         self._memory = memory
         self._real = real
-        self._is_for_stack = stack_memory.is_for_stack(memory)
-
-    def _mode(self, path: Path) -> Mode | None:
-        return self._guide.get(_dotted(path)) if self._guide else None
 
     def field(self, values: list[Any], path: Path, lists: int) -> Any:
-        mode = self._mode(path)
+        mode = self._modes.get(dotted(path)) if self._modes else None
         if mode == "skip":
             return HostColumn(values) if lists else leaves.Skipped(values)
-        if isinstance(mode, Pad | Concat):
+        if mode is not None and mode != "stack":
             raise ValueError(
                 f"{_field_name(path)} is not an entry of a dict, so there is nowhere to put its "
                 "lengths. Make each example a dict."
@@ -134,7 +129,6 @@ class _Collation:
             return self._leaf(values, path, lists)
         tree.check_depth(path)
         columns = zip(node.keys, _columns(values, node, path))
-        tree.check_attributes(values, _field_name(path), "example")
         if not isinstance(first, Mapping):
             lists += isinstance(first, list)
             return node.make([self.field(column, (*path, key), lists) for key, column in columns])
@@ -153,21 +147,21 @@ class _Collation:
         mark = marks.of(values[-1])  # The last example is the one that padding rows repeat.
         if mark.padding is not None:
             return marks.put_on_owner(_stack_values(values, path, ORDINARY), mark.stacked(lists))
-        made = self._by_device(values, path) if self._is_for_stack else None
+        made = self._by_device(values, path) if self._memory.is_for_stack else None
         if made is None:
             made = _stack_values(values, path, self._memory)
         if not lists or made is None:
             return made
         return HostColumn(made) if type(made) is list else marks.put(made, mark.stacked(lists))
 
-    def _by_device(self, values: list[Any], path: Path) -> Pieces | None:
+    def _by_device(self, values: list[Any], path: Path) -> AnyArray | None:
         """Arrays of one shape and dtype, written where a stack's devices will read them."""
         first = values[0]
         if type(first) is not np.ndarray or not first.ndim or not leaves.is_numeric(first.dtype):
             return None
         shape = (len(values), *first.shape)
-        pieces = stack_memory.empty_pieces(self._memory, path, shape, first.dtype)
-        if pieces is None or not all(_is_like(value, first) for value in values):
+        pieces = self._memory.empty_pieces(path, shape, first.dtype)
+        if pieces is None or set(map(type, values)) != {np.ndarray} or not _are_alike(values):
             return None
 
         def write(part: slice, out: Array) -> None:
@@ -177,8 +171,8 @@ class _Collation:
         return pieces
 
     def _entries(self, values: list[Any], path: Path, lists: int) -> dict[str, Any]:
-        mode = self._mode(path)
-        if not isinstance(mode, Pad | Concat):
+        mode = self._modes.get(dotted(path)) if self._modes else None
+        if mode is None or isinstance(mode, str):
             return {"": self.field(values, path, lists)}
         arrays = self._ragged_arrays(values, path)
         if isinstance(mode, Pad):
@@ -195,7 +189,7 @@ class _Collation:
 
         `_empty_rows` has None for a field that has only been `[]`, and so was taken for int64.
         """
-        arrays = _numpy_arrays(values, path)
+        arrays = _checked_arrays(values, _as_arrays(values, path), path)
         typed = (x for x, each in zip(arrays, values) if x.size or type(each) not in (list, tuple))
         model = next(typed, None)
         if model is None:
@@ -212,15 +206,9 @@ class _Collation:
         return arrays
 
 
-def _is_like(value: object, first: Array) -> bool:
-    return type(value) is np.ndarray and value.shape == first.shape and value.dtype == first.dtype
-
-
 def varying_fields(collate_fn: object) -> list[str]:
     """The keys to which `collate_fn`, if it is a `Collate`, may give more than one shape."""
-    if not isinstance(collate_fn, Collate):
-        return []
-    modes = collate_fn._guide.items()
+    modes = collate_fn._modes.items() if isinstance(collate_fn, Collate) else ()
     sized = {key: mode for key, mode in modes if isinstance(mode, Pad | Concat)}
     return [key for key, mode in sized.items() if len(ragged.sizes_of(mode)) != 1]
 
@@ -248,19 +236,14 @@ def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]
         nodes.append(node)
         rows.append(dict(zip(node.keys, node.children)))
         for key in rows[i].keys() ^ rows[0].keys():
-            has = 0 if key in rows[0] else i
-            lacks = i - has
+            has, lacks = (0, i) if key in rows[0] else (i, 0)
             raise ValueError(
                 f"{_field_name((*path, key))} is in example {has} but missing from example "
                 f"{lacks}. Give every example the same fields, with a default where there is no "
                 f"value, or {_keep_as_list(path)}."
             )
-    tree.check_static(nodes, _field_name(path), "example")
+    tree.check_constants(values, nodes, _field_name(path), "example")
     return [[row[key] for row in rows] for key in first.keys]
-
-
-def _numpy_arrays(values: list[Any], path: Path) -> list[Array]:
-    return _checked_arrays(values, _as_arrays(values, path), path)
 
 
 def _as_arrays(values: list[Any], path: Path) -> list[AnyArray | None]:
@@ -282,26 +265,20 @@ def _checked_arrays(values: list[Any], found: list[AnyArray | None], path: Path)
     return arrays
 
 
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
 def _field_name(path: Path) -> str:
-    return f"Field {_dotted(path)!r}" if path else "The data"
+    return f"Field {dotted(path)!r}" if path else "The data"
 
 
 def _keep_as_list(path: Path) -> str:
-    collator = f"Collate({{{_dotted(path)!r}: 'skip'}})" if path else "list"
+    collator = f"Collate({{{dotted(path)!r}: 'skip'}})" if path else "list"
     return f"keep it as a list with collate_fn={collator}"
 
 
 def _stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
     """One array, or the list itself if it holds no numbers."""
     kinds = set(map(type, values))
-    if len(kinds) == 1:
-        stacked = _stack_alike(values, memory)
-        if stacked is not None:
-            return stacked
+    if len(kinds) == 1 and (stacked := _stack_alike(values, memory)) is not None:
+        return stacked
     if kinds == {type(None)}:
         return None
     if all(issubclass(kind, leaves.NUMBERS) for kind in kinds):
@@ -325,24 +302,23 @@ def _stack_values(values: list[Any], path: Path, memory: Memory) -> Any:
 def _stack_alike(values: list[Any], memory: Memory) -> Array | None:
     """The fast path, in half of `np.stack`'s time: small values of one dtype and shape."""
     first = values[0]
-    count = len(values)
     if isinstance(first, np.generic) and first.dtype.kind in "biufc":
-        return np.fromiter(values, first.dtype, count)
+        return np.fromiter(values, first.dtype, len(values))
     if pytorch.is_plain_tensor(first) and first.nbytes < _LARGE_ROW:
-        stacked: Array | None = pytorch.stack_tensors(values, memory.empty)
-        return stacked
+        return pytorch.stack_tensors(values, memory.empty)
     if type(first) is not np.ndarray or first.dtype.kind not in "biufc":
         return None
-    if not first.size or not _are_tiny(values, memory):
-        return None
-    if countOf(map(attrgetter("dtype"), values), first.dtype) < count:
-        return None
-    if countOf(map(attrgetter("shape"), values), first.shape) < count:
+    if not first.size or not _are_tiny(values, memory) or not _are_alike(values):
         return None
     try:
-        return np.ndarray((count, *first.shape), first.dtype, bytearray().join(values))
+        return np.ndarray((len(values), *first.shape), first.dtype, bytearray().join(values))
     except (TypeError, ValueError):  # One is strided, or has a dtype with no buffer format.
         return None
+
+
+def _are_alike(arrays: list[Array]) -> bool:
+    dtypes = countOf(map(attrgetter("dtype"), arrays), arrays[0].dtype)
+    return dtypes == countOf(map(attrgetter("shape"), arrays), arrays[0].shape) == len(arrays)
 
 
 def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
@@ -355,8 +331,7 @@ def _are_tiny(arrays: list[Array], memory: Memory) -> bool:
 
 def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
     """The arrays have one shape."""
-    in_place = buffers.stack_in_place(arrays)
-    if in_place is not None:
+    if (in_place := buffers.stack_in_place(arrays)) is not None:
         return in_place
     shape = arrays[0].shape
     if not shape or not arrays[0].size or _are_tiny(arrays, memory):
@@ -374,7 +349,7 @@ def _stack_arrays(arrays: list[Array], dtype: DType, memory: Memory) -> Array:
 def _check_shapes(arrays: list[Any], path: Path) -> None:
     for i, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
-            code = f"collate_fn=Collate({{{_dotted(path)!r}: {{}}}})"
+            code = f"collate_fn=Collate({{{dotted(path)!r}: {{}}}})"
             if not path or type(path[-1]) is not str:
                 code = "dicts as examples, with this as 'x', and collate_fn=Collate({'x': {}})"
             raise ValueError(

@@ -72,9 +72,8 @@ def has_host_rows(value: Any) -> bool:
     if type(value) is tuple:
         return all(isinstance(element, leaves.TEXT) for element in value)
     if isinstance(value, list) and not is_list_of_fields(value):
-        found: list[tuple[Path, Any]] = []
-        tree.flatten(value, leaves.is_column, found)
-        has_arrays = any(isinstance(field, leaves.OnHost) for _, field in found)
+        fields, _ = tree.flatten(value, leaves.is_column)
+        has_arrays = any(isinstance(field, leaves.OnHost) for field in fields.values())
         return not has_arrays and _split(value, ())[0] is _NOTHING
     if value is None or isinstance(value, type) or leaves.is_leaf(value):
         return False

@@ -75,6 +75,20 @@ class Leaf(NamedTuple):
         return tree.describe(self.path, self.root)
 
 
+def is_leaf(value: object) -> bool:
+    """Whether `value` is one field of an example, even if it is a container."""
+    if isinstance(value, (np.ndarray, Skipped, Pieces)):
+        return True
+    if isinstance(value, list):
+        return _holds_only(NUMBERS, value) or _holds_only(TEXT, value)
+    return type(value) is not dict and (lazy_jax.is_array(value) or pytorch.is_opaque(value))
+
+
+def is_column(value: object) -> bool:
+    """`is_leaf`, for a batch rather than an example."""
+    return is_leaf(value) or foreign.is_images(value)
+
+
 class Arrays:
     """Flattens a batch into its arrays, and rebuilds it with new ones.
 
@@ -84,7 +98,11 @@ class Arrays:
         for_jax: Whether to rebuild as dicts the mappings that JAX cannot look into.
         by_dlpack: Whether other libraries' arrays on a GPU stay there, as JAX arrays.
         scalars: The paths at which a number counts as an array.
-        is_host_field: Picks out containers to take as one host field.
+        is_field: Whether a value is one field, even if it is a container.
+
+    Attributes:
+        leaves: The arrays.
+        fields: By path, each array as a `Leaf` and each host field as it is.
     """
 
     def __init__(
@@ -95,44 +113,31 @@ class Arrays:
         for_jax: bool = False,
         by_dlpack: bool = False,
         scalars: Collection[Path] = (),
-        is_host_field: Callable[[object], bool] | None = None,
+        is_field: tree.IsLeaf = is_column,
     ) -> None:
-        self._build: tree.Rebuild
-        self._fields: list[tuple[Path, Any]] = []
-        self.leaves: list[Leaf] = []
-        flat = None if is_host_field else _split_if_flat(batch)
-        if flat is not None:
-            self._build = lambda new: flat.make(list(new))
+        if (flat := _split_if_flat(batch)) is not None:
+            self._build: tree.Rebuild = flat.make
             self.leaves = [Leaf((key,), x, root) for key, x in zip(flat.keys, flat.children)]
-            self._fields = [(leaf.path, leaf) for leaf in self.leaves]
+            self.fields: dict[Path, Any] = {leaf.path: leaf for leaf in self.leaves}
             return
-        found: list[tuple[Path, Any]] = []
-        is_field = (
-            is_column if is_host_field is None else lambda x: is_column(x) or is_host_field(x)
-        )
-        self._build = tree.flatten(batch, is_field, found, for_jax=for_jax)
-        for path, value in found:
+        self.fields, self._build = tree.flatten(batch, is_field, for_jax)
+        for path, value in self.fields.items():
             array = array_with_rows(value, path, by_dlpack)
             if array is None and path in scalars:
                 array = _scalar(value, path)
             if array is not None:
-                value = Leaf(path, array, root)
-                self.leaves.append(value)
-            self._fields.append((path, value))
+                self.fields[path] = Leaf(path, array, root)
+        self.leaves = [field for field in self.fields.values() if type(field) is Leaf]
         if not self.leaves:
-            seen = [f"{tree.describe(p, root)}: {type(v).__name__}" for p, v in found[:5]]
+            seen = [f"{tree.describe(p, root)}: {type(x).__name__}" for p, x in self.fields.items()]
             raise ValueError(
-                f"The {root} holds no array (found {', '.join(seen) or 'nothing'}). Scalars and "
-                "strings stay on the host. Stack examples with batch(), or use np.asarray."
+                f"The {root} holds no array (found {', '.join(seen[:5]) or 'nothing'}). Scalars "
+                "and strings stay on the host. Stack examples with batch(), or use np.asarray."
             )
-
-    def fields(self) -> dict[Path, object]:
-        """Each array as a `Leaf`, and each host field as it is."""
-        return dict(self._fields)
 
     def check_keys(self, argument: str, keys: Iterable[object]) -> None:
         """Fails unless each of `keys`, dotted when nested, leads to some field."""
-        known = {key for path, _ in self._fields for key in tree.keys_to(path)}
+        known = {key for path in self.fields for key in tree.keys_to(path)}
         for key in keys:
             if str(key) not in known:
                 raise ValueError(
@@ -141,7 +146,7 @@ class Arrays:
 
     def check_placeable(self, on_host: Collection[str]) -> None:
         """Raises if a container of numbers would stay on the host, and `on_host` omits it."""
-        for path, value in self._fields:
+        for path, value in self.fields.items():
             if isinstance(value, Leaf | list) or any(x in on_host for x in tree.keys_to(path)):
                 continue
             if advice := foreign.how_to_convert(value, path):
@@ -151,19 +156,12 @@ class Arrays:
                 )
 
     def rebuild(self, values: Iterable[object]) -> Batch:
-        """The batch with a new value for each of `fields()`."""
+        """The batch with a new value for each of `fields`."""
         return self._build(iter(list(values)))
 
     def map(self, fn: Callable[[Leaf], object]) -> Batch:
         """The batch with each array replaced by `fn(leaf)`, and host fields as they were."""
-        return self.rebuild([fn(x) if type(x) is Leaf else x for _, x in self._fields])
-
-    def with_arrays(self, arrays: Iterable[object]) -> Batch:
-        """The batch with a new value for each of `leaves`, and host fields as they were."""
-        new = iter(arrays)
-        if len(self.leaves) == len(self._fields):
-            return self._build(new)
-        return self.map(lambda _: next(new))
+        return self._build(iter([fn(x) if type(x) is Leaf else x for x in self.fields.values()]))
 
     def rows(self) -> int:
         """The number of examples, on which all arrays must agree."""
@@ -192,23 +190,8 @@ def _split_if_flat(batch: Batch) -> tree.Node | None:
 
 def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     """Applies `fn` to every leaf, host fields included."""
-    found: list[tuple[Path, Any]] = []
-    build = tree.flatten(value, is_leaf, found)
-    return build(iter([fn(leaf) for _, leaf in found]))
-
-
-def is_leaf(value: object) -> bool:
-    """Whether `value` is one field of an example, even if it is a container."""
-    if isinstance(value, (np.ndarray, Skipped, Pieces)):
-        return True
-    if isinstance(value, list):
-        return _holds_only(NUMBERS, value) or _holds_only(TEXT, value)
-    return type(value) is not dict and (lazy_jax.is_array(value) or pytorch.is_opaque(value))
-
-
-def is_column(value: object) -> bool:
-    """`is_leaf`, for a batch rather than an example."""
-    return is_leaf(value) or foreign.is_images(value)
+    found, build = tree.flatten(value, is_leaf)
+    return build(iter([fn(leaf) for leaf in found.values()]))
 
 
 def are_text_or_dates(kinds: set[type]) -> bool:
@@ -230,7 +213,7 @@ def is_numeric(dtype: DType) -> bool:
 
 def as_array(value: Any, path: Path = ()) -> AnyArray | None:
     """`value` as a numeric NumPy or JAX array of any rank, or None if it is not one."""
-    if lazy_jax.is_array(value):
+    if type(value) is not np.ndarray and lazy_jax.is_array(value):
         return value
     array = _to_numpy(value, path)
     return array if array is not None and is_numeric(array.dtype) else None
@@ -261,7 +244,7 @@ def from_numbers(values: Any, path: Path) -> Array:
     except ValueError:
         raise ValueError(
             f"{tree.describe(path)} is a list whose rows differ in length. Pad them to one "
-            f"length, or keep it as a list with Collate({{{'.'.join(map(str, path))!r}: 'skip'}})."
+            f"length, or keep it as a list with Collate({{{tree.dotted(path)!r}: 'skip'}})."
         ) from None
     # NumPy turns integers into floats or objects when no one type of its own fits them all.
     if array.dtype == object or (array.dtype == float and (abs(array) >= 2.0**53).any()):

@@ -89,9 +89,8 @@ def filled(
     name: str, shape: Shape, dtype: DType, fill: complex, memory: Memory = ORDINARY
 ) -> Array:
     """An array full of `fill`, which must fit `dtype`."""
-    value = _fill_value(name, dtype, fill)
     array = memory.empty(shape, dtype)
-    array[...] = value
+    array[...] = _fill_value(name, dtype, fill)
     return array
 
 
@@ -122,8 +121,7 @@ def _with_more_rows(leaf: Leaf, size: int, fill: OneFill, memory: Memory) -> Any
             raise ValueError(f"{leaf.name} has no row to repeat. Filter out empty batches.")
         if lazy_jax.is_array(array):
             return lazy_jax.in_place(lambda x: x[np.minimum(np.arange(size), rows - 1)], array)
-        array = np.asarray(array)
-        value = array[-1]
+        value = np.asarray(array)[-1]
     else:
         value = _fill_value(leaf.name, array.dtype, fill)
     if lazy_jax.is_array(array):
@@ -140,9 +138,8 @@ def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
 
     def blank_padding(leaf: Any) -> Any:
         mark = marks.of(leaf)
-        if mark.padding is None or mark.is_joined:
-            return leaf
-        return marks.put(_zero_but_for(real, leaf), mark)
+        is_mask = mark.padding is not None and not mark.is_joined
+        return marks.put(_zero_but_for(real, leaf), mark) if is_mask else leaf
 
     is_full = np.count_nonzero(real) == len(real)  # A fifth of the time of `real.all()`.
     return with_mask(batch if is_full else map_leaves(blank_padding, batch), real, mask_key)
@@ -177,9 +174,8 @@ def with_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
 def _zero_but_for(real: Array, weights: AnyArray) -> AnyArray:
     keep = real.reshape(-1, *[1] * (weights.ndim - 1))
     zero = np.zeros((), weights.dtype)
-    if not lazy_jax.is_array(weights):
-        return np.where(keep, weights, zero)
-    return lazy_jax.in_place(lambda x: lazy_jax.module().numpy.where(keep, x, zero), weights)
+    where = lazy_jax.module().numpy.where if lazy_jax.is_array(weights) else np.where
+    return lazy_jax.in_place(lambda x: where(keep, x, zero), weights)
 
 
 def blank(array: AnyArray) -> AnyArray:
@@ -187,12 +183,8 @@ def blank(array: AnyArray) -> AnyArray:
     value = marks.of(array).padding or 0
     if not lazy_jax.is_array(array):
         return marks.carry(array, np.full_like(np.asanyarray(array), value))
-    jax = lazy_jax.module()
-    # Shard by shard, since other hosts are not making this call.
-    with jax.transfer_guard("allow"), lazy_jax.without_mesh():
-        shards = [jax.numpy.full_like(shard.data, value) for shard in array.addressable_shards]
-    whole = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-    return marks.carry(array, whole)
+    full_like = lazy_jax.module().numpy.full_like
+    return marks.carry(array, lazy_jax.map_shards(lambda x: full_like(x, value), array))
 
 
 def has_row_mask(arrays: Arrays, mask_keys: Sequence[Hashable]) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from prefetch._batch import marks
 from prefetch._batch.leaves import NUMBERS, Ragged
 from prefetch._batch.padding import filled
 from prefetch._memory.memory import Memory
-from prefetch._types import Array, DType
+from prefetch._types import Array, DType, Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +86,12 @@ class Concat:
 
 
 def sizes_of(mode: Pad | Concat) -> tuple[int, ...]:
-    return () if mode.sizes is None else _checks.integers("sizes", mode.sizes)
+    return cast(Shape, mode.sizes or ())
 
 
 def pad(mode: Pad, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:
     """The padded field, its lengths and its mask, by the suffix of their keys."""
-    arrays, axes, dtype = _aligned(name, arrays, _checks.integers("axes", mode.axes, None))
+    arrays, axes, dtype = _aligned(name, arrays, cast(Shape, mode.axes))
     sizes = sizes_of(mode)
     shape = list(arrays[0].shape)
     lengths = np.array([array.shape for array in arrays], np.int32)[:, axes]
@@ -102,21 +102,23 @@ def pad(mode: Pad, name: str, arrays: list[Array], memory: Memory) -> dict[str, 
         shape[axis] = _fit(what, int(column.max()), sizes, "or pass truncate=True")
     padded = filled(name, (len(arrays), *shape), dtype, mode.fill, memory)
     for row, array in zip(padded, arrays):
-        region = tuple(map(slice, map(min, array.shape, shape)))
-        _from_side(mode, row)[region] = _from_side(mode, array[region])
+        kept = array[tuple(map(slice, shape))] if mode.truncate else array
+        row[_region(mode, kept.shape)] = kept
     length = marks.put_on_owner(lengths[:, 0] if len(axes) == 1 else lengths, marks.ZERO_ON_PADDING)
     fields = {"": padded, "_length": length}
     if mode.mask:
         mask = np.zeros((len(arrays), *(shape[axis] for axis in axes)), bool)
         fields["_mask"] = marks.put(mask, marks.ZERO_ON_PADDING)
         for row, extent in zip(mask, lengths.tolist()):
-            _from_side(mode, row)[tuple(map(slice, extent))] = True
+            row[_region(mode, extent)] = True
     return fields
 
 
-def _from_side(mode: Pad, array: Array) -> Array:
-    """A view that starts where the data does."""
-    return np.flip(array) if mode.side == "left" else array
+def _region(mode: Pad, lengths: Sequence[int]) -> tuple[slice, ...]:
+    """Where data of these lengths lies in a padded row."""
+    if mode.side == "left":
+        return tuple(slice(-n, None) if n else slice(0) for n in lengths)
+    return tuple(map(slice, lengths))
 
 
 def concat(mode: Concat, name: str, arrays: list[Array], memory: Memory) -> dict[str, Array]:
@@ -170,7 +172,7 @@ def padding_advice(arrays: list[Array], template: str, padded: Sequence[int] = (
 
 def _check_options(mode: Pad | Concat) -> None:
     if mode.sizes is not None:
-        object.__setattr__(mode, "sizes", tuple(sorted(set(sizes_of(mode)))))
+        object.__setattr__(mode, "sizes", tuple(sorted(set(_checks.integers("sizes", mode.sizes)))))
     if not isinstance(mode.fill, NUMBERS):
         raise TypeError(f"fill must be a number, not {mode.fill!r}.")
 

@@ -38,7 +38,7 @@ def shard_on(batch: Batch, count: int, axis: int, memory: Memory) -> Batch:
     for leaf in arrays.leaves:
         if leaf.path[-1:] == ("senders",) and count > 1:
             _check_graphs(leaf, arrays, count, axis)
-    return arrays.map(lambda leaf: marks.carry(leaf.array, split_rows(leaf, count, axis)))
+    return arrays.map(lambda leaf: marks.carry(leaf.array, _split_rows(leaf, count, axis)))
 
 
 def _check_graphs(senders: Leaf, arrays: Arrays, count: int, axis: int) -> None:
@@ -46,7 +46,7 @@ def _check_graphs(senders: Leaf, arrays: Arrays, count: int, axis: int) -> None:
 
     They are accepted if each device gets as many nodes, and no edge names a node beyond those.
     """
-    n_node = arrays.fields().get((*senders.path[:-1], "n_node"))
+    n_node = arrays.fields.get((*senders.path[:-1], "n_node"))
     edges = senders.array
     if not isinstance(n_node, Leaf) or edges.ndim != axis + 1 or is_joined(edges, axis):
         return
@@ -67,7 +67,7 @@ def unshard(batch: Batch) -> Batch:
         >>> prefetch.unshard(np.array([[0, 1], [2, 3]]))
         array([0, 1, 2, 3])
     """
-    return Arrays(batch).map(lambda leaf: marks.carry(leaf.array, join_rows(leaf)))
+    return Arrays(batch).map(lambda leaf: marks.carry(leaf.array, _join_rows(leaf)))
 
 
 def device_count(devices: Devices) -> int:
@@ -78,7 +78,7 @@ def device_count(devices: Devices) -> int:
     return _checks.integer("devices, if not a list,", devices, 1)
 
 
-def split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
+def _split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
     array = leaf.array
     if axis >= array.ndim:
         raise ValueError(
@@ -105,21 +105,17 @@ def split_rows(leaf: Leaf, count: int, axis: int) -> AnyArray:
 def _split(array: AnyArray, count: int, axis: int) -> AnyArray:
     shape = array.shape
     split = array.reshape(*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :])
-    if axis == 0:
-        return split
-    return split.transpose(axis, *range(axis), *range(axis + 1, split.ndim))
+    return split.transpose(axis, *range(axis), *range(axis + 1, split.ndim)) if axis else split
 
 
-def join_rows(leaf: Leaf) -> AnyArray:
+def _join_rows(leaf: Leaf) -> AnyArray:
     if leaf.array.ndim < 2:
         raise ValueError(
             f"{leaf.name} has shape {leaf.array.shape}, not (devices, rows, ...). "
             "Pass only arrays that are in pmap's layout."
         )
     devices, rows, *rest = leaf.array.shape
-    if lazy_jax.is_array(leaf.array):
-        return lazy_jax.in_place(lambda x: x.reshape(devices * rows, *rest), leaf.array)
-    return leaf.array.reshape(devices * rows, *rest)
+    return lazy_jax.in_place(lambda x: x.reshape(devices * rows, *rest), leaf.array)
 
 
 def uneven_rows(name: str, rows: int, count: int, axis: int = 0) -> str:

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import dataclasses
 import enum
-import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,8 +21,10 @@ from prefetch._interop import lazy_jax
 from prefetch._types import Path
 
 MAX_DEPTH = 100
+_OBJECT_LEVELS = 3  # How far `size_of` follows attributes, which may lead to half of the program.
 
 Rebuild = Callable[[Iterator[Any]], Any]
+IsLeaf = Callable[[Any], bool]
 
 
 class Attribute(str):
@@ -35,7 +36,7 @@ class Node(NamedTuple):
 
     keys: Sequence[Any]
     children: Sequence[Any]
-    make: Callable[[list[Any]], Any]
+    make: Callable[[Any], Any]  # From a list of children. A plain dict's also takes an iterator.
     static: object = None  # What a type registered with JAX holds beside its children.
 
 
@@ -43,9 +44,14 @@ def describe(path: Path, root: str = "batch") -> str:
     return root + "".join(f".{k}" if isinstance(k, Attribute) else f"[{k!r}]" for k in path)
 
 
+def dotted(path: Path) -> str:
+    """The key by which users name a field."""
+    return ".".join(map(str, path))
+
+
 def keys_to(path: Path) -> list[str]:
     """The dotted key of a field, and then those of the containers around it."""
-    return [".".join(map(str, path[:end])) for end in range(len(path), 0, -1)]
+    return [dotted(path[:end]) for end in range(len(path), 0, -1)]
 
 
 def check_depth(path: Path) -> None:
@@ -98,8 +104,6 @@ def split_object(value: object) -> Node | None:
 
 def like(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
     """`of_same_type`, with the attributes that `mapping` has beside its entries."""
-    if type(mapping) is dict:
-        return dict(entries)
     rebuilt = of_same_type(mapping, entries)
     attributes = _loose_attributes(mapping)
     if attributes and type(rebuilt) is not type(mapping):  # Its constructor takes other arguments.
@@ -129,10 +133,15 @@ def _loose_attributes(value: Any) -> dict[str, Any]:
     return {}
 
 
-def check_attributes(values: Sequence[Any], name: str, what: str) -> None:
-    """Raises if containers differ in an attribute that is not a field. A batch can hold one."""
-    if type(values[0]) in (dict, list, tuple):
-        return
+def check_constants(values: Sequence[Any], nodes: Sequence[Node], name: str, what: str) -> None:
+    """Raises if containers differ in a static field or an attribute. A batch can hold only one."""
+    for i, node in enumerate(nodes):
+        if not _equal(node.static, nodes[0].static):
+            raise ValueError(
+                f"{name} has the static fields {nodes[0].static!r} in {what} 0 and {node.static!r} "
+                f"in {what} {i}, and a batch can hold only one value of each. Make that field an "
+                "ordinary one, or batch only examples that agree on it."
+            )
     attributes = list(map(_loose_attributes, values))
     for key in {key for each in attributes for key in each}:
         if isinstance(values[0], Mapping) and key.startswith("_"):
@@ -164,97 +173,56 @@ def of_same_type(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
         return plain
 
 
-def flatten(
-    value: Any,
-    is_leaf: Callable[[Any], bool],
-    leaves: list[tuple[Path, Any]],
-    path: Path = (),
-    *,
-    for_jax: bool = False,
-) -> Rebuild:
-    """Appends to `leaves`, and returns what rebuilds `value` from an iterator of new ones.
+def flatten(value: Any, is_leaf: IsLeaf, for_jax: bool = False) -> tuple[dict[Path, Any], Rebuild]:
+    """The leaves by path, and a function that rebuilds `value` from an iterator of new ones.
 
     With `for_jax`, mappings that JAX cannot look into are rebuilt as dicts.
     """
+    leaves: dict[Path, Any] = {}
+    return leaves, _flatten(value, is_leaf, for_jax, leaves, ())
+
+
+def _flatten(value: Any, is_leaf: IsLeaf, for_jax: bool, leaves: Any, path: Path) -> Rebuild:
     node = None if is_leaf(value) else split(value)
     if node is None:
-        leaves.append((path, value))
+        leaves[path] = value
         return next
     check_depth(path)
-    builders = [
-        flatten(child, is_leaf, leaves, (*path, key), for_jax=for_jax)
-        for key, child in zip(node.keys, node.children)
-    ]
+    children = zip(node.keys, node.children)
+    builders = [_flatten(x, is_leaf, for_jax, leaves, (*path, key)) for key, x in children]
+    if type(value) is dict and builders.count(next) == len(builders):  # The usual batch.
+        return node.make
     if for_jax and isinstance(value, Mapping) and not lazy_jax.is_container(value):
         return lambda new: {key: build(new) for key, build in zip(node.keys, builders)}
     return lambda new: node.make([build(new) for build in builders])
 
 
-def walk(
-    value: object, most_nodes: int, most_in_list: int, object_levels: int = MAX_DEPTH
-) -> Iterator[tuple[Path, Any, float]]:
-    """The leaves of any value, breadth first. It never raises, and loads no lazy data.
-
-    A long list is sampled, so each leaf comes with the number of leaves that it stands for.
-    """
-    nodes: list[tuple[Path, Any, float, int]] = [((), value, 1.0, object_levels)]
-    for path, part, count, levels in itertools.islice(nodes, most_nodes):
-        node = None
-        with contextlib.suppress(Exception):
-            if _is_safe_to_open(part) and len(path) < MAX_DEPTH:
-                node = split(part)
-                if node is None and levels:
-                    node = split_object(part)
-                    levels -= 1
-        if node is None:
-            yield path, part, count
-            continue
-        total = len(node.children)
-        step = total // most_in_list + 1 if isinstance(part, list | tuple) else 1
-        some = range(0, total, step)[: most_nodes - len(nodes)]
-        for i in some:
-            nodes.append(
-                ((*path, node.keys[i]), node.children[i], count * total / len(some), levels)
-            )
+def has_only_built_ins(value: Any, is_leaf: IsLeaf) -> bool:
+    """Whether all containers are built-in. Other constructors may expect real arrays."""
+    found, _ = flatten(value, lambda x: type(x) not in (dict, list, tuple) or is_leaf(x))
+    return all(is_leaf(x) or split(x) is None for x in found.values())
 
 
 def size_of(value: object, most_nodes: int, most_in_list: int) -> int:
-    """Estimates the bytes in the leaves of `value`."""
+    """Estimates the bytes in the leaves of any value. It never raises, and loads no lazy data."""
     total = 0.0
-    for _, leaf, count in walk(value, most_nodes, most_in_list, object_levels=3):
+    # Breadth first. A long list is sampled, so each part stands for `count` like it.
+    parts: list[tuple[Any, float, int]] = [(value, 1.0, _OBJECT_LEVELS)]
+    for part, count, levels in parts:
         with contextlib.suppress(Exception):
-            if hasattr(type(leaf), "getbands"):  # A PIL image, whose pixels Python does not count.
-                total += count * leaf.width * leaf.height * len(leaf.getbands())
+            is_safe = _is_safe_to_open(part)
+            node = split(part) if is_safe else None
+            if is_safe and node is None and levels:
+                node, levels = split_object(part), levels - 1
+            if node is not None:
+                step = len(part) // most_in_list + 1 if isinstance(part, list | tuple) else 1
+                some = node.children[::step][: most_nodes - len(parts)]
+                parts += [(x, count * len(node.children) / len(some), levels) for x in some]
+            elif hasattr(type(part), "getbands"):  # A PIL image, whose pixels Python omits.
+                total += count * part.width * part.height * len(part.getbands())
             else:
-                total += count * int(getattr(leaf, "nbytes", sys.getsizeof(leaf)))
+                total += count * int(getattr(part, "nbytes", sys.getsizeof(part)))
     return round(total)
-
-
-def check_static_fields(
-    values: Sequence[Any], is_leaf: Callable[[Any], bool], what: str, path: Path = ()
-) -> None:
-    """Raises if trees of one structure differ in a static field, at any depth."""
-    found = [None if is_leaf(value) else split(value) for value in values]
-    nodes = [node for node in found if node is not None]
-    if len(nodes) < len(values):
-        return
-    check_static(nodes, describe(path), what)
-    check_attributes(values, describe(path), what)
-    children = [dict(zip(node.keys, node.children)) for node in nodes]
-    for key in nodes[0].keys:
-        check_static_fields([each.get(key) for each in children], is_leaf, what, (*path, key))
-
-
-def check_static(nodes: Sequence[Node], name: str, what: str) -> None:
-    """Raises if the nodes differ in a static field. A batch can hold only one value."""
-    first = nodes[0].static
-    for i, node in enumerate(nodes):
-        if not _equal(node.static, first):
-            raise ValueError(
-                f"{name} has the static fields {first!r} in {what} 0 and {node.static!r} in "
-                f"{what} {i}, and a batch can hold only one value of each. Make that field an "
-                "ordinary one, or batch only examples that agree on it."
-            )
 
 
 def _is_safe_to_open(value: object) -> bool:
@@ -293,9 +261,7 @@ def _key(entry: Any) -> Any:
     tree_util = lazy_jax.module().tree_util
     if isinstance(entry, tree_util.GetAttrKey):
         return Attribute(entry.name)
-    if isinstance(entry, tree_util.SequenceKey):
-        return entry.idx
-    return getattr(entry, "key", entry)
+    return entry.idx if isinstance(entry, tree_util.SequenceKey) else getattr(entry, "key", entry)
 
 
 def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
@@ -306,14 +272,3 @@ def _replace(original: Any, names: list[Any], values: list[Any]) -> Any:
     for name, value in zip(names, values):
         object.__setattr__(new, str(name), value)
     return new
-
-
-def has_only_built_ins(value: Any, is_leaf: Callable[[Any], bool], path: Path = ()) -> bool:
-    """Whether all containers are built-in. Other constructors may expect real arrays."""
-    node = None if is_leaf(value) else split(value)
-    if node is None:
-        return True
-    check_depth(path)
-    children = zip(node.keys, node.children)
-    is_built_in = type(value) in (dict, list, tuple)
-    return is_built_in and all(has_only_built_ins(x, is_leaf, (*path, key)) for key, x in children)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from prefetch._batch import host_fields, marks, tree
-from prefetch._batch.leaves import Arrays, Leaf, Stacked, is_joined
-from prefetch._interop import lazy_jax
+from prefetch._batch.leaves import Arrays, Leaf, Stacked, is_column, is_joined
+from prefetch._interop.lazy_jax import spans_hosts, through_key_data
 from prefetch._types import AnyArray, Array, Batch, Mask, Path, Shape
 
 Region = list[Array]  # Along each axis, the positions that this host holds.
@@ -28,7 +28,7 @@ def unpad(outputs: Batch, mask: Mask) -> Batch:
         mask: A row mask (not weights) of shape `(B,)`, or `(D, B/D)` from `pmap`.
     """
     rows = RealRows(outputs, mask)
-    fields = rows.arrays.fields().items()
+    fields = rows.arrays.fields.items()
     return rows.arrays.rebuild(
         x if type(x) is list and not x else rows.of_field(path, x) for path, x in fields
     )
@@ -52,12 +52,12 @@ class RealRows:
                 "has been sharded on axis 1, pass one batch at a time: x[:, i] of each array."
             )
         self._is_row_mask = getattr(mask, "dtype", None) == np.float32 and not is_joined(mask)
-        if is_global(mask):
+        if spans_hosts(mask):
             mask, self.region = own_part(mask)
         self.keep = np.asarray(mask) != 0
         self.count = int(np.count_nonzero(self.keep))
-        self.arrays = Arrays(outputs, "outputs", is_host_field=host_fields.has_host_rows)
-        spanning = [leaf for leaf in self.arrays.leaves if is_global(leaf.array)]
+        self.arrays = Arrays(outputs, "outputs", is_field=_is_field)
+        spanning = [leaf for leaf in self.arrays.leaves if spans_hosts(leaf.array)]
         if spanning and self.region is None:  # The mask has stayed on the host.
             model = next((leaf for leaf in spanning if _is_split(leaf.array)), spanning[0])
             self.region = _region_of(model.array)[: self.keep.ndim]
@@ -70,7 +70,8 @@ class RealRows:
 
     def of_field(self, path: Path, field: Any) -> Any:
         if isinstance(field, Leaf):
-            return self.of_array(field)
+            self.check_shape(field)
+            return through_key_data(lambda x: self.own_rows(x, field.name)[self.keep], field.array)
         if not has_examples(field):
             return field
         kept = host_fields.keep_host_rows(field, self.keep)
@@ -83,46 +84,37 @@ class RealRows:
             )
         return kept
 
-    def of_array(self, leaf: Leaf) -> AnyArray:
-        array = leaf.array
-        if lazy_jax.is_key(array):
-            random = lazy_jax.module().random
-            data = self.of_array(leaf._replace(array=random.key_data(array)))
-            with lazy_jax.module().transfer_guard("allow"):
-                return random.wrap_key_data(data, impl=random.key_impl(array))
-        return self._own_rows(leaf)[self.keep]
-
     def check_shape(self, leaf: Leaf) -> None:
         if self._is_row_mask and (is_joined(leaf.array) or marks.of(leaf.array).is_joined):
             raise ValueError(
                 f"{leaf.name} was joined by Concat, so its entries are not the rows of this mask. "
                 "Leave it out of outputs. Its segment ids tell its real entries from its padding."
             )
-        allowed = [self.shape] if is_global(leaf.array) else [self.shape, self.keep.shape]
+        allowed = [self.shape] if spans_hosts(leaf.array) else [self.shape, self.keep.shape]
         if leaf.array.shape[: self.keep.ndim] not in allowed:
             raise ValueError(
                 f"{leaf.name} has shape {leaf.array.shape}, which does not start with the mask's "
                 f"{self.shape}. Pass only per-example outputs, with the mask of the same batch."
             )
 
-    def _own_rows(self, leaf: Leaf) -> Array:
-        self.check_shape(leaf)
-        array = leaf.array
+    def own_rows(self, array: AnyArray, name: str) -> AnyArray:
         if self.region is None or array.shape[: self.keep.ndim] != self.shape:
             return np.asarray(array)
-        if not is_global(array):
-            rows: Array = np.asarray(array)[np.ix_(*self.region)]
-            return rows
+        if not spans_hosts(array):
+            return np.asarray(array)[np.ix_(*self.region)]
         part, held = own_part(array)
         has_whole_rows = part.shape[self.keep.ndim :] == array.shape[self.keep.ndim :]
         pairs = list(zip(held, self.region))
         if not has_whole_rows or not all(np.isin(wanted, own).all() for own, wanted in pairs):
             raise ValueError(
-                f"Other hosts hold parts of this host's rows of {leaf.name}. Give it the mask's "
+                f"Other hosts hold parts of this host's rows of {name}. Give it the mask's "
                 "sharding, with out_shardings in jit. For the rows of every host, use gather_rows."
             )
-        rows = part[np.ix_(*(own.searchsorted(wanted) for own, wanted in pairs))]
-        return rows
+        return part[np.ix_(*(own.searchsorted(wanted) for own, wanted in pairs))]
+
+
+def _is_field(value: object) -> bool:
+    return is_column(value) or host_fields.has_host_rows(value)
 
 
 def has_examples(field: Any) -> bool:
@@ -132,16 +124,11 @@ def has_examples(field: Any) -> bool:
     return host_fields.has_host_rows(field)
 
 
-def is_global(array: Any) -> bool:
-    """Whether `array` lies on the devices of several hosts."""
-    return lazy_jax.is_array(array) and not array.is_fully_addressable
-
-
 def own_part(array: AnyArray) -> tuple[Array, Region]:
     """This host's part of a global array, and where that part lies."""
     region = _region_of(array)
     part = np.empty(tuple(map(len, region)), array.dtype)
-    shards = {_corner(shard): shard for shard in array.addressable_shards}
+    shards = {corner_of(shard.index): shard for shard in array.addressable_shards}
     if sum(shard.data.size for shard in shards.values()) != part.size:
         raise ValueError(f"On {array.sharding}, a host holds no whole rows. Use another mesh.")
     for corner, shard in shards.items():
@@ -162,5 +149,6 @@ def _region_of(array: AnyArray) -> Region:
     return list(map(np.flatnonzero, held))
 
 
-def _corner(shard: Any) -> tuple[int, ...]:
-    return tuple(span.start or 0 for span in shard.index)
+def corner_of(index: Any) -> tuple[int, ...]:
+    """Where a shard starts in its global array."""
+    return tuple(span.start or 0 for span in index)

@@ -25,7 +25,7 @@ def replicate(tree: Any, devices: Devices = None, axis_name: str = PMAP_AXIS) ->
         >>> prefetch.replicate({"step": 0})["step"].shape == (jax.local_device_count(),)
         True
     """
-    return _to_each(tree, for_pmap(devices, axis_name))
+    return jax.tree.map_with_path(functools.partial(_copies, for_pmap(devices, axis_name)), tree)
 
 
 def bcast_local_devices(value: Any) -> Any:
@@ -54,7 +54,8 @@ def unreplicate(tree: Any) -> Any:
     def one(x: Any) -> Any:
         if is_concrete(x) and x.is_fully_replicated:
             if x.ndim == 0 or (x.sharding.num_devices > 1 and jax.local_device_count() > 1):
-                return _local_copy(x)
+                with lazy_jax.without_mesh():
+                    return x.addressable_shards[0].data.copy()
         return _first_row(x) if np.ndim(x) else x
 
     return jax.tree.map(one, tree)
@@ -92,9 +93,7 @@ def pad_shard_unpad(
         rows = arrays.rows()
         count = jax.local_device_count()
         size = count * max(-(-rows // count), min_device_batch or 0)
-        # On the host, so that each new number of rows costs no compile.
-        on_host = arrays.map(lambda leaf: to_host(leaf.array))
-        given |= shard(Arrays(on_host, "arguments").map(lambda x: _padded(x, size)), count)
+        given |= shard(arrays.map(lambda leaf: _padded(leaf, size)), count)
         out = wrapped(*[given[i] for i in range(len(args))], **{key: given[key] for key in kwargs})
         if static_return:
             return out
@@ -104,28 +103,25 @@ def pad_shard_unpad(
 
 
 def _padded(leaf: Leaf, size: int) -> Any:
+    """On the host, so that each new number of rows costs no compile."""
     array = np.asarray(leaf.array)
     narrowing.check(leaf.name, array, lazy_jax.jax_dtype(array.dtype))  # pmap would not.
-    return pad_rows(leaf, size)
+    return pad_rows(leaf._replace(array=to_host(leaf.array)), size)
 
 
-def _to_each(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    """Unlike a batch, this is a pytree as JAX sees it: lists are structure, and scalars count."""
-
-    def copies(path: Any, value: Any) -> Any:
-        if isinstance(value, jax.core.Tracer):
-            rows = jnp.broadcast_to(value, (sharding.num_devices, *value.shape))
-            return jax.device_put(rows, sharding)
-        leaf = Leaf((), as_array(value), f"tree{jax.tree_util.keystr(path)}")
-        if leaf.array is None:
-            raise TypeError(
-                f"{leaf.name} is a {type(value).__name__}, which cannot go on a device. "
-                "Take it out of the tree first."
-            )
-        with jax.ensure_compile_time_eval():
-            return transfer.broadcast(leaf, sharding)
-
-    return jax.tree.map_with_path(copies, tree)
+def _copies(sharding: jax.sharding.Sharding, path: Any, value: Any) -> Any:
+    """For a leaf of a pytree as JAX sees it: unlike in a batch, a scalar counts."""
+    if isinstance(value, jax.core.Tracer):
+        rows = jnp.broadcast_to(value, (sharding.num_devices, *value.shape))
+        return jax.device_put(rows, sharding)
+    leaf = Leaf((), as_array(value), f"tree{jax.tree_util.keystr(path)}")
+    if leaf.array is None:
+        raise TypeError(
+            f"{leaf.name} is a {type(value).__name__}, which cannot go on a device. "
+            "Take it out of the tree first."
+        )
+    with jax.ensure_compile_time_eval():
+        return transfer.broadcast(leaf, sharding)
 
 
 def _first_row(x: Any) -> Any:
@@ -138,7 +134,7 @@ def _first_row(x: Any) -> Any:
     if shard.data.shape[1:] != x.shape[1:]:
         return x[0]
     block = shard.data
-    with transfer.without_mesh():
+    with lazy_jax.without_mesh():
         if x.sharding.num_devices > 1:
             is_weak = not lazy_jax.is_key(x) and x.weak_type
             with contextlib.suppress(ValueError):  # It has a layout or a memory of another kind.
@@ -159,12 +155,6 @@ def _uncommitted_row_zero(shape: Shape, dtype: Any, weak_type: bool, device: Any
 
 def _row_zero(block: jax.Array) -> jax.Array:
     return jax.lax.index_in_dim(block, 0, keepdims=False)
-
-
-def _local_copy(x: jax.Array) -> jax.Array:
-    """A replicated array on one device, in memory of its own."""
-    with transfer.without_mesh():
-        return x.addressable_shards[0].data.copy()  # type: ignore[no-any-return]
 
 
 def is_concrete(x: Any) -> bool:

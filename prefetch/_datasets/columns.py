@@ -1,19 +1,17 @@
 """The columns of an `ArrayDataset`: in memory, or in a store that is read on demand."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from prefetch._batch import foreign, leaves, marks, tree
+from prefetch._batch import foreign, leaves, tree
 from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.copies import copy_arrays
 from prefetch._datasets import joined_arrays, stores
 from prefetch._datasets.stores import Stored, check_range
 from prefetch._interop import lazy_jax
-from prefetch._memory import stack_memory
 from prefetch._memory.memory import LARGE, Memory
 from prefetch._types import AnyArray, Array, Batch, DType, Path, Shape
 
@@ -94,9 +92,8 @@ def as_column(value: Any, path: Path) -> Any:
 
 
 def _check_no_arrays(rows: list[Any], path: Path) -> None:
-    found: list[tuple[Path, Any]] = []
-    tree.flatten(rows, leaves.is_leaf, found)
-    if any(hasattr(x, "shape") and not isinstance(x, np.generic) for _, x in found):
+    found, _ = tree.flatten(rows, leaves.is_leaf)
+    if any(hasattr(x, "shape") and not isinstance(x, np.generic) for x in found.values()):
         raise ValueError(
             f"{tree.describe(path, 'dataset')} is a list that holds arrays, which could be "
             "examples or columns. For examples, pass np.stack(arrays), or np.fromiter(examples, "
@@ -124,7 +121,7 @@ def read_rows(column: Any, path: Path, indices: Array, memory: Memory) -> Batch:
         return None
     if isinstance(column, np.ndarray):
         if leaves.is_numeric(column.dtype):
-            return marks.carry(column, _take(column, path, indices, memory))
+            return _take(column, path, indices, memory)
         return _collated(column[indices], path, memory)
     if isinstance(column, Stored):
         rows = column[indices]
@@ -149,8 +146,8 @@ def _collated(rows: Array | list[Any], path: Path, memory: Memory) -> Batch:
 def _take(column: Array, path: Path, indices: Array, memory: Memory) -> AnyArray:
     # `take` is the faster, but first copies the whole of a strided array.
     is_dense = column.flags.c_contiguous and column.flags.aligned
-    row_bytes = math.prod(column.shape[1:]) * column.itemsize
-    if row_bytes * len(indices) < LARGE and not stack_memory.is_for_stack(memory):
+    row_bytes = column.nbytes // (len(column) or 1)
+    if row_bytes * len(indices) < LARGE and not memory.is_for_stack:
         return column.take(indices, axis=0) if is_dense else column[indices]
     check_range(indices, len(column))
 
@@ -170,8 +167,7 @@ def _write(
     take: Callable[[slice, Array], None], path: Path, shape: Shape, dtype: DType, memory: Memory
 ) -> AnyArray:
     """An array in `memory`, of which `take` fills each run of rows."""
-    by_device = stack_memory.empty_pieces(memory, path, shape, dtype)
-    if by_device is not None:
+    if (by_device := memory.empty_pieces(path, shape, dtype)) is not None:
         by_device.fill(take, memory)
         return by_device
     rows = memory.empty(shape, dtype)

@@ -11,8 +11,7 @@ import numpy as np
 from prefetch._batch import arrow, foreign, leaves, marks
 from prefetch._batch.tree import describe, flatten, has_only_built_ins
 from prefetch._datasets import columns, orders, subsets
-from prefetch._memory import stack_memory
-from prefetch._memory.memory import ORDINARY, Memory
+from prefetch._memory.memory import ORDINARY, Memory, WrappedMemory
 from prefetch._types import Array, Batch, Path
 
 _Read = Callable[[Array, Memory], Batch]
@@ -41,14 +40,13 @@ class ArrayDataset(subsets.Labelled):
     """
 
     def __init__(self, tree: Batch) -> None:
-        found: list[tuple[Path, Any]] = []
-        self._build = flatten(tree, _is_column, found)
+        found, self._build = flatten(tree, _is_column)
         self._may_hold_pieces = has_only_built_ins(tree, _is_column)
-        self._columns = [columns.as_column(value, path) for path, value in found]
+        self._columns = [columns.as_column(value, path) for path, value in found.items()]
         self._marked = [i for i, x in enumerate(self._columns) if marks.of(x) != marks.UNMARKED]
-        self._paths = [path for path, _ in found]
+        self._paths = list(found)
         self._length = _common_length(found, self._columns)
-        arrays = [(path, value) for path, value in found if not isinstance(value, list)]
+        arrays = [(path, value) for path, value in found.items() if not isinstance(value, list)]
         self._labels = {path: text for path, x in arrays if (text := foreign.labels_of(x, 1))}
         _check_aligned(arrays)
 
@@ -81,11 +79,13 @@ class ArrayDataset(subsets.Labelled):
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        rows = [columns.read_row(column, index) for column in self._columns]
+        return self._assemble([columns.read_row(column, index) for column in self._columns])
+
+    def _assemble(self, fields: list[Any]) -> Batch:
         for i in self._marked:
-            if type(rows[i]) is np.ndarray:
-                marks.carry(self._columns[i], rows[i])
-        return self._build(iter(rows))
+            if not isinstance(fields[i], np.generic):
+                marks.carry(self._columns[i], fields[i])
+        return self._build(iter(fields))
 
     def __repr__(self) -> str:
         return f"ArrayDataset({self._length} examples)"
@@ -99,7 +99,7 @@ class ArrayDataset(subsets.Labelled):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._build = flatten(state["_build"], _is_column, [])
+        _, self._build = flatten(state["_build"], _is_column)
 
 
 def can_gather(dataset: object) -> bool:
@@ -149,11 +149,11 @@ class _Joined:
 
     def __call__(self, indices: Array, memory: Memory) -> Batch:
         if not self._first._may_hold_pieces:
-            memory = stack_memory.without_pieces(memory)
+            memory = WrappedMemory(memory)
         which = self._ends.searchsorted(indices, "right")
         fields = zip(self._first._paths, self._columns)
         taken = [column and column.read(path, which, indices, memory) for path, column in fields]
-        return self._first._build(iter(taken))
+        return self._first._assemble(taken)
 
 
 def _layout(dataset: ArrayDataset) -> object:
@@ -163,10 +163,9 @@ def _layout(dataset: ArrayDataset) -> object:
 def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
     """The batch of those examples, each copied once."""
     if not dataset._may_hold_pieces:
-        memory = stack_memory.without_pieces(memory)
+        memory = WrappedMemory(memory)
     fields = zip(dataset._paths, dataset._columns)
-    taken = [columns.read_rows(column, path, indices, memory) for path, column in fields]
-    return dataset._build(iter(taken))
+    return dataset._assemble([columns.read_rows(x, path, indices, memory) for path, x in fields])
 
 
 def _is_column(value: object) -> bool:
@@ -195,19 +194,16 @@ def _check_aligned(found: list[tuple[Path, Any]]) -> None:
             )
 
 
-def _common_length(found: list[tuple[Path, Any]], as_columns: list[Any]) -> int:
-    named = [(path, column) for (path, _), column in zip(found, as_columns) if column is not None]
-    if not named:
+def _common_length(found: dict[Path, Any], as_columns: list[Any]) -> int:
+    lengths = {path: len(x) for path, x in zip(found, as_columns) if x is not None}
+    if not lengths:
         raise ValueError("The dataset holds no array. Pass arrays with one row per example.")
-    first, first_column = named[0]
-    length = len(first_column)
-    for (path, value), column in zip(found, as_columns):
-        name = describe(path, "dataset")
-        if value is None or (column is not None and len(column) == length):
-            continue
-        problem = f"is a {type(value).__name__}" if column is None else f"has {len(column)} rows"
-        raise ValueError(
-            f"{name} {problem}, but {describe(first, 'dataset')} has {length} rows. Give every "
-            "field one row per example."
-        )
+    first, length = next(iter(lengths.items()))
+    for path, value in found.items():
+        if value is not None and (rows := lengths.get(path)) != length:
+            problem = f"has {rows} rows" if path in lengths else f"is a {type(value).__name__}"
+            raise ValueError(
+                f"{describe(path, 'dataset')} {problem}, but {describe(first, 'dataset')} has "
+                f"{length} rows. Give every field one row per example."
+            )
     return length

@@ -4,6 +4,7 @@ import hashlib
 import io
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -12,8 +13,9 @@ from jax.experimental import multihost_utils
 
 from prefetch._batch import marks
 from prefetch._batch.leaves import Arrays, Leaf
+from prefetch._batch.unpadding import corner_of
 from prefetch._devices import transfer
-from prefetch._interop.lazy_jax import is_key
+from prefetch._interop.lazy_jax import is_key, without_mesh
 from prefetch._types import AnyArray, Array, Batch, Shape
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ def _exchange_bytes(data: bytes) -> list[bytes]:
 
 
 def _all_gather(words: Array) -> Any:
-    with transfer.without_mesh(), jax.transfer_guard("allow"):
+    with without_mesh(), jax.transfer_guard("allow"):
         return multihost_utils.process_allgather(words)
 
 
@@ -59,7 +61,7 @@ def borrow_model(model: Batch | None, donor: int) -> Batch | None:
     is_donor = jax.process_index() == donor
     data = b""
     problem = None
-    with transfer.without_mesh(), jax.transfer_guard("allow"):
+    with without_mesh(), jax.transfer_guard("allow"):
         if is_donor:
             try:
                 data = dumps(model)
@@ -78,15 +80,12 @@ def borrow_model(model: Batch | None, donor: int) -> Batch | None:
 
 def layout(arrays: Arrays) -> str:
     """The names, dtypes and shapes of a batch, which must be equal on all hosts."""
-    return ", ".join(
-        sorted(f"{x.name}: {x.array.dtype}{list(x.array.shape)}" for x in arrays.leaves)
-    )
+    described = (f"{x.name}: {x.array.dtype}{list(x.array.shape)}" for x in arrays.leaves)
+    return ", ".join(sorted(described))
 
 
 def text_digest(text: str) -> int:
-    return int.from_bytes(
-        hashlib.blake2b(text.encode(), digest_size=4).digest(), "big", signed=True
-    )
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), signed=True)
 
 
 def clone(leaf: Leaf) -> AnyArray:
@@ -114,14 +113,12 @@ class _Pickler(pickle.Pickler):
             return _device_at, (self._is_local, _devices(self._is_local).index(value))
         if not isinstance(value, jax.Array):
             return NotImplemented
+        if is_key(value):
+            wrap = partial(jax.random.wrap_key_data, impl=jax.random.key_impl(value))
+            return wrap, (jax.random.key_data(value),)
         sharding = dumps(value.sharding, value.is_fully_addressable)
-        shards = {_corner(shard.index): shard.data for shard in value.addressable_shards}
-        blocks = [shards[corner] for corner in sorted(shards)]
-        if not is_key(value):
-            return _build, (value.shape, sharding, [np.asarray(block) for block in blocks])
-        data = [np.asarray(jax.random.key_data(block)) for block in blocks]
-        shape = (*value.shape, *data[0].shape[value.ndim :])
-        return _build_keys, (shape, sharding, data, jax.random.key_impl(value))
+        shards = {corner_of(shard.index): shard.data for shard in value.addressable_shards}
+        return _build, (value.shape, sharding, [np.asarray(shards[x]) for x in sorted(shards)])
 
 
 def _device_at(is_local: bool, position: int) -> Any:
@@ -132,20 +129,11 @@ def _build(shape: Shape, pickled_sharding: bytes, blocks: list[Array]) -> jax.Ar
     """Puts the donor's blocks on this host's devices, in the same order."""
     sharding = pickle.loads(pickled_sharding)
     indices = sharding.addressable_devices_indices_map(shape).values()
-    corners = sorted({_corner(index) for index in indices})
+    corners = sorted({corner_of(index) for index in indices})
     return jax.make_array_from_callback(
-        shape, sharding, lambda index: blocks[corners.index(_corner(index)) % len(blocks)]
+        shape, sharding, lambda index: blocks[corners.index(corner_of(index)) % len(blocks)]
     )
-
-
-def _build_keys(shape: Shape, sharding: bytes, blocks: list[Array], impl: Any) -> jax.Array:
-    keys: jax.Array = jax.random.wrap_key_data(_build(shape, sharding, blocks), impl=impl)
-    return keys
 
 
 def _devices(is_local: bool) -> list[Any]:
     return jax.local_devices() if is_local else jax.devices()
-
-
-def _corner(index: Any) -> tuple[int, ...]:
-    return tuple(part.start or 0 for part in index)

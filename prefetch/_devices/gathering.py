@@ -9,9 +9,9 @@ from jax.experimental import multihost_utils
 
 from prefetch._batch import tree
 from prefetch._batch.leaves import Leaf
-from prefetch._batch.unpadding import RealRows, has_examples, is_global, unpad
-from prefetch._devices import agreement, transfer
-from prefetch._interop import lazy_jax
+from prefetch._batch.unpadding import RealRows, has_examples, unpad
+from prefetch._devices import agreement
+from prefetch._interop.lazy_jax import is_key, spans_hosts, through_key_data, without_mesh
 from prefetch._types import AnyArray, Array, Batch, Mask, Path
 
 _ROWS_OF_A_HOST = 2**40  # More than any batch has.
@@ -36,23 +36,22 @@ def gather_rows(tree: Batch, mask: Mask) -> Batch:
     """
     if jax.process_count() == 1:
         return unpad(tree, mask)
-    with transfer.without_mesh(), jax.transfer_guard("allow"):
+    with without_mesh(), jax.transfer_guard("allow"):
         return _gather(tree, mask)
 
 
 def _gather(outputs: Batch, mask: AnyArray) -> Batch:
     rows: RealRows
-    fields: dict[Path, Any]
     own: dict[Path, Any] = {}
 
     def own_part() -> tuple[list[str], Array, dict[Path, Any]]:
-        nonlocal rows, fields
+        nonlocal rows
         rows = RealRows(outputs, mask)
-        fields = rows.arrays.fields()
-        for path, field in fields.items():
+        for path, field in rows.arrays.fields.items():
             if (kept := _own_rows(rows, path, field)) is not None:
                 own[path] = kept
-        return sorted(tree.describe(x) + "*" * (x in own) for x in fields), _positions(rows), own
+        names = sorted(tree.describe(x) + "*" * (x in own) for x in rows.arrays.fields)
+        return names, _positions(rows), own
 
     names, positions, parts = zip(*agreement.gather("gather_rows", own_part))
     if any(each != names[0] for each in names):
@@ -60,33 +59,29 @@ def _gather(outputs: Batch, mask: AnyArray) -> Batch:
     wanted, order = np.unique(np.concatenate(positions), return_index=True)
 
     def gathered(path: Path, field: Any) -> Any:
-        if not isinstance(field, Leaf):
-            return _joined([part[path] for part in parts], order) if path in own else field
-        if path in own:
-            data = _joined([part[path] for part in parts], order)
-        else:
-            whole = multihost_utils.process_allgather(_data_of(field).array, tiled=True)
-            data = whole[np.unravel_index(wanted, rows.shape)]
-        if not lazy_jax.is_key(field.array):
-            return data
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(field.array))
+        def rows_of(array: AnyArray) -> Any:
+            if path in own:
+                return _joined([part[path] for part in parts], order)
+            whole = multihost_utils.process_allgather(array, tiled=True)
+            return whole[np.unravel_index(wanted, rows.shape)]
+
+        if isinstance(field, Leaf):
+            return through_key_data(rows_of, field.array)
+        return rows_of(field) if path in own else field
 
     # In one order on every host, whatever that of their keys.
+    fields = rows.arrays.fields
     done = {path: gathered(path, fields[path]) for path in sorted(fields, key=tree.describe)}
     return rows.arrays.rebuild(done[path] for path in fields)
 
 
 def _own_rows(rows: RealRows, path: Path, field: Any) -> Any:
     """The real rows that this host must send. None for a global array, or a field without rows."""
-    if isinstance(field, Leaf):
-        rows.check_shape(field)
-        return None if is_global(field.array) else rows.of_array(_data_of(field))
-    return rows.of_field(path, field) if has_examples(field) else None
-
-
-def _data_of(leaf: Leaf) -> Leaf:
-    is_key = lazy_jax.is_key(leaf.array)
-    return leaf._replace(array=jax.random.key_data(leaf.array)) if is_key else leaf
+    if not isinstance(field, Leaf):
+        return rows.of_field(path, field) if has_examples(field) else None
+    rows.check_shape(field)
+    data = jax.random.key_data(field.array) if is_key(field.array) else field.array
+    return None if spans_hosts(data) else rows.own_rows(data, field.name)[rows.keep]
 
 
 def _positions(rows: RealRows) -> Array:

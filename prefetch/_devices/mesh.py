@@ -26,13 +26,9 @@ def on_mesh(spec: PartitionSpec, fallback: Mesh | None = None) -> NamedSharding:
 
 def spec_axes(spec: PartitionSpec) -> list[tuple[str, ...]]:
     """For each axis of an array, the axes of the mesh that split it."""
-    axes: list[tuple[str, ...]] = []
-    for names in spec.update(reduced=frozenset()):  # With `reduced`, it cannot be iterated.
-        if names is None:
-            axes.append(())
-        else:
-            axes.append(names if isinstance(names, tuple) else (names,))
-    return axes
+    entries = spec.update(reduced=frozenset())  # With `reduced`, it cannot be iterated.
+    named = [() if names is None else names for names in entries]
+    return [names if isinstance(names, tuple) else (names,) for names in named]
 
 
 def on_device(device: Any) -> jax.sharding.Sharding:

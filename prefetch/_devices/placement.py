@@ -1,8 +1,7 @@
 """Decides where each array of a batch goes."""
 
-import collections
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,15 +15,17 @@ from prefetch._batch.leaves import Arrays, Leaf, OnHost
 from prefetch._batch.sharding import Devices
 from prefetch._devices import mesh, routes, transfer
 from prefetch._devices.hosts import UNSPLIT, Share
-from prefetch._devices.routes import Route, Target, spans_hosts
+from prefetch._devices.routes import Route, Target
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
+from prefetch._interop.lazy_jax import spans_hosts, without_mesh
 from prefetch._memory.memory import LARGE, Cuts
 from prefetch._types import Batch, Path, Shape
 
 Keys = str | Iterable[Hashable]
 
 _MOST_LAYOUTS = 256
+_TARGETS = (PartitionSpec, Sharding, Format, jax.Device)
 
 
 def to_device(
@@ -59,11 +60,11 @@ def to_device(
             padded and sharded with their rows. `split_host_fields` takes them out, as it must
             before the batch goes to `jit`, which would narrow them.
     """
-    return Placement(devices, sharding, batch_axis=batch_axis, on_host=on_host).bind()(batch)
+    return Placer(Placement(devices, sharding, batch_axis=batch_axis, on_host=on_host))(batch)
 
 
 class Placement:
-    """Checked arguments of `to_device`. The mesh and the local devices are looked up by `bind`."""
+    """Checked arguments of `to_device`. The mesh and the local devices are looked up later."""
 
     def __init__(
         self,
@@ -80,100 +81,91 @@ class Placement:
             mesh.for_pmap(devices, axis_name)
         if not isinstance(on_host, Iterable):
             raise TypeError(f"on_host must be a list of keys, not {on_host!r}.")
-        self._on_host = {on_host} if isinstance(on_host, str) else set(map(str, on_host))
-        self.by_dlpack = not self._on_host  # An import narrows, and on_host must not.
+        self.on_host = {on_host} if isinstance(on_host, str) else set(map(str, on_host))
+        self.by_dlpack = not self.on_host  # An import narrows, and on_host must not.
+        self.batch_axis = _checks.integer("batch_axis", batch_axis)
+        self.is_for_pmap = sharding is None
         self._devices = devices
         self._axis_name = axis_name
-        self._batch_axis = _checks.integer("batch_axis", batch_axis)
         self._mesh = jax.sharding.get_mesh()
-        self._given = None if sharding is None else _flatten_targets(sharding)
+        found, _ = tree.flatten(sharding, lambda x: isinstance(x, _TARGETS))
+        self._given = {path: target for path, target in found.items() if target is not None}
+        for path, target in self._given.items():
+            if isinstance(target, Format):
+                routes.sharding_of(target)
+            elif not isinstance(target, _TARGETS):
+                raise TypeError(
+                    f"{tree.describe(path, 'sharding')} is {target!r}. Pass a Device, a Sharding, "
+                    "a Format or a PartitionSpec."
+                )
 
     def check(self) -> None:
         """Fails if a mesh is needed and there is none. Starts no backend."""
-        self._targets()
+        if not self.is_for_pmap:
+            self.targets()
 
     def devices(self) -> list[Any]:
         """The local devices that arrays may be placed on."""
-        targets = list(self._targets().values())
-        if self._given is None:
-            targets = [mesh.for_pmap(self._devices, self._axis_name)]
-        return [
-            device for each in targets for device in routes.sharding_of(each).addressable_devices
-        ]
+        shardings = map(routes.sharding_of, self.targets().values())
+        return [device for sharding in shardings for device in sharding.addressable_devices]
 
-    def bind(
-        self,
-        memory: StagingMemory | None = None,
-        *,
-        ahead: int = 0,
-        owner: Owner = Owner.CALLER,
-        find_share: Callable[[], Share | None] = lambda: None,
-    ) -> "Placer":
-        """The function that places each batch of one stream.
+    def targets(self) -> dict[Path, Target]:
+        """Where the arrays at or below each path go."""
+        if self.is_for_pmap:
+            return {(): mesh.for_pmap(self._devices, self._axis_name)}
+        return {path: self._resolve(target) for path, target in self._given.items()}
 
-        Args:
-            memory: Where large arrays are staged; ordinary memory by default.
-            ahead: How many batches are placed ahead of the caller.
-            owner: Who owns the batches, which decides whether they are copied.
-            find_share: Returns how the batches are split among hosts, if that is known.
-        """
-        targets = self._targets()
-        if self._given is None:
-            find_target = partial(_for_pmap, mesh.for_pmap(self._devices, self._axis_name))
-        else:
-            find_target = partial(_by_prefix, targets)
-        scalars = {path for path, target in targets.items() if routes.takes_scalars(target)}
-        find_route = partial(_route, find_target, self._batch_axis)
-        return Placer(find_route, find_share, scalars, memory, ahead, owner, self._on_host)
-
-    def _targets(self) -> dict[Path, Target]:
-        targets: dict[Path, Target] = {}
-        for path, target in self._given or ():
-            if isinstance(target, PartitionSpec):
-                targets[path] = mesh.on_mesh(target, self._mesh)
-            elif isinstance(target, jax.Device):
-                targets[path] = mesh.on_device(target)
-            elif target is not None:
-                targets[path] = target
-        return targets
+    def _resolve(self, target: Any) -> Target:
+        if isinstance(target, PartitionSpec):
+            return mesh.on_mesh(target, self._mesh)
+        return mesh.on_device(target) if isinstance(target, jax.Device) else target
 
 
 class Placer:
-    """Places the batches of one stream. It checks each layout of a batch once."""
+    """Places the batches of one stream. It checks each layout of a batch once.
+
+    Args:
+        placement: Where the arrays go.
+        memory: Where large arrays are staged; ordinary memory by default.
+        ahead: How many batches are placed ahead of the caller.
+        owner: Who owns the batches, which decides whether they are copied.
+        find_share: Returns how the batches are split among hosts, if that is known.
+    """
 
     def __init__(
         self,
-        find_route: Callable[[Leaf], Route],
-        find_share: Callable[[], Share | None],
-        scalars: set[Path],
-        memory: StagingMemory | None,
-        ahead: int,
-        owner: Owner,
-        on_host: set[str],
+        placement: Placement,
+        memory: StagingMemory | None = None,
+        ahead: int = 0,
+        owner: Owner = Owner.CALLER,
+        find_share: Callable[[], Share | None] = lambda: None,
     ) -> None:
-        self._find_route = find_route
+        self._placement = placement
+        self._targets = placement.targets()
+        self._scalars = {path for path, x in self._targets.items() if routes.takes_scalars(x)}
         self._find_share = find_share
-        self._scalars = scalars
         self._memory = memory
         self._owner = owner
-        self._on_host = on_host
         self._routes: dict[Hashable, list[Route]] = {}
         # Holding small arrays until the caller has moved on frees them on this thread instead.
-        self._held: collections.deque[list[jax.Array]] = collections.deque(
-            maxlen=ahead + 1 if ahead else 0
-        )
+        self._held: deque[list[jax.Array]] = deque(maxlen=ahead + 1 if ahead else 0)
 
     def __call__(self, batch: Batch) -> Batch:
         held: list[jax.Array] = []
         self._held.append(held)
-        with jax.transfer_guard_host_to_device("allow"), transfer.without_mesh():
-            arrays = Arrays(batch, for_jax=True, by_dlpack=not self._on_host, scalars=self._scalars)
-            arrays.check_placeable(self._on_host)
-            if not self._on_host:
-                return arrays.with_arrays(self._put(arrays.leaves, held))
-            arrays.check_keys("on_host", self._on_host)
-            sent = [x for x in arrays.leaves if self._on_host.isdisjoint(tree.keys_to(x.path))]
-            placed = dict(zip((leaf.path for leaf in sent), self._put(sent, held)))
+        on_host = self._placement.on_host
+        with jax.transfer_guard_host_to_device("allow"), without_mesh():
+            arrays = Arrays(batch, for_jax=True, by_dlpack=not on_host, scalars=self._scalars)
+            arrays.check_placeable(on_host)
+            sent = arrays.leaves
+            if on_host:
+                arrays.check_keys("on_host", on_host)
+                sent = [leaf for leaf in sent if on_host.isdisjoint(tree.keys_to(leaf.path))]
+            placed = {
+                x.path: marks.carry(x.array, transfer.put(x, route, self._memory, self._owner))
+                for x, route in zip(sent, self._routes_for(sent))
+            }
+            held += [placed[leaf.path] for leaf in sent if leaf.array.size < LARGE]
             return arrays.map(lambda x: placed[x.path] if x.path in placed else _kept(x))
 
     def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
@@ -185,13 +177,21 @@ class Placer:
         except ValueError:  # If the array does come like this, placing it will raise.
             return None
 
-    def _put(self, leaves: list[Leaf], held: list[jax.Array]) -> list[jax.Array]:
-        placed = [
-            marks.carry(leaf.array, transfer.put(leaf, route, self._memory, self._owner))
-            for leaf, route in zip(leaves, self._routes_for(leaves))
-        ]
-        held += [x for x, leaf in zip(placed, leaves) if leaf.array.size < LARGE]
-        return placed
+    def _find_route(self, leaf: Leaf) -> Route:
+        prefixes = (leaf.path[:depth] for depth in range(len(leaf.path) + 1))
+        target: Any = next((self._targets[x] for x in prefixes if x in self._targets), None)
+        if target is None:
+            raise ValueError(
+                f"The tree of shardings has none for {leaf.name}. Add one, or pass a single "
+                "sharding for the whole batch."
+            )
+        if self._placement.is_for_pmap and len(leaf.array) != target.num_devices:
+            raise ValueError(
+                f"{leaf.name} has shape {leaf.array.shape}, but pmap needs a leading axis of "
+                f"{target.num_devices}, one entry for each device. Reshape it with shard() first, "
+                "or pass sharding= to keep its shape for jit."
+            )
+        return routes.plan(leaf, target, self._placement.batch_axis)
 
     def _routes_for(self, leaves: list[Leaf]) -> list[Route]:
         layout = [
@@ -216,48 +216,6 @@ class Placer:
 def _kept(leaf: Leaf) -> OnHost:
     with jax.transfer_guard("allow"):
         return marks.carry(leaf.array, np.array(leaf.array).view(OnHost))
-
-
-def _flatten_targets(sharding: Any) -> list[tuple[Path, Any]]:
-    found: list[tuple[Path, Any]] = []
-    tree.flatten(sharding, _is_target, found)
-    for path, target in found:
-        if isinstance(target, Format):
-            routes.sharding_of(target)
-        elif target is not None and not _is_target(target):
-            raise TypeError(
-                f"{tree.describe(path, 'sharding')} is {target!r}. Pass a Device, a Sharding, "
-                "a Format or a PartitionSpec."
-            )
-    return found
-
-
-def _is_target(value: object) -> bool:
-    return isinstance(value, (PartitionSpec, Sharding, Format, jax.Device))
-
-
-def _route(find_target: Callable[[Leaf], Target], batch_axis: int, leaf: Leaf) -> Route:
-    return routes.plan(leaf, find_target(leaf), batch_axis)
-
-
-def _for_pmap(sharding: Sharding, leaf: Leaf) -> Target:
-    if len(leaf.array) != sharding.num_devices:
-        raise ValueError(
-            f"{leaf.name} has shape {leaf.array.shape}, but pmap needs a leading axis of "
-            f"{sharding.num_devices}, one entry for each device. Reshape it with shard() first, "
-            "or pass sharding= to keep its shape for jit."
-        )
-    return sharding
-
-
-def _by_prefix(targets: dict[Path, Target], leaf: Leaf) -> Target:
-    for depth in range(len(leaf.path) + 1):
-        if leaf.path[:depth] in targets:
-            return targets[leaf.path[:depth]]
-    raise ValueError(
-        f"The tree of shardings has none for {leaf.name}. Add one, or pass a single sharding for "
-        "the whole batch."
-    )
 
 
 def _check_share(share: Share | None, leaves: list[Leaf], planned: list[Route]) -> None:

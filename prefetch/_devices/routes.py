@@ -13,8 +13,7 @@ from prefetch._batch.leaves import Leaf
 from prefetch._batch.sharding import uneven_rows
 from prefetch._devices.hosts import Hosts, part_along
 from prefetch._devices.mesh import spec_axes
-from prefetch._interop import lazy_jax
-from prefetch._interop.lazy_jax import is_key
+from prefetch._interop.lazy_jax import is_key, jax_dtype, spans_hosts
 from prefetch._memory.memory import Cut, Cuts
 from prefetch._types import DType, Shape
 
@@ -49,7 +48,7 @@ def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
     if batch_axis < array.ndim and not sharding.is_fully_addressable and not spans_hosts(array):
         hosts = Hosts(*part_along(sharding, batch_axis))
         shape[batch_axis] *= hosts.count
-    dtype = array.dtype if is_key(array) else lazy_jax.jax_dtype(array.dtype)
+    dtype = array.dtype if is_key(array) else jax_dtype(array.dtype)
     return Route(target, sharding, tuple(shape), batch_axis, hosts, dtype)
 
 
@@ -69,10 +68,6 @@ def cut_at(index: Any, route: Route) -> Cut:
         offset = route.hosts.index * route.shape[axis] // route.hosts.count
         cut[axis] = range(cut[axis].start - offset, cut[axis].stop - offset)
     return tuple(cut)
-
-
-def spans_hosts(array: object) -> bool:
-    return isinstance(array, jax.Array) and not array.is_fully_addressable
 
 
 def takes_scalars(target: Target) -> bool:

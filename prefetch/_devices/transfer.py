@@ -1,7 +1,6 @@
 """Copies one array to the devices, so that later writes to the original cannot change it."""
 
 import enum
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,11 +12,10 @@ from prefetch._devices import mesh, routes
 from prefetch._devices.routes import Route
 from prefetch._devices.staging import StagingMemory
 from prefetch._interop import lazy_jax, narrowing
-from prefetch._interop.lazy_jax import without_mesh as without_mesh
 from prefetch._memory import pieces
 from prefetch._memory.memory import LARGE, ORDINARY, copy_into
 from prefetch._memory.pieces import Pieces
-from prefetch._types import Array
+from prefetch._types import AnyArray, Array
 
 _WORTH_ALIGNING = 2**17  # Bytes. Below this, a second copy by JAX costs less than aligning.
 
@@ -32,7 +30,7 @@ class Owner(enum.Enum):
 
 def put(
     leaf: Leaf, route: Route, memory: StagingMemory | None = None, owner: Owner = Owner.CALLER
-) -> jax.Array:
+) -> AnyArray:
     """Places an array. The caller must have left any mesh that is set."""
     array = leaf.array
     if type(array) is np.ndarray:
@@ -42,41 +40,40 @@ def put(
         return _send_pieces(block, route)
     if type(array) is Weak and route.sharding.is_fully_addressable:
         number = _on_host(leaf, np.asarray(array), route, None, Owner.CALLER).item()
-        return _device_put(number, route.target)
+        return jax.device_put(number, route.target, may_alias=False)
     with jax.transfer_guard("allow"):
-        if routes.spans_hosts(array):
+        if lazy_jax.spans_hosts(array):
             return _keep_in_place(leaf, route)
         is_as_wanted = lazy_jax.is_array(array) and array.dtype == route.dtype
         if is_as_wanted and _on_accelerator(array) and route.sharding.is_fully_addressable:
             return _between_devices(array, route)
         if lazy_jax.is_key(array):
-            return _through_key_data(leaf, lambda data: _put_key_data(data, route))
+            return lazy_jax.through_key_data(lambda x: _put_key_data(leaf, x, route), array)
         return _from_host(leaf, np.asarray(array), route, memory, owner)
 
 
-def broadcast(leaf: Leaf, sharding: Sharding) -> jax.Array:
+def broadcast(leaf: Leaf, sharding: Sharding) -> AnyArray:
     """Places a copy on each device, along a new leading axis."""
-    with jax.transfer_guard("allow"):
-        if lazy_jax.is_key(leaf.array):
-            return _through_key_data(leaf, lambda data: broadcast(data, sharding))
-        row = leaf._replace(array=np.asarray(leaf.array)[None])
-        device = next(iter(sharding.addressable_devices))
-        route = routes.plan(row, mesh.on_device(device))
+
+    def copies(array: AnyArray) -> AnyArray:
+        row = leaf._replace(array=np.asarray(array)[None])
+        route = routes.plan(row, mesh.on_device(next(iter(sharding.addressable_devices))))
         one = _on_host(row, row.array, route, None, Owner.CALLER)
         shape = (sharding.num_devices, *one.shape[1:])
         return jax.make_array_from_callback(shape, sharding, lambda _: one)
 
+    with jax.transfer_guard("allow"):
+        return lazy_jax.through_key_data(copies, leaf.array)
 
-def copy_in_place(array: jax.Array) -> jax.Array:
+
+def copy_in_place(array: jax.Array) -> AnyArray:
     """A copy on the same devices, which outlives donation and needs no other host."""
-    with without_mesh(), jax.transfer_guard("allow"):
-        shards = [shard.data.copy() for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return lazy_jax.map_shards(lambda data: data.copy(), array)
 
 
 def _from_host(
     leaf: Leaf, array: Array, route: Route, memory: StagingMemory | None, owner: Owner
-) -> jax.Array:
+) -> AnyArray:
     # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
     if array.nbytes >= LARGE and pieces.are_strided(routes.cuts_of(route), array.shape):
         narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
@@ -121,7 +118,7 @@ def _needs_copy(array: Array, memory: StagingMemory | None, owner: Owner) -> boo
     return owner is Owner.LIBRARY and memory.would_speed_up(array)
 
 
-def _send_pieces(block: Array, route: Route) -> jax.Array:
+def _send_pieces(block: Array, route: Route) -> AnyArray:
     piece_at = dict(zip(routes.cuts_of(route), map(_with_dense_strides, block)))
     return jax.make_array_from_callback(
         route.shape, route.target, lambda index: piece_at[routes.cut_at(index, route)]
@@ -133,14 +130,14 @@ def _with_dense_strides(array: Array) -> Array:
     return array.reshape(-1).reshape(array.shape) if array.flags.c_contiguous else array
 
 
-def _between_devices(array: jax.Array, route: Route) -> jax.Array:
+def _between_devices(array: jax.Array, route: Route) -> AnyArray:
     """In two steps: JAX ignores `may_alias` when it reshards, and a layout cannot move an array."""
     moved: jax.Array = jax.device_put(array, route.sharding)
     if route.target is route.sharding and moved.devices().isdisjoint(array.devices()):
         return moved
     if not lazy_jax.is_key(moved) and not _is_row_major(moved):
         moved = copy_in_place(moved)  # jax 0.8.3's own copy would scramble it.
-    return _device_put(moved, route.target)
+    return jax.device_put(moved, route.target, may_alias=False)
 
 
 def _is_row_major(array: Any) -> bool:
@@ -148,12 +145,7 @@ def _is_row_major(array: Any) -> bool:
     return list(order) == sorted(order)
 
 
-def _device_put(value: object, target: routes.Target) -> jax.Array:
-    placed: jax.Array = jax.device_put(value, target, may_alias=False)
-    return placed
-
-
-def _keep_in_place(leaf: Leaf, route: Route) -> jax.Array:
+def _keep_in_place(leaf: Leaf, route: Route) -> AnyArray:
     if not leaf.array.sharding.is_equivalent_to(route.sharding, leaf.array.ndim):
         raise ValueError(
             f"{leaf.name} already spans hosts, and moving it would take a collective. "
@@ -167,11 +159,6 @@ def _on_accelerator(array: jax.Array) -> bool:
     return all(device.platform != "cpu" for device in array.devices())
 
 
-def _put_key_data(data: Leaf, route: Route) -> jax.Array:
-    return put(data, routes.plan(data, route.sharding, route.batch_axis))
-
-
-def _through_key_data(leaf: Leaf, place: Callable[[Leaf], jax.Array]) -> jax.Array:
-    data = place(leaf._replace(array=jax.random.key_data(leaf.array)))
-    keys: jax.Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf.array))
-    return keys
+def _put_key_data(keys: Leaf, data: AnyArray, route: Route) -> AnyArray:
+    leaf = keys._replace(array=data)
+    return put(leaf, routes.plan(leaf, route.sharding, route.batch_axis))

@@ -26,10 +26,7 @@ def is_array(value: object) -> bool:
 
 def is_key(value: Any) -> bool:
     """Whether `value` is an array of typed PRNG keys, which has no NumPy form."""
-    if not is_array(value):
-        return False
-    dtypes = module().dtypes
-    return bool(dtypes.issubdtype(value.dtype, dtypes.prng_key))
+    return is_array(value) and module().dtypes.issubdtype(value.dtype, module().dtypes.prng_key)
 
 
 def is_container(value: object) -> bool:
@@ -44,7 +41,9 @@ def jax_dtype(dtype: DType) -> DType:
 
 
 def in_place(fn: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
-    """`fn(*arrays)`, on the devices that hold them."""
+    """`fn(*arrays)`, on the devices that hold them, or on the host if none does."""
+    if not any(map(is_array, arrays)):
+        return fn(*arrays)
     jax = module()
     for array in arrays:
         if isinstance(array, np.ndarray):
@@ -59,6 +58,28 @@ def in_place(fn: Callable[..., AnyArray], *arrays: AnyArray) -> AnyArray:
             # On an Explicit axis, JAX refuses to choose the sharding of the result.
             result = fn(*map(_with_auto_axes, arrays))
             return jax.device_put(result, _sharding_for(result, explicit))
+
+
+def map_shards(fn: Callable[[AnyArray], AnyArray], array: AnyArray) -> AnyArray:
+    """Applies `fn` to each local shard on its own device, so other hosts need not take part."""
+    jax = module()
+    with jax.transfer_guard("allow"), without_mesh():
+        shards = [fn(shard.data) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
+def through_key_data(fn: Callable[[AnyArray], AnyArray], array: AnyArray) -> AnyArray:
+    """`fn(array)`. Of typed PRNG keys `fn` gets the data, and its result becomes keys again."""
+    if not is_key(array):
+        return fn(array)
+    jax = module()
+    with jax.transfer_guard("allow"):
+        data = fn(jax.random.key_data(array))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+
+
+def spans_hosts(array: Any) -> bool:
+    return is_array(array) and not array.is_fully_addressable
 
 
 def without_mesh() -> contextlib.AbstractContextManager[Any]:

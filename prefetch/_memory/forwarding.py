@@ -1,10 +1,9 @@
 """Lets a stream write its arrays to the memory of another stream that reads it."""
 
-from prefetch._memory.memory import ORDINARY, Memory
-from prefetch._memory.stack_memory import Delegate
+from prefetch._memory.memory import ORDINARY, Memory, WrappedMemory
 
 
-class ForwardingMemory(Delegate):
+class ForwardingMemory(WrappedMemory):
     """Ordinary memory until it is given a target.
 
     It is why `double_buffer(py_prefetch(f))` copies a reused buffer once, straight to staging.

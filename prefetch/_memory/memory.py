@@ -1,11 +1,12 @@
 """Where the library's own arrays are written."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from prefetch._types import Array, DType, Path, Shape
+from prefetch._types import AnyArray, Array, DType, Path, Shape
 
 RunParts = Callable[[Sequence[Callable[[], None]]], None]
 
@@ -27,12 +28,14 @@ class Memory:
 
     feeds_device: bool = False
     by_dlpack: bool = False  # Whether other libraries' arrays on a GPU should stay there.
+    is_for_stack: bool = False
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         """A new array that nobody else holds."""
         dtype = np.dtype(dtype)
         block = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-        return np.ndarray(shape, dtype, block, -block.ctypes.data % _ALIGNMENT)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # Faster than `.ctypes`.
+        return np.ndarray(shape, dtype, block, -address % _ALIGNMENT)
 
     def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
         """Runs `work`, which writes `nbytes` in all, on slices that cover `range(rows)`."""
@@ -49,8 +52,30 @@ class Memory:
         """The parts in which the devices will take this array of a batch, if that is known."""
         return None
 
+    def empty_pieces(self, path: Path, shape: Shape, dtype: DType) -> AnyArray | None:
+        """`Pieces` for an array of a batch, if the devices will share the rows of its stack."""
+        return None
+
 
 ORDINARY = Memory()
+
+
+class WrappedMemory(Memory):
+    """Takes its arrays and its threads from `outer`, and lays nothing out by device."""
+
+    def __init__(self, outer: Memory) -> None:
+        self.feeds_device = outer.feeds_device
+        self.by_dlpack = outer.by_dlpack
+        self._outer = outer
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self._outer.empty(shape, dtype)
+
+    def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
+        self._outer.share(work, rows, nbytes)
+
+    def expect_ahead(self, batches: int) -> None:
+        self._outer.expect_ahead(batches)
 
 
 def copy_into(target: Array, source: Array, memory: Memory) -> None:

@@ -7,30 +7,12 @@ from threading import Lock
 import numpy as np
 
 from prefetch._memory import buffers, pieces
-from prefetch._memory.memory import LARGE, Cuts, Memory
+from prefetch._memory.memory import LARGE, Cuts, Memory, WrappedMemory
 from prefetch._memory.pieces import Pieces, RowOfStack
 from prefetch._types import Array, DType, Path, Shape
 
 
-class Delegate(Memory):
-    """Allocates from another memory."""
-
-    def __init__(self, outer: Memory) -> None:
-        self.feeds_device = outer.feeds_device
-        self.by_dlpack = outer.by_dlpack
-        self._outer = outer
-
-    def empty(self, shape: Shape, dtype: DType) -> Array:
-        return self._outer.empty(shape, dtype)
-
-    def share(self, work: Callable[[slice], None], rows: int, nbytes: int) -> None:
-        self._outer.share(work, rows, nbytes)
-
-    def expect_ahead(self, batches: int) -> None:
-        self._outer.expect_ahead(batches)
-
-
-class CutMemory(Delegate):
+class CutMemory(WrappedMemory):
     """Tells the stage before how its arrays will be cut, with the answers of `find_cuts`."""
 
     def __init__(self, outer: Memory, find_cuts: Callable[[Path, Shape], Cuts | None]) -> None:
@@ -44,7 +26,7 @@ class CutMemory(Delegate):
         return self._find_cuts(path, shape)
 
 
-class StackMemory(Delegate):
+class StackMemory(WrappedMemory):
     """Puts every `n` batches side by side. If one goes missing, the stacks are copied."""
 
     def __init__(self, outer: Memory, n: int) -> None:
@@ -81,8 +63,10 @@ class _Blocks:
             return self._made[key]
 
 
-class _Row(Delegate):
+class _Row(WrappedMemory):
     """One batch's part of a stack. Its fields are told apart by the order that they are made in."""
+
+    is_for_stack = True
 
     def __init__(self, outer: Memory, blocks: _Blocks, row: int) -> None:
         super().__init__(outer)
@@ -114,14 +98,5 @@ class _Row(Delegate):
         return Pieces(shape, cuts, block[:, self._row], RowOfStack(block, self._row))
 
 
-def empty_pieces(memory: Memory, path: Path, shape: Shape, dtype: DType) -> Pieces | None:
-    """Room for an array of a batch, if it is bound for a stack whose rows the devices share."""
-    return memory.empty_pieces(path, shape, dtype) if isinstance(memory, _Row) else None
-
-
-def without_pieces(memory: Memory) -> Memory:
-    return Delegate(memory)
-
-
 def is_for_stack(memory: Memory) -> bool:
-    return isinstance(memory, _Row)
+    return memory.is_for_stack

@@ -209,13 +209,12 @@ def unbatch(upstream: Stage[Batch]) -> Stage[Any]:
 
 
 def _rows_of(batch: Batch, lists: Lists) -> tuple[int, Iterator[Any]]:
-    fields: list[tuple[Path, Any]] = []
-    build = tree.flatten(batch, partial(_is_column, lists), fields, for_jax=True)
-    columns = {path: _column(value, path) for path, value in fields}
+    fields, build = tree.flatten(batch, partial(_is_column, lists), for_jax=True)
+    columns = {path: _column(value, path) for path, value in fields.items()}
     total = _common_length({path: len(each) for path, each in columns.items() if each is not None})
     parts: list[Iterable[Any]] = [
         itertools.repeat(value, total) if columns[path] is None else columns[path]
-        for path, value in fields
+        for path, value in fields.items()
     ]
     return total, map(build, map(iter, zip(*parts)))
 

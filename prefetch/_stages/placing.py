@@ -8,7 +8,7 @@ from prefetch._batch import padding, sharding
 from prefetch._batch.ownership import snapshot
 from prefetch._devices import pinning
 from prefetch._devices.hosts import UNSPLIT, Share
-from prefetch._devices.placement import Placement
+from prefetch._devices.placement import Placement, Placer
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
 from prefetch._memory import pieces
@@ -71,7 +71,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
         memory.by_dlpack = placement.by_dlpack
         scope.on_cancel(memory.close)  # Not later, or the next epoch might find no buffer.
         find_share = partial(share_of, scope.meter)
-        placer = placement.bind(memory, ahead=ahead, owner=owner, find_share=find_share)
+        placer = Placer(placement, memory, ahead, owner, find_share)
         put: Callable[[Batch], Batch] = placer
         if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
             put = partial(scope.run.threads.settings.call, put)

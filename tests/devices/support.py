@@ -6,7 +6,7 @@ import numpy as np
 from prefetch import ArrayDataset, DataLoader, Pipeline
 from prefetch._devices import pinning
 from prefetch._devices.mesh import on_device
-from prefetch._devices.placement import Placement
+from prefetch._devices.placement import Placement, Placer
 from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
 from tests import support
@@ -48,7 +48,7 @@ class Stage:
         device = pinning.device_to_pin_for(jax.devices())
         self.memory = StagingMemory(run_parts, is_cancelled, device)
         owner = Owner.PROMISED if private else Owner.CALLER
-        self.place = Placement(None, jax.devices()[0]).bind(self.memory, owner=owner)
+        self.place = Placer(Placement(None, jax.devices()[0]), self.memory, owner=owner)
 
 
 def refilled(count, size=MB):
