@@ -14,8 +14,7 @@ from prefetch._datasets.subsets import reads_as
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import datapipes, pytorch
 from prefetch._interop.iterating import check_indexable
-from prefetch._loader.assembling import Unbatched
-from prefetch._loader.work import Hooks
+from prefetch._loader.work import Unbatched, WorkerInit
 from prefetch._processes.availability import choose_workers
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._state.default_seeds import Seed
@@ -69,11 +68,8 @@ class Config:
         self.is_sampled = given.sampler is not None or given.batch_sampler is not None
         self.is_indexed = _is_indexed(self.dataset, self.is_sampled)
         self.is_data = self.is_indexed and all(map(_is_data, innermost(self.dataset)))
-        self.hooks = Hooks(
-            given.worker_init_fn,
-            given.worker_init_args,
-            given.worker_init_kwargs,
-            given.worker_recv_fn,
+        self.worker_init = WorkerInit(
+            given.worker_init_fn, given.worker_init_args, given.worker_init_kwargs
         )
         self._choose_workers()
         self._check_worker_init("worker_init_args", "tuple", list | tuple)

@@ -6,65 +6,50 @@ from typing import Any
 
 from prefetch._batch.collate import Collate
 from prefetch._errors import add_note
-from prefetch._loader.assembling import Loaded
-from prefetch._loader.rows import Rows, some_of
-from prefetch._loader.work import EachRecord, with_python_indices
+from prefetch._loader.rows import Loaded, Rows, some_of
+from prefetch._loader.work import EachRecord
 from prefetch._memory.memory import Memory
 from prefetch._workers.tasks import Failure, Progress, attempt
 
 
-class _OneByOne(Rows):
-    """A batch that has ended a worker process, and is to be read record by record."""
-
-
 class GetItems(EachRecord):
-    """From `__getitems__`, a list is examples, and a dict or a tuple is columns."""
+    """From `__getitems__`, a list is examples, and a dict or a tuple is columns.
+
+    A task whose `failed` is not None is read record by record.
+    """
 
     def run(self, task: Rows, memory: Memory, progress: Progress) -> Loaded:
         began = perf_counter()
-        # No local may hold the result: an error in it keeps this frame, which would be a cycle.
-        return _timed(self._load(with_python_indices(task), memory, progress), began)
-
-    def _load(self, rows: Rows, memory: Memory, progress: Progress) -> Loaded:
-        if isinstance(rows, _OneByOne) or rows.failed:
-            return super().run(rows, memory, progress)
-        self.fetcher.seed_globals("records", rows)
+        rows = task.with_python_indices()
+        if rows.failed is not None:
+            return self.load(rows, memory, progress)
+        self.seed_globals("records", rows)
         given = attempt(self.dataset.__getitems__, list(rows.indices))
         if isinstance(given, Failure):
-            return _with_bad_records(super().run(rows, memory, progress), rows, given.error)
+            return _with_bad_records(self.load(rows, memory, progress), rows, given.error)
         count = len(rows.indices)
+        needs_examples = self.batcher.pad_last or isinstance(self.batcher.collate_fn, Collate)
         if isinstance(given, list) and len(given) == count:
             rows = rows._replace(examples=list(given))
-        elif self._takes_any_batch():
-            return Loaded([], [self.assembler.collate(rows, given, memory, is_ours=False)])
-        else:
+        elif needs_examples or self.transform is not None:
             rows = rows._replace(examples=_examples_in(given, count))
+        else:
+            return Loaded([], [self.collate(rows, given, memory, is_ours=False)])
         del given
-        return super().run(rows, memory, progress)
+        return self.load(rows, memory, progress, perf_counter() - began)
 
     def split(self, task: Rows, memory: Memory) -> None:
         return None
 
     def describe(self, task: Rows, part: int | None) -> str:
-        if part is None or isinstance(task, _OneByOne):
+        if part is None or task.failed is not None:
             return super().describe(task, part)
         return f"the records at indices {some_of(task.indices)}"
 
     def after_crash(self, task: Rows, part: int, error: Exception) -> Rows | None:
-        if isinstance(task, _OneByOne) or not self.fetcher.max_errors:
-            return super().after_crash(task, part, error)
-        return _OneByOne(*task)
-
-    def _takes_any_batch(self) -> bool:
-        """Whether the user's collator gets what `__getitems__` gave, whatever that is."""
-        batcher = self.fetcher.batcher
-        needs_examples = batcher.pad_last or isinstance(batcher.collate_fn, Collate)
-        return not needs_examples and self.fetcher.transform is None
-
-
-def _timed(loaded: Loaded, began: float) -> Loaded:
-    rest = loaded.transform_seconds + loaded.collate_seconds
-    return loaded._replace(read_seconds=perf_counter() - began - rest)
+        if task.failed is None and self.max_errors:
+            return task._replace(failed={})
+        return super().after_crash(task, part, error)
 
 
 def _with_bad_records(one_by_one: Loaded, rows: Rows, error: BaseException) -> Loaded:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from prefetch._batch.ownership import snapshot
 from prefetch._errors import add_note
-from prefetch._loader.assembling import Loaded
-from prefetch._loader.rows import Rows
+from prefetch._loader.rows import Loaded, Rows
 from prefetch._loader.work import LoaderWork
 from prefetch._memory.memory import Memory
 from prefetch._state.fingerprint import fingerprint
@@ -62,12 +61,12 @@ class IterableWork(LoaderWork):
 
     def use_seeder(self, seeder: Seeder) -> None:
         self._seeder = seeder
-        self.fetcher.is_held = False
+        self.is_held = False
 
     def start(self, worker: int) -> None:
         """`worker_init_fn` may give the copies one seed to split by, which has to last."""
-        if self.hooks.worker_init_fn is not None:
-            self._seeder.spare_those_changed_by(partial(self.hooks.start, worker))
+        if self.worker_init.worker_init_fn is not None:
+            self._seeder.spare_those_changed_by(partial(self.worker_init, worker))
 
     def run(self, task: Turn, memory: Memory, progress: Progress) -> TurnResult:
         records = self._next_records(task.size, progress)
@@ -105,7 +104,7 @@ class IterableWork(LoaderWork):
 
     def _open(self) -> Iterator[Any]:
         """A generator, since an iterator that has ended may start again if it is asked."""
-        if self.fetcher.max_errors:
+        if self.max_errors:
             yield from with_failures(iter(self.dataset), lambda _: self.may_end_on_error)
         else:
             yield from self.dataset

@@ -5,93 +5,75 @@ dtypes is widened to match it, and any other difference is reported.
 """
 
 import contextlib
+from collections.abc import Callable
 from threading import Lock
 from typing import Any
 
 import numpy as np
 
 from prefetch._batch import marks
-from prefetch._batch.batcher import Batcher
 from prefetch._batch.leaves import Arrays, Leaf
 from prefetch._batch.ownership import copy_writable
-from prefetch._loader.assembling import Assembler, Loaded
-from prefetch._loader.rows import Rows
-from prefetch._memory.memory import ORDINARY
+from prefetch._loader.rows import Loaded, Rows
 from prefetch._types import Batch, DType, Shape
 
 # For each array by its name, its shape and the dtype that it will have on the devices.
 Layout = dict[str, tuple[Shape, str]]
 
 
-class Reference:
-    """The layout that all hosts share. One for each loader.
+class LayoutCheck:
+    """One for each loader. `make` collates the layout batch.
 
     Attributes:
-        padding: The layout batch, if it is to serve when this host has no real rows.
-        epoch: In which the first record was last read.
+        serves_padding: Whether the layout batch is to serve when this host has no real rows.
+        x64: JAX's setting.
     """
 
-    def __init__(self) -> None:
-        self.lock = Lock()
-        self.layout: Layout | None = None
-        self.padding: Batch | None = None
-        self.epoch: int | None = None
+    def __init__(self, serves_padding: bool, x64: bool = False) -> None:
+        self.serves_padding = serves_padding
+        self.x64 = x64
+        self._lock = Lock()
+        self._wanted: Layout | None = None
+        self._padding: Batch | None = None
+        self._epoch: int | None = None  # In which the first record was last read.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reference, ()
+        return LayoutCheck, (self.serves_padding, self.x64)
 
-
-class LayoutCheck:
-    def __init__(
-        self, assembler: Assembler, batcher: Batcher, reference: Reference, x64: bool
-    ) -> None:
-        self._assembler = assembler
-        self._batcher = batcher
-        self._reference = reference
-        self._x64 = x64
-
-    def padding_batch(self, rows: Rows) -> Loaded | None:
+    def padding_batch(self, rows: Rows, make: Callable[[Rows], Batch]) -> Loaded | None:
         """For a host with no real rows, which must not give the user's collator other records."""
-        if rows.real or self._batcher.fresh:
+        if rows.real or not self.serves_padding:
             return None
-        batch = self._reference_in_epoch(rows).padding
+        _, batch = self._in_epoch(rows, make)
         return None if batch is None else Loaded([], [copy_writable(batch)])
 
-    def agree(self, rows: Rows, loaded: Loaded) -> Loaded:
+    def agree(self, rows: Rows, loaded: Loaded, make: Callable[[Rows], Batch]) -> Loaded:
         if not loaded.batches:
             return loaded
         (batch,) = loaded.batches
         layout = self._layout(batch)
-        if layout == self._reference.layout:
+        if layout == self._wanted:
             return loaded
-        wanted = self._reference_in_epoch(rows).layout
+        wanted, _ = self._in_epoch(rows, make)
         if wanted is None:  # With no layout batch, this host's batches must at least match.
-            wanted = self._reference.layout = layout
+            wanted = self._wanted = layout
         if layout and layout != wanted:
             widened = Arrays(batch).map(lambda x: marks.carry(x.array, self._widened(x, wanted)))
             if self._layout(widened) != layout:
                 batch, layout = widened, self._layout(widened)
         return Loaded(loaded.errors, [batch], _difference(layout, wanted))
 
-    def _reference_in_epoch(self, rows: Rows) -> Reference:
+    def _in_epoch(self, rows: Rows, make: Callable[[Rows], Batch]) -> tuple[Layout | None, Batch]:
         """A dataset may change its layout with the epoch, as when images grow during training."""
-        reference = self._reference
-        with reference.lock:
-            if reference.epoch != rows.epoch:
-                reference.layout = reference.padding = None
+        with self._lock:
+            if self._epoch != rows.epoch:
+                self._wanted = self._padding = None
                 with contextlib.suppress(Exception):  # A collator may need examples that differ.
-                    self._collate_first_record(rows)
-                reference.epoch = rows.epoch
-        return reference
-
-    def _collate_first_record(self, rows: Rows) -> None:
-        real = np.zeros(rows.size, bool) if self._batcher.pad_last else None
-        record = self._assembler.first_readable(rows.epoch)
-        examples = [copy_writable(record) for _ in range(rows.size)]
-        batch = self._assembler.collate(rows, examples, ORDINARY, real)
-        self._reference.layout = self._layout(batch)
-        if real is not None and not self._batcher.fresh:
-            self._reference.padding = copy_writable(batch)
+                    batch = make(rows)
+                    self._wanted = self._layout(batch)
+                    self._padding = copy_writable(batch) if self.serves_padding else None
+                self._epoch = rows.epoch
+            return self._wanted, self._padding
 
     def _widened(self, leaf: Leaf, layout: Layout) -> Any:
         _, wanted = layout.get(leaf.name, ((), ""))
@@ -111,7 +93,7 @@ class LayoutCheck:
 
     def _on_devices(self, dtype: DType) -> str:
         name = getattr(dtype, "name", str(dtype))
-        if self._x64 or name == "complex64":
+        if self.x64 or name == "complex64":
             return name
         return name.replace("64", "32").replace("128", "64")
 

@@ -11,7 +11,7 @@ from prefetch import _checks
 from prefetch._devices.hosts import Hosts
 from prefetch._loader.attributes import Attributes
 from prefetch._loader.config import Arguments
-from prefetch._loader.fetching import Transform
+from prefetch._loader.work import Transform
 from prefetch._pipeline import Pipeline
 from prefetch._runtime.stage import name_of
 from prefetch._workers.options import WorkerCount

@@ -9,13 +9,12 @@ import jax
 from prefetch._datasets.dataset import can_gather
 from prefetch._interop import pytorch
 from prefetch._interop.set_epoch import shown_epoch, takes_epoch
-from prefetch._loader.assembling import Loaded
 from prefetch._loader.config import Config
-from prefetch._loader.fetching import EarlierSkip, Fetcher
 from prefetch._loader.getitems import GetItems
-from prefetch._loader.layouts import LayoutCheck, Reference
-from prefetch._loader.rows import Rows
-from prefetch._loader.work import EachRecord, Gather, LoaderWork
+from prefetch._loader.layouts import LayoutCheck
+from prefetch._loader.rows import Loaded, Rows
+from prefetch._loader.work import EachRecord, EarlierSkip, Gather, LoaderWork
+from prefetch._runtime.meter import PARTS
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import resumable
@@ -38,7 +37,7 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
     if first_worker and not workers.is_auto:
         workers = WorkerOptions(workers.argument, workers.count - first_worker)
     kind = _fastest_work(config)
-    reference = Reference()
+    layout_check = LayoutCheck(config.batcher.pad_last and not config.batcher.fresh)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
@@ -48,8 +47,8 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
         if config.hosts.count > 1:
             log.kept = False  # A skip only masks a row, and is one host's own.
         if config.hosts.count > 1 and config.batcher.collate_fn is not list:
-            x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-            work.layout_check = LayoutCheck(work.assembler, config.batcher, reference, x64)
+            layout_check.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+            work.layout_check = layout_check
         tasks = _tasks(scope.open(cursor), log)
         options = pass_options(scope, config, cursor)
         return deliver(scope, ordered_map(scope, workers, work, tasks, options), log)
@@ -58,6 +57,8 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
         budget = ErrorBudget(scope, log, config.max_errors)
         first = log.first
         for outcome, after in outcomes:
+            if isinstance(outcome, Failure):
+                raise outcome.error
             for batch in settled(scope, budget, outcome, first):
                 yield batch, after
             if log.kept:
@@ -80,11 +81,13 @@ def _fastest_work(config: Config) -> type[EachRecord]:
 def make_work(scope: Scope, config: Config, kind: type[W]) -> W:
     """For one pass."""
     given = config.given
-    fetcher = Fetcher(
+    return kind(
         # Records that come with the tasks need no copy of the dataset in each process.
         dataset=None if config.workers.processes and config.is_read_once else config.dataset,
         transform=given.transform,
         batcher=config.batcher,
+        worker_init=config.worker_init,
+        worker_recv_fn=given.worker_recv_fn,
         max_errors=config.max_errors,
         seed=scope.run.seed(config.seed),
         branch=(scope.place.branch, scope.place.nesting),
@@ -92,7 +95,6 @@ def make_work(scope: Scope, config: Config, kind: type[W]) -> W:
         is_held=scope.place.held,
         writes_rows=given.collate_fn is None and given.batch_size is not None,
     )
-    return kind(fetcher, config.hooks)
 
 
 def pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
@@ -134,20 +136,12 @@ def load_stage(
     return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
-def settled(
-    scope: Scope, budget: ErrorBudget, outcome: Loaded | Failure, first: int
-) -> list[Batch]:
+def settled(scope: Scope, budget: ErrorBudget, outcome: Loaded, first: int) -> list[Batch]:
     """The batches, once their errors are spent. `first` is the step of their first record."""
-    if isinstance(outcome, Failure):
-        raise outcome.error
     for row, error in outcome.errors:
         budget.spend(error, first + row)
-    if outcome.collate_seconds:
-        parts = scope.meter.parts
-        parts["read"] += outcome.read_seconds
-        parts["collate"] += outcome.collate_seconds
-        if outcome.transform_seconds:
-            parts["transform"] += outcome.transform_seconds
+    for part, seconds in zip(PARTS, outcome.seconds):
+        scope.meter.parts[part] += seconds
     if outcome.disagreement and not scope.place.mapped:  # A later map may mend it.
         raise ValueError(outcome.disagreement)
     return outcome.batches
@@ -160,6 +154,6 @@ def _tasks(batches: Pairs[Rows], log: PassLog) -> Pairs[Rows]:
         count = len(rows.indices)
         if first < log.replay_until:
             skipped = [row for row in range(count) if first + row in log.recalled]
-            rows = rows._replace(failed={row: EarlierSkip() for row in skipped})
+            rows = rows._replace(failed={row: EarlierSkip() for row in skipped} or None)
         first += count
         yield rows, log.marked(after, first)

@@ -4,11 +4,12 @@ The dataset may reuse a buffer for its next record, so each example must be copi
 This makes the collation that one copy.
 """
 
+import contextlib
 import sys
 import threading
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from prefetch._batch import marks
 from prefetch._batch.collate import Collate, collate_into
@@ -30,115 +31,103 @@ class RowWriter:
         self._memory = memory
         self._lock = threading.Lock()
         self._kind: type | None = None  # Set last. `RowWriter` if the first example does not suit.
-        self._keys: list[Any] = []
+        self._is_bare = False  # Whether an example is one array, in no container.
+        # Each field's key and column. For arrays or tensors, also their type, shape and dtype.
+        self._fields: list[tuple[Any, Any, Any, Any, Any]] = []
         self._pair: tuple[Any, Any, Any, Any] | None = None
-        self._columns: list[tuple[Any, Any, Any]] = []  # Each with its rows' shape and dtype.
 
     def write(self, row: int, example: Any) -> bool:
         """False if the example does not have the layout."""
         if self._pair is not None and type(example) is tuple and len(example) == 2:
-            # The usual (array, label) at half the cost of the loop below.
+            # The usual (array, label) at two thirds of the cost of the loop below.
             arrays, shape, dtype, labels = self._pair
             array, label = example
-            if type(array) is np.ndarray and type(label) in IMMUTABLE:
+            if type(array) is ndarray and type(label) in IMMUTABLE:
                 if array.shape == shape and array.dtype is dtype:
                     arrays[row] = array
                     labels[row] = label
                     return True
-        if self._kind is None:
+        if self._kind is not type(example):
+            if self._kind is not None:
+                return False
             self._lay_out(example)
-        kind = type(example)
-        if kind is not self._kind:
+            return self.write(row, example)
+        if self._is_bare:
+            example = (example,)
+        elif len(example) != len(self._fields):
             return False
-        if kind is tuple:
-            values: Any = example
-        elif kind is not dict:
-            values = (example,)
-        else:
-            values = example.values() if list(example) == self._keys else ()
-        if len(values) != len(self._columns):
-            return False
-        for value, (column, shape, dtype) in zip(values, self._columns):
-            if shape is None:
-                if type(value) not in IMMUTABLE:
-                    if not _is_flat_list(value):
+        try:
+            for key, column, kind, shape, dtype in self._fields:
+                value = example[key]
+                if type(value) is kind:
+                    if kind is not ndarray:
+                        value = value.numpy()
+                    if value.shape != shape or (value.dtype is not dtype and value.dtype != dtype):
+                        return False
+                elif kind is not None or type(value) not in IMMUTABLE:
+                    if kind is not None or not _is_scalars(value):
                         return False
                     value = value.copy()
-            else:
-                if type(value) is not np.ndarray and (value := _tensor_as_array(value)) is None:
-                    return False
-                if value.shape != shape or value.dtype != dtype:
-                    return False
-            column[row] = value
-        return True
+                column[row] = value
+        except (KeyError, TypeError, RuntimeError):  # Other keys, or a tensor that has no view.
+            return False
+        # The first row gives the order of the keys, whichever thread came first.
+        return row > 0 or type(example) is tuple or list(example) == [x[0] for x in self._fields]
 
     def example(self, row: int) -> Any:
         """One that was written, for a batch that must be collated the usual way after all."""
         return self._build(
-            [x[row] if shape is None else x[row, ...] for x, shape, _ in self._columns]
+            {key: x[row, ...] if kind else x[row] for key, x, kind, _, _ in self._fields}
         )
 
     def batch(self) -> Batch:
         """What `Collate()` gives, once every row has been written."""
-        return self._build(
-            [
-                collate_into(_COLLATE, column, self._memory, (key,)) if shape is None else column
-                for key, (column, shape, _) in zip(self._keys, self._columns)
-            ]
-        )
+        columns = {
+            key: column if kind else collate_into(_COLLATE, column, self._memory, (key,))
+            for key, column, kind, _, _ in self._fields
+        }
+        return self._build(columns)
 
-    def _build(self, values: list[Any]) -> Any:
-        if self._kind is dict:
-            return dict(zip(self._keys, values))
-        return tuple(values) if self._kind is tuple else values[0]
+    def _build(self, fields: dict[Any, Any]) -> Any:
+        if self._kind is tuple:
+            return tuple(fields.values())
+        return fields[0] if self._is_bare else fields
 
     def _lay_out(self, example: Any) -> None:
-        if type(example) is dict:
-            fields = example
-        else:
-            fields = dict(enumerate(example if type(example) is tuple else [example]))
-        mutable = [value for value in fields.values() if type(value) not in IMMUTABLE]
-        suits = all(_is_flat_list(value) or _as_plain_array(value) is not None for value in mutable)
         with self._lock:
             if self._kind is not None:
                 return
-            if not (mutable and suits) or type(example) is list:
-                self._kind = RowWriter
-                return
-            self._keys = list(fields)
-            self._columns = [self._column_for(value) for value in fields.values()]
-            if type(example) is tuple and len(example) == 2 and self._columns[1][1] is None:
-                self._pair = (*self._columns[0], self._columns[1][0])
-            self._kind = type(example)
+            self._is_bare = type(example) not in (dict, tuple)
+            values = [example] if self._is_bare else example
+            fields = values if type(values) is dict else dict(enumerate(values))
+            scalars = [] if self._is_bare else [x for x in fields.values() if _is_scalars(x)]
+            arrays = [x for x in fields.values() if _as_plain_array(x) is not None]
+            suits = 0 < len(scalars) + len(arrays) == len(fields)
+            if suits:
+                self._fields = [self._field(key, value) for key, value in fields.items()]
+            if type(example) is tuple and [x[2] for x in self._fields] == [ndarray, None]:
+                (_, arrays, _, shape, dtype), (_, labels, *_) = self._fields
+                self._pair = arrays, shape, dtype, labels
+            self._kind = type(example) if suits else RowWriter
 
-    def _column_for(self, value: Any) -> tuple[Any, Any, Any]:
+    def _field(self, key: Any, value: Any) -> tuple[Any, Any, Any, Any, Any]:
         array = _as_plain_array(value)
         if array is None:
-            return [None] * self._count, None, None
-        return (
-            self._memory.empty((self._count, *array.shape), array.dtype),
-            array.shape,
-            array.dtype,
-        )
+            return key, [None] * self._count, None, None, None
+        column = self._memory.empty((self._count, *array.shape), array.dtype)
+        return key, column, type(value), array.shape, array.dtype
 
 
-def _is_flat_list(value: Any) -> bool:
-    return type(value) is list and IMMUTABLE.issuperset(map(type, value))
-
-
-def _tensor_as_array(value: Any) -> Any:
-    """None unless it is a tensor that NumPy can view."""
-    if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None):
-        return None
-    try:
-        return value.numpy()
-    except (TypeError, RuntimeError):
-        return None
+def _is_scalars(value: Any) -> bool:
+    """Whether it is a scalar or a list of scalars."""
+    return IMMUTABLE.issuperset(map(type, value if type(value) is list else [value]))
 
 
 def _as_plain_array(value: Any) -> Any:
     """None unless `Collate()` would only stack it."""
-    array = value if type(value) is np.ndarray else _tensor_as_array(value)
-    if array is None or marks.of(array).padding is not None:
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy cannot view every tensor.
+            value = value.numpy()
+    if type(value) is not ndarray or marks.of(value).padding is not None:
         return None
-    return array if array.dtype.kind in "biufc" and array.dtype.isnative and array.size else None
+    return value if value.dtype.kind in "biufc" and value.dtype.isnative and value.size else None

@@ -1,8 +1,12 @@
-"""Which records make up each batch, as plain data."""
+"""A loader's tasks and their results, as plain data."""
 
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from prefetch._types import Batch
 
 
 class Rows(NamedTuple):
@@ -34,6 +38,27 @@ class Rows(NamedTuple):
         if self.repeats is not None and self.repeats[row]:
             return (*key, self.repeats[row])
         return key
+
+    def with_python_indices(self) -> "Rows":
+        if isinstance(self.indices, np.ndarray):  # Datasets expect Python's integers.
+            return self._replace(indices=self.indices.tolist())
+        return self
+
+
+class Loaded(NamedTuple):
+    """What became of one batch's records.
+
+    Attributes:
+        errors: Each bad record's place in the batch, and its error.
+        batches: One, or none if there is nothing to deliver.
+        disagreement: How the batch differs from the layout that the hosts share, if it does.
+        seconds: Those spent on reading, transforming and collating, if they were measured.
+    """
+
+    errors: list[tuple[int, BaseException]]
+    batches: list[Batch]
+    disagreement: str = ""
+    seconds: tuple[float, ...] = ()
 
 
 def built_in(index: Any) -> Any:

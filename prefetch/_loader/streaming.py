@@ -58,7 +58,7 @@ def streamed(config: Config) -> Stage[Batch]:
 
     def rows(lists: Pairs[Group[Any]], done: int) -> Pairs[Rows]:
         if is_worker:
-            config.hooks.start(0)
+            config.worker_init(0)
         for (examples, full_size), after in lists:
             indices = range(done, done + len(examples))
             done = indices.stop
