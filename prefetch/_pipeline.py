@@ -35,7 +35,6 @@ from prefetch._stages import (
     sync,
 )
 from prefetch._stages.epoch_relay import EpochRelay
-from prefetch._stages.own_state import read_by_own_state
 from prefetch._stages.sources import SourceOptions
 from prefetch._state.default_seeds import FunctionCall
 from prefetch._stream import Stream, known_length
@@ -95,12 +94,8 @@ class Pipeline(Chain, Generic[T_co]):
             self._stage = sources.adopted(stage_of(source), name, has_options)
             self._epochs = epochs_of(source)
         else:
-            options = SourceOptions(
-                name,
-                length,
-                on_open=EpochRelay(relay_epoch).tell,
-                read_by_own_state=read_by_own_state if own_state else None,
-            )
+            relay = EpochRelay(relay_epoch)
+            options = SourceOptions(name, length, bool(own_state), on_open=relay.tell)
             self._stage = sources.source(source, options)
             self._epochs = Epochs()
         self._stage = generators.with_copy(self._stage, copy)
@@ -545,12 +540,9 @@ class Pipeline(Chain, Generic[T_co]):
                 raise TypeError(f"The names of inputs must be strings, not {list(pipelines)!r}.")
             stages, epochs = _inputs("mix", list(pipelines.values()))
             inputs: dict[Any, Stage[U]] = dict(zip(pipelines, stages))
-            equal: mixing.Weights = dict.fromkeys(inputs, 1.0)
         else:
             stages, epochs = _inputs("mix", pipelines)
             inputs = dict(enumerate(stages))
-            equal = [1.0] * len(stages)
-        weights = equal if weights is None else weights
         return _pipeline(mixing.mix(inputs, weights, _checks.seed(seed), stop), epochs)
 
     @staticmethod

@@ -12,14 +12,7 @@ import jax
 
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Place, Run, Scope, StageNode
-from prefetch._runtime.traits import (
-    ENDLESS,
-    HANDS_ON_MEMORY,
-    Execution,
-    Order,
-    Output,
-    unknown_length,
-)
+from prefetch._runtime.traits import ENDLESS, Execution, Order, Output, unknown_length
 from prefetch._state.cursor import Cursor, Pairs, is_start
 from prefetch._state.draws import make_key
 from prefetch._state.history import History
@@ -154,7 +147,7 @@ class RunLayout:
         self._unordered = 0
         self._names: collections.Counter[str] = collections.Counter()
         node = self._lay_out(last, place)
-        meter = Meter("caller", HANDS_ON_MEMORY, [node.meter])
+        meter = Meter("caller", Execution(hands_on_memory=True), [node.meter])
         self.root = StageNode(node.run, (node,), meter, prefix, place, {})
 
     def _lay_out(self, stage: Stage[Any], place: Place) -> StageNode:
@@ -211,6 +204,8 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         branch += (make_key(stage.order.input_names[which]),)
     elif len(stage.inputs) > 1:
         branch += (which,)
+    # The number of its items depends on the data, as a filter's does.
+    has_no_count = stage.output.length is unknown_length and not execution.collective
     return Place(
         branch=branch,
         nesting=place.nesting,
@@ -222,13 +217,8 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         read_ahead=place.read_ahead + execution.buffer,
         one_for_one=place.one_for_one and execution.one_for_one,
         before_split=place.before_split or stage.order.splits_by_count,
-        drifts=place.drifts or stage.order.drifts or stage.order.skips or _has_no_count(stage),
+        drifts=place.drifts or stage.order.drifts or stage.order.skips or has_no_count,
     )
-
-
-def _has_no_count(stage: Stage[Any]) -> bool:
-    """Whether the number of its items depends on the data, as a filter's does."""
-    return stage.output.length is unknown_length and not stage.execution.collective
 
 
 def name_of(thing: object) -> str:

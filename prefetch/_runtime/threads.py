@@ -110,11 +110,8 @@ class ThreadGroup:
         """If a stage of another stream dropped this one, that stream waits for our threads too."""
         parent = _current_group.get()()
         if parent is not None and parent is not self:
-            parent.adopt(self)
-
-    def adopt(self, other: "ThreadGroup") -> None:
-        self._adopted -= {group for group in self._adopted.copy() if not group.alive()}
-        self._adopted.add(other)
+            parent._adopted -= {group for group in parent._adopted.copy() if not group.alive()}
+            parent._adopted.add(self)
 
     def alive(self) -> list[Thread]:
         seen: set[Thread] = set()

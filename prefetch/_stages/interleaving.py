@@ -14,7 +14,7 @@ from prefetch._stages import maps
 from prefetch._stages.holding import Held, ReplayWindow
 from prefetch._stages.inputs import InputPosition, Items, Opening, read_input
 from prefetch._stages.skipping import BadRecord, ErrorBudget, keep_only_if_skipping
-from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, expanded
+from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of
 from prefetch._workers.input_readers import BufferedInput, InputReaders
 
 _SKIPS = "s"
@@ -78,7 +78,7 @@ class _Cycle:
         turn, taken, places = self._window.stage_state or (0, 0, ())
         self._turn: int = turn
         self._taken: int = taken  # In this turn.
-        self._places = SharedTuple(expanded(places))
+        self._places = SharedTuple(places)
         self._slots: list[Held[Any] | None] = [None] * len(self._places.entries)
         self._oldest: Held[Any] | None = None
         self._window.pairs = _opened(scope, open_fn, self._window, self._places.entries)

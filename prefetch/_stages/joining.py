@@ -9,16 +9,7 @@ from prefetch._devices.hosts import Hosts, Share
 from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ONE_AT_A_TIME, Execution, Setting, combined, joined, resumable
-from prefetch._state.cursor import (
-    Cursor,
-    Pair,
-    Pairs,
-    SharedTuple,
-    epoch_of,
-    expanded,
-    pop,
-    start_of,
-)
+from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, expanded, pop, start_of
 from prefetch._state.gathered import by_shard
 from prefetch._state.history import PassLog
 
@@ -36,18 +27,18 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
         return tuples([scope.open(each, which) for which, each in enumerate(cursors)], shifts)
 
     def tuples(opened: list[Pairs[Any]], shifts: list[int]) -> Pairs[tuple[Any, ...]]:
-        while True:
-            pairs: list[Pair[Any]] = []
-            for each in opened:
-                pair = next(each, None)
-                if pair is None:
-                    if strict:
-                        _check_all_end(opened, len(pairs))
-                    return
-                pairs.append(pair)
+        # The list stops short at the first input that has ended.
+        while len(pairs := list(map(next, opened))) == len(opened):
             items, cursors = zip(*pairs)
             epoch = max(epoch_of(after) - shift for after, shift in zip(cursors, shifts))
             yield items, (epoch, cursors)
+        ended = len(pairs)
+        for which, rest in enumerate(opened if strict else ()):
+            if which < ended or next(rest, None) is not None:
+                raise ValueError(
+                    f"Input {ended} of zip has ended, but input {which} has more items. Give them "
+                    "one length, or pass strict=False to end with the shortest."
+                )
 
     def length() -> float | None:
         lengths = [stage.output.length() for stage in inputs]
@@ -98,16 +89,6 @@ def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
     order = resumable(f"concat({len(inputs)} inputs)", items_left=items_left, drifts=True)
     output = joined([stage.output for stage in inputs], length)
     return Stage("concat", run, tuple(inputs), order, ONE_AT_A_TIME, output)
-
-
-def _check_all_end(opened: list[Pairs[Any]], ended: int) -> None:
-    """Input `ended` is the first to have no more. Any before it have just given an item."""
-    for which, pairs in enumerate(opened):
-        if which < ended or next(pairs, None) is not None:
-            raise ValueError(
-                f"Input {ended} of zip has ended, but input {which} has more items. Give them one "
-                "length, or pass strict=False to end with the shortest."
-            )
 
 
 def own_shards(num_shards: int, hosts: Hosts | None) -> range:

@@ -12,17 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, ONE_AT_A_TIME, Setting, combined, joined, resumable
-from prefetch._state.cursor import (
-    Cursor,
-    Pair,
-    Pairs,
-    SharedTuple,
-    epoch_of,
-    expanded,
-    is_start,
-    pop,
-    start_of,
-)
+from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, is_start, pop, start_of
 from prefetch._state.draws import draw, make_key
 
 T = TypeVar("T")
@@ -37,13 +27,15 @@ Names = tuple[Any, ...]
 
 
 def mix(
-    inputs: Mapping[Any, Stage[T]], weights: Weights | Schedule, seed: int, stop: Stop
+    inputs: Mapping[Any, Stage[T]], weights: Weights | Schedule | None, seed: int, stop: Stop
 ) -> Stage[T]:
     """`inputs` are keyed by their names or their places."""
     names = tuple(sorted(inputs))
     stages = tuple(inputs[name] for name in names)
     is_named = isinstance(names[0], str)
     key = ("mix", seed, 0 if is_named else sum(stage.random_stages() for stage in stages))
+    if weights is None:
+        weights = dict.fromkeys(names, 1.0) if is_named else [1.0] * len(names)
     shares = None if callable(weights) else _shares_of(weights, names)
     # An input that has ended is tried again if a count of its `take` or `repeat` changes.
     setting: tuple[Any, ...] = (shares, tuple(map(_counts_in, stages)))
@@ -52,8 +44,9 @@ def mix(
     repeats = {name: stage.output.repeats for name, stage in zip(names, stages)}
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        fixed_or_schedule = weights if callable(weights) else shares or ()
-        return _Mixer(scope, cursor, fixed_or_schedule, repeats, key).items(stop)
+        return _Mixer(
+            scope, cursor, weights if callable(weights) else shares or (), repeats, key
+        ).items(stop)
 
     def total(counts: Iterable[float | None]) -> float | None:
         if shares is None:
@@ -64,7 +57,9 @@ def mix(
 
     def items_left(cursor: Cursor) -> float | None:
         _, (epoch, _, _, cursors, _, *saved_names) = pop(cursor, None)
-        saved = dict(zip(saved_names[0][1:] if saved_names else names, expanded(cursors)))
+        saved = dict(
+            zip(saved_names[0][1:] if saved_names else names, SharedTuple(cursors).entries)
+        )
         starts = [saved.get(name, start_of(epoch)) for name in names]
         return total(0 if at is None else stage.items_left(at) for stage, at in zip(stages, starts))
 
@@ -144,7 +139,7 @@ class _Mixer(Generic[T]):
         self._picks: int = picks  # `items`, and the picks that found their input empty.
         self._items: int = items
         self._names: Names = saved_names[0][1:] if saved_names else tuple(repeats)
-        self._cursors = SharedTuple(expanded(cursors))
+        self._cursors = SharedTuple(cursors)
         self._ended: tuple[tuple[int, object], ...] = ended  # With each one's counts at the time.
         self._checksum: int = self._log.check or 0  # Of the inputs chosen so far.
         self._opened: dict[object, Pairs[T]] = {}
@@ -222,7 +217,7 @@ class _Mixer(Generic[T]):
             self._opened[name] = self._scope.open(self._cursors.entries[which], self._places[name])
         return self._opened[name]
 
-    def _read_from(self, which: int) -> Pair[T] | None:
+    def _read_from(self, which: int) -> tuple[T, Cursor] | None:
         ended_before = self._picks in self._log.recalled
         pair = None if ended_before else next(self._input(which), None)
         self._picks += 1

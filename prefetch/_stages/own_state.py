@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from prefetch._interop import pytorch
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity
-from prefetch._stages import generators, sources
+from prefetch._stages import generators
 from prefetch._stages.holding import owned
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, FirstItems
 from prefetch._state.cursor import Cursor, Pairs, Snapshot, epoch_of, pop
@@ -26,12 +25,6 @@ _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 _NO_SNAPSHOT = Snapshot(0, "")
 
 
-class _Access(NamedTuple):
-    take: Callable[[], object]
-    restore: Callable[[Any], object]
-    holder: object  # The source, or one pass's iterator.
-
-
 # A source's state follows its newest iterator. This has the pass that made it.
 _newest: ByIdentity[Scope] = ByIdentity()
 
@@ -47,13 +40,11 @@ def read_by_own_state(
     first = FirstItems(scope, cursor)
     cursor, snapshot = pop(first.cursor, None)
     _, done = pop(cursor, 0)
-    if pytorch.has_unsaved_draws(source):
-        scope.run.obstacle = sources.why_unresumable(source)
     is_exact = not _has_shuffle_buffer(getattr(source, "dataset", source))
     snapshot = snapshot if snapshot and is_exact else _NO_SNAPSHOT
     source = _apart_from_other_readers(source)
     _newest.set(source, scope)
-    items, access = _open(source, snapshot)
+    items, get_state = _open(source, snapshot)
     first_checked = done + 1 if snapshot.text else 1
     if snapshot.text:
         first.go_on_from_saved()
@@ -69,14 +60,14 @@ def read_by_own_state(
         after = (epoch, count, snapshot, *first.marks, *marks)
         # Before the first item, some sources still give the state of their last pass.
         if is_exact and (count == 1 or one_item_ago is not None):
-            text = _state_text(scope, access)
+            text = _state_text(scope, get_state())
             # A state that stands still, or follows a newer iterator, is another reader's.
-            is_superseded = access.holder is source and _newest.get(source) is not scope
+            is_superseded = _methods_of(source) and _newest.get(source) is not scope
             if text != one_item_ago and not is_superseded:
                 snapshot = Snapshot(count, text) if text else _NO_SNAPSHOT
             one_item_ago, taken_at, taken_when = None, count, clock()
         elif is_exact and _is_due(count + 1 - taken_at, taken_when):
-            one_item_ago = _state_text(scope, access)
+            one_item_ago = _state_text(scope, get_state())
         yield item, after
     if count < done:
         raise generators.ends_early(done, count)
@@ -88,20 +79,23 @@ def _is_due(items: int, since: float) -> bool:
     return items >= _FEWEST_ITEMS_BETWEEN and clock() - since > _MOST_SECONDS_BETWEEN
 
 
-def _open(source: Any, snapshot: Snapshot) -> tuple[Iterator[Any], _Access]:
-    items: Iterator[Any] | None = None
-    access = _access_to(source)
-    if access is None:
-        items = iter(source)
-        access = _access_to(items)
-    if access is None:
+def _open(source: Any, snapshot: Snapshot) -> tuple[Iterator[Any], Callable[[], object]]:
+    """The items after `snapshot`, and the method that gives their state."""
+    holder = source if _methods_of(source) else iter(source)
+    if not _methods_of(holder):
         raise TypeError(
             "own_state=True needs state_dict and load_state_dict, or get_state and set_state, "
             f"on the source or its iterator. {type(source).__name__} has neither."
         )
+    get_state, set_state = _methods_of(holder)
     if snapshot.text:
-        access.restore(json.loads(snapshot.text))
-    return iter(source) if items is None else items, access
+        set_state(json.loads(snapshot.text))
+    return iter(source) if holder is source else holder, get_state
+
+
+def _methods_of(thing: object) -> list[Any]:
+    found = ([getattr(thing, name, None) for name in names] for names in _METHODS)
+    return next(filter(all, found), [])
 
 
 def _is_hugging_faces(thing: object) -> bool:
@@ -130,18 +124,9 @@ def _apart_from_other_readers(source: Any) -> Any:
     return copied
 
 
-def _access_to(thing: object) -> _Access | None:
-    for take, restore in _METHODS:
-        if hasattr(thing, take) and hasattr(thing, restore):
-            return _Access(getattr(thing, take), getattr(thing, restore), thing)
-    return None
-
-
-def _state_text(scope: Scope, access: _Access) -> str:
+def _state_text(scope: Scope, state: object) -> str:
     """A state that cannot be saved stops `state()`, but not a stream that never asks for one."""
-    state = access.take()
-    fault = json_fault(state)
-    if fault:
+    if fault := json_fault(state):
         scope.run.obstacle = (
             f"JSON cannot hold the state of {scope.meter.name}, since {fault}. Leave own_state "
             "out, or wrap the source so that its state is plain data"

@@ -290,8 +290,12 @@ def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -
             for held in segment:
                 index, _, given = held
                 example, size = check(given, index)
-                if len(example) > 1:
-                    _check_equal_lengths(example, index)
+                if len(example) > 1 and min(map(len, example.values())) < size:
+                    lengths = {key: len(array) for key, array in example.items()}
+                    raise ValueError(
+                        f"The fields of example {index} have the lengths {lengths}, so they would "
+                        "not stay lined up across a cut. Give them one length, or use pack."
+                    )
                 if not size:
                     window.scope.meter.skips += 1
                 while start < size:
@@ -357,12 +361,3 @@ class _OpenRow:
         self.room = self._length
         self._pieces.clear()
         self._sizes.clear()
-
-
-def _check_equal_lengths(example: Example, index: int) -> None:
-    lengths = {key: len(array) for key, array in example.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(
-            f"The fields of example {index} have the lengths {lengths}, so they would not stay "
-            "lined up across a cut. Give them one length, or use pack."
-        )

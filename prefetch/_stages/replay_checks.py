@@ -4,15 +4,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from prefetch._runtime.scope import Scope
-from prefetch._state.cursor import (
-    Cursor,
-    Frontier,
-    Position,
-    digest,
-    epoch_of,
-    items_from_source,
-    pop_mark,
-)
+from prefetch._state.cursor import Cursor, Frontier, Position, digest, epoch_of, pop_mark
 from prefetch._state.fingerprint import fingerprint
 from prefetch._state.history import Mark
 
@@ -83,5 +75,5 @@ class InnerStream:
 
     def marked(self, cursor: Cursor) -> Cursor:
         """`cursor` is that of the item which has just been read."""
-        reached = Frontier(self._position.cursor)
-        return (*cursor, Mark(self._history, epoch_of(cursor), items_from_source(cursor), reached))
+        epoch, count, *_ = cursor
+        return (*cursor, Mark(self._history, epoch, count, Frontier(self._position.cursor)))

@@ -22,6 +22,7 @@ from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import Execution, Order, Output
 from prefetch._stages import generators
 from prefetch._stages.holding import OF_SEQUENCES, owned
+from prefetch._stages.own_state import read_by_own_state
 from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, InnerStream
 from prefetch._stages.splitting import log_whole_sequence, own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, start_of
@@ -55,11 +56,11 @@ class SourceOpener:
                 f"{type(given).__name__}."
             )
         self.is_factory = takes_epoch or (callable(given) and not iterating.has_records(given))
-        self.unresumable = "" if self.is_factory else why_unresumable(given)
+        self.unresumable = "" if self.is_factory else _why_unresumable(given)
         self.single_pass = isinstance(given, Iterator) and not _may_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
         self._takes_epoch = takes_epoch
-        # An iterator is handed to its one pass, so that the recipe does not keep it alive.
+        # An iterator is handed to its one pass, so that the pipeline does not keep it alive.
         self._given = [given]
         self._previous: Callable[[], object] = lambda: None
 
@@ -150,7 +151,7 @@ def _may_rewind(iterator: object) -> bool:
     return callable(iterator) or pytorch.is_from_torch(iterator) or not leftovers.goes_on(iterator)
 
 
-def why_unresumable(given: object) -> str:
+def _why_unresumable(given: object) -> str:
     if isinstance(given, Iterator) and leftovers.goes_on(given):
         return generators.ONE_SHOT
     if isinstance(given, set | frozenset):
@@ -158,7 +159,7 @@ def why_unresumable(given: object) -> str:
     sampler = pytorch.random_sampler_in(given)
     if sampler is not None:
         return (
-            f"torch's {type(sampler).__name__} draws from a generator that a state cannot hold. "
+            f"torch's {type(sampler).__name__} uses an RNG that a state cannot hold. "
             "Use prefetch.DataLoader with shuffle=True or weights=, or a sampler with a fixed order"
         )
     return ""
@@ -172,26 +173,25 @@ def _second_pass() -> RuntimeError:
 
 
 class SourceOptions(NamedTuple):
-    """What a source may have beyond its items. A plain generator needs none of it.
+    """What a source may have beyond its items.
 
     Attributes:
         takes_epoch: Whether the factory is called with the epoch.
         on_open: Sees each pass's iterable first. Gives the cursor less its marks, and new marks.
         wrap: Stands between that iterable and the stage.
-        read_by_own_state: Reads it, for a source that does not resume by its position.
+        own_state: Whether it resumes by a state of its own, and not by its position.
     """
 
     name: str | None = None
     length: int | None = None
+    own_state: bool = False
     takes_epoch: bool = False
     on_open: Callable[[Scope, Cursor, Any], tuple[Cursor, Marks]] | None = None
     wrap: Callable[[Scope, Any], Any] | None = None
-    read_by_own_state: Callable[[Scope, Cursor, Any, Marks], Pairs[Any]] | None = None
 
 
 def source(given: object, options: SourceOptions) -> Stage[Any]:
     opener = SourceOpener(given, takes_epoch=options.takes_epoch)
-    has_own_state = options.read_by_own_state is not None
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         call = FunctionCall(scope.run.rules, restarts=not opener.single_pass)
@@ -202,8 +202,10 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
                 cursor, marks = options.on_open(scope, cursor, box[0])
             if options.wrap is not None:
                 box[0] = options.wrap(scope, box[0])
-            if options.read_by_own_state is not None:
-                pairs = options.read_by_own_state(scope, cursor, box.pop(), marks)
+            if options.own_state:
+                if pytorch.has_unsaved_draws(box[0]):
+                    scope.run.obstacle = _why_unresumable(box[0])
+                pairs = read_by_own_state(scope, cursor, box.pop(), marks)
             else:
                 pairs = _by_position(scope, cursor, opener, box, marks)
             del box
@@ -212,7 +214,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
             yield from pairs
 
     def describe() -> str:
-        if has_own_state:
+        if options.own_state:
             return "source(own_state=True)"
         length = opener.length()
         return "source" if length is None else f"source(length={length})"
@@ -228,13 +230,13 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
     length = opener.length if options.length is None else lambda: options.length
     order = Order(
         describe,
-        "" if has_own_state else opener.unresumable,
+        "" if options.own_state else opener.unresumable,
         single_pass=opener.single_pass,
         is_permutable=opener.indexed,
         varies_by_epoch=options.takes_epoch,
         items_left=lambda cursor: (length() or 0) - items_from_source(cursor),
     )
-    indexed = opener.indexed and not has_own_state and options.wrap is None
+    indexed = opener.indexed and not options.own_state and options.wrap is None
     output = dataclasses.replace(_known_of(given), length=length, indexed=indexed)
     return Stage(name, run, (), order, Execution(), output, check)
 

@@ -98,7 +98,12 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
     def steps(host: _Host, exchange: _StatusExchange) -> Pairs[Batch]:
         while True:
             check_thread("sync_hosts")
-            status, batch = _advance_or_tell_others(host)
+            try:
+                status, batch = host.advance()
+            except BaseException as error:
+                if not isinstance(error, Cancelled):
+                    agreement.exchange(*_Status(_FAILED, 0))
+                raise
             reports = exchange(status, host.layout)
             statuses = [report.status for report in reports]
             if _BATCH not in statuses or (on_end == "stop" and _FINISHED in statuses):
@@ -108,11 +113,11 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
                     _check_all_have_begun(reports)
                 return
             if any(report.has_had_no_batch for report in reports):
-                host.share_model(donor=statuses.index(_BATCH))
+                host.share_padding(donor=statuses.index(_BATCH))
                 reports = exchange(status, host.layout)
             _check_layouts(reports, host.layout)
             if status == _FINISHED:
-                batch = host.masked_batch()
+                batch = Arrays(host.padding).map(agreement.clone)
             yield batch, (*host.cursor, host.before)
 
     def order() -> str:
@@ -146,7 +151,7 @@ class _Host:
         self._scope = scope
         self._padded = padded
         self._pairs = scope.open(cursor)
-        self._model: Batch | None = None
+        self.padding: Batch | None = None
         self.cursor = cursor
         self.before = before
         self.layout = ""  # Of the last batch. Empty until there has been one.
@@ -163,13 +168,10 @@ class _Host:
                 self._note(last[0])
         return _FINISHED, None
 
-    def share_model(self, donor: int) -> None:
+    def share_padding(self, donor: int) -> None:
         """A collective that gives the donor's padding batch to each host that has had no data."""
-        self._model = agreement.borrow_model(self._model, donor)
-        self.layout = agreement.layout(Arrays(self._model))
-
-    def masked_batch(self) -> Batch:
-        return Arrays(self._model).map(agreement.clone)
+        self.padding = agreement.borrow_model(self.padding, donor)
+        self.layout = agreement.layout(Arrays(self.padding))
 
     def _note(self, batch: Batch) -> None:
         arrays = Arrays(batch)
@@ -182,20 +184,9 @@ class _Host:
                     "Put pad_and_mask or pad_last=True before it and keep its mask, or use "
                     "on_end='stop'."
                 )
-            self._model = Arrays(padding_batch(arrays, self._padded.mapped or not masks)).map(
-                agreement.clone
-            )
+            padding = padding_batch(arrays, self._padded.mapped or not masks)
+            self.padding = Arrays(padding).map(agreement.clone)
         self.layout = layout
-
-
-def _advance_or_tell_others(host: _Host) -> tuple[int, Batch | None]:
-    try:
-        return host.advance()
-    except Cancelled:
-        raise
-    except BaseException:
-        agreement.exchange(*_Status(_FAILED, 0))
-        raise
 
 
 def _check_all_have_begun(reports: list[_Status]) -> None:

@@ -50,10 +50,14 @@ class Revision(NamedTuple):
 
 
 class SharedTuple:
-    """A list whose many snapshots share their entries, since a later stage may hold them all."""
+    """A list whose many snapshots share their entries, since a later stage may hold them all.
+
+    Args:
+        entries: Its first entries, or a snapshot.
+    """
 
     def __init__(self, entries: Iterable[Any]) -> None:
-        self.entries = list(entries)
+        self.entries = list(expanded(entries))
         self._base = tuple(self.entries)
         self._changes: list[tuple[int, Any]] = []
 
