@@ -19,11 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import marks, tree
+from prefetch._batch import leaves, marks, tree
 from prefetch._interop import dlpack, lazy_jax, pytorch, tensor_storage
 from prefetch._interpreter import ONE_REFERENCE
 from prefetch._memory.memory import LARGE, ORDINARY, Memory, copy_into
-from prefetch._types import Array
+from prefetch._memory.stack_memory import empty_pieces, is_for_stack
+from prefetch._types import Array, Path
 
 _NUMPY_SCALARS = set(np.sctypeDict.values()) - {np.void}  # A record is a view of its array.
 IMMUTABLE = {int, float, complex, bool, str, bytes, type(None), *_NUMPY_SCALARS}
@@ -48,11 +49,11 @@ def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any]
     is_private = getrefcount(box[0]) == ONE_REFERENCE
     try:
         try:
-            return _Snapshot(memory, None).of(box[0], is_private, 0)
+            return _Snapshot(memory, None, None).of(box[0], is_private, 0)
         except _WorthTracing:
             pass  # Outside the handler, whose traceback refers to the item.
-        traced = _only_reachable_from(box, given)
-        return _Snapshot(memory, traced).of(box[0], False, 0)
+        paths = _paths_in(box[0]) if is_for_stack(memory) else None
+        return _Snapshot(memory, _only_reachable_from(box, given), paths).of(box[0], False, 0)
     except _Cyclic:
         return box[0]
 
@@ -87,11 +88,15 @@ class _Snapshot:
 
     Args:
         traced: The ids of the private objects, or None to go by each one's reference count.
+        paths: By id, those of the arrays that may be laid out by device for a stack.
     """
 
-    __slots__ = ("_copies", "_memory", "_traced")
+    __slots__ = ("_copies", "_memory", "_paths", "_traced")
 
-    def __init__(self, memory: Memory, traced: set[int] | None) -> None:
+    def __init__(
+        self, memory: Memory, traced: set[int] | None, paths: dict[int, Path] | None
+    ) -> None:
+        self._paths = paths
         self._memory = memory
         self._traced = traced
         self._copies: dict[int, Any] = {}
@@ -180,7 +185,7 @@ class _Snapshot:
             return value
         return node.make(new or list(node.children))
 
-    def _array(self, value: Array, is_private: bool, depth: int) -> Array:
+    def _array(self, value: Array, is_private: bool, depth: int) -> object:
         if value.dtype.kind == "O":
             return self._objects(value, is_private, depth)
         if is_private and self._has_private_memory(value):
@@ -191,11 +196,21 @@ class _Snapshot:
             return value
         if value.nbytes >= _WORTH_TRACING and self._traced is None:
             raise _WorthTracing
-        if value.nbytes < LARGE or type(value) is not np.ndarray or value.dtype.kind not in "biufc":
-            return marks.carry(value, value.copy("K"))
+        return marks.carry(value, self._copy(value))
+
+    def _copy(self, value: Array) -> object:
+        if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+            return value.copy("K")
+        if self._paths and id(value) in self._paths:
+            cut = empty_pieces(self._memory, self._paths[id(value)], value.shape, value.dtype)
+            if cut is not None:
+                cut.fill(lambda rows, out: np.copyto(out, value[rows]), self._memory)
+                return cut
+        if value.nbytes < LARGE:
+            return value.copy("K")
         copied = self._memory.empty(value.shape, value.dtype)
         copy_into(copied, value, self._memory)
-        return marks.carry(value, copied)
+        return copied
 
     def _objects(self, value: Array, is_private: bool, depth: int) -> Array:
         """An array of objects is a container."""
@@ -222,6 +237,13 @@ class _Snapshot:
                     break
             view = getattr(view, name)
         return False
+
+
+def _paths_in(batch: object) -> dict[int, Path]:
+    found: list[tuple[Path, Any]] = []
+    if tree.has_only_built_ins(batch, leaves.is_column):
+        tree.flatten(batch, leaves.is_column, found)
+    return {id(leaf): path for path, leaf in found if getattr(leaf, "ndim", 0)}
 
 
 def _rebuilt(value: Any, base: Any, old: list[Any], new: list[Any]) -> Any:

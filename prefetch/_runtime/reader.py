@@ -227,8 +227,12 @@ class Reader(Generic[T]):
         """Cancels without waiting. False in a forked child, which has nothing to stop."""
         if self._process not in (None, threads.process):
             return False
-        self.cancel()
-        self._release()
+        try:
+            self.cancel()
+            self._release()
+        except KeyboardInterrupt:  # Nothing calls `__del__` again.
+            self._stop()
+            raise
         return True
 
     def _release(self) -> None:

@@ -79,7 +79,8 @@ class Run:
 
     def end(self, ending: Ending) -> None:
         while self._enders:
-            self._enders.pop()(ending)
+            self._enders[-1](ending)  # After Ctrl-C, it is called again.
+            self._enders.pop()
 
     def seed(self, seed: Seed) -> int:
         """A later resume or `for_host` must not change a stream that is under way."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from prefetch._batch import tree
 from prefetch._interop import pytorch
+from prefetch._memory.pieces import Pieces
 
 _PLAIN = (int, str, bytes, float, bool)
 _MOST_NODES = 64
@@ -34,7 +35,8 @@ def fingerprint(item: object, checksum: int = 0, rules: int = 3) -> int:
     nodes = [item]
     for node in itertools.islice(nodes, _MOST_NODES):
         with contextlib.suppress(Exception):
-            value = _unwrapped(node) if rules >= 3 else node
+            value = np.asarray(node) if type(node) is Pieces else node
+            value = _unwrapped(value) if rules >= 3 else value
             checksum = zlib.crc32(_sample(value), checksum)
             nodes.extend(itertools.islice(_children(value), _MOST_NODES))
     return checksum

@@ -13,6 +13,7 @@ import pytest
 import prefetch
 from prefetch import DataLoader, Pipeline
 from prefetch._runtime import sharing
+from prefetch._runtime.reader import Reader
 from tests import support
 from tests.support import Boom
 
@@ -241,6 +242,20 @@ def test_ctrl_c_in_a_clean_up_does_not_hold_up_the_next_stream():
     assert next(stream) == (0, 0)
     with pytest.raises(KeyboardInterrupt):
         stream.close()
+    assert next(prefetch.py_prefetch(generator, timeout=support.LIMIT)) == 1
+
+
+def test_ctrl_c_as_a_stream_stops_does_not_hold_up_the_next_one(monkeypatch):
+    def interrupt(self):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    generator = (i for i in range(N))
+    first = prefetch.py_prefetch(generator)
+    assert next(first) == 0
+    monkeypatch.setattr(Reader, "_unwind", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        first.close()
     assert next(prefetch.py_prefetch(generator, timeout=support.LIMIT)) == 1
 
 
