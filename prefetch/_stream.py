@@ -10,9 +10,9 @@ from prefetch._devices import agreement
 from prefetch._interpreter import clear_our_frames
 from prefetch._report.figures import Reporter
 from prefetch._report.report import Report
+from prefetch._runtime.checkpointer import Checkpointer
 from prefetch._runtime.epochs import Epochs
 from prefetch._runtime.reader import Reader, ReaderHandle
-from prefetch._runtime.recipe import Recipe
 from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import RunLayout, Stage
 from prefetch._runtime.traits import ENDLESS, unknown_length
@@ -53,13 +53,13 @@ class Stream(ReaderHandle[T_co]):
         run.strict = strict
         run.rules = inherited_rules()
         layout = RunLayout(last, run, Place())
-        self._recipe = Recipe(layout, run)
-        saved = None if state is None else _load(self._recipe, state, layout, last)
+        self._checkpointer = Checkpointer(layout, run)
+        saved = None if state is None else _load(self._checkpointer, state, layout, last)
         position, shifts = (
             (run.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
         )
         run.epoch_named = position.named
-        self._recipe.begin(layout, epoch_of(position.cursor))
+        self._checkpointer.begin(layout, epoch_of(position.cursor))
         for stage, node in layout.nodes:
             if stage in shifts:
                 run.shifts[node.label] = shifts[stage]
@@ -111,7 +111,7 @@ class Stream(ReaderHandle[T_co]):
         Raises:
             ValueError: If the stream cannot be resumed, as when its source is a one-shot iterator.
         """
-        return self._recipe.save(self._reader.position)
+        return self._checkpointer.save(self._reader.position)
 
     @property
     def epoch(self) -> int:
@@ -179,14 +179,16 @@ def gather_state(stream: Stream[Any]) -> dict[str, Any]:
     return {"version": document.VERSION, "hosts": states}
 
 
-def _load(recipe: Recipe, state: object, layout: RunLayout, last: Stage[Any]) -> Position:
+def _load(
+    checkpointer: Checkpointer, state: object, layout: RunLayout, last: Stage[Any]
+) -> Position:
     """If one host lacks its position, all raise, or the others would wait for its steps."""
     differs_by_host = any(x.output.split_by_host or x.execution.collective for x in last.walk())
     is_main = threading.current_thread() is threading.main_thread()
     if not (differs_by_host and is_main and jax.distributed.is_initialized()):
-        return recipe.load(state, layout)
+        return checkpointer.load(state, layout)
     loaded: list[Position] = []
-    agreement.gather("The resume", lambda: loaded.append(recipe.load(state, layout)))
+    agreement.gather("The resume", lambda: loaded.append(checkpointer.load(state, layout)))
     return loaded[0]
 
 

@@ -18,8 +18,8 @@ from prefetch._state.history import Span
 _SYNCED_HOST = re.compile(r"sync_hosts\(\w+, host ")
 
 
-class Recipe:
-    """What a state is valid for: the stages that set the order. It does not keep them alive."""
+class Checkpointer:
+    """Saves and loads the states of one stream. It does not keep the stages alive."""
 
     def __init__(self, layout: RunLayout, run: Run) -> None:
         self._run = run
