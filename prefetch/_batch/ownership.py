@@ -23,7 +23,6 @@ from prefetch._batch import leaves, marks, tree
 from prefetch._interop import dlpack, lazy_jax, pytorch, tensor_storage
 from prefetch._interpreter import ONE_REFERENCE
 from prefetch._memory.memory import LARGE, ORDINARY, Memory, copy_into
-from prefetch._memory.stack_memory import empty_pieces, is_for_stack
 from prefetch._types import Array, Path
 
 _NUMPY_SCALARS = set(np.sctypeDict.values()) - {np.void}  # A record is a view of its array.
@@ -52,7 +51,7 @@ def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any]
             return _Snapshot(memory, None, None).of(box[0], is_private, 0)
         except _WorthTracing:
             pass  # Outside the handler, whose traceback refers to the item.
-        paths = _paths_in(box[0]) if is_for_stack(memory) else None
+        paths = _paths_in(box[0]) if memory.is_for_stack else None
         return _Snapshot(memory, _only_reachable_from(box, given), paths).of(box[0], False, 0)
     except _Cyclic:
         return box[0]
@@ -202,7 +201,7 @@ class _Snapshot:
         if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
             return value.copy("K")
         if self._paths and id(value) in self._paths:
-            cut = empty_pieces(self._memory, self._paths[id(value)], value.shape, value.dtype)
+            cut = self._memory.empty_pieces(self._paths[id(value)], value.shape, value.dtype)
             if cut is not None:
                 cut.fill(lambda rows, out: np.copyto(out, value[rows]), self._memory)
                 return cut
