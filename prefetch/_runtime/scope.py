@@ -17,7 +17,9 @@ from prefetch._state.default_seeds import Seed
 from prefetch._state.document import VERSION
 from prefetch._state.draws import Shuffle
 from prefetch._state.history import History, PassLog
-from prefetch._state.splits import Checkpoint
+
+# A `for_host`'s label, the epoch, a count of items or -1 for all, and the checksum of those items.
+SplitChecksum = tuple[str, int, int, int]
 
 
 class Ending(NamedTuple):
@@ -68,7 +70,7 @@ class Run:
         self.is_stopping = False
         self.leftovers: Any = None
         self._enders: list[Callable[[Ending], None]] = []
-        self.splits: collections.deque[Checkpoint] | None = None
+        self.splits: collections.deque[SplitChecksum] | None = None
 
     def history(self, name: str) -> History:
         return self.histories.setdefault(name, History(name))

@@ -1,19 +1,28 @@
-"""Gives each host its own items."""
+"""Gives each host its own items, and notes what it splits so that the hosts can compare."""
 
+import collections
 import dataclasses
 import itertools
+import os
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from prefetch._devices.hosts import Hosts, Share
-from prefetch._runtime.scope import Place, Run, Scope
+from prefetch._runtime.scope import Place, Run, Scope, SplitChecksum
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Execution, Setting, resumable
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start
-from prefetch._state.splits import SequenceLog
+from prefetch._state.fingerprint import fingerprint
 
 T = TypeVar("T")
+
+# How many items of an epoch the hosts compare. Those beyond are only counted.
+_MOST_NAMES = 100_000
+_MOST_OTHERS = 256
 
 
 def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
@@ -101,7 +110,7 @@ def _from_each_round(
     pairs = scope.open(cursor)
     log = _sequence_log(scope, epoch_of(cursor))
     if log is not None and is_start(cursor) and upstream.output.share is None:
-        pairs = _logged(pairs, log)
+        pairs = log.logged(pairs)
     rounds = iter(lambda: list(itertools.islice(pairs, hosts.count)), [])
     return ((each[hosts.index][0], each[-1][1]) for each in rounds if len(each) > hosts.index)
 
@@ -115,13 +124,14 @@ def own_positions(done: int, total: int, hosts: Hosts | None) -> tuple[range, It
 
 def log_whole_sequence(scope: Scope, epoch: int, items: Sequence[Any]) -> None:
     """For indexed data, of which `for_host` sees only its own items."""
-    log = _sequence_log(scope, epoch)
-    if log is not None:
-        log.add_all(items)
+    if log := _sequence_log(scope, epoch):
+        for item in items:
+            if not log.add(item):
+                break
         log.end(len(items))
 
 
-def _sequence_log(scope: Scope, epoch: int) -> SequenceLog | None:
+def _sequence_log(scope: Scope, epoch: int) -> "SequenceLog | None":
     """None if nothing would compare it. Each host may open other inputs."""
     if scope.run.splits is None or scope.place.nesting:
         return None
@@ -129,8 +139,35 @@ def _sequence_log(scope: Scope, epoch: int) -> SequenceLog | None:
     return SequenceLog(scope.run.splits, re.sub(r'"shard \d+"', "", scope.label), epoch)
 
 
-def _logged(pairs: Pairs[T], log: SequenceLog) -> Pairs[T]:
-    for pair in pairs:
-        log.add(pair[0])
-        yield pair
-    log.end()
+class SequenceLog:
+    """Queues checksums of the sequence that `for_host` splits, for `sync_hosts` to compare."""
+
+    def __init__(self, queue: collections.deque[SplitChecksum], label: str, epoch: int) -> None:
+        self._queue = queue
+        self._name = (label, epoch)
+        self._count = 0
+        self._checksum = 0
+        self._are_names = True
+
+    def logged(self, pairs: Pairs[T]) -> Pairs[T]:
+        """Queues a checksum after 1, 2, 4 and so on items, and at the end."""
+        for pair in pairs:
+            if self.add(pair[0]) and self._count.bit_count() == 1:
+                self._queue.append((*self._name, self._count, self._checksum))
+            yield pair
+        self.end(self._count)
+
+    def add(self, item: object) -> bool:
+        """False once items are only counted."""
+        self._count += 1
+        if self._count > (_MOST_NAMES if self._are_names else _MOST_OTHERS):
+            return False
+        if isinstance(item, str | os.PathLike):  # Each host may keep its files in its own folder.
+            self._checksum = zlib.crc32(os.fsencode(os.path.basename(item)), self._checksum)
+        else:
+            self._are_names = self._are_names and isinstance(item, int | np.integer)
+            self._checksum = fingerprint(item, self._checksum)
+        return True
+
+    def end(self, length: int) -> None:
+        self._queue.append((*self._name, -1, fingerprint(length, self._checksum)))

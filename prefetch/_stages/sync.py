@@ -1,5 +1,6 @@
 """Keeps hosts in step when their streams differ in length."""
 
+import collections
 from typing import NamedTuple
 
 import jax
@@ -8,15 +9,15 @@ from prefetch._batch.leaves import Arrays
 from prefetch._batch.padding import has_row_mask, padding_batch
 from prefetch._devices import agreement
 from prefetch._runtime import threads
-from prefetch._runtime.scope import Cancelled, Scope
+from prefetch._runtime.scope import Cancelled, Scope, SplitChecksum
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, Output, resumable
-from prefetch._state import splits
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
 from prefetch._types import Batch
 
 _BATCH, _FINISHED, _FAILED = range(3)
 _MOST_POINTS = 1024
+_MOST_WAITING = 256
 
 
 class _Status(NamedTuple):
@@ -46,7 +47,7 @@ class _StatusExchange:
         self._first_epoch = first_epoch
         # Maps a checkpoint to the first host that reported it, and that host's checksum.
         self._checksums: dict[object, tuple[int, int]] = {}
-        self._checkpoints = splits.new_queue()
+        self._checkpoints = collections.deque[SplitChecksum](maxlen=_MOST_WAITING)
         if jax.process_count() > 1:
             scope.run.splits = self._checkpoints
 

@@ -1,7 +1,10 @@
+import pathlib
+
 import numpy as np
 import pytest
 
 from prefetch import DataLoader, Hosts, Pipeline
+from prefetch._stages.splitting import SequenceLog
 from tests.loader.support import Records
 from tests.stages.support import run_for
 from tests.support import read
@@ -129,3 +132,25 @@ def test_a_split_by_file_resumes_only_on_its_own_host():
 def test_hosts_make_their_own_draws_for_their_own_items():
     hosts = [Pipeline(range(8)).for_host(Hosts(i, 2)) for i in range(2)]
     assert len({x for p in hosts for x in p.random_map(lambda _, rng: rng.random())}) == 8
+
+
+def checksums(items):
+    queue = []
+    list(SequenceLog(queue, "1", 0).logged((item, ()) for item in items))
+    return queue
+
+
+def test_a_late_swap_or_a_missing_file_shows_and_another_folder_does_not():
+    names = [f"/data/part-{letter}" for letter in "abcdefghijk"]
+    expected = checksums(names)
+    assert [items for _, _, items, _ in expected] == [1, 2, 4, 8, -1]
+    assert checksums(pathlib.Path("/mnt/host", name[1:]) for name in names) == expected
+    for other in ([*names[:9], names[10], names[9]], names[:10]):
+        assert checksums(other)[:4] == expected[:4] and checksums(other)[4] != expected[4]
+
+
+def test_arrays_are_compared_at_first_and_then_only_counted():
+    arrays = [np.full(2, i) for i in range(300)]
+    expected = checksums(arrays)
+    assert checksums([*arrays[:299], None]) == expected != checksums(arrays[:299])
+    assert checksums(arrays[::-1])[0] != expected[0]
