@@ -208,6 +208,11 @@ def _is_indexed(dataset: object, sampled: bool) -> bool:
 
 
 def _is_data(dataset: object) -> bool:
-    if type(dataset).__module__.partition(".")[0] in _DATA_PACKAGES or pytorch.is_tensor(dataset):
+    kind = type(dataset)
+    # A class of the user's says that it is from `builtins` if `exec` has made it.
+    is_in_c = type(getattr(kind, "__getitem__", None)) is not types.FunctionType
+    package = kind.__module__.partition(".")[0]
+    is_theirs = package in _DATA_PACKAGES and (is_in_c or package != "builtins")
+    if is_theirs or pytorch.is_tensor(dataset):
         return True
     return reads_as(dataset, ArrayDataset) or reads_as(dataset, pytorch.data_class("TensorDataset"))

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from prefetch import ArrayDataset, Collate, DataLoader
+from prefetch import ArrayDataset, Collate, DataLoader, Pipeline
 from tests.integration.support import TABLE, assert_columns_keep_their_dtypes, only_batch
 
 
@@ -35,3 +35,8 @@ def test_errors_about_tables_name_the_remedy():
         ArrayDataset.from_table(pl.LazyFrame(TABLE))
     with pytest.raises(ValueError, match="from_table"):
         ArrayDataset(pl.DataFrame({"id": [2**24 + 1], "x": [0.5]}))
+
+
+@pytest.mark.subprocess
+def test_a_worker_process_has_one_thread():
+    assert list(Pipeline([0]).map(lambda _: pl.thread_pool_size(), processes=True)) == [1]
