@@ -15,11 +15,10 @@ nav:
   - Moving here:
       - From torch: torch.md
       - From jaxline, flax and tf.data: migrating.md
-      - From an earlier release: upgrading.md
+      - From an earlier release: changelog.md
   - Reference:
       - Guarantees: guarantees.md
       - Speed: speed.md
-      - Public names: names.md
       - API reference: api.md
   - Inside:
       - Architecture: architecture.md
@@ -43,6 +42,8 @@ plugins:
               warn_missing_types: false
 markdown_extensions:
   - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
 # `make docs` is strict, so each of these fails it.
 validation:
   omitted_files: warn

@@ -31,7 +31,7 @@ from prefetch._shortcuts import (
 )
 from prefetch._stream import Stream, gather_state
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ArrayDataset",

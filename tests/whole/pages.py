@@ -10,7 +10,7 @@ def blocks(page):
 
 
 def run_page(page):
-    names = {}
+    names = {"__name__": "page"}
     for language, code in blocks(page):
         assert language in ("python", "pycon", "diff", "sh", "text")
         if language == "diff":

@@ -1,8 +1,13 @@
 """Every code block and docstring example runs, and the public names stay as they are."""
 
+import ast
+import builtins
+import collections.abc
 import doctest
 import inspect
 import re
+import textwrap
+import typing
 
 import jax
 import numpy as np
@@ -13,6 +18,7 @@ from tests import support
 from tests.whole.pages import NEED_OTHER_LIBRARIES, run_page
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+REFERENCE = (support.ROOT / "docs" / "api.md").read_text()
 
 pytestmark = pytest.mark.default_seeds
 
@@ -66,16 +72,25 @@ def test_the_public_names_and_signatures_are_pinned():
     assert sorted(name for name in vars(prefetch) if name[0] != "_") == sorted(prefetch.__all__)
 
 
-def test_the_reference_and_the_list_have_every_public_name():
-    reference = (support.ROOT / "docs" / "api.md").read_text()
-    assert sorted(re.findall(r"^::: prefetch\.(\w+)$", reference, re.MULTILINE)) == prefetch.__all__
-    page = (support.ROOT / "docs" / "names.md").read_text()
-    rows = dict(re.findall(r"^\| `(\w+)` \| (.*)", page, re.MULTILINE))
-    assert sorted(rows) == prefetch.__all__
+def test_the_reference_has_every_public_name():
+    assert sorted(re.findall(r"^::: prefetch\.(\w+)$", REFERENCE, re.MULTILINE)) == prefetch.__all__
+
+
+def test_the_reference_defines_every_type_of_ours_that_an_argument_has():
+    used = set()
     for name, thing in public():
-        owner, _, member = name.partition(".")
-        if member and inspect.isfunction(thing):
-            assert f"`{member}`" in rows[owner]
+        function = thing.__init__ if inspect.isclass(thing) and name != "Stream" else thing
+        if inspect.isfunction(function) and function.__code__.co_filename.endswith(".py"):
+            (node,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+            used |= set(re.findall(r"(?<![\w'])[A-Z]\w*", ast.unparse(node.args)))
+    known = {*dir(builtins), *dir(collections.abc), *dir(typing), *prefetch.__all__}
+    defined = set(re.findall(r"`(\w+)`", REFERENCE.partition("## Types")[2]))
+    assert "WorkerCount" in used and used - known - defined == {"ArrayLike", "Executor"}
+
+
+def test_the_changelog_begins_with_this_version():
+    versions = re.findall(r"^## (.*)", (support.ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert versions[0] == prefetch.__version__
 
 
 def test_the_links_of_the_readme_lead_somewhere():
