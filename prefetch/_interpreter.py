@@ -48,10 +48,7 @@ def clear_our_frames(trace: TracebackType | None) -> None:
         with contextlib.suppress(RuntimeError):
             while is_ours(frame):
                 frame.clear()
-                if frame.f_back is None or _is_generator(frame.f_back):  # That would close it.
+                # Clearing a generator's frame would close it.
+                if frame.f_back is None or frame.f_back.f_code.co_flags & inspect.CO_GENERATOR:
                     break
                 frame = frame.f_back
-
-
-def _is_generator(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)

@@ -2,50 +2,40 @@
 
 import array
 import collections
+import contextlib
 import copy
-from typing import Any, TypeVar
+import operator
+from typing import Any
 
 import numpy as np
 
 from prefetch._batch import leaves, marks, tree
 from prefetch._interop import lazy_jax, pytorch
 
-T = TypeVar("T")
-
 _MOST_LEVELS = 16  # Inside an object, which may refer to half of the program.
 
 
-def copy_arrays(item: T) -> T:
+def copy_arrays(item: Any) -> Any:
     """`item` with new containers, and its own copy of each array that could be overwritten.
 
     An object of any other class is copied only if there is an array among its attributes.
     """
-    if type(item) is np.ndarray:
-        return _copy_leaf(item)  # type: ignore[no-any-return]
-    return leaves.map_leaves(_copy_leaf, item)  # type: ignore[no-any-return]
+    return _copy_leaf(item) if type(item) is np.ndarray else leaves.map_leaves(_copy_leaf, item)
 
 
-def copy_whole(item: T) -> T:
+def copy_whole(item: Any) -> Any:
     """Like `copy_arrays`, but it shares nothing that can be copied."""
-    return leaves.map_leaves(_copy_all_of_leaf, item)  # type: ignore[no-any-return]
+    return leaves.map_leaves(_copy_all_of_leaf, item)
 
 
 def _copy_all_of_leaf(leaf: object) -> object:
-    copied = copy_arrays(leaf)
-    if not _may_share_parts(leaf, copied):
-        return copied
-    try:
-        return copy.deepcopy(leaf)
-    except (TypeError, copy.Error):  # It holds a lock or a file.
-        return copied
-
-
-def _may_share_parts(leaf: object, copied: object) -> bool:
-    if isinstance(leaf, np.ndarray):
-        return bool(leaf.dtype.hasobject)
-    if isinstance(leaf, list):
-        return isinstance(leaf, leaves.Skipped)
-    return copied is leaf or hasattr(leaf, "__dict__")
+    is_numeric = isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject
+    # A deep copy of a tensor would copy all of the storage that it is a view of.
+    is_array = is_numeric or lazy_jax.is_array(leaf) or pytorch.is_plain_tensor(leaf)
+    if not is_array and type(leaf) is not list:
+        with contextlib.suppress(TypeError, copy.Error):  # It holds a lock or a file.
+            return copy.deepcopy(leaf)
+    return _copy_leaf(leaf)
 
 
 def _copy_leaf(value: Any) -> Any:
@@ -68,16 +58,14 @@ def _copy_within(value: Any, seen: dict[int, tuple[object, object]], levels: int
 
 
 def _copy_unseen(value: Any, seen: dict[int, tuple[object, object]], levels: int) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or lazy_jax.is_array(value):  # On CPU it may view NumPy's.
         copied = marks.carry(value, value.copy())
-        if value.dtype == object:
+        if isinstance(value, np.ndarray) and value.dtype == object:
             for index, element in np.ndenumerate(value):
                 copied[index] = _copy_within(element, seen, levels - 1)
         return copied
     if pytorch.is_tensor(value):
         return value.clone()
-    if lazy_jax.is_array(value):
-        return marks.carry(value, value.copy())  # On CPU it may share a NumPy buffer.
     if isinstance(value, memoryview):
         return np.array(value).data
     if isinstance(value, bytearray | array.array | np.void) or hasattr(type(value), "__array__"):
@@ -86,9 +74,7 @@ def _copy_unseen(value: Any, seen: dict[int, tuple[object, object]], levels: int
     if node is None:
         return value
     children = [_copy_within(child, seen, levels - 1) for child in node.children]
-    if all(new is old for new, old in zip(children, node.children)):
-        return value
-    return node.make(children)
+    return value if all(map(operator.is_, children, node.children)) else node.make(children)
 
 
 def _split(value: object) -> tree.Node | None:

@@ -11,6 +11,8 @@ from prefetch._batch import arrow, tree
 from prefetch._interop import dlpack, pytorch
 from prefetch._types import Array, Path
 
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__")
+
 
 def to_numpy(value: Any, path: Path) -> Array | None:
     """None if `value` is no kind of array."""
@@ -22,7 +24,8 @@ def to_numpy(value: Any, path: Path) -> Array | None:
         return np.asarray(pytorch.tensor_to_numpy(value))
     if dlpack.is_on_gpu(value):
         return np.asarray(value.get())
-    if not (is_image(value) or _is_array_like(value)):
+    is_array = is_image(value) or any(hasattr(value, name) for name in _ARRAY_PROTOCOLS)
+    if not is_array or hasattr(value, "data_vars"):  # An xarray Dataset's `__array__` only raises.
         return None
     if not isinstance(value, np.ndarray) and arrow.library_of(value):
         if (columns := arrow.columns_of(value)) is not None:
@@ -31,24 +34,13 @@ def to_numpy(value: Any, path: Path) -> Array | None:
             return arrow.to_rows(value, path)
     # dask's own conversion drops the mask.
     array: Array = np.asanyarray(value.compute() if hasattr(value, "dask") else value)
-    for source in (array, value):
-        check_unmasked(source, path)
+    for mask in (getattr(array, "mask", None), getattr(value, "mask", None)):
+        if isinstance(mask, np.ndarray | np.bool_) and np.count_nonzero(mask):
+            raise ValueError(
+                f"{tree.describe(path)} is a masked array, and JAX would read its masked entries "
+                "as data. Pass array.filled(np.nan), or fill it and make the mask its own field."
+            )
     return array
-
-
-def check_unmasked(value: Any, path: Path) -> None:
-    mask = getattr(value, "mask", None)
-    if isinstance(mask, np.ndarray | np.bool_) and np.count_nonzero(mask):
-        raise ValueError(
-            f"{tree.describe(path)} is a masked array, and JAX would read its masked entries as "
-            "data. Pass array.filled(np.nan), or fill it and make the mask a field of its own."
-        )
-
-
-def _is_array_like(value: object) -> bool:
-    if hasattr(value, "data_vars"):  # An xarray Dataset, whose `__array__` only raises.
-        return False
-    return hasattr(value, "__array__") or hasattr(value, "__array_interface__")
 
 
 def how_to_convert(value: Any, path: Path) -> str | None:
@@ -109,6 +101,8 @@ def _first_in(value: Any) -> Any:
 
 def labels_of(value: Any, first_axis: int = 0) -> str | None:
     """Describes what gives an array's entries their meaning, from `first_axis` on."""
+    if type(value) is np.ndarray:
+        return None
     value = _first_in(value)
     kind = type(value)
     if is_image(value):
@@ -150,12 +144,9 @@ def check_labels(labels: Sequence[str | None], name: str, what: str = "example")
 
 def check_examples(values: list[Any], name: str) -> None:
     one_of_each_type = dict(zip(map(type, values), values)).values()
-    if is_images(values[0]) or any(map(_may_have_labels, one_of_each_type)):
+    may_differ = any(hasattr(type(x), "iloc") or labels_of(x) for x in one_of_each_type)
+    if may_differ or is_images(values[0]):
         check_labels(list(map(labels_of, values)), name)
-
-
-def _may_have_labels(value: Any) -> bool:
-    return hasattr(type(value), "iloc") or labels_of(value) is not None
 
 
 def stack_images(images: list[Any], path: Path) -> Array:

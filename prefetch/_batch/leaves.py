@@ -101,6 +101,7 @@ class Arrays:
         is_field: Whether a value is one field, even if it is a container.
 
     Attributes:
+        is_flat: Whether the batch is a dict or a tuple of plain NumPy arrays.
         leaves: The arrays.
         fields: By path, each array as a `Leaf` and each host field as it is.
     """
@@ -115,7 +116,9 @@ class Arrays:
         scalars: Collection[Path] = (),
         is_field: tree.IsLeaf = is_column,
     ) -> None:
-        if (flat := _split_if_flat(batch)) is not None:
+        flat = _split_if_flat(batch)
+        self.is_flat = flat is not None
+        if flat is not None:
             self._build: tree.Rebuild = flat.make
             self.leaves = [Leaf((key,), x, root) for key, x in zip(flat.keys, flat.children)]
             self.fields: dict[Path, Any] = {leaf.path: leaf for leaf in self.leaves}

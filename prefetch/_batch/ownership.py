@@ -239,10 +239,10 @@ class _Snapshot:
 
 
 def _paths_in(batch: object) -> dict[int, Path]:
-    found: list[tuple[Path, Any]] = []
-    if tree.has_only_built_ins(batch, leaves.is_column):
-        tree.flatten(batch, leaves.is_column, found)
-    return {id(leaf): path for path, leaf in found if getattr(leaf, "ndim", 0)}
+    if not tree.has_only_built_ins(batch, leaves.is_column):
+        return {}
+    found, _ = tree.flatten(batch, leaves.is_column)
+    return {id(leaf): path for path, leaf in found.items() if getattr(leaf, "ndim", 0)}
 
 
 def _rebuilt(value: Any, base: Any, old: list[Any], new: list[Any]) -> Any:

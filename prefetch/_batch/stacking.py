@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prefetch._batch import leaves, marks, padding, ragged, tree
+from prefetch._batch import foreign, leaves, marks, padding, ragged, tree
 from prefetch._batch.leaves import Arrays, Leaf, OnHost, Ragged
 from prefetch._interop import lazy_jax
 from prefetch._memory import buffers, pieces
@@ -46,18 +46,19 @@ def stack_batches(
     if memory.feeds_device and not tree.has_only_built_ins(batches[0], leaves.is_column):
         memory = WrappedMemory(memory)
     columns = {path: [arrays.fields[path] for arrays in group] for path in group[0].fields}
-    is_flat = set(map(type, batches)) == {dict} and all(len(path) == 1 for path in columns)
-    lists = {} if is_flat else dict(_check_nodes(batches))
+    lists = {} if all(arrays.is_flat for arrays in group) else dict(_check_nodes(batches))
     return group[0].rebuild(_field(x, lists.get(path, 0), memory) for path, x in columns.items())
 
 
 def _check_nodes(values: list[Any], path: Path = (), lists: int = 0) -> Iterator[tuple[Path, int]]:
-    """Checks the containers' constants, and yields how many lists lie around each field."""
+    """Checks that constants and labels agree. Yields how many lists lie around each field."""
+    name = tree.describe(path)
     nodes = [node for x in values if not leaves.is_column(x) and (node := tree.split(x))]
     if len(nodes) < len(values):
+        foreign.check_labels([foreign.labels_of(x, 1) for x in values], name, "batch")
         yield path, lists
         return
-    tree.check_constants(values, nodes, tree.describe(path), "batch")
+    tree.check_constants(values, nodes, name, "batch")
     children = [dict(zip(node.keys, node.children)) for node in nodes]
     lists += isinstance(values[0], list)
     for key in nodes[0].keys:

@@ -64,9 +64,7 @@ class Joined:
 
 def row_type(column: Any) -> object:
     """Columns with equal row types can be gathered into one batch."""
-    if _is_numeric(column):
-        return str(column.dtype), column.shape[1:]
-    return column is None
+    return (str(column.dtype), column.shape[1:]) if _is_numeric(column) else column is None
 
 
 def _is_numeric(column: Any) -> bool:
@@ -110,9 +108,7 @@ def read_row(column: Any, index: Any) -> Any:
     row = column[index]
     if type(row) is np.ndarray and row.dtype != object:
         return row.copy()
-    if isinstance(row, _SCALARS):
-        return row
-    return copy_arrays(row)
+    return row if isinstance(row, _SCALARS) else copy_arrays(row)
 
 
 def read_rows(column: Any, path: Path, indices: Array, memory: Memory) -> Batch:

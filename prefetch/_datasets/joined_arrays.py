@@ -1,6 +1,7 @@
 """Gathers the rows of several arrays in one call, as if they lay end to end."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ class JoinedArrays:
         self._is_dense = stride == self.row_bytes and not (starts % stride).any()
         step = stride if self._is_dense else 1
         count = int((starts + (lengths - 1) * stride).max()) // step + 1
-        self._window = np.asarray(_Window(lowest, count, step, self.row_bytes))
+        layout = {"typestr": f"|V{self.row_bytes}", "shape": (count,), "strides": (step,)}
+        interface = {"version": 3, "data": (lowest, True), **layout}
+        self._window = np.asarray(SimpleNamespace(__array_interface__=interface))
         self._origins = (starts - (np.cumsum(lengths) - lengths) * stride) // step
         self._steps_per_row = stride // step
 
@@ -38,38 +41,19 @@ class JoinedArrays:
 
     def take(self, which: Array, indices: Array) -> Array:
         """The rows at `indices`, each of which must lie in the array that `which` says."""
-        return np.ndarray(
-            (len(indices), *self._row.shape), self._row.base, self._rows(which, indices)
-        )
-
-    def take_into(self, out: Array, which: Array, indices: Array) -> None:
-        """`take`, into a dense array. NumPy needs a second copy, so each run stays in the cache."""
-        rows = np.ndarray(len(out), self._window.dtype, out.reshape(-1).view(np.uint8))
-        length = _IN_CACHE // self.row_bytes + 1
-        for start in range(0, len(rows), length):
-            run = slice(start, start + length)
-            rows[run] = self._rows(which[run], indices[run])
-
-    def _rows(self, which: Array, indices: Array) -> Array:
         positions = self._origins.take(which)
         if self._is_dense:  # `take` is the faster, but would first copy any other window whole.
-            positions += indices
-            rows: Array = self._window.take(positions)
+            rows = self._window.take(positions + indices)
         else:
-            positions += indices * self._steps_per_row
-            rows = self._window[positions]
-        return rows
+            rows = self._window[positions + indices * self._steps_per_row]
+        return np.ndarray((len(indices), *self._row.shape), self._row.base, rows)
 
-
-class _Window:
-    def __init__(self, address: int, count: int, step: int, row_bytes: int) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (address, True),
-            "typestr": f"|V{row_bytes}",
-            "shape": (count,),
-            "strides": (step,),
-        }
+    def take_into(self, out: Array, which: Array, indices: Array) -> None:
+        """`take`, into `out`. NumPy needs a second copy, so each run of rows stays in the cache."""
+        length = _IN_CACHE // self.row_bytes + 1
+        for start in range(0, len(out), length):
+            run = slice(start, start + length)
+            out[run] = self.take(which[run], indices[run])
 
 
 def can_join(parts: list[Any], most_row_bytes: int) -> bool:

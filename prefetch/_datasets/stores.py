@@ -44,12 +44,8 @@ class Stored:
         return np.asarray(foreign.to_numpy(self._read(index), self._path))
 
     def _read(self, index: Any) -> Any:
-        return self._array[index]
-
-
-class _Sparse(Stored):
-    def _read(self, index: Any) -> Any:
-        return self._array[index].toarray()
+        rows = self._array[index]
+        return rows.toarray() if foreign.is_sparse(rows) else rows
 
 
 class _InFile(Stored):
@@ -116,7 +112,7 @@ def wrap(value: Any, path: Path) -> Stored | None:
     if isinstance(value, Stored):
         return value
     if foreign.is_sparse(value):
-        return _Sparse(value.tocsr(), path)
+        return Stored(value.tocsr(), path)
     if isinstance(value, np.ndarray | type) or not getattr(value, "shape", ()):
         return None
     if hasattr(kind, "read_direct") and hasattr(kind, "file"):

@@ -1,6 +1,7 @@
 """Hands JAX another library's array that is already on a GPU, with no trip through the host."""
 
 import contextlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,8 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def can_import(value: Any) -> bool:
-    return (
-        is_on_gpu(value) and not _is_managed(value) and lazy_jax.module().default_backend() == "gpu"
-    )
+    is_importable = is_on_gpu(value) and not _is_managed(value)
+    return is_importable and lazy_jax.module().default_backend() == "gpu"
 
 
 def to_jax(value: Any, name: str) -> AnyArray:
@@ -40,9 +40,7 @@ def to_jax(value: Any, name: str) -> AnyArray:
     with _on_its_gpu(value):
         if narrowing.is_narrowed(given, dtype) and not _narrows_safely(value, dtype):
             return pytorch.tensor_to_numpy(value) if is_tensor else value.get()
-        clone = (
-            pytorch.dense_clone(value, dtype.name) if is_tensor else value.astype(dtype, order="C")
-        )
+        clone = _dense_clone(value, dtype) if is_tensor else value.astype(dtype, order="C")
         if _is_managed(clone):  # CuPy's allocator decides this, not the original array.
             return clone.get()
         # XLA frees imported memory as soon as its array dies, even if a queued kernel has yet to
@@ -52,13 +50,20 @@ def to_jax(value: Any, name: str) -> AnyArray:
             return jax.device_put(view, view.sharding, may_alias=False)
 
 
-def _on_its_gpu(value: Any) -> contextlib.AbstractContextManager[Any]:
+def _dense_clone(tensor: Any, dtype: DType) -> Any:
+    """A copy on the same device that DLPack takes: in row order, and with no gradient."""
+    torch = sys.modules["torch"]
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    return plain.to(getattr(torch, dtype.name), copy=True, memory_format=torch.contiguous_format)
+
+
+def _on_its_gpu(value: Any) -> Any:
     """Each thread has a current GPU of its own, and torch exports from no other."""
     if pytorch.is_tensor(value):
-        return pytorch.on_gpu_of(value)
+        return sys.modules["torch"].cuda.device_of(value)
     device = getattr(value, "device", None)
     is_like_cupys = isinstance(device, contextlib.AbstractContextManager)
-    return device if is_like_cupys else contextlib.nullcontext()  # type: ignore[return-value]
+    return device if is_like_cupys else contextlib.nullcontext()
 
 
 def _is_managed(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """torch's special cases. It is never imported: if it is not loaded, nothing is a tensor."""
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -41,18 +40,6 @@ def dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def dense_clone(tensor: Any, dtype: str) -> Any:
-    """A copy on the same device that DLPack takes: in row order, and with no gradient."""
-    torch = sys.modules["torch"]
-    plain = tensor.detach().resolve_conj().resolve_neg()
-    return plain.to(getattr(torch, dtype), copy=True, memory_format=torch.contiguous_format)
-
-
-def on_gpu_of(tensor: Any) -> contextlib.AbstractContextManager[Any]:
-    """Makes the tensor's GPU this thread's current one."""
-    return sys.modules["torch"].cuda.device_of(tensor)  # type: ignore[no-any-return]
-
-
 def is_loaded() -> bool:
     return "torch" in sys.modules
 
@@ -80,12 +67,8 @@ def parts_of(thing: object) -> list[object]:
 
 def random_sampler_in(thing: object) -> object | None:
     """The torch sampler with an RNG that `thing` is or contains, if any."""
-    while is_from_torch(thing):
-        if hasattr(thing, "generator") and not hasattr(thing, "sampler"):
-            return thing
-        inner = getattr(thing, "batch_sampler", None)
-        thing = getattr(thing, "sampler", None) if inner is None else inner
-    return None
+    within = filter(is_from_torch, [thing, *parts_of(thing)])
+    return next((x for x in within if hasattr(x, "generator") and not hasattr(x, "sampler")), None)
 
 
 def has_unsaved_draws(loader: object) -> bool:

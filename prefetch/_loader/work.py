@@ -24,7 +24,6 @@ from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.row_writer import RowWriter
 from prefetch._loader.rows import Loaded, Rows, built_in, some_of
 from prefetch._memory.memory import ORDINARY, Memory
-from prefetch._memory.stack_memory import is_for_stack
 from prefetch._state import draws
 from prefetch._state.generators import generator, seeds_of
 from prefetch._types import Batch
@@ -303,7 +302,7 @@ class _BatchInProgress:
         work, rows = self._work, self._rows
         if not (work.writes_rows and self._may_change) or len(self) == 1:
             return False
-        return not (is_for_stack(self._memory) or (work.batcher.pad_last and rows.real < rows.size))
+        return not (self._memory.is_for_stack or (work.batcher.pad_last and rows.real < rows.size))
 
     def _transform(self, transform: Transform, box: list[Any], row: int) -> None:
         """A transform may work in place, so it gets an example that the dataset does not hold."""

@@ -33,10 +33,7 @@ class Pieces:
         self.dtype = block.dtype
         self.ndim = len(shape)
         self.size = math.prod(shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.block.nbytes
+        self.nbytes = block.nbytes
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -79,9 +76,7 @@ def join(rows: Sequence[object]) -> Pieces | None:
         return None
     block = first.place.block
     places = [getattr(row, "place", None) for row in rows]
-    if len(rows) != block.shape[1]:
-        return None
-    if not all(place and place.block is block and place.row == i for i, place in enumerate(places)):
+    if [x.row if x and x.block is block else None for x in places] != list(range(block.shape[1])):
         return None
     cuts = tuple((range(len(rows)), *cut) for cut in first.cuts)
     block = block.reshape(*block.shape[:2], *first.block.shape[1:])

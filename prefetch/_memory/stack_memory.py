@@ -96,7 +96,3 @@ class _Row(WrappedMemory):
         block = self._blocks.block(self._fields, (count, n, shape[0] // count, *shape[1:]), dtype)
         cuts = tuple(cut[1:] for cut in wanted)
         return Pieces(shape, cuts, block[:, self._row], RowOfStack(block, self._row))
-
-
-def is_for_stack(memory: Memory) -> bool:
-    return memory.is_for_stack

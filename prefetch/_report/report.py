@@ -4,6 +4,8 @@ import dataclasses
 import html
 from typing import Any
 
+_FIGURES = ("items", "seconds_per_item", "workers", "skips", "fill")
+
 
 @dataclasses.dataclass(frozen=True)
 class StageReport:
@@ -70,12 +72,9 @@ class Report:
         if self.pinned_fraction is not None:
             metrics["pinned_fraction"] = self.pinned_fraction
         for stage in self.stages:
-            figures = dataclasses.asdict(stage)
-            del figures["name"], figures["parts"]
+            figures = {name: getattr(stage, name) for name in _FIGURES}
             figures |= {f"{part}_seconds_per_item": x for part, x in stage.parts.items()}
-            for figure, value in figures.items():
-                if value is not None:
-                    metrics[f"{stage.name}/{figure}"] = value
+            metrics |= {f"{stage.name}/{name}": x for name, x in figures.items() if x is not None}
         return metrics
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:

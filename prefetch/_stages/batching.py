@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from prefetch._batch import leaves, marks, tree
+from prefetch._batch import foreign, leaves, marks, tree
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import Collate, for_bucket
 from prefetch._batch.host_fields import is_list_of_fields
@@ -250,7 +250,8 @@ def _column(value: Any, path: Path) -> Any:
     if not (isinstance(value, np.ndarray) or lazy_jax.is_array(value) or pytorch.is_tensor(value)):
         if not hasattr(value, "__array__"):
             return None
-        value = np.asarray(value)
+        array = foreign.to_numpy(value, path)
+        value = np.asarray(value if array is None else array)
     if not value.ndim:
         return None
     if mark.lists:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from prefetch import ArrayDataset, ConcatDataset, DataLoader, Pipeline, Subset
+from prefetch import ArrayDataset, Collate, ConcatDataset, DataLoader, Pipeline, Subset
 from tests.batch.support import clones
 from tests.light import Computed
 from tests.loader.support import Bulk
@@ -240,3 +240,10 @@ def test_a_part_that_many_subsets_share_is_visited_once():
     for _ in range(60):  # It has 2**60 paths to each part.
         dataset = ConcatDataset([Subset(dataset, range(1)), Subset(dataset, range(1, 2))])
     assert [batch["i"] for batch in read(DataLoader(dataset, 2).repeat(2))] == [[0, 1]] * 2
+
+
+def test_lengths_in_joined_datasets_are_zero_on_padding_rows():
+    collate = Collate({"x": "pad"})
+    parts = [ArrayDataset(collate([{"x": [1, 2]}])) for _ in range(2)]
+    (batch,) = DataLoader(ConcatDataset(parts), 3, pad_last=True)
+    assert plain(batch["x_length"]) == [2, 2, 0]

@@ -3,7 +3,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from prefetch import ArrayDataset, Collate, ConcatDataset, DataLoader, Subset, to_device
+from prefetch import ArrayDataset, Collate, ConcatDataset, DataLoader, Pipeline, Subset, to_device
 from tests.integration.support import DEVICE, TABLE, X, assert_columns_keep_their_dtypes, only_batch
 from tests.support import plain
 
@@ -94,3 +94,15 @@ def test_values_whose_labels_differ_are_not_joined_by_position():
     with pytest.raises(ValueError, match="another order"):
         ArrayDataset({"x": frame, "y": frame["a"][::-1]})
     assert Collate()([frame["a"][:2], frame["a"][2:4]]).tolist() == [[0, 2], [4, 6]]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x}], ids=["alone", "in a dict"])
+def test_stack_refuses_batches_whose_columns_differ(wrap):
+    table = pd.DataFrame({"a": [1], "b": [2]})
+    with pytest.raises(ValueError, match=r"\['a', 'b'\] in batch 0 and .*\['b', 'a'\] in batch 1"):
+        list(Pipeline([wrap(table), wrap(table[["b", "a"]])]).stack(2))
+
+
+def test_unbatch_does_not_round_large_integers_beside_floats():
+    with pytest.raises(ValueError, match="too large to stay exact"):
+        list(Pipeline([pd.DataFrame({"id": [2**53 + 1], "x": [0.5]})]).unbatch())

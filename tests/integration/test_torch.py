@@ -158,7 +158,7 @@ def test_a_seeded_sampler_resumes_and_a_random_one_says_that_it_cannot():
         DataLoader(TENSORS, batch_sampler=data.BatchSampler(random, 2, False)),
         Pipeline(data.DataLoader(TENSORS, shuffle=True)),
     ):
-        with pytest.raises(ValueError, match="RandomSampler draws"):
+        with pytest.raises(ValueError, match="RandomSampler uses an RNG"):
             iter(pipeline).state()
     assert iter(Pipeline(data.DataLoader(TENSORS))).state()["epoch"] == 0
 
@@ -750,3 +750,10 @@ def test_a_masked_tensor_is_refused_by_name():
     masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
     with pytest.raises(TypeError, match="MaskedTensor, which cannot be placed"):
         list(DataLoader([{"x": masked, "y": 0}] * 8, 8).shard().prefetch_to_device())
+
+
+def test_cache_keeps_a_tensors_own_rows_and_not_all_that_it_views():
+    table = torch.zeros(1000, 4)
+    cached = Pipeline([table[0], table[1]]).cache()
+    list(cached)
+    assert [row.untyped_storage().nbytes() for row in cached] == [16, 16]
