@@ -30,7 +30,7 @@ class RowWriter:
         self._count = count
         self._memory = memory
         self._lock = threading.Lock()
-        self._kind: type | None = None  # Set last. `RowWriter` if the first example does not suit.
+        self._kind: Any = None  # Set last. `RowWriter` if the first example does not suit.
         self._is_bare = False  # Whether an example is one array, in no container.
         # Each field's key and column. For arrays or tensors, also their type, shape and dtype.
         self._fields: list[tuple[Any, Any, Any, Any, Any]] = []
@@ -47,7 +47,7 @@ class RowWriter:
                     arrays[row] = array
                     labels[row] = label
                     return True
-        if self._kind is not type(example):
+        if type(example) is not self._kind:
             if self._kind is not None:
                 return False
             self._lay_out(example)

@@ -10,8 +10,7 @@ from prefetch._runtime import sharing
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.scope import Scope
 from prefetch._state.cursor import Pairs
-from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.options import WorkerOptions, Workers
+from prefetch._workers.options import LookAhead, Pass, WorkerOptions, Workers
 from prefetch._workers.self_sizing import SelfSizingWorkers
 from prefetch._workers.tasks import Future, PassOptions, Unsendable, Work, attempt
 from prefetch._workers.thread_workers import ThreadWorkers, until_cancelled
@@ -29,7 +28,7 @@ def ordered_map(
     futures: Channel[Future] = Channel(scope, scope.meter.execution.buffer)
     scope.on_close(futures.close)
     look_ahead = LookAhead(futures, scope.meter, pass_options.single_items)
-    pool = _OnWorkers(scope, options, work, pass_options, look_ahead)
+    pool = _OnWorkers(options, Pass(scope, work, pass_options, look_ahead))
     return pool.results(futures.feed(pool.submitted(tasks)))
 
 
@@ -41,27 +40,18 @@ def _on_this_thread(scope: Scope, work: Work, tasks: Pairs[Any]) -> Pairs[Any]:
 
 
 class _OnWorkers:
-    def __init__(
-        self,
-        scope: Scope,
-        options: WorkerOptions,
-        work: Work,
-        pass_options: PassOptions,
-        look_ahead: LookAhead,
-    ) -> None:
-        self._scope = scope
+    def __init__(self, options: WorkerOptions, this_pass: Pass) -> None:
         self._options = options
-        self._work = work
-        self._look_ahead = look_ahead
+        self._pass = this_pass
         self._workers: Workers
-        if options.pool is not None and options.pool.is_abandoned:
+        if options.sizes_itself:
+            self._workers = SelfSizingWorkers(this_pass, options.learned)
+        elif options.pool is None:
+            self._workers = ThreadWorkers(this_pass)
+        elif options.pool.is_abandoned:
             self._use_one_thread()
-        elif options.pool is not None:
-            self._workers = options.pool.for_pass(scope, work, pass_options, look_ahead)
-        elif options.sizes_itself:
-            self._workers = SelfSizingWorkers(scope, work, options.learned, look_ahead)
         else:
-            self._workers = ThreadWorkers(scope, work, options.count)
+            self._workers = options.pool.for_pass(this_pass)
 
     def submitted(self, tasks: Pairs[Any]) -> Pairs[Future]:
         """Runs on the feeding thread, so that starting many workers costs the caller nothing."""
@@ -76,11 +66,11 @@ class _OnWorkers:
         may_grow = self._options.may_read_further
         for number, (task, cursor) in enumerate(tasks):
             if may_grow and number % _WEIGH_EVERY == 0:
-                self._look_ahead.weigh_input(task)
+                self._pass.look_ahead.weigh_input(task)
             yield submit(task), cursor
 
     def results(self, futures: Channel[Future]) -> Pairs[Any]:
-        meter = self._scope.meter
+        meter = self._pass.scope.meter
         may_grow = self._options.may_read_further
         ready = 0  # How many futures at the front of the channel are known to be done.
         for number, (future, cursor) in enumerate(futures):
@@ -90,15 +80,12 @@ class _OnWorkers:
             if future.result:
                 meter.ready += ready + 1
             while not future.result:
-                self._scope.check()
-                if self._workers.failure is not None:
-                    raise self._workers.failure
-                self._workers.finished.wait()
+                self._workers.wait(self._workers.finished)
             for seconds, cpu in future.times:
                 meter.work += seconds
                 meter.cpu += cpu
             if may_grow and number % _WEIGH_EVERY == 0:
-                self._look_ahead.weigh_result(future.result[0])
+                self._pass.look_ahead.weigh_result(future.result[0])
             yield future.result.pop(), cursor
 
     def _start(self) -> None:
@@ -111,17 +98,17 @@ class _OnWorkers:
                 raise
             cause = error.args[0]
         self._workers.failure = None  # Its traceback is in a cycle with it, and holds the dataset.
-        pool.abandon(self._work.receive)
+        pool.abandon(self._pass.work.receive)
         if self._options.count > 1:
             warn_of_one_thread(cause)
         self._use_one_thread()
         self._workers.start()
 
     def _use_one_thread(self) -> None:
-        meter = self._scope.meter
+        meter = self._pass.scope.meter
         meter.workers = 1
         meter.execution = dataclasses.replace(meter.execution, processes=False)
-        self._workers = ThreadWorkers(self._scope, self._work, 1)
+        self._workers = ThreadWorkers(self._pass)
 
 
 def warn_of_one_thread(cause: str) -> None:

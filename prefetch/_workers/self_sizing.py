@@ -3,14 +3,14 @@
 import collections
 import math
 import threading
+from functools import partial
 from typing import Any
 
 from prefetch._runtime.meter import clock
-from prefetch._runtime.scope import Scope
 from prefetch._runtime.wakeup import Awaited, Wakeup
-from prefetch._workers.look_ahead import LookAhead
+from prefetch._workers.options import Pass
 from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
-from prefetch._workers.tasks import Failure, Work
+from prefetch._workers.tasks import Failure
 from prefetch._workers.thread_workers import PARTS_PER_WORKER, ThreadFuture, ThreadWorkers
 
 # Parts to have at hand for each thread, so that one slow part does not leave the others idle.
@@ -21,12 +21,9 @@ _LOOK_SECONDS = 0.002
 class SelfSizingWorkers(ThreadWorkers):
     """Threads are started when first wanted. Those whose number is beyond the size then sleep."""
 
-    def __init__(
-        self, scope: Scope, work: Work, learned: LearnedSize, look_ahead: LookAhead
-    ) -> None:
-        count = learned.threads
+    def __init__(self, this_pass: Pass, learned: LearnedSize) -> None:
+        count = this_pass.scope.meter.workers = learned.threads
         self._learned = learned
-        self._look_ahead = look_ahead
         self._sizer = Sizer(count)
         self._size = count
         self._parts_per_task = 1
@@ -37,8 +34,7 @@ class SelfSizingWorkers(ThreadWorkers):
         self._busy_seconds = 0.0
         self._next_look = 0.0
         self._looking = threading.Lock()
-        super().__init__(scope, work, count)
-        scope.meter.workers = count
+        super().__init__(this_pass)
 
     def submit(self, task: Any) -> ThreadFuture:
         future = self._queue(task, MOST)
@@ -52,8 +48,7 @@ class SelfSizingWorkers(ThreadWorkers):
 
     def _take_tasks(self, worker: int) -> None:
         if worker >= self._count and isinstance(outcome := self._starts.pop(worker), Failure):
-            self.failure = outcome.error
-            self.finished.ring()
+            self._fail(outcome.error)
             return
         while not self._scope.cancelled:
             if worker >= self._size:
@@ -98,7 +93,7 @@ class SelfSizingWorkers(ThreadWorkers):
         while len(self._recalls) < size and not self._scope.cancelled:
             self._recalls.append(Wakeup(Awaited.WORK))
             try:
-                self._add_worker(len(self._recalls) - 1)
+                self._pool.add_thread(partial(self._serve, len(self._recalls) - 1))
             except RuntimeError:  # The system has no more threads, so more will gain nothing.
                 self._recalls.pop()
                 return

@@ -60,10 +60,16 @@ class Future:
         times: Each worker's seconds on it, by the clock and on a core.
     """
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: Any, on_done: Callable[[], None]) -> None:
         self.task = task
         self.result: list[Any] = []
         self.times: list[tuple[float, float]] = []
+        self._on_done = on_done
+
+    def finish(self, result: object) -> None:
+        self.task = None
+        self.result.append(result)
+        self._on_done()
 
 
 class Parts(Protocol):

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Cancelled, Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup
-from prefetch._workers.tasks import Failure, Future, Parts, Work, attempt
+from prefetch._workers.options import Pass, Workers
+from prefetch._workers.tasks import Failure, Future, Parts, attempt
 from prefetch._workers.thread_pool import ThreadPool
 
 # Joining a task has a cost, so a worker is called in only for this many of its parts.
@@ -31,8 +31,10 @@ def until_cancelled(scope: Scope, count: int) -> Iterator[int]:
 class ThreadFuture(Future):
     """A task that threads may share. They meet only in `pop`, which is atomic."""
 
-    def __init__(self, task: Any, memory: Memory, parts: Parts | None) -> None:
-        super().__init__(task)
+    def __init__(
+        self, task: Any, on_done: Callable[[], None], memory: Memory, parts: Parts | None
+    ) -> None:
+        super().__init__(task, on_done)
         self.memory = memory
         self.parts = parts
         self.count = 1 if parts is None else len(parts)
@@ -40,21 +42,15 @@ class ThreadFuture(Future):
         self.unfinished = list(range(self.count))
 
 
-class ThreadWorkers:
+class ThreadWorkers(Workers):
     """They share the parts of the oldest task, so it is ready sooner and fewer are half made."""
 
-    def __init__(self, scope: Scope, work: Work, count: int) -> None:
-        self.finished = Wakeup(Awaited.ITEM)
-        self.failure: BaseException | None = None
-        self._scope = scope
-        self._work = work
-        self._count = count
-        self._memory = scope.memory
+    def __init__(self, this_pass: Pass) -> None:
+        super().__init__(this_pass)
+        scope = self._scope
         self._progress = partial(until_cancelled, scope)
-        self._name = f"prefetch: {scope.meter.name}"
         self._pool: ThreadPool[ThreadFuture] = ThreadPool(scope, f"{scope.meter.name} worker")
         self._starts: dict[int, object] = {}
-        self._started = Wakeup(Awaited.WORK)
         self._parts_each = 1  # The caller is waiting for the first task.
         scope.on_cancel(self._wake)
 
@@ -63,11 +59,10 @@ class ThreadWorkers:
         sharing.wait_for_cancelled_passes(self._scope, self._work.subject)
         for worker in range(self._count):
             self._scope.check()
-            self._add_worker(worker)
+            self._pool.add_thread(partial(self._serve, worker))
         for worker in range(self._count):
             while worker not in self._starts:
-                self._scope.check()
-                self._started.wait()
+                self.wait(self._started)
             outcome = self._starts.pop(worker)
             if isinstance(outcome, Failure):
                 raise outcome.error
@@ -78,15 +73,12 @@ class ThreadWorkers:
         return future
 
     def _queue(self, task: Any, most_threads: int) -> ThreadFuture:
-        memory = self._memory.for_next_batch()
+        memory = self._scope.memory.for_next_batch()
         parts = self._work.split(task, memory) if most_threads > 1 else None
-        future = ThreadFuture(task, memory, parts)
+        future = ThreadFuture(task, self.finished.ring, memory, parts)
         for _ in range(min(most_threads, -(-future.count // self._parts_each))):
             self._pool.put(future)
         return future
-
-    def _add_worker(self, worker: int) -> None:
-        self._pool.add_thread(partial(self._serve, worker))
 
     def _serve(self, worker: int) -> None:
         with sharing.visiting(self._scope, self._work.subject):
@@ -126,10 +118,9 @@ class ThreadWorkers:
         future.times.append((clock() - began, time.thread_time() - cpu))
         if result:
             future.todo.clear()
-            future.task = future.parts = None
+            future.parts = None
             future.memory = ORDINARY
-            future.result.extend(result)
-            self.finished.ring()
+            future.finish(result.pop())
         del future, claimed, parts, result  # As in `_join_in`.
 
     def _claim_parts(self, future: ThreadFuture, worker: int, is_last: list[bool]) -> Iterator[int]:
@@ -144,7 +135,3 @@ class ThreadWorkers:
                 is_last.append(True)
             if not self._goes_on(worker):
                 return
-
-    def _wake(self) -> None:
-        self._started.ring()
-        self.finished.ring()

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import errno
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 from prefetch._processes.parent import launch
 from prefetch._processes.parent.poller import Poller
@@ -15,131 +17,99 @@ from prefetch._processes.parent.worker_set import WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
 from prefetch._processes.wire.protocol import Reply
 from prefetch._processes.wire.status import Status
-from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Future, PassOptions, Work
+from prefetch._workers.options import Pass, Processes, Workers
+from prefetch._workers.tasks import Future
 
 # A cancelled worker has this long to finish its record. Then it is killed.
 _GRACE_SECONDS = 1.0
 _MOST_STACKS = 4
 _DESCRIPTORS_EACH = 5  # Its socket, its status, its lifeline, and two buffers.
 
+Lease = Callable[[Callable[[], bool]], contextlib.AbstractContextManager[WorkerSet]]
 
-class Setup(NamedTuple):
-    """One pass of one stage.
 
-    Attributes:
-        persistent: Whether the processes outlast the pass,
-        keeps_copies: and whether their copies of the work do.
-        strict: Whether to raise `Unsendable` for what a copy would not serve for.
+class Dispatcher(Workers):
+    """Other threads may call the public methods and `_wake`. The rest run on its own thread.
+
+    A batch makes it look only at the worker whose turn it is, so more workers cost it nothing.
     """
 
-    name: str
-    workers: int
-    pass_options: PassOptions
-    look_ahead: LookAhead
-    persistent: bool
-    keeps_copies: bool
-    strict: bool
-    messages: list[pickling.Packet]
-
-
-class Dispatcher:
-    """`run` is the thread's. Any other may call the rest.
-
-    Its loop looks only at workers whose state has changed, so more workers cost it nothing.
-
-    Attributes:
-        ready: Whether every worker has started. `on_ready` is called then.
-    """
-
-    def __init__(
-        self, work: Work, setup: Setup, on_ready: Callable[[], None], on_result: Callable[[], None]
-    ) -> None:
-        self.ready = False
-        self._work = work
-        self._setup = setup
-        self._on_ready = on_ready
-        self._schedule = Scheduler(
-            work, setup.workers, setup.pass_options, setup.look_ahead, on_result
-        )
+    def __init__(self, this_pass: Pass, pool: Processes, lease: Lease) -> None:
+        super().__init__(this_pass)
+        self._pass = this_pass
+        self._pool = pool
+        self._lease = lease
+        self._is_ready = False  # Whether every worker has started.
         self._submitted: collections.deque[Future] = collections.deque()
         self._members: dict[int, WorkerProcess] = {}
         self._starting: set[int] = set()  # Those that have not answered `Begin`.
         self._changed: dict[int, WorkerProcess] = {}
-        # Those with no request, and those with one, that may be given another.
-        self._available: tuple[dict[int, WorkerProcess], ...] = ({}, {})
         self._poller = Poller()
         self._starter: Starter | None = None
         self._messages = 0
         self._deadline: float | None = None
         self._cancelled = False
+        self._scope.on_cancel(self._wake)
 
-    def submit(self, future: Future) -> None:
+    def start(self) -> None:
+        stacks = partial(_stacks, weakref.ref(self))
+        self._scope.run.threads.spawn(f"{self._name} processes", self._drive, stacks)
+        while not self._is_ready:
+            self.wait(self._started)
+
+    def submit(self, task: Any) -> Future:
+        future = Future(task, self.finished.ring)
         self._submitted.append(future)
         self._poller.wake_if_asked()
+        return future
 
-    def cancel(self) -> None:
+    def busy_processes(self) -> list[launch.Process]:
+        members = [self._starter and self._starter.awaited, *self._members.copy().values()]
+        return [member.process for member in members if member and member.pending]
+
+    def _wake(self) -> None:
         self._cancelled = True
         self._poller.wake()
+        super()._wake()
 
-    def is_cancelled(self) -> bool:
-        return self._cancelled
-
-    def stacks(self) -> str:
-        """Where the busy workers are."""
-        members = [self._starter and self._starter.awaited, *self._members.copy().values()]
-        busy = [member.process for member in members if member and member.pending]
-        return "".join(
-            f"\nWorker process {process.pid} is at:\n{process.stack()}"
-            for process in busy[:_MOST_STACKS]
-        )
-
-    def run(self, worker_set: WorkerSet) -> None:
-        """Returns once cancelled. Raises what makes the whole pass fail."""
-        self._worker_set = worker_set
+    def _drive(self) -> None:
         try:
-            with contextlib.suppress(Overdue):
-                self._run()
-        except OSError as error:
-            if error.errno == errno.EMFILE:
-                workers = self._setup.workers
+            with self._lease(lambda: self._cancelled) as self._worker_set, self._poller.opened():
+                with contextlib.suppress(Overdue):
+                    self._run()
+        except BaseException as error:
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
                 error.add_note(
-                    f"{workers} worker processes take about {_DESCRIPTORS_EACH * workers} file "
-                    "descriptors. Raise the limit with `ulimit -n`, or use fewer workers."
+                    f"{self._count} worker processes take about {_DESCRIPTORS_EACH * self._count} "
+                    "file descriptors. Raise the limit with `ulimit -n`, or use fewer workers."
                 )
-            raise
+            self._fail(error)
 
     def _run(self) -> None:
-        with self._poller.opened():
-            try:
+        """Returns once cancelled. Raises what makes the whole pass fail."""
+        self._schedule = Scheduler(self._pass, self._worker_set)
+        try:
+            if not self._cancelled:
                 self._start()
-                while not self._cancelled:
-                    self._poller.ask_for_wakeup()
-                    self._send()
-                    self._listen(None)
-            finally:
-                self._wind_down()
+            while not self._cancelled:
+                self._poller.ask_for_wakeup()
+                self._send()
+                self._listen(None)
+        finally:
+            self._wind_down()
 
     def _start(self) -> None:
-        if self._cancelled:
-            return
-        worker_set = self._worker_set
-        workers = range(self._setup.workers)
+        worker_set, options = self._worker_set, self._options
+        workers = range(self._count)
         settings = launch.current_settings()
         self._starter = Starter(worker_set, settings, self._is_overdue)
         worker_set.remove_the_dead()
         self._starter.warm_up(workers)  # While the work is pickled.
-        pass_options = self._setup.pass_options
-        dataset_epoch = (
-            pass_options.dataset_epoch()
-            if pass_options.dataset_epoch and self._setup.keeps_copies
-            else None
-        )
-        self._begin = protocol.Begin(
-            None, settings, 0, len(workers), pass_options.key, dataset_epoch
-        )
-        if worker_set.shipment is None or not self._setup.keeps_copies:
-            worker_set.ship(self._work, self._starter.import_ahead, self._setup.strict)
+        keeps_copies = self._pool.persistent and not self._pool.is_default
+        dataset_epoch = options.dataset_epoch() if options.dataset_epoch and keeps_copies else None
+        self._begin = protocol.Begin(None, settings, 0, self._count, options.key, dataset_epoch)
+        if worker_set.shipment is None or not keeps_copies:
+            worker_set.ship(self._work, self._starter.import_ahead, strict=self._pool.is_default)
             for member in worker_set.members.values():
                 member.has_copy = False
         self._enlist(workers)
@@ -151,7 +121,7 @@ class Dispatcher:
                 self._starter.start(workers)
             except Died as death:
                 pid, cause, advice = death.args
-                what = f"A worker process (pid {pid}) of {self._setup.name} {cause}"
+                what = f"A worker process (pid {pid}) of {self._scope.meter.name} {cause}"
                 self._schedule.excuse_death(what, "as it started", advice)
             else:
                 for worker in workers:
@@ -181,34 +151,28 @@ class Dispatcher:
             worker = self._schedule.add(self._submitted.popleft())
             if worker is not None:
                 self._changed[worker] = self._members[worker]
-        if self._messages != len(self._setup.messages):
-            self._messages = len(self._setup.messages)
+        if self._messages != len(self._pool.messages):
+            self._messages = len(self._pool.messages)
             self._changed.update(self._members)
         while self._changed:
             self._attend_to(self._changed.popitem()[1])
-        for available in self._available:  # Idle workers first.
-            while available and self._schedule.has_work():
-                member = available.pop(next(iter(available)))
-                if self._schedule.assign(self._worker_set, member) or not member.pending:
-                    self._attend_to(member)
+        for requests in (0, 1):  # Idle workers first.
+            for member in self._members.values():
+                if not self._schedule.has_work():
+                    return
+                if len(member.pending) == requests and self._schedule.assign(member):
+                    self._poller.flush(member)
 
     def _attend_to(self, member: WorkerProcess) -> None:
         """Sends what is for this worker alone."""
         if member.worker not in self._starting:
-            for message in self._setup.messages[member.messages :]:
+            for message in self._pool.messages[member.messages :]:
                 member.messages += 1
                 member.post(protocol.Notify(message), protocol.Notify)
             while self._schedule.has_work_for(member.worker):
-                if not self._schedule.assign(self._worker_set, member):
+                if not self._schedule.assign(member):
                     break
-            self._mark_unavailable(member)
-            if len(member.pending) < len(self._available):
-                self._available[len(member.pending)][member.worker] = member
         self._poller.flush(member)
-
-    def _mark_unavailable(self, member: WorkerProcess) -> None:
-        for available in self._available:
-            available.pop(member.worker, None)
 
     def _listen(self, seconds: float | None) -> None:
         is_any_busy = any(member.pending for member in self._members.values())
@@ -237,12 +201,12 @@ class Dispatcher:
         if self._cancelled:
             return
         if not is_begin and pending.purpose is not protocol.Notify:
-            self._schedule.settle(self._worker_set, pending, reply)
+            self._schedule.settle(pending, reply)
         elif reply.error is not None:
             raise pickling.unpack(reply.error)
-        elif not self._starting and not self.ready:
-            self.ready = True
-            self._on_ready()
+        elif not self._starting:
+            self._is_ready = True
+            self._started.ring()
 
     def _on_death(self, member: WorkerProcess) -> None:
         if self._cancelled or self._worker_set.closed:
@@ -250,9 +214,9 @@ class Dispatcher:
             self._dismiss(member)
             return
         assert self._starter is not None
-        process = member.process
         cause, advice = self._starter.describe_death(member)
-        what = f"Worker process {member.worker} (pid {process.pid}) of {self._setup.name} {cause}"
+        name = self._scope.meter.name
+        what = f"Worker process {member.worker} (pid {member.process.pid}) of {name} {cause}"
         self._dismiss(member)
         if member.worker in self._starting:
             self._schedule.excuse_death(what, "as it started", advice)
@@ -264,7 +228,6 @@ class Dispatcher:
         self._poller.disconnect(member)
         del self._members[member.worker]
         self._changed.pop(member.worker, None)
-        self._mark_unavailable(member)
         self._worker_set.remove(member.worker)
 
     def _seconds_left(self) -> float:
@@ -277,7 +240,7 @@ class Dispatcher:
 
     def _is_done(self, member: WorkerProcess) -> bool:
         """One that is to exit is done only when it has."""
-        exits = member.process.is_forked and not self._setup.persistent
+        exits = member.process.is_forked and not self._pool.persistent
         return not (member.pending or member.blocked or exits)
 
     def _wind_down(self) -> None:
@@ -285,7 +248,7 @@ class Dispatcher:
         self._cancelled = True
         for member in self._members.values():
             member.process.status.numbers[Status.CANCELLED] = True
-            member.post(protocol.End(self._setup.persistent))
+            member.post(protocol.End(self._pool.persistent))
         self._changed.update(self._members)
         try:
             while True:
@@ -304,9 +267,16 @@ class Dispatcher:
             member.process.kill()
         for member in late:
             self._dismiss(member)
-        for members in (self._members, self._changed, *self._available):
-            members.clear()
-        self._starter = None
+        self._members.clear()
+        self._changed.clear()
         self._submitted.clear()
-        self._schedule.clear()
-        self._worker_set.memory.trim(self._setup.look_ahead.size + self._setup.workers)
+        self._starter = None
+        del self._schedule  # With the tasks that it holds.
+        self._worker_set.memory.trim(self._look_ahead.size + self._count)
+
+
+def _stacks(reference: "weakref.ref[Dispatcher]") -> str:
+    """Where the busy workers are. A thread's record must not keep the dataset or them alive."""
+    dispatcher = reference()
+    busy = [] if dispatcher is None else dispatcher.busy_processes()
+    return "".join(f"\nWorker process {x.pid} is at:\n{x.stack()}" for x in busy[:_MOST_STACKS])

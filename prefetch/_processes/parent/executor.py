@@ -10,7 +10,6 @@ import itertools
 import queue
 import secrets
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,8 @@ from prefetch._errors import add_note
 from prefetch._processes.wire import blame, pickling, protocol, settings, shipping
 from prefetch._processes.wire.pickling import Packer, Packet
 from prefetch._processes.worker import remote
-from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup
-from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Failure, Future, PassOptions, Work
+from prefetch._workers.options import Pass, Processes, Workers
+from prefetch._workers.tasks import Failure, Future
 
 _ended: collections.deque[str] = collections.deque(maxlen=16)  # Copies that workers may drop.
 
@@ -30,11 +27,8 @@ _ended: collections.deque[str] = collections.deque(maxlen=16)  # Copies that wor
 Sent = tuple[Future, Packet, str | None]
 
 
-class ExecutorPool:
+class ExecutorPool(Processes):
     """Stands where a `ProcessPool` would. The executor stays the user's to shut down."""
-
-    is_default = False
-    is_abandoned = False
 
     def __init__(self, executor: concurrent.futures.Executor) -> None:
         if not isinstance(executor, concurrent.futures.Executor):
@@ -52,26 +46,16 @@ class ExecutorPool:
         self.messages.append(blame.pack(Packer(sys.maxsize, set(self.tokens)), message, "data"))
         return True
 
-    def abandon(self, receive: Callable[[Any], object]) -> None:
-        raise NotImplementedError  # Only a default pool is.
-
-    def for_pass(
-        self, scope: Scope, work: Work, pass_options: PassOptions, look_ahead: LookAhead
-    ) -> "ExecutorWorkers":
-        return ExecutorWorkers(scope, self, work, pass_options)
+    def for_pass(self, this_pass: Pass) -> Workers:
+        return ExecutorWorkers(this_pass, self)
 
 
-class ExecutorWorkers:
+class ExecutorWorkers(Workers):
     """One thread submits the tasks and unpickles their results. Others only post events to it."""
 
-    def __init__(self, scope: Scope, pool: ExecutorPool, work: Work, options: PassOptions) -> None:
-        self.finished = Wakeup(Awaited.ITEM)
-        self.failure: BaseException | None = None
-        self._scope = scope
+    def __init__(self, this_pass: Pass, pool: ExecutorPool) -> None:
+        super().__init__(this_pass)
         self._pool = pool
-        self._work = work
-        self._key = options.key
-        self._count = scope.meter.workers
         self._copy = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._copies_sent = itertools.count()
@@ -80,7 +64,7 @@ class ExecutorWorkers:
         self._in_flight: dict[concurrent.futures.Future[Any], Sent] = {}
         # For each worker to which supplies are on their way, the other tasks that it turned down.
         self._parked: dict[str, list[Sent]] = {}
-        scope.on_cancel(self._wake)
+        self._scope.on_cancel(self._wake)
 
     def start(self) -> None:
         try:
@@ -90,16 +74,16 @@ class ExecutorWorkers:
         # Its arrays are views, and a worker that joins later must get them as they are now.
         self._packet = self._packet._replace(blobs=list(map(np.array, self._packet.blobs)))
         self._settings = settings.for_another_machine()
-        self._scope.run.threads.spawn(f"prefetch: {self._scope.meter.name} executor", self._drive)
+        self._scope.run.threads.spawn(f"{self._name} executor", self._drive)
 
     def submit(self, task: Any) -> Future:
-        future = Future(task)
+        future = Future(task, self.finished.ring)
         self._events.put(future)
         return future
 
     def _wake(self) -> None:
         self._events.put(None)
-        self.finished.ring()
+        super()._wake()
 
     def _drive(self) -> None:
         try:
@@ -111,8 +95,7 @@ class ExecutorWorkers:
                 del event
                 self._send_queued()
         except BaseException as error:
-            self.failure = error
-            self.finished.ring()
+            self._fail(error)
         finally:
             _ended.append(self._copy)
             del self._packet
@@ -127,7 +110,7 @@ class ExecutorWorkers:
                 packer = Packer(protocol.LEAST_SHARED, set(self._pool.tokens))
                 packet = blame.pack(packer, future.task, "item")
             except TypeError as error:
-                self._finish(future, Failure(error))
+                future.finish(Failure(error))
             else:
                 self._send(future, packet)
 
@@ -136,7 +119,9 @@ class ExecutorWorkers:
         supplies = None
         if lacks is not None:
             worker = 0 if lacks.has_work else next(self._copies_sent) % self._count
-            begin = protocol.Begin(None, self._settings, worker, self._count, self._key, None)
+            begin = protocol.Begin(
+                None, self._settings, worker, self._count, self._options.key, None
+            )
             work = None if lacks.has_work else self._packet
             supplies = remote.Supplies(begin, work, self._modules, messages)
         sender, number = remote.process_name(), next(self._numbers)
@@ -166,9 +151,4 @@ class ExecutorWorkers:
             raise pickling.unpack(reply.error)
         else:
             future.times.append((reply.seconds, reply.cpu))
-            self._finish(future, protocol.unpack_result(reply.packets[0]))
-
-    def _finish(self, future: Future, result: object) -> None:
-        future.task = None
-        future.result.append(result)
-        self.finished.ring()
+            future.finish(protocol.unpack_result(reply.packets[0]))

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-from collections.abc import Callable
 
 from absl import logging
 
@@ -10,8 +9,8 @@ from prefetch._processes.parent.worker_set import SentRequest, WorkerProcess, Wo
 from prefetch._processes.wire import pickling, protocol
 from prefetch._processes.wire.protocol import Reply
 from prefetch._processes.wire.status import COLLATING, IDLE
-from prefetch._workers.look_ahead import LookAhead
-from prefetch._workers.tasks import Failure, Future, PassOptions, Work
+from prefetch._workers.options import Pass
+from prefetch._workers.tasks import Failure, Future
 
 _MOST_TASKS = 32
 _MOST_REQUEST_BYTES = 2**24  # For the results of several tasks.
@@ -24,26 +23,18 @@ _SPARE_BUFFERS = 12
 class Scheduler:
     """Only the dispatcher's thread uses it."""
 
-    def __init__(
-        self,
-        work: Work,
-        workers: int,
-        pass_options: PassOptions,
-        look_ahead: LookAhead,
-        on_result: Callable[[], None],
-    ) -> None:
-        self._work = work
-        self._workers = workers
-        self._look_ahead = look_ahead
-        self._on_result = on_result
-        self._most_buffers = look_ahead.size + _SPARE_BUFFERS
-        self._single_items = pass_options.single_items
-        self._spare_deaths = pass_options.max_errors
+    def __init__(self, this_pass: Pass, worker_set: WorkerSet) -> None:
+        scope, self._work, self._options, self._look_ahead = this_pass
+        self._workers = scope.meter.workers
+        self._memory = worker_set.memory
+        self._costs = worker_set.costs
+        self._most_buffers = self._look_ahead.size + _SPARE_BUFFERS
+        self._spare_deaths = self._options.max_errors
         self._retried: set[str] = set()
         self._numbers = itertools.count()
         self._in_turn = False
         self._for_any: collections.deque[Future] = collections.deque()
-        self._for_each = [collections.deque[Future]() for _ in range(workers)]
+        self._for_each = [collections.deque[Future]() for _ in range(self._workers)]
 
     def add(self, future: Future) -> int | None:
         """Queues a task. Returns the worker whose turn it is, or None if any may do it."""
@@ -62,12 +53,12 @@ class Scheduler:
     def has_work_for(self, worker: int) -> bool:
         return bool(self._for_each[worker])
 
-    def assign(self, worker_set: WorkerSet, member: WorkerProcess) -> bool:
+    def assign(self, member: WorkerProcess) -> bool:
         """Posts a request to `member` if it should have one now, and says whether it did."""
-        if member.pending and not self._may_queue(worker_set, member):
+        if member.pending and not self._may_queue(member):
             return False
         queue = self._queue_of(member)
-        most = self._tasks_per_request(worker_set)
+        most = self._tasks_per_request()
         futures: list[Future] = []
         packets = []
         while queue and len(futures) < most:
@@ -75,30 +66,30 @@ class Scheduler:
             try:
                 packets.append(member.pack(future.task, "item"))
             except TypeError as error:
-                self._finish(future, Failure(error))
+                future.finish(Failure(error))
             else:
                 futures.append(future)
         if futures:
             # Room for the most, so that all requests can use the same buffers.
-            loan = member.borrow(worker_set.costs.buffer_bytes * most)
+            loan = member.borrow(self._costs.buffer_bytes * most)
             member.post(protocol.RunTasks(packets), futures, loan)
         return bool(futures)
 
-    def settle(self, worker_set: WorkerSet, sent: SentRequest, reply: Reply) -> None:
+    def settle(self, sent: SentRequest, reply: Reply) -> None:
         if reply.error is not None:
             raise pickling.unpack(reply.error)
         assert reply.packets is not None
         count = len(sent.purpose)
-        worker_set.costs.learn_time(reply.seconds, count)
-        worker_set.costs.learn_size(reply.needed, count)
+        self._costs.learn_time(reply.seconds, count)
+        self._costs.learn_size(reply.needed, count)
         shared = sent.loan.array if sent.loan else None
-        is_scarce = shared is not None and worker_set.memory.in_use() > self._most_buffers
+        is_scarce = shared is not None and self._memory.in_use() > self._most_buffers
         for future, packet in zip(sent.purpose, reply.packets):
             if is_scarce:
                 copies = [pickling.resolve(blob, shared).copy() for blob in packet.blobs]
                 packet = packet._replace(blobs=copies)
             future.times.append((reply.seconds / count, reply.cpu / count))
-            self._finish(future, protocol.unpack_result(packet, shared))
+            future.finish(protocol.unpack_result(packet, shared))
 
     def recover(self, member: WorkerProcess, what: str, advice: str) -> None:
         """Queues a dead worker's tasks again, less the part that it died on. Or ends the pass.
@@ -128,7 +119,7 @@ class Scheduler:
             future.task = rest
         else:
             futures.remove(future)
-            self._finish(future, Failure(error))
+            future.finish(Failure(error))
         self._queue_of(member).extendleft(reversed(futures))
 
     def excuse_death(self, what: str, when: str, advice: str) -> None:
@@ -138,30 +129,20 @@ class Scheduler:
         self._spare_deaths -= 1
         logging.warning("prefetch: %s outside any record, and has been replaced.", what)
 
-    def clear(self) -> None:
-        for queue in (self._for_any, *self._for_each):
-            queue.clear()
-
     def _queue_of(self, member: WorkerProcess) -> collections.deque[Future]:
         return self._for_each[member.worker] if self._in_turn else self._for_any
 
-    def _may_queue(self, worker_set: WorkerSet, member: WorkerProcess) -> bool:
+    def _may_queue(self, member: WorkerProcess) -> bool:
         """Whether a busy worker should get its next request now, to save it a wait."""
         purpose = member.pending[0].purpose
-        if len(member.pending) > 1 or not isinstance(purpose, list):
-            return False
-        return worker_set.costs.is_brief(len(purpose))
+        is_at_work = len(member.pending) == 1 and isinstance(purpose, list)
+        return is_at_work and self._costs.is_brief(len(purpose))
 
-    def _tasks_per_request(self, worker_set: WorkerSet) -> int:
-        fitting = max(1, _MOST_REQUEST_BYTES // (worker_set.costs.buffer_bytes + 1))
-        wanted = min(worker_set.costs.tasks_per_request(), fitting, _MOST_TASKS)
-        if not self._single_items:
+    def _tasks_per_request(self) -> int:
+        fitting = max(1, _MOST_REQUEST_BYTES // (self._costs.buffer_bytes + 1))
+        wanted = min(self._costs.tasks_per_request(), fitting, _MOST_TASKS)
+        if not self._options.single_items:
             return max(1, min(wanted, self._look_ahead.size // (2 * self._workers)))
         # Each worker has two requests, and the channel is refilled when it is half empty.
         self._look_ahead.want(4 * self._workers * wanted)
         return max(1, min(wanted, self._look_ahead.size // (4 * self._workers)))
-
-    def _finish(self, future: Future, result: object) -> None:
-        future.task = None
-        future.result.append(result)
-        self._on_result()

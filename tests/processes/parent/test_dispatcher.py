@@ -144,6 +144,10 @@ def test_a_batch_that_is_planned_after_a_message_never_overtakes_it(gate, monkey
     settle, has_work, submit = Scheduler.settle, Scheduler.has_work, Dispatcher.submit
     settled, submitted, messages = [], [], []
 
+    def note_submitted(*args):
+        submitted.append(submit(*args))
+        return submitted[-1]
+
     def look_late(*args):
         if len(settled) == 2:  # All that was read ahead.
             gate.block()
@@ -151,7 +155,7 @@ def test_a_batch_that_is_planned_after_a_message_never_overtakes_it(gate, monkey
 
     monkeypatch.setattr(Scheduler, "has_work", look_late)
     monkeypatch.setattr(Scheduler, "settle", lambda *args: settled.append(settle(*args)))
-    monkeypatch.setattr(Dispatcher, "submit", lambda *args: submitted.append(submit(*args)))
+    monkeypatch.setattr(Dispatcher, "submit", note_submitted)
     dataset = Computed(3, lambda _: len(messages))
     batches = loader(dataset, workers=1, worker_recv_fn=lambda data: messages.append(data))
     stream = iter(batches).start()

@@ -29,12 +29,12 @@ def test_persistent_processes_outlive_a_dropped_pass_and_end_with_the_pipeline()
 
 def test_a_pass_waits_for_processes_that_are_in_the_middle_of_being_given_back():
     pool = ProcessPool()
-    group = pool.lease(lambda: True)
-    lock, group.in_use = group.in_use, mock.Mock()
-    pool.give_back(group)  # All but the release, which comes only once somebody waits for it.
+    with pool.lease(lambda: True) as group:
+        lock, group.in_use = group.in_use, mock.Mock()  # Released only once somebody waits for it.
     group.in_use.acquire = lambda timeout: timeout > 0
     try:
-        assert pool.lease(lambda: False) is group
+        with pool.lease(lambda: False) as leased:
+            assert leased is group
     finally:
         group.in_use = lock
         lock.release()
