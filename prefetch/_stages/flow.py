@@ -54,6 +54,7 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
     """It needs no entry, since any cursor but a start lies beyond the items that it leaves out."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
+        scope.shuffles = tuple(x._replace(first=x.first + n) for x in scope.shuffles)
         if not is_start(cursor):
             return scope.open(cursor)
         if can_jump or (scope.run.rules < 3 and upstream.output.indexed and has_length):

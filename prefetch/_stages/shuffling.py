@@ -62,20 +62,17 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
 
 def shuffle_all(upstream: Stage[T], seed: int) -> Stage[T]:
     """The source reads in the new order, so this holds nothing and needs no entry."""
-    stages = list(upstream.walk())
-    if not (upstream.output.indexed and stages[0].order.is_permutable):
+    if not (upstream.output.indexed and next(upstream.walk()).order.is_permutable):
         raise ValueError(
-            "shuffle() with no size needs a source with __len__ and __getitem__, followed only by "
-            f"map, skip or prefetch, but this is {upstream}. Pass a buffer size, as in "
-            "shuffle(10_000), or shuffle earlier. A DataLoader takes shuffle=True."
+            "shuffle() with no size needs a list, an array or a dataset with __getitem__ and no "
+            f"__iter__, followed only by map, skip or prefetch, but this is {upstream}. Pass a "
+            "buffer size, as in shuffle(10_000), or shuffle earlier. A DataLoader has shuffle=True."
         )
     number = upstream.random_stages()
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        # A map with max_errors has no length, but a position for each item of its input.
-        length = next(n for stage in stages[::-1] if (n := stage.output.length()) is not None)
         key = make_key("shuffle all", seed, number, epoch_of(cursor))
-        scope.shuffles += (Shuffle(key, int(length)),)
+        scope.shuffles += (Shuffle(key, 0),)
         return scope.open(cursor)
 
     description = f"shuffle(all, seed={seed})"

@@ -22,10 +22,10 @@ _INDICES_AT_ONCE = 4096
 
 
 class Shuffle(NamedTuple):
-    """A shuffle of the last `length` items of a source, since a `skip` may leave out the first."""
+    """A shuffle of a source's items from `first` on, since a `skip` may leave out the others."""
 
     key: int
-    length: int
+    first: int
 
 
 def make_key(*parts: object) -> int:
@@ -72,7 +72,7 @@ def permutation(key: int, n: int) -> Permutation:
 
 def shuffled_indices(positions: range, total: int, shuffles: Sequence[Shuffle]) -> Iterator[int]:
     """The index of the item at each of `positions`, in a source of `total` items."""
-    steps = [(total - length, permutation(key, length)) for key, length in shuffles]
+    steps = [(first, permutation(key, max(0, total - first))) for key, first in shuffles]
     for start in range(0, len(positions), _INDICES_AT_ONCE):
         block = positions[start : start + _INDICES_AT_ONCE]
         indices = np.arange(block.start, block.stop, block.step)

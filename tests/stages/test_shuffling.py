@@ -85,3 +85,22 @@ def test_the_memory_of_a_shuffle_follows_its_buffer(source):
     finally:
         tracemalloc.stop()
     assert peak < 2 * when_full
+
+
+@pytest.mark.parametrize("lengths", [[4, 6, 9], [9, 6, 4]])
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_a_full_shuffle_follows_a_length_that_set_epoch_changes(lengths, skipped):
+    class Curriculum:
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return lengths[self.epoch]
+
+        def __getitem__(self, index):
+            return self.epoch, index
+
+    pipeline = Pipeline(Curriculum()).skip(skipped).shuffle().repeat(len(lengths))
+    assert sorted(pipeline) == [(e, i) for e, n in enumerate(lengths) for i in range(skipped, n)]
