@@ -46,34 +46,38 @@ U = TypeVar("U")
 
 
 class Pipeline(Chain, Generic[T_co]):
-    """A recipe for a stream of items. Each method returns a new pipeline.
+    """A source of items, and the stages that follow it. Each method returns a new pipeline.
 
     Examples:
         >>> pipeline = prefetch.Pipeline(lambda: range(5)).map(lambda x: x * x).batch(2).prefetch()
         >>> [batch.tolist() for batch in pipeline]
         [[0, 1], [4, 9], [16]]
 
-    A pipeline holds no thread. Each time it is iterated it runs as a new `Stream`, for the next
-    epoch. Pipelines that are built on one source share its count of epochs, but going back in one
+    A pipeline holds no thread. Each loop over it is a new `Stream`, for the next epoch. Pipelines
+    that are built on one source share its epoch count, but going back to an earlier epoch in one
     never makes another repeat an epoch.
 
     Args:
         source: An iterable, or a function with no arguments that returns one. A function is
             called for each epoch, on the thread that reads from it.
-        copy: By default, a stage that holds items gets a snapshot of whatever the source or a
-            `map` could still change: containers, and writable arrays that are not fresh. False
-            promises that they change nothing. True copies every array of the source's, also
-            within an object of your own class.
-        length: How many items a pass has, for `len()`. Any other number is an error.
+        copy: By default, a stage that holds items copies whatever the source or a `map` could still
+            change: containers, and writable arrays, tensors and images that your code can still
+            reach. It never copies the items of a list or array source, read-only memory,
+            broadcasts, JAX arrays, objects of other classes, or a part that contains itself. False
+            promises that the source and the maps change nothing. True copies every array of the
+            source's, also within an object of your own class.
+        length: How many items an epoch has, for `len()`. Any other number raises.
         own_state: Whether to resume through the `state_dict` and `load_state_dict`, or `get_state`
             and `set_state`, of the source or its iterator, rather than by reading it again. That
-            state is taken every 256 items, or each second from a slow source, and must be fit for
-            JSON. A resume trusts it, so build the source as it was, seeds included. Each pass must
-            start from the source's beginning and, but for Hugging Face's, be its only reader.
+            state is taken every 256 items, or each second from a slow source, and must be
+            JSON-serializable. A resume trusts it, so build the source as it was, seeds included.
+            Each epoch must start from the source's beginning. Unless the source is Hugging Face's,
+            nothing else may read it at the same time.
         name: What reports and errors call the source.
-        relay_epoch: Whether to call the source's own `set_epoch` in every pass, or never. By
-            default `repeat`, `iterate(epoch=n)` and their resumes call it, unless the source shows
-            an `epoch` that you have set.
+        relay_epoch: Whether to call the source's own `set_epoch` in every epoch, or never. By
+            default `repeat`, `iterate(epoch=n)` and their resumes call it, unless you have set its
+            `epoch` attribute (or `_epoch`, `current_epoch`, `_current_epoch` or `cur_epoch`). An
+            attribute that starts above 0 counts as set.
     """
 
     def __init__(
@@ -124,16 +128,17 @@ class Pipeline(Chain, Generic[T_co]):
         """Applies `fn` to each item, always in order.
 
         Args:
-            fn: Takes an item.
-            workers: Threads to run it on, up to 1,024, which read up to eight items ahead each.
-                `"auto"` finds the number as it runs.
+            fn: Takes the item itself, not a copy. With several threads, it must be thread-safe.
+            workers: Threads to run it on, up to 1,024, which read up to 8 items ahead each.
+                `"auto"` finds the number as it runs, and reads about 32 items ahead for each.
             processes: Whether the workers are processes, at least one, or with `"auto"` one for
-                each core. `fn`, the items and the results are then pickled, and the global
-                generators are seeded for each item.
+                each core. `fn`, the items and the results are then pickled, and the global RNGs
+                are seeded for each item. Each process reads up to 128 cheap items ahead. With
+                this or `"auto"`, the read-ahead grows only as far as an estimated 512 MB.
             executor: A `concurrent.futures.Executor` of other processes, such as Dask's, to run on
                 as with `processes=True`. `workers` then says how many items are in flight.
             max_errors: How many items to skip, log and count when `fn` raises an `Exception`. The
-                count starts again with each run, each pass of a later `repeat`, and a resume.
+                count starts again with each epoch, and on resume.
             name: What reports and errors call this stage.
         """
         pool = choose_workers("workers", workers, processes, executor=executor)
@@ -153,9 +158,9 @@ class Pipeline(Chain, Generic[T_co]):
     ) -> "Pipeline[U]":
         """Applies `fn(item, rng)` to each item, always in order.
 
-        The generator depends on `seed`, the epoch, the item's position and which random stage
-        this is. So it is the same for any `workers`, and no two stages share one.
-        The other arguments are as in `map`.
+        `rng` is an `np.random.Generator` that depends on `seed`, the epoch, the item's position and
+        which random stage this is. So it is the same for any `workers`, and no two stages share
+        one. The other arguments are as in `map`.
         """
         pool = choose_workers("workers", workers, processes, executor=executor)
         options = _map_options("random_map", fn, pool, max_errors, name)
@@ -177,11 +182,11 @@ class Pipeline(Chain, Generic[T_co]):
             ['a', 'b', 'c']
 
         A returned `Pipeline` runs in the epoch of its item. Inner pipelines with the same `seed`
-        shuffle in the same order, so pass each its own. A stream that has `set_epoch` and an
+        shuffle in the same order, so pass each its own. An input that has `set_epoch` and an
         `epoch`, as Hugging Face's do, gets that epoch too, unless you have set another. For any
         other input's `set_epoch` to be called, return `Pipeline(input)`.
 
-        On resume, a `Pipeline`, a list or an indexed dataset jumps to its place, and any other
+        On resume, a `Pipeline`, a list or an indexed dataset jumps to its position, and any other
         input is read again up to there.
 
         Args:
@@ -270,7 +275,7 @@ class Pipeline(Chain, Generic[T_co]):
         Args:
             fn: A generator function of `(items, state)`. It reads some items, yields some, and
                 returns the state for its next call. A call that does neither is an error.
-            state: What each pass starts from. A state passes through JSON, so a tuple comes back
+            state: What each epoch starts from. A state passes through JSON, so a tuple comes back
                 as a list.
             name: What reports and errors call this stage.
         """
@@ -288,8 +293,9 @@ class Pipeline(Chain, Generic[T_co]):
         From indexed data, also through `map`, the other hosts' items are never read. The hosts may
         get different numbers of items, so end with `sync_hosts`.
 
-        All hosts must split the same sequence. So after a shuffle, each run but the first must name
-        its epoch, and `max_errors` before this stage works only in the last maps.
+        All hosts must split the same sequence. So after a shuffle, use `repeat`, or name each epoch
+        but the first with `iterate(epoch=n)`. Before this stage, `max_errors` works only in a `map`
+        that nothing but maps and buffers follow. Any other stage raises in place of a skip.
 
         One host's state serves any host, on any number of hosts, if only maps, batching, padding
         and buffers follow. Otherwise, save with `gather_state`.
@@ -303,7 +309,7 @@ class Pipeline(Chain, Generic[T_co]):
         return self._with(flow.take(self._stage, _checks.integer("n", n)))
 
     def skip(self, n: int) -> "Pipeline[T_co]":
-        """Leaves out the first `n` items of each pass.
+        """Leaves out the first `n` items of each epoch.
 
         Examples:
             >>> list(prefetch.Pipeline(range(5)).skip(3))
@@ -323,14 +329,14 @@ class Pipeline(Chain, Generic[T_co]):
         return self._with(flow.repeat(self._stage, epochs))
 
     def cache(self, *, max_bytes: int | None = None) -> "Pipeline[T_co]":
-        """Keeps in memory the first pass that runs to its end, and serves later ones from it.
+        """Keeps in memory the first epoch that runs to its end, and serves later ones from it.
 
         Each item is a copy, so later stages may change it. Hold on to the result, since the cache
         belongs to it and to the pipelines built on it. Every epoch is then the same, so put
         `shuffle` and random augmentation after it.
 
         Args:
-            max_bytes: A pass that needs more than this is an error.
+            max_bytes: An epoch that needs more than this raises.
         """
         max_bytes = _checks.optional_integer("max_bytes", max_bytes)
         return self._with(caching.cache(self._stage, max_bytes))
@@ -419,7 +425,7 @@ class Pipeline(Chain, Generic[T_co]):
         pad_last: bool = False,
         mask_key: Hashable = None,
     ) -> "Pipeline[Batch]":
-        """Batches examples of like length: those that fall in the same one of `sizes`.
+        """Batches examples of similar length: those that fall in the same one of `sizes`.
 
         Examples:
             >>> list(prefetch.Pipeline(["a", "long", "b", "word"]).bucket(len, [2, 4], 2))
@@ -429,7 +435,7 @@ class Pipeline(Chain, Generic[T_co]):
         10,000 others (or for four times the sum of the batch sizes, if that is more).
 
         Args:
-            length_fn: Gives an example's length.
+            length_fn: Gives an example's length: with several padded fields, the longest's.
             sizes: The longest length of each bucket, increasing.
             batch_size: One number, or one for each size.
             collate_fn: Usually `Collate({key: Pad(sizes)})`, which pads to the bucket's size.
@@ -473,8 +479,8 @@ class Pipeline(Chain, Generic[T_co]):
         packed in blocks of about 256 rows or 8,192 examples, which is all that is held.
 
         Args:
-            length: Tokens in a row, or a dict with a length for each key. An example goes into a
-                row if every key fits.
+            length: Tokens in a row, or a dict with a length for every key, scalars included. An
+                example goes into a row if every key fits.
             overflow: For a longer example: an `"error"`, `"split"` into pieces that are packed as
                 examples of their own (only with one length), or `"truncate"`.
             fill: The value of the padding, or one for each key, with 0 for those left out.
@@ -495,6 +501,7 @@ class Pipeline(Chain, Generic[T_co]):
 
         After a cut, the rest of an example is segment 1 of the next row, and its positions start
         again from 0. An example's fields must have one length, so shift the targets before this.
+        An empty example is left out, and counted as a skip.
 
         Args:
             length: Tokens in a row.
@@ -527,10 +534,11 @@ class Pipeline(Chain, Generic[T_co]):
             pipelines: A list, or a dict by name. On resume, named inputs are matched by name, so
                 they may be reordered, added or removed, and a new one starts at its beginning.
                 While a later stage such as `shuffle` holds items of one, it can only be given a
-                weight of 0. A list is matched by place, and a swap within it is not noticed.
+                weight of 0. A list is matched by position, and a swap within it is not noticed.
             weights: Their relative chances, as a list or a dict in the same way; equal by default.
                 An input with weight 0 is never read. A schedule is a function that gives them from
-                the number of items picked so far in this pass. They may change on resume.
+                the number of items picked so far in this epoch, so put `repeat` on the inputs. They
+                may change on resume, but a schedule must not change for items that are read again.
             seed: Sets the picks, with the epoch.
             stop: Whether to end when a pick finds the `"first"` input empty, or `"all"` of them.
         """
@@ -553,7 +561,7 @@ class Pipeline(Chain, Generic[T_co]):
             >>> list(prefetch.Pipeline.concat([prefetch.Pipeline("ab"), prefetch.Pipeline("c")]))
             ['a', 'b', 'c']
 
-        Each input is read in the run's epoch, and is opened when the one before it has ended.
+        Each input is read in the stream's epoch, and is opened when the one before it has ended.
         """
         inputs, epochs = _inputs("concat", pipelines)
         return _pipeline(joining.concat(inputs), epochs)
@@ -658,7 +666,7 @@ class Pipeline(Chain, Generic[T_co]):
                 CPU the placed array may then be the very same memory. On a GPU it goes from memory
                 that is not pinned, which can be slower.
             batch_axis: The axis along which hosts hold different rows: 0, or 1 after `stack`. Pass
-                it if your own code moves the rows, or the `stack` is in a factory or `flat_map`.
+                it if your own code moves the rows, or `stack` is inside a pipeline's function.
             on_host: As in `to_device`.
         """
         placement_by_axis = partial(Placement, devices, sharding, PMAP_AXIS, on_host=on_host)
@@ -671,14 +679,14 @@ class Pipeline(Chain, Generic[T_co]):
         or differs in shape, every host gets an error.
 
         It also checks that an earlier `for_host` splits the same sequence on every host, in each
-        pass that it sees from the start. Up to 100,000 file names, strings or integers that differ
-        are an error. Other items are compared up to the 256th, and give a warning. Of a dataset
-        that is read by index, only the length is compared.
+        epoch that it sees from the start, and raises if not. It compares up to 100,000 file names,
+        strings or integers, and up to 256 other items. Of a dataset that is read by index, it
+        compares only the length.
 
         Args:
             on_end: `"pad"` gives fully masked batches to a host that has finished, or has no data.
                 They are copies of one of its own batches or else of another host's, which must be
-                picklable. `"stop"` ends all hosts with the shortest, and refuses one with no data.
+                picklable. `"stop"` ends all hosts with the shortest, and raises if one is empty.
         """
         _checks.one_of("on_end", on_end, "pad", "stop")
         return self._with(sync.sync_hosts(self._stage, on_end))
@@ -690,10 +698,10 @@ class Pipeline(Chain, Generic[T_co]):
         epoch: int | None = None,
         strict: bool = True,
     ) -> Stream[T_co]:
-        """Makes a run: of the next epoch, of `epoch`, or from a saved `state` on.
+        """Makes a stream: of the next epoch, of `epoch`, or from a saved `state` on.
 
         A state may also be given as its JSON text, or with the lists that a checkpoint library has
-        turned into dicts or arrays. Later runs follow on from this one.
+        turned into dicts or arrays. Later streams count their epochs on from this one.
 
         A resume compares the source's first items with those of the saved stream, and raises
         `ValueError` if they differ. `strict=False` goes on by position, for a source that has a
@@ -711,7 +719,7 @@ class Pipeline(Chain, Generic[T_co]):
         return self.iterate()
 
     def __len__(self) -> int:
-        """The number of items in one run, where that is known."""
+        """The number of items in one stream, where that is known."""
         return known_length(self._stage.output.length())
 
     def __bool__(self) -> bool:

@@ -47,6 +47,13 @@ def read(
         [{'text': 'Roses'}, {'text': 'Violets'}]
 
     It needs the extra `files`. A resume opens only the files that were open, at the saved record.
+    A compressed file is decompressed up to there. The resume checks the files' names and each open
+    file's last record, and sees no other edit.
+
+    In a tar, a record is the adjacent members whose base names agree up to the first dot, and
+    names that begin with a dot are left out. In text, a blank line is a record, and a lone CR ends
+    a line. A line may have 64 MiB, and a tar's record 1 GiB. A file with only CR line ends counts
+    as one line for that limit.
 
     Args:
         files: A path, URL or glob, or a list of them. A glob is expanded once, here. Its matches

@@ -38,12 +38,15 @@ def py_prefetch(
 
     Args:
         iterable_function: A function that returns an iterable, which is called on the background
-            thread; or any iterable. Items may be any objects.
+            thread; or any iterable. Items may be any objects. If you keep an iterator and wrap it
+            again, the new stream starts with the items that this one had read ahead. That raises
+            for an iterator that can be rewound, as with `seek`, unless it is a file at position 0.
         buffer_size: The most items to read ahead, the one being made included.
         thread_name: The name of the thread.
         timeout: Seconds to wait for an item before raising `TimeoutError`.
-        copy: By default, a snapshot is taken of whatever the source could still change, so it may
-            reuse a buffer. False promises that it changes nothing, and True copies every array.
+        copy: By default, whatever the source could still change is copied, so it may reuse a
+            buffer. False promises that it changes nothing, and True copies every array. `Pipeline`
+            has the details.
     """
     size = _checks.integer("buffer_size", buffer_size, 1)
     _checks.optional_text("thread_name", thread_name)

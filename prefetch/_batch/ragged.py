@@ -64,7 +64,8 @@ class Concat:
         ([1, 2, 3, 0], [0, 0, 1, 2])
 
     The field is a subclass of `np.ndarray` that remembers its groups, so that `shard` can refuse
-    another number of devices. Pickling keeps that, and `np.asarray` makes it forget.
+    another number of devices. Pickling keeps that, and `np.asarray` makes it forget. Its rows are
+    not examples, so fill a short batch with `pad_last=True`, not `pad_and_mask`.
 
     Attributes:
         sizes: The result is padded to the smallest of these that fits, and gains

@@ -25,6 +25,7 @@ def unpad(outputs: Batch, mask: Mask) -> Batch:
     Args:
         outputs: Arrays whose leading axes are those of the mask. A list beside them, such as
             one of names, loses the same rows, and needs an entry for each row, padding aside.
+            Only its length is checked.
         mask: A row mask (not weights) of shape `(B,)`, or `(D, B/D)` from `pmap`.
     """
     rows = RealRows(outputs, mask)

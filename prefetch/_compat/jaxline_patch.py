@@ -15,7 +15,8 @@ def patch_jaxline() -> None:
     """Puts this package's functions into `jaxline.utils`, and fixes its `InMemoryCheckpointer`.
 
     Call it before training, and before any `from jaxline.utils import ...`. It is safe to call
-    twice, and changes nothing in `jax`.
+    twice, and changes nothing in `jax`. The checkpointer then copies the experiment's arrays to
+    the host, so that later steps can donate them.
 
     Raises:
         ModuleNotFoundError: If jaxline is not installed.

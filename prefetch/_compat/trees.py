@@ -24,6 +24,8 @@ def replicate(tree: Any, devices: Devices = None, axis_name: str = PMAP_AXIS) ->
     Examples:
         >>> prefetch.replicate({"step": 0})["step"].shape == (jax.local_device_count(),)
         True
+
+    Values pass through host memory, and are narrowed as in `to_device`. It works under `jit` too.
     """
     return jax.tree.map_with_path(functools.partial(_copies, for_pmap(devices, axis_name)), tree)
 

@@ -39,11 +39,13 @@ class DataLoader(Attributes, Pipeline[T_co]):
     its next epoch. A pipeline that was made from it before keeps the old value.
 
     [From torch](torch.md) describes the worker processes, and how iterable datasets are read.
+    Each worker process takes about five file descriptors.
 
     Args:
         dataset: Has `__len__` and `__getitem__` (`__getitems__` is used where present), or is
             iterable. From `__getitems__`, a list is examples, and a dict or a tuple is columns,
-            which your own `collate_fn` gets as they are. It is seeded once for each batch.
+            which your own `collate_fn` gets as they are. RNGs are then seeded once for each batch.
+            A `collate_fn` gets a copy of any record that a dataset class still holds.
         batch_size: Examples in a batch, over all `hosts`. None gives single examples.
         shuffle: Whether to read in a new random order each epoch. For a DataPipe, True and False
             switch its own `shuffle()` on and off, as in torch, and None leaves that as it is.
@@ -55,41 +57,49 @@ class DataLoader(Attributes, Pipeline[T_co]):
             returns become NumPy arrays, but for sparse ones and a `PackedSequence`.
         pin_memory: Has no effect, nor has `pin_memory_device`: the device stage pins memory itself.
         drop_last: Whether to leave out a short last batch.
-        timeout: Seconds to wait for a batch before raising `TimeoutError`; 0 for no limit.
-        worker_init_fn: Called on each worker as each epoch starts, with the worker's id and its
-            entries of `worker_init_args` and `worker_init_kwargs`. In processes, a seed that it
-            gives to a global RNG does not last, since each record has its own.
+        timeout: Seconds to wait for a batch before raising `TimeoutError`; 0 for no limit. The
+            start of worker processes counts towards it.
+        worker_init_fn: Called on each worker before its first record, in each epoch or for each new
+            copy of the dataset, with the worker's id and its entries of `worker_init_args` and
+            `worker_init_kwargs`. In processes, torch's `get_worker_info()` works, and a seed that
+            it gives to a global RNG does not last, since each record has its own. Threads share
+            one dataset, so keep what is per worker in a `threading.local`.
         seed: Sets the order and `transform`'s RNG, with the epoch. In processes, it also seeds
-            `random`, `np.random` and torch for each record. By default, each loader that shuffles,
-            weighs or transforms takes the next of 0, 1, 2 and so on, and on several hosts 0. Give
-            one `seed` to loaders that must stay paired.
+            `random`, `np.random` and torch for each record. By default, each loader with `shuffle`,
+            `weights` or a `transform` takes the next of 0, 1, 2 and so on. That count starts again
+            in each call of a source's function, `flat_map`, `interleave` or `from_shards`. Any
+            other loader has 0, as does one on several hosts or one that a `map`, `filter` or
+            `apply` builds. Give one `seed` to loaders that must stay paired.
         pad_last: Whether to fill a short last batch with copies of its last example, and to give
             every batch a mask, in the form of `pad_and_mask`.
         mask_key: As in `pad_and_mask`.
-        transform: `transform(example, rng)`, where the generator depends on seed, epoch and index
-            alone.
+        transform: `transform(example, rng)`, which gets a copy of the example. `rng` is an
+            `np.random.Generator` that depends only on the seed, the epoch and the index.
         hosts: This host's share of every batch. Settings that could give hosts different shapes
-            or steps are refused.
+            or steps raise `ValueError`. To agree on shapes and dtypes, each loader or worker
+            process reads the dataset's first record once more, and again if a batch differs.
         max_errors: How many bad records to skip, log and count per epoch. Each leaves a shorter
             batch or, with `pad_last`, a masked row. A batch with no good record is left out, unless
             it is padded and comes from indexed data with no sampler. `len()` still counts it.
-        prefetch_factor: Batches to read ahead, for each worker.
+        prefetch_factor: Batches to read ahead for each worker, and at least 2 in all.
         persistent_workers: Whether the processes last from epoch to epoch. With `processes=True`
             they also keep their copies of the dataset.
         worker_init_args: A tuple for each worker.
         worker_init_kwargs: A dict for each worker.
         worker_recv_fn: What `send_to_worker` calls.
-        weights: One for each example, in place of `shuffle`. Examples are then drawn with
-            replacement, and each draw has a generator of its own in `transform`.
-        num_samples: How many to draw in an epoch; by default, the dataset's length.
+        weights: One for each example, in place of `shuffle`. Examples are then sampled with
+            replacement, and each sample has its own `rng` in `transform`.
+        num_samples: How many to sample in an epoch; by default, the dataset's length.
         processes: By default, workers that run your code (a dataset class, `transform`,
             `collate_fn` or `worker_init_fn`) are processes, each with a copy of the dataset. Those
             that only gather from arrays, tables and lists are threads, and an iterable dataset is
             read once, on threads. If the dataset cannot be copied faithfully, one thread reads
-            it, with a warning. True always gives processes, at least one. False always gives
-            threads, which share the dataset, so it must be thread-safe.
+            it, with a warning. A copy may take 80% of the free memory. True always gives processes,
+            at least one, and copies tensors in shared memory. False always gives threads, which
+            share the dataset, so it must be thread-safe.
         executor: A `concurrent.futures.Executor` of other processes, such as Dask's, to load the
-            batches on. `num_workers` then says how many are in flight. You shut it down.
+            batches on. `num_workers` then says how many are in flight. You shut it down. One that
+            runs in your own process raises `ValueError`, since it would reseed your RNGs.
         generator: A `torch.Generator`, from whose initial seed the default seeds count up.
         multiprocessing_context: Any but None means `processes=True`, whichever it is.
         in_order: Has no effect: batches always come in order.
@@ -152,7 +162,7 @@ class DataLoader(Attributes, Pipeline[T_co]):
         return f"<{type(self).__name__} {', '.join(parts)}>"
 
     def set_epoch(self, epoch: int) -> None:
-        """Picks the epoch of the next run. Later runs follow on from it.
+        """Picks the epoch of the next loop. Later loops count on from it.
 
         It calls the `set_epoch` of the dataset and of the sampler at once, unless `relay_epoch` is
         False. To give one of them another epoch, call its own afterwards.

@@ -38,6 +38,13 @@ def test_the_commands_and_files_that_the_docs_name_exist():
     assert paths and [path for path in paths if not (support.ROOT / path).exists()] == []
 
 
+def test_the_modules_that_the_architecture_names_exist():
+    names = re.findall(
+        r"`(_[\w/]+(?:/|\.py))`", (support.ROOT / "docs/architecture.md").read_text()
+    )
+    assert names and [x for x in names if not (support.ROOT / "prefetch" / x).exists()] == []
+
+
 def public():
     """Each public name, and each public member of a class."""
     for name in prefetch.__all__:
