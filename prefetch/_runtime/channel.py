@@ -44,7 +44,7 @@ class Channel(Generic[T]):
 
     def resize(self, size: int, burst: int = 1) -> None:
         self.size = size
-        self._refill_at = size - burst
+        self._wake_at = size - burst
         self._space_available.ring()
 
     def feed(self, pairs: Pairs[T], thread_name: str | None = None) -> Self:
@@ -91,7 +91,7 @@ class Channel(Generic[T]):
         meter = self._meter
         meter.takes += 1
         meter.fill += left + 1
-        if left <= self._refill_at and self._space_rings.empty():  # `ring`, less a call.
+        if left <= self._wake_at and self._space_rings.empty():  # Inlined `Wakeup.ring()`.
             self._space_rings.put(None)
 
     def stall(self, message: str) -> None:
@@ -111,7 +111,7 @@ class Channel(Generic[T]):
                 if stalls:
                     stalls.clear()
                 items.append(pair)
-                if item_rings.empty():  # `ring`, less a call.
+                if item_rings.empty():  # Inlined `Wakeup.ring()`.
                     item_rings.put(None)
                 while len(items) >= self.size:
                     if self._scope.cancelled:

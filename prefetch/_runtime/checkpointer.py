@@ -42,7 +42,7 @@ class Checkpointer:
                 history.setting = epoch if history.setting is None else history.setting
 
     def save(self, position: Position) -> dict[str, Any]:
-        _refuse(self._obstacle or self._run.obstacle)
+        _check_resumable(self._obstacle or self._run.obstacle)
         ended = position.ended
         cursor = start_of(position.next_epoch) if ended else position.cursor
         fields = {
@@ -59,7 +59,7 @@ class Checkpointer:
 
     def load(self, state: object, layout: RunLayout) -> Position:
         """The position in `state`. The rest of what it holds goes into the run."""
-        _refuse(self._obstacle)
+        _check_resumable(self._obstacle)
         fields = _for_this_host(document.unseal_each(state), layout)
         seeds = _compare_stages(fields["recipe"], layout)
         cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
@@ -144,6 +144,6 @@ def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed
     return seeds
 
 
-def _refuse(obstacle: str) -> None:
+def _check_resumable(obstacle: str) -> None:
     if obstacle:
         raise ValueError(f"This stream cannot be resumed: {obstacle}.")

@@ -34,7 +34,7 @@ class Counts(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A pipeline or a stream that a function of the user's has given, which no recipe shows."""
+    """A pipeline or a stream that a function of the user's has returned at run time."""
 
     share: Share | None
     meter: "Meter"

@@ -1,4 +1,4 @@
-"""What a stage is, and how a chain of them is laid out for a run."""
+"""What a stage is, and how a pipeline's stages are laid out for a stream."""
 
 import collections
 import dataclasses
@@ -33,14 +33,14 @@ _ON_THE_READING_THREAD = Execution()
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage(Generic[T_co]):
-    """One step of a recipe, which gives items of type `T_co`. It holds no thread and no position.
+    """One step of a pipeline, which gives items of type `T_co`. It holds no thread or position.
 
     Attributes:
         name: What reports, errors and traces call it.
         run: Opens its inputs through the scope, and returns the pairs that follow the cursor.
             It runs none of the user's code before the first pair is asked for.
         inputs: The stages that it reads.
-        check: Called as a stream is made, to refuse it early.
+        check: Called as a stream is made, to raise any error early.
     """
 
     name: str
@@ -67,7 +67,7 @@ class Stage(Generic[T_co]):
         depth += 2 if self.order.description else 1
         if depth > MAX_STAGES:
             raise ValueError(
-                f"{self.name} makes the chain too long to run. The limit is {MAX_STAGES} stages, "
+                f"{self.name} makes the pipeline too long. The limit is {MAX_STAGES} stages, "
                 "where each that sets the order counts twice. Join several maps into one function."
             )
         object.__setattr__(self, "depth", depth)
@@ -92,7 +92,7 @@ class Stage(Generic[T_co]):
         yield self
 
     def random_stages(self) -> int:
-        """A number for the draws of a later stage. It must not depend on inputs that may change."""
+        """A number for the RNG of a later stage. It must not depend on inputs that may change."""
         if self.order.input_names:
             return _RANDOM_STAGES_OF_NAMED_INPUTS
         count = int(self.order.numbered)
@@ -124,7 +124,7 @@ class Stage(Generic[T_co]):
 
 
 class RunLayout:
-    """A chain of stages, made ready for one run.
+    """A pipeline's stages, made ready for one stream.
 
     A label is the number of stages that set the order, up to and including this one. So buffers,
     which may change on resume, do not move it. A stage between two of those adds a count.

@@ -176,7 +176,7 @@ class Output:
 
     @property
     def host_key(self) -> tuple[int, ...]:
-        """What to add to the key of a draw, where the item at one position differs by host."""
+        """What to add to the key of an RNG, where the item at one position differs by host."""
         return (self.share.hosts.index,) if self.share and self.split_by_host else ()
 
     def remade(self) -> "Output":

@@ -1,4 +1,4 @@
-"""Rewrites a state of format 1 as one of format 2. Its recipe says which entry is whose."""
+"""Rewrites a state of format 1 as one of format 2. Its stages say whose each entry is."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ _HOLDERS = ("shuffle", "bucket", "pack")
 
 @dataclasses.dataclass
 class _Step:
-    """One line of the recipe, in today's words, with the lines that it reads."""
+    """One saved stage, in today's words, with the stages that it reads."""
 
     kind: str
     description: str
@@ -96,7 +96,7 @@ def _holder(step: _Step, old: Plain) -> Plain:
 
 
 def _mix(step: _Step, old: Plain) -> Plain:
-    epoch, draws, old_cursors = old
+    epoch, picks, old_cursors = old
     cursors: list[Plain | None] = []
     ended = []
     for which, (share, cursor) in enumerate(zip(step.setting[0], old_cursors)):
@@ -107,4 +107,4 @@ def _mix(step: _Step, old: Plain) -> Plain:
             ended.append((which, None))
         else:
             cursors.append(_cursor(step.inputs[which], cursor))
-    return epoch, draws, draws - len(ended), tuple(cursors), tuple(ended)
+    return epoch, picks, picks - len(ended), tuple(cursors), tuple(ended)
