@@ -25,7 +25,6 @@ from prefetch._loader.row_writer import RowWriter
 from prefetch._loader.rows import Loaded, Rows, built_in, some_of
 from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._state import draws
-from prefetch._state.generators import generator, seeds_of
 from prefetch._types import Batch
 from prefetch._workers.tasks import Failure, Parts, Progress, Seeder, Work, attempt
 
@@ -245,7 +244,7 @@ class _BatchInProgress:
             _, nesting = work.branch
             suffix = (nesting,) if nesting else ()
             keys = map(rows.key, range(len(self)))
-            self._seeds = seeds_of([("transform", work.seed, *key, *suffix) for key in keys])
+            self._seeds = draws.seeds_of([("transform", work.seed, *key, *suffix) for key in keys])
 
     def __len__(self) -> int:
         return len(self._rows.indices)
@@ -307,7 +306,7 @@ class _BatchInProgress:
     def _transform(self, transform: Transform, box: list[Any], row: int) -> None:
         """A transform may work in place, so it gets an example that the dataset does not hold."""
         began = perf_counter()
-        box[0] = transform(snapshot(box), generator(self._seeds[row]))
+        box[0] = transform(snapshot(box), draws.generator(self._seeds[row]))
         self._transform_seconds.append(perf_counter() - began)
 
     def _assemble(self) -> Loaded:

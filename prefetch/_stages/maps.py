@@ -14,7 +14,7 @@ from prefetch._runtime.stage import Runner, Stage, name_of
 from prefetch._runtime.traits import ONE_AT_A_TIME, PASSES_CURSORS_ON, Order, Output, resumable
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, is_start, pop
-from prefetch._state.generators import Key, Seed, numbered_seeds
+from prefetch._state.draws import Key, Seed, numbered_seeds
 from prefetch._state.history import Mark
 from prefetch._workers.calls import (
     Call,

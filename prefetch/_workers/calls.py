@@ -10,7 +10,6 @@ from prefetch._interop import iterating
 from prefetch._memory.memory import Memory
 from prefetch._state import draws
 from prefetch._state.default_seeds import FunctionCall
-from prefetch._state.generators import generator, seed_of
 from prefetch._workers.tasks import Failure, Progress, Seeder, Work
 
 # An item in a box, the key of its random numbers, and their seed if that has been made. On threads
@@ -65,7 +64,7 @@ class Call(Work):
 class CallWithGenerator(Call):
     def _call(self, task: ItemTask) -> object:
         box, key, seed = task
-        return self.fn(box[0], generator(seed_of(key) if seed is None else seed))
+        return self.fn(box[0], draws.generator(draws.seed_of(key) if seed is None else seed))
 
 
 def snapshot_of_result(result: list[Any], given: Sequence[Any], memory: Memory) -> Any:

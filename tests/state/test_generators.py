@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prefetch
-from prefetch._state import generators
-from prefetch._state.generators import numbered_seeds, seed_of, seeds_of
+from prefetch._state import draws
+from prefetch._state.draws import numbered_seeds, seed_of, seeds_of
 
 
 def state(seed):
@@ -47,7 +47,7 @@ def test_numbered_seeds_go_on_across_blocks():
     ],
 )
 def test_the_generator_does_all_that_an_ordinary_one_does(use):
-    fast = generators.generator(seeds_of([("a",)] * 8)[0])
+    fast = draws.generator(seeds_of([("a",)] * 8)[0])
     assert use(fast) == use(np.random.default_rng(seed_of(("a",))))
 
 
