@@ -169,7 +169,9 @@ class LoaderWork(Work):
         index = built_in(rows.indices[row])
         if type(index) is int and not (rows.repeats and rows.repeats[row]):
             # Hashing for each record would cost as much as seeding does.
-            self.seeder(draws.draw(_epoch_key(purpose, self.seed, self.branch, rows.epoch), index))
+            self.seeder(
+                draws.random_bits(_epoch_key(purpose, self.seed, self.branch, rows.epoch), index)
+            )
         else:
             self.seeder(draws.make_key(purpose, self.seed, self.branch, rows.key(row)))
 

@@ -13,7 +13,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, ONE_AT_A_TIME, Setting, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, is_start, pop, start_of
-from prefetch._state.draws import draw, make_key
+from prefetch._state.draws import make_key, random_bits
 
 T = TypeVar("T")
 
@@ -159,7 +159,8 @@ class _Mixer(Generic[T]):
                 return
             *edges, total = itertools.accumulate(shares[which] for which in choices)
             while self._picks < until:
-                which = choices[bisect_right(edges, draw(self._key, self._picks) / 2**64 * total)]
+                point = random_bits(self._key, self._picks) / 2**64 * total
+                which = choices[bisect_right(edges, point)]
                 pair = self._read_from(which)
                 if pair is None:
                     if stop == "first":

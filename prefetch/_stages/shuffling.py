@@ -9,7 +9,7 @@ from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import HANDS_ON_MEMORY, resumable
 from prefetch._stages.holding import Held, ReplayWindow, replaying, unread_items
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
-from prefetch._state.draws import Shuffle, draw, make_key
+from prefetch._state.draws import Shuffle, make_key, random_bits
 
 T = TypeVar("T")
 
@@ -85,8 +85,8 @@ def shuffle_all(upstream: Stage[T], seed: int) -> Stage[T]:
 
 
 def _slot_of(key: int, size: int, index: int) -> int:
-    return index if index < size else draw(key, index) % size
+    return index if index < size else random_bits(key, index) % size
 
 
 def _draining_order(key: int, size: int, read: int) -> list[int]:
-    return sorted(range(min(size, read)), key=lambda slot: draw(key, -1 - slot))
+    return sorted(range(min(size, read)), key=lambda slot: random_bits(key, -1 - slot))

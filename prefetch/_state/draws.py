@@ -46,7 +46,7 @@ def hash_of(parts: tuple[object, ...], size: int) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=size).digest()
 
 
-def draw(key: int, position: int) -> int:
+def random_bits(key: int, position: int) -> int:
     """The output of SplitMix64 at `position`."""
     x = (key + (position + 1) * _GOLDEN) & _MASK
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
@@ -55,15 +55,15 @@ def draw(key: int, position: int) -> int:
 
 
 def uniform(key: int, positions: Array) -> Array:
-    """Fractions from 0 up to 1, from the top 53 bits of each `draw`."""
-    return (_draws(key, positions.astype(np.uint64)) >> np.uint64(11)) / 2.0**53
+    """Fractions from 0 up to 1, from the top 53 bits of `random_bits`."""
+    return (_random_bits_of(key, positions.astype(np.uint64)) >> np.uint64(11)) / 2.0**53
 
 
 def permutation(key: int, n: int) -> Permutation:
     """A shuffle of `range(n)`, as a function that costs the same for any `n`."""
     if n <= _SORT_UP_TO:
         # A Feistel network is visibly uneven on a few elements.
-        order = np.argsort(_draws(key, np.arange(n, dtype=np.uint64)), kind="stable")
+        order = np.argsort(_random_bits_of(key, np.arange(n, dtype=np.uint64)), kind="stable")
         return lambda positions: order[positions]
     network = _feistel(key, (n - 1).bit_length())
 
@@ -90,8 +90,8 @@ def shuffled_indices(positions: range, total: int, shuffles: Sequence[Shuffle]) 
         yield from indices.tolist()
 
 
-def _draws(key: int, positions: Array) -> Array:
-    """`draw`, on an array of uint64."""
+def _random_bits_of(key: int, positions: Array) -> Array:
+    """`random_bits`, on an array of uint64."""
     u = np.uint64
     x = positions * u(_GOLDEN) + u((key + _GOLDEN) & _MASK)
     x = (x ^ (x >> u(30))) * u(0xBF58476D1CE4E5B9)
@@ -104,8 +104,8 @@ def _feistel(key: int, bits: int) -> Permutation:
     u = np.uint64
     low_bits = bits // 2
     high_bits = bits - low_bits
-    to_high = [_round(draw(key, i), low_bits, high_bits) for i in range(0, _ROUNDS, 2)]
-    to_low = [_round(draw(key, i), high_bits, low_bits) for i in range(1, _ROUNDS, 2)]
+    to_high = [_round(random_bits(key, i), low_bits, high_bits) for i in range(0, _ROUNDS, 2)]
+    to_low = [_round(random_bits(key, i), high_bits, low_bits) for i in range(1, _ROUNDS, 2)]
 
     def network(values: Array) -> Array:
         high = values >> u(low_bits)
@@ -120,7 +120,7 @@ def _feistel(key: int, bits: int) -> Permutation:
 
 def _round(key: int, bits_in: int, bits_out: int) -> Callable[[Array], Array]:
     def scramble(half: Array) -> Array:
-        return _draws(key, half) >> np.uint64(64 - bits_out)
+        return _random_bits_of(key, half) >> np.uint64(64 - bits_out)
 
     if bits_in > _MOST_TABLE_BITS:
         return scramble

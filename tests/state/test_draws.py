@@ -25,9 +25,9 @@ def test_an_index_that_comes_again_gets_draws_of_its_own(index):
 
 
 def test_draw_is_splitmix64():
-    assert draws.draw(0, 0) == 0xE220A8397B1DCDAF
-    assert draws._draws(7, np.arange(3, dtype=np.uint64)).tolist() == [
-        draws.draw(7, i) for i in range(3)
+    assert draws.random_bits(0, 0) == 0xE220A8397B1DCDAF
+    assert draws._random_bits_of(7, np.arange(3, dtype=np.uint64)).tolist() == [
+        draws.random_bits(7, i) for i in range(3)
     ]
 
 
