@@ -13,11 +13,10 @@ from prefetch import _checks
 from prefetch._batch import marks, tree
 from prefetch._batch.leaves import Arrays, Leaf, OnHost
 from prefetch._batch.sharding import Devices
-from prefetch._devices import mesh, routes, transfer
+from prefetch._devices import mesh, transfer
 from prefetch._devices.hosts import UNSPLIT, Share
-from prefetch._devices.routes import Route, Target
 from prefetch._devices.staging import StagingMemory
-from prefetch._devices.transfer import Owner
+from prefetch._devices.transfer import Owner, Route, Target
 from prefetch._interop.lazy_jax import spans_hosts, without_mesh
 from prefetch._memory.memory import LARGE, Cuts
 from prefetch._types import Batch, Path, Shape
@@ -92,7 +91,7 @@ class Placement:
         self._given = {path: target for path, target in found.items() if target is not None}
         for path, target in self._given.items():
             if isinstance(target, Format):
-                routes.sharding_of(target)
+                transfer.sharding_of(target)
             elif not isinstance(target, _TARGETS):
                 raise TypeError(
                     f"{tree.describe(path, 'sharding')} is {target!r}. Pass a Device, a Sharding, "
@@ -106,7 +105,7 @@ class Placement:
 
     def devices(self) -> list[Any]:
         """The local devices that arrays may be placed on."""
-        shardings = map(routes.sharding_of, self.targets().values())
+        shardings = map(transfer.sharding_of, self.targets().values())
         return [device for sharding in shardings for device in sharding.addressable_devices]
 
     def targets(self) -> dict[Path, Target]:
@@ -142,7 +141,7 @@ class Placer:
     ) -> None:
         self._placement = placement
         self._targets = placement.targets()
-        self._scalars = {path for path, x in self._targets.items() if routes.takes_scalars(x)}
+        self._scalars = {path for path, x in self._targets.items() if transfer.takes_scalars(x)}
         self._find_share = find_share
         self._memory = memory
         self._owner = owner
@@ -172,8 +171,8 @@ class Placer:
         leaf = Leaf(path, np.broadcast_to(np.uint8(0), shape))
         try:
             route = self._find_route(leaf)
-            routes.check_shape(leaf, route)
-            return routes.cuts_of(route)
+            transfer.check_shape(leaf, route)
+            return transfer.cuts_of(route)
         except ValueError:  # If the array does come like this, placing it will raise.
             return None
 
@@ -191,7 +190,7 @@ class Placer:
                 f"{target.num_devices}, one entry for each device. Reshape it with shard() first, "
                 "or pass sharding= to keep its shape for jit."
             )
-        return routes.plan(leaf, target, self._placement.batch_axis)
+        return transfer.plan(leaf, target, self._placement.batch_axis)
 
     def _routes_for(self, leaves: list[Leaf]) -> list[Route]:
         layout = [
@@ -204,7 +203,7 @@ class Placer:
             known = [self._find_route(leaf) for leaf in leaves]
             _check_share(self._find_share(), leaves, known)  # First: it may explain a bad shape.
             for leaf, route in zip(leaves, known):
-                routes.check_shape(leaf, route)
+                transfer.check_shape(leaf, route)
             if self._memory is not None:
                 self._memory.expect_batch([x.size * x.dtype.itemsize for _, x, _ in leaves])
             if len(self._routes) == _MOST_LAYOUTS:

@@ -1,23 +1,104 @@
-"""Copies one array to the devices, so that later writes to the original cannot change it."""
+"""Plans how an array gets to its devices, and copies it so that later writes cannot change it."""
 
+import dataclasses
 import enum
+import functools
+import math
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
 from prefetch._batch.leaves import Leaf, Weak
-from prefetch._devices import mesh, routes
-from prefetch._devices.routes import Route
+from prefetch._batch.sharding import uneven_rows
+from prefetch._devices import mesh
+from prefetch._devices.hosts import Hosts, part_along
+from prefetch._devices.mesh import spec_axes
 from prefetch._devices.staging import StagingMemory
 from prefetch._interop import lazy_jax, narrowing
+from prefetch._interop.lazy_jax import is_key, jax_dtype, spans_hosts
 from prefetch._memory import pieces
-from prefetch._memory.memory import LARGE, ORDINARY, copy_into
+from prefetch._memory.memory import LARGE, ORDINARY, Cut, Cuts, copy_into
 from prefetch._memory.pieces import Pieces
-from prefetch._types import AnyArray, Array
+from prefetch._types import AnyArray, Array, DType, Shape
 
+Target = Sharding | Format
 _WORTH_ALIGNING = 2**17  # Bytes. Below this, a second copy by JAX costs less than aligning.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
+    """How to place every array that has one shape, dtype and target."""
+
+    target: Target
+    sharding: Sharding
+    shape: Shape  # Of the global array.
+    batch_axis: int
+    hosts: Hosts  # This host's part of that axis.
+    dtype: DType
+
+
+def sharding_of(target: Target) -> Sharding:
+    sharding: Any = target.sharding if isinstance(target, Format) else target
+    if not isinstance(sharding, Sharding):
+        raise TypeError(f"{target} has no sharding. Pass Format(layout, sharding).")
+    return sharding
+
+
+def plan(leaf: Leaf, target: Target, batch_axis: int = 0) -> Route:
+    """On a sharding that spans hosts, `leaf` is this host's part of `batch_axis`."""
+    array = leaf.array
+    sharding = sharding_of(target)
+    shape = list(array.shape)
+    hosts = Hosts(0, 1)
+    if batch_axis < array.ndim and not sharding.is_fully_addressable and not spans_hosts(array):
+        hosts = Hosts(*part_along(sharding, batch_axis))
+        shape[batch_axis] *= hosts.count
+    dtype = array.dtype if is_key(array) else jax_dtype(array.dtype)
+    return Route(target, sharding, tuple(shape), batch_axis, hosts, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def cuts_of(route: Route) -> Cuts:
+    """The different parts of this host's array that its devices take."""
+    indices = route.sharding.addressable_devices_indices_map(route.shape).values()
+    cuts = {cut_at(index, route) for index in indices}
+    return tuple(sorted(cuts, key=lambda cut: [span.start for span in cut]))
+
+
+def cut_at(index: Any, route: Route) -> Cut:
+    """The part of this host's array that lies at `index` in the global one."""
+    cut = [range(length)[part] for part, length in zip(index, route.shape)]
+    if route.hosts.index:
+        axis = route.batch_axis
+        offset = route.hosts.index * route.shape[axis] // route.hosts.count
+        cut[axis] = range(cut[axis].start - offset, cut[axis].stop - offset)
+    return tuple(cut)
+
+
+def takes_scalars(target: Target) -> bool:
+    sharding = sharding_of(target)
+    return not isinstance(sharding, jax.NamedSharding) or not spec_axes(sharding.spec)
+
+
+def check_shape(leaf: Leaf, route: Route) -> None:
+    """Fails if the devices cannot share the array equally."""
+    sharding = route.sharding
+    shape = route.shape
+    if spans_hosts(leaf.array) or not isinstance(sharding, jax.NamedSharding):
+        return
+    for axis, names in enumerate(spec_axes(sharding.spec)):
+        count = math.prod(sharding.mesh.shape[name] for name in names)
+        if axis < len(shape) and shape[axis] % count == 0:
+            continue
+        if axis == route.batch_axis and axis < len(shape):
+            raise ValueError(uneven_rows(leaf.name, shape[axis], count))
+        raise ValueError(
+            f"{leaf.name} has shape {shape}, which {sharding.spec} cannot split along axis "
+            f"{axis}. Give this field a sharding of its own, in a tree of shardings."
+        )
 
 
 class Owner(enum.Enum):
@@ -35,7 +116,7 @@ def put(
     array = leaf.array
     if type(array) is np.ndarray:
         return _from_host(leaf, array, route, memory, owner)
-    if type(array) is Pieces and array.cuts == routes.cuts_of(route):
+    if type(array) is Pieces and array.cuts == cuts_of(route):
         block = _on_host(leaf, array.block, route, memory, Owner.LIBRARY)
         return _send_pieces(block, route)
     if type(array) is Weak and route.sharding.is_fully_addressable:
@@ -57,7 +138,7 @@ def broadcast(leaf: Leaf, sharding: Sharding) -> AnyArray:
 
     def copies(array: AnyArray) -> AnyArray:
         row = leaf._replace(array=np.asarray(array)[None])
-        route = routes.plan(row, mesh.on_device(next(iter(sharding.addressable_devices))))
+        route = plan(row, mesh.on_device(next(iter(sharding.addressable_devices))))
         one = _on_host(row, row.array, route, None, Owner.CALLER)
         shape = (sharding.num_devices, *one.shape[1:])
         return jax.make_array_from_callback(shape, sharding, lambda _: one)
@@ -75,16 +156,16 @@ def _from_host(
     leaf: Leaf, array: Array, route: Route, memory: StagingMemory | None, owner: Owner
 ) -> AnyArray:
     # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
-    if array.nbytes >= LARGE and pieces.are_strided(routes.cuts_of(route), array.shape):
+    if array.nbytes >= LARGE and pieces.are_strided(cuts_of(route), array.shape):
         narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
-        block = pieces.cut_array(array, routes.cuts_of(route), route.dtype, memory or ORDINARY)
+        block = pieces.cut_array(array, cuts_of(route), route.dtype, memory or ORDINARY)
         return _send_pieces(block if memory is None else memory.prepare(block), route)
     array = _on_host(leaf, array, route, memory, owner)
     if array.nbytes < LARGE and not route.hosts.index:
         return jax.make_array_from_callback(route.shape, route.target, array.__getitem__)
 
     def part(index: Any) -> Array:
-        return _with_dense_strides(array[pieces.index_of(routes.cut_at(index, route))])
+        return _with_dense_strides(array[pieces.index_of(cut_at(index, route))])
 
     return jax.make_array_from_callback(route.shape, route.target, part)
 
@@ -119,9 +200,9 @@ def _needs_copy(array: Array, memory: StagingMemory | None, owner: Owner) -> boo
 
 
 def _send_pieces(block: Array, route: Route) -> AnyArray:
-    piece_at = dict(zip(routes.cuts_of(route), map(_with_dense_strides, block)))
+    piece_at = dict(zip(cuts_of(route), map(_with_dense_strides, block)))
     return jax.make_array_from_callback(
-        route.shape, route.target, lambda index: piece_at[routes.cut_at(index, route)]
+        route.shape, route.target, lambda index: piece_at[cut_at(index, route)]
     )
 
 
@@ -161,4 +242,4 @@ def _on_accelerator(array: jax.Array) -> bool:
 
 def _put_key_data(keys: Leaf, data: AnyArray, route: Route) -> AnyArray:
     leaf = keys._replace(array=data)
-    return put(leaf, routes.plan(leaf, route.sharding, route.batch_axis))
+    return put(leaf, plan(leaf, route.sharding, route.batch_axis))

@@ -6,7 +6,7 @@ from jax.experimental.layout import Format, Layout
 
 import prefetch
 from prefetch import Pipeline, prefetch_to_device, to_device
-from prefetch._devices import routes
+from prefetch._devices import transfer
 from tests import support
 from tests.devices.support import MESH, TARGETS, P
 from tests.support import DEVICES, plain
@@ -82,8 +82,8 @@ def test_a_scalar_is_placed_only_where_it_is_named_and_the_spec_applies():
 
 def test_each_layout_is_planned_once_and_every_batch_is_checked(monkeypatch):
     planned = []
-    plan = routes.plan
-    monkeypatch.setattr(routes, "plan", lambda *args: planned.append(args) or plan(*args))
+    plan = transfer.plan
+    monkeypatch.setattr(transfer, "plan", lambda *args: planned.append(args) or plan(*args))
     good = [np.ones(2, int), np.ones(3, int), np.ones(2, np.float32)] * 4
     stream = prefetch_to_device([*good, np.full(2, 2**40)], 0, sharding=jax.devices()[0])
     placed = [next(stream) for _ in good]
