@@ -20,7 +20,7 @@ from prefetch._batch.ownership import snapshot
 from prefetch._batch.stacking import stack_batches
 from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory.memory import Memory
-from prefetch._memory.stack_memory import StackMemory
+from prefetch._memory.pieces import StackMemory
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Lists, Output, resumable, size_setting

@@ -13,7 +13,7 @@ from prefetch._devices.staging import StagingMemory
 from prefetch._devices.transfer import Owner
 from prefetch._memory import pieces
 from prefetch._memory.memory import Cuts, Memory
-from prefetch._memory.stack_memory import CutMemory
+from prefetch._memory.pieces import CutMemory
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
