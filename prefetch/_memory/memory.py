@@ -100,4 +100,23 @@ def copy_each(targets: Sequence[Array], sources: Sequence[Array], memory: Memory
         for target, source in zip(targets, sources, strict=True):
             np.copyto(target[index], source[index], casting="unsafe")
 
-    memory.share(copy_part, shape[axis], len(targets) * targets[0].nbytes)
+    share(copy_part, shape[axis], len(targets) * targets[0].nbytes)
+
+
+class ForwardingMemory(WrappedMemory):
+    """Ordinary memory until it is given a target.
+
+    It is why `double_buffer(py_prefetch(f))` copies a reused buffer once, straight to staging.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(ORDINARY)
+        self._ahead = 0
+
+    def forward_to(self, target: Memory) -> None:
+        self._outer = target
+        target.expect_ahead(self._ahead)
+
+    def expect_ahead(self, batches: int) -> None:
+        self._ahead = batches
+        self._outer.expect_ahead(batches)

@@ -11,7 +11,7 @@ from absl import logging
 
 from prefetch import _interpreter
 from prefetch._errors import add_note
-from prefetch._memory.forwarding import ForwardingMemory
+from prefetch._memory.memory import ForwardingMemory
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.leftovers import Leftovers
