@@ -10,7 +10,7 @@ import numpy as np
 
 from prefetch._batch import arrow, foreign, leaves, marks
 from prefetch._batch.tree import describe, flatten, has_only_built_ins
-from prefetch._datasets import columns, orders, subsets
+from prefetch._datasets import columns, subsets
 from prefetch._memory.memory import ORDINARY, Memory, WrappedMemory
 from prefetch._types import Array, Batch, Path
 
@@ -104,7 +104,7 @@ class ArrayDataset(subsets.Labelled):
 
 def can_gather(dataset: object) -> bool:
     """Whether a `Gatherer` gives what reading and collating each example would."""
-    parts = orders.innermost(dataset)
+    parts = subsets.innermost(dataset)
     if not all(subsets.reads_as(part, ArrayDataset) for part in parts):
         return False
     first, *rest = [part for part in parts if len(part)] or parts
@@ -116,7 +116,7 @@ class Gatherer:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._flat: tuple[_Read, orders.Order] | None = None
+        self._flat: tuple[_Read, subsets.Order] | None = None
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -126,12 +126,14 @@ class Gatherer:
         read, order = self._flat or self._flatten()
         return read(order.take(indices), memory)
 
-    def _flatten(self) -> tuple[_Read, orders.Order]:
+    def _flatten(self) -> tuple[_Read, subsets.Order]:
         with self._lock:  # An order may be large, so only one thread works it out.
             if self._flat is None:
-                inner = orders.innermost(self._dataset)
-                known = {id(x): orders.Order(at) for x, at in zip(inner, orders.end_to_end(inner))}
-                order = orders.order_of(self._dataset, known)
+                inner = subsets.innermost(self._dataset)
+                known = {
+                    id(x): subsets.Order(at) for x, at in zip(inner, subsets.end_to_end(inner))
+                }
+                order = subsets.order_of(self._dataset, known)
                 parts = [part for part in inner if len(part)]
                 read = partial(gather, *parts) if len(parts) == 1 else _Joined(parts)
                 self._flat = read, order

@@ -9,8 +9,7 @@ from prefetch import _checks
 from prefetch._batch.batcher import Batcher
 from prefetch._batch.collate import is_library_collator, varying_fields
 from prefetch._datasets.dataset import ArrayDataset
-from prefetch._datasets.orders import innermost
-from prefetch._datasets.subsets import reads_as
+from prefetch._datasets.subsets import innermost, reads_as
 from prefetch._devices.hosts import Hosts
 from prefetch._interop import datapipes, pytorch
 from prefetch._interop.iterating import check_indexable
