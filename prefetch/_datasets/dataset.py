@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from prefetch._batch import arrow, foreign, leaves, marks
+from prefetch._batch import foreign, leaves, marks
 from prefetch._batch.tree import describe, flatten, has_only_built_ins
 from prefetch._datasets import columns, subsets
 from prefetch._memory.memory import ORDINARY, Memory, WrappedMemory
@@ -64,7 +64,7 @@ class ArrayDataset(subsets.Labelled):
         Raises:
             ValueError: For integers with nulls that are too large to be exact in float32.
         """
-        found = arrow.columns_of(table)
+        found = foreign.columns_of(table)
         if found is None:
             raise TypeError(
                 f"from_table takes a pandas, polars or Arrow table, not {type(table).__name__}. "
@@ -73,7 +73,7 @@ class ArrayDataset(subsets.Labelled):
         for name, count in Counter(name for name, _ in found).items():
             if count > 1:
                 raise ValueError(f"The table has {count} columns named {name!r}. Rename them.")
-        return cls({name: arrow.to_rows(column, (name,)) for name, column in found})
+        return cls({name: foreign.to_rows(column, (name,)) for name, column in found})
 
     def __len__(self) -> int:
         return self._length

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
-from prefetch._batch import arrow
+from prefetch._batch import foreign
 from prefetch._datasets.files import is_hidden
 
 Record = dict[str, Any]
@@ -136,7 +136,7 @@ def _rows_of(batch: Any) -> list[Record]:
     rows: list[Record] = batch.to_pylist()
     for field, column in zip(batch.schema, batch.columns):
         if hasattr(field.type, "permutation"):  # `to_pylist` flattens a tensor.
-            for row, tensor in zip(rows, arrow.to_rows(column, (field.name,))):
+            for row, tensor in zip(rows, foreign.to_rows(column, (field.name,))):
                 row[field.name] = tensor
     return rows
 
