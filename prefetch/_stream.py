@@ -8,8 +8,7 @@ import jax
 
 from prefetch._devices import agreement
 from prefetch._interpreter import clear_our_frames
-from prefetch._report.figures import Reporter
-from prefetch._report.report import Report
+from prefetch._report.report import Report, Reporter
 from prefetch._runtime.checkpointer import Checkpointer
 from prefetch._runtime.epochs import Epochs
 from prefetch._runtime.reader import Reader, ReaderHandle

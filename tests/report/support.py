@@ -1,7 +1,7 @@
 """Helpers that several test files share."""
 
 from prefetch import Pipeline
-from prefetch._report import figures
+from prefetch._report import report
 from prefetch._runtime.epochs import stage_of
 from prefetch._runtime.scope import Place, Run
 from prefetch._runtime.stage import RunLayout
@@ -33,4 +33,4 @@ def judge(pipeline, own, *, step=0.0, waited=1.0, cpu=0.0, items=None):
     (meter,) = RunLayout(stage_of(pipeline), Run(), Place()).root.meter.inputs
     fill_in(meter)
     counts = {each: each.counts() for each in meter.walk()}
-    return figures.build(meter, figures.Period({}, {}, counts, waited, waited + step))
+    return report.build(meter, report.Period({}, {}, counts, waited, waited + step))
