@@ -11,7 +11,7 @@ from prefetch._batch.collate import is_library_collator, varying_fields
 from prefetch._datasets.dataset import ArrayDataset
 from prefetch._datasets.subsets import innermost, reads_as
 from prefetch._devices.hosts import Hosts
-from prefetch._interop import datapipes, pytorch
+from prefetch._interop import pytorch
 from prefetch._interop.iterating import check_indexable
 from prefetch._loader.work import Unbatched, WorkerInit
 from prefetch._processes.availability import choose_workers
@@ -47,9 +47,9 @@ class Config:
         for name in ("transform", "worker_recv_fn", "worker_init_fn"):
             _checks.function(name, getattr(given, name), optional=True)
         self.shuffles_datapipe = False
-        if given.shuffle is not None and datapipes.is_datapipe(given.dataset):
+        if given.shuffle is not None and pytorch.is_datapipe(given.dataset):
             self.shuffles_datapipe = bool(given.shuffle)
-            datapipe = datapipes.with_shuffle(given.dataset, self.shuffles_datapipe)
+            datapipe = pytorch.with_shuffle(given.dataset, self.shuffles_datapipe)
             given = given.replace(dataset=datapipe, shuffle=None)
         self.given = given
         self.dataset = given.dataset

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence, Sized
 from functools import partial
 from typing import Any
 
-from prefetch._interop import datapipes, iterating
+from prefetch._interop import iterating, pytorch
 from prefetch._loader.config import Config
 from prefetch._loader.iterable_work import (
     RECORDS_COMPARED,
@@ -193,7 +193,7 @@ def _open_here(
     if config.shuffles_datapipe:
         place = (scope.place.branch, scope.place.nesting)
         seed = scope.run.seed(config.seed)
-        datapipes.seed(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
+        pytorch.seed(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
     return config.relay.tell(scope, cursor, dataset)
 
 
