@@ -7,7 +7,7 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch import leaves, marks, padding, tree
-from prefetch._batch.collate import Collate, collate_into, is_library_collator
+from prefetch._batch.collate import Collate, collate_into
 from prefetch._batch.host_fields import has_host_rows
 from prefetch._batch.ownership import copy_writable
 from prefetch._interop import lazy_jax, pytorch
@@ -38,7 +38,7 @@ class Batcher:
         self.drop_last = bool(drop_last)
         self.pad_last = bool(pad_last)
         self.mask_key = mask_key
-        self.fresh = is_library_collator(self.collate_fn)
+        self.fresh = type(self.collate_fn) is Collate
 
     def __call__(self, examples: list[Any], size: int, memory: Memory) -> Batch:
         if self.pad_last:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, countOf
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -86,11 +86,6 @@ def collate_into(
     if memory.is_for_stack and not tree.has_only_built_ins(examples[0], leaves.is_leaf):
         memory = WrappedMemory(memory)
     return _Collation(collate, memory, real).field(list(examples), path, 0)
-
-
-def is_library_collator(fn: object) -> bool:
-    """Whether `fn` keeps the order of its examples, and makes only new arrays."""
-    return type(fn) is Collate
 
 
 def for_bucket(collate: Collate, size: int) -> Collate:
@@ -216,14 +211,10 @@ def varying_fields(collate_fn: object) -> list[str]:
 def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]:
     """Each child of `first`, across all the examples."""
     kind = type(values[0])
-    is_one_kind = countOf(map(type, values), kind) == len(values)
-    # Two fast paths. If they fail, the loop below names the key.
-    if is_one_kind and kind is tuple:
-        with contextlib.suppress(ValueError):
-            return list(map(list, zip(*values, strict=True)))
-    if is_one_kind and kind is dict and countOf(map(len, values), len(first.keys)) == len(values):
-        with contextlib.suppress(KeyError):
-            return [[value[key] for value in values] for key in first.keys]
+    is_plain = kind in (dict, tuple) and countOf(map(type, values), kind) == len(values)
+    if is_plain and countOf(map(len, values), len(first.keys)) == len(values):
+        with contextlib.suppress(KeyError):  # The fast path. If it fails, the loop names the key.
+            return [list(map(itemgetter(key), values)) for key in first.keys]
     nodes = []
     rows = []
     for i, value in enumerate(values):

@@ -30,9 +30,7 @@ class Joined:
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
         self._is_numeric = _is_numeric(parts[0])
-        self._as_one = None
-        if can_join(parts, _LARGE_ROW):
-            self._as_one = JoinedArrays(parts)
+        self._as_one = _JoinedArrays(parts) if _can_join(parts) else None
 
     def read(self, path: Path, which: Array, indices: Array, memory: Memory) -> Batch:
         """`read_rows`, given which part each index lies in."""
@@ -175,8 +173,8 @@ def _write(
     return rows
 
 
-class JoinedArrays:
-    """Arrays that `can_join`. Each row is found by its address, so their number costs nothing."""
+class _JoinedArrays:
+    """Arrays that `_can_join`. Each row is found by its address, so their number costs nothing."""
 
     def __init__(self, arrays: list[Array]) -> None:
         self._arrays = arrays  # The window does not keep them alive.
@@ -199,9 +197,6 @@ class JoinedArrays:
         self._origins = (starts - (np.cumsum(lengths) - lengths) * stride) // step
         self._steps_per_row = stride // step
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return JoinedArrays, (self._arrays,)
-
     def take(self, which: Array, indices: Array) -> Array:
         """The rows at `indices`, each of which must lie in the array that `which` says."""
         positions = self._origins.take(which)
@@ -219,20 +214,19 @@ class JoinedArrays:
             out[run] = self.take(which[run], indices[run])
 
 
-def can_join(parts: list[Any], most_row_bytes: int) -> bool:
+def _can_join(parts: list[Any]) -> bool:
     """Whether they are arrays of plain bytes, with dense rows of one type at one stride."""
     first = parts[0]
     if type(first) is not np.ndarray or first.dtype.kind not in "biufcmMSUV":
         return False
     if first.dtype.hasobject or first.strides[0] <= 0:
         return False
-    if not 0 < math.prod(first.shape[1:]) * first.itemsize < most_row_bytes:
+    if not 0 < math.prod(first.shape[1:]) * first.itemsize < _LARGE_ROW:
         return False
     return all(
         type(part) is np.ndarray
         and (part.dtype, part.shape[1:]) == (first.dtype, first.shape[1:])
         and part.strides[0] == first.strides[0]
         and part[:1].flags.c_contiguous
-        and len(part) > 0
         for part in parts
     )

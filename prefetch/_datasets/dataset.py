@@ -135,27 +135,25 @@ class Gatherer:
                 }
                 order = subsets.order_of(self._dataset, known)
                 parts = [part for part in inner if len(part)]
-                read = partial(gather, *parts) if len(parts) == 1 else _Joined(parts)
+                read = partial(gather, *parts) if len(parts) == 1 else _read_joined(parts)
                 self._flat = read, order
             return self._flat
 
 
-class _Joined:
+def _read_joined(parts: list[ArrayDataset]) -> _Read:
     """Gathers from non-empty array datasets of one layout, end to end."""
+    first = parts[0]
+    fields = zip(*(part._columns for part in parts))
+    joined = [None if x[0] is None else columns.Joined(list(x)) for x in fields]
+    ends = np.cumsum(list(map(len, parts)))
 
-    def __init__(self, parts: list[ArrayDataset]) -> None:
-        self._first = parts[0]
-        fields = zip(*(part._columns for part in parts))
-        self._columns = [None if x[0] is None else columns.Joined(list(x)) for x in fields]
-        self._ends = np.cumsum(list(map(len, parts)))
+    def read(indices: Array, memory: Memory) -> Batch:
+        memory = memory if first._may_hold_pieces else WrappedMemory(memory)
+        which = ends.searchsorted(indices, "right")
+        fields = zip(first._paths, joined)
+        return first._assemble([x and x.read(path, which, indices, memory) for path, x in fields])
 
-    def __call__(self, indices: Array, memory: Memory) -> Batch:
-        if not self._first._may_hold_pieces:
-            memory = WrappedMemory(memory)
-        which = self._ends.searchsorted(indices, "right")
-        fields = zip(self._first._paths, self._columns)
-        taken = [column and column.read(path, which, indices, memory) for path, column in fields]
-        return self._first._assemble(taken)
+    return read
 
 
 def _layout(dataset: ArrayDataset) -> object:
@@ -164,8 +162,7 @@ def _layout(dataset: ArrayDataset) -> object:
 
 def gather(dataset: ArrayDataset, indices: Array, memory: Memory = ORDINARY) -> Batch:
     """The batch of those examples, each copied once."""
-    if not dataset._may_hold_pieces:
-        memory = WrappedMemory(memory)
+    memory = memory if dataset._may_hold_pieces else WrappedMemory(memory)
     fields = zip(dataset._paths, dataset._columns)
     return dataset._assemble([columns.read_rows(x, path, indices, memory) for path, x in fields])
 

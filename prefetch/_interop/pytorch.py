@@ -9,6 +9,8 @@ import numpy as np
 
 T = TypeVar("T")
 
+_GRAPH_SETTINGS = "torch.utils.data.graph_settings"
+
 # The dtypes whose bytes fit a NumPy array.
 _PLAIN_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
 _PLAIN_DTYPES |= {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
@@ -150,26 +152,22 @@ def _is_any_tensor(value: Any) -> bool:
 
 
 def is_datapipe(dataset: object) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("torch.utils.data"), "IterDataPipe", ()))
+    return isinstance(dataset, data_class("IterDataPipe"))
 
 
-def shard(dataset: object, workers: int, worker: int) -> None:
+def shard_datapipe(dataset: object, workers: int, worker: int) -> None:
     """Tells a DataPipe's `sharding_filter` which items are this worker's."""
     if is_datapipe(dataset):
-        _graph_settings().apply_sharding(dataset, workers, worker)
+        importlib.import_module(_GRAPH_SETTINGS).apply_sharding(dataset, workers, worker)
 
 
-def seed(dataset: object, seed: int) -> None:
+def seed_datapipe(dataset: object, seed: int) -> None:
     """Every worker needs the same `seed`, or a shuffle before the filter would lose items."""
     if is_datapipe(dataset):
         generator = sys.modules["torch"].Generator().manual_seed(seed)
-        _graph_settings().apply_random_seed(dataset, generator)
+        importlib.import_module(_GRAPH_SETTINGS).apply_random_seed(dataset, generator)
 
 
 def with_shuffle(datapipe: object, shuffle: bool) -> object:
     """Switches its shuffles in place. If it has none to switch on, torch warns and adds one."""
-    return _graph_settings().apply_shuffle_settings(datapipe, shuffle)
-
-
-def _graph_settings() -> Any:
-    return importlib.import_module("torch.utils.data.graph_settings")
+    return importlib.import_module(_GRAPH_SETTINGS).apply_shuffle_settings(datapipe, shuffle)

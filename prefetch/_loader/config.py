@@ -7,7 +7,7 @@ from typing import Any
 
 from prefetch import _checks
 from prefetch._batch.batcher import Batcher
-from prefetch._batch.collate import is_library_collator, varying_fields
+from prefetch._batch.collate import varying_fields
 from prefetch._datasets.dataset import ArrayDataset
 from prefetch._datasets.subsets import innermost, reads_as
 from prefetch._devices.hosts import Hosts
@@ -94,7 +94,7 @@ class Config:
         self.is_default = processes is None
         if self.is_default:
             has_hooks = given.transform is not None or given.worker_init_fn is not None
-            has_collator = not is_library_collator(self.batcher.collate_fn)
+            has_collator = not self.batcher.fresh
             processes = self.is_indexed and (has_hooks or has_collator or not self.is_data)
         persistent = bool(given.persistent_workers)
         self.workers = choose_workers(

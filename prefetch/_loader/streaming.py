@@ -193,7 +193,7 @@ def _open_here(
     if config.shuffles_datapipe:
         place = (scope.place.branch, scope.place.nesting)
         seed = scope.run.seed(config.seed)
-        pytorch.seed(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
+        pytorch.seed_datapipe(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
     return config.relay.tell(scope, cursor, dataset)
 
 

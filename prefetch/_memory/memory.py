@@ -100,7 +100,7 @@ def copy_each(targets: Sequence[Array], sources: Sequence[Array], memory: Memory
         for target, source in zip(targets, sources, strict=True):
             np.copyto(target[index], source[index], casting="unsafe")
 
-    share(copy_part, shape[axis], len(targets) * targets[0].nbytes)
+    memory.share(copy_part, shape[axis], len(targets) * targets[0].nbytes)
 
 
 class ForwardingMemory(WrappedMemory):

@@ -79,7 +79,7 @@ class Report:
         for stage in self.stages:
             figures = {name: getattr(stage, name) for name in _FIGURES}
             figures |= {f"{part}_seconds_per_item": x for part, x in stage.parts.items()}
-            metrics |= {f"{stage.name}/{name}": x for name, x in items() if x is not None}
+            metrics |= {f"{stage.name}/{name}": x for name, x in figures.items() if x is not None}
         return metrics
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:

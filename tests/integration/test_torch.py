@@ -217,11 +217,10 @@ def test_a_refilled_tensor():
         for i in range(6):
             yield buffer.fill_(i)
 
-    with pytest.warns(RuntimeWarning, match="copy=True"):
-        list(prefetch.py_prefetch(source))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for stream in (
+            prefetch.py_prefetch(source),
             prefetch.py_prefetch(source, copy=True),
             prefetch.prefetch_to_device(source),
         ):
@@ -628,7 +627,7 @@ def test_own_state_does_not_excuse_a_random_sampler_of_torchs(in_factory):
     loader = StatefulDataLoader(Counted(), sampler=data.RandomSampler(range(STREAMED)))
     stream = iter(Pipeline((lambda: loader) if in_factory else loader, own_state=True))
     next(stream)
-    with pytest.raises(ValueError, match="RandomSampler draws from a generator"):
+    with pytest.raises(ValueError, match="RandomSampler uses an RNG"):
         stream.state()
 
 

@@ -47,7 +47,7 @@ class WorkCopy:
             self._seed_and_identify(request)
             if not self._has_started:
                 self._has_started = True
-                pytorch.shard(self.work.dataset, request.workers, request.worker)
+                pytorch.shard_datapipe(self.work.dataset, request.workers, request.worker)
                 self.work.start(request.worker)
 
     def load_shipment(self, shipment: shipping.Shipment, descriptor: int) -> list[Any]:
@@ -97,7 +97,7 @@ class WorkCopy:
         seed = draws.make_key(request.key) % 2**31 + request.worker
         self._seeder.seed_globals(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
         if self.work.dataset is not None:
-            pytorch.seed(self.work.dataset, draws.make_key("datapipe", request.key))
+            pytorch.seed_datapipe(self.work.dataset, draws.make_key("datapipe", request.key))
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._mirror.identify({**identity, "dataset": self.work.dataset})
 
