@@ -16,7 +16,7 @@ from prefetch._compat.trees import (
 )
 from prefetch._datasets.dataset import ArrayDataset
 from prefetch._datasets.subsets import ConcatDataset, Subset
-from prefetch._devices.gathering import gather_rows
+from prefetch._devices.collectives import gather_rows
 from prefetch._devices.hosts import Hosts
 from prefetch._devices.placement import to_device
 from prefetch._loader.loader import DataLoader

@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
-from prefetch._devices import gathering
+from prefetch._devices import collectives
 from prefetch._interpreter import clear_our_frames
 from prefetch._report.report import Report, Reporter
 from prefetch._runtime.checkpointer import Checkpointer
@@ -172,7 +172,7 @@ def gather_state(stream: Stream[Any]) -> dict[str, Any]:
     if jax.process_count() == 1:
         return stream.state()
     check_thread("gather_state")
-    states = gathering.gather("gather_state", stream.state)
+    states = collectives.gather("gather_state", stream.state)
     if all(state == states[0] for state in states):
         return states[0]
     return {"version": document.VERSION, "hosts": states}
@@ -187,7 +187,7 @@ def _load(
     if not (differs_by_host and is_main and jax.distributed.is_initialized()):
         return checkpointer.load(state, layout)
     loaded: list[Position] = []
-    gathering.gather("The resume", lambda: loaded.append(checkpointer.load(state, layout)))
+    collectives.gather("The resume", lambda: loaded.append(checkpointer.load(state, layout)))
     return loaded[0]
 
 

@@ -7,7 +7,7 @@ import jax
 
 from prefetch._batch.leaves import Arrays
 from prefetch._batch.padding import has_row_mask, padding_batch
-from prefetch._devices import gathering
+from prefetch._devices import collectives
 from prefetch._runtime import threads
 from prefetch._runtime.scope import Cancelled, Scope, SplitChecksum
 from prefetch._runtime.stage import Stage
@@ -33,7 +33,7 @@ class _Status(NamedTuple):
 
     @property
     def has_had_no_batch(self) -> bool:
-        return self.layout == gathering.text_digest("")
+        return self.layout == collectives.text_digest("")
 
 
 class _StatusExchange:
@@ -52,8 +52,8 @@ class _StatusExchange:
             scope.run.splits = self._checkpoints
 
     def __call__(self, status: int, layout: str) -> list[_Status]:
-        own = (status, gathering.text_digest(layout), *self._next_checkpoint())
-        reports = [_Status(*each) for each in gathering.exchange(*_Status(*own))]
+        own = (status, collectives.text_digest(layout), *self._next_checkpoint())
+        reports = [_Status(*each) for each in collectives.exchange(*_Status(*own))]
         for host, report in enumerate(reports):
             if report.status == _FAILED:
                 raise RuntimeError(
@@ -71,7 +71,7 @@ class _StatusExchange:
             return ()
         label, epoch, items, checksum = self._checkpoints.popleft()
         point = f"{label} {epoch - self._first_epoch} {items}"
-        return waiting, *map(gathering.text_digest, (point, point * 2)), checksum - 2**31
+        return waiting, *map(collectives.text_digest, (point, point * 2)), checksum - 2**31
 
     def _compare(self, host: int, report: _Status) -> None:
         point = (report.point, report.point_again)
@@ -103,7 +103,7 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
                 status, batch = host.advance()
             except BaseException as error:
                 if not isinstance(error, Cancelled):
-                    gathering.exchange(*_Status(_FAILED, 0))
+                    collectives.exchange(*_Status(_FAILED, 0))
                 raise
             reports = exchange(status, host.layout)
             statuses = [report.status for report in reports]
@@ -118,7 +118,7 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
                 reports = exchange(status, host.layout)
             _check_layouts(reports, host.layout)
             if status == _FINISHED:
-                batch = Arrays(host.padding).map(gathering.clone)
+                batch = Arrays(host.padding).map(collectives.clone)
             yield batch, (*host.cursor, host.before)
 
     def order() -> str:
@@ -171,12 +171,12 @@ class _Host:
 
     def share_padding(self, donor: int) -> None:
         """A collective that gives the donor's padding batch to each host that has had no data."""
-        self.padding = gathering.borrow_model(self.padding, donor)
-        self.layout = gathering.layout(Arrays(self.padding))
+        self.padding = collectives.borrow_model(self.padding, donor)
+        self.layout = collectives.layout(Arrays(self.padding))
 
     def _note(self, batch: Batch) -> None:
         arrays = Arrays(batch)
-        layout = gathering.layout(arrays)
+        layout = collectives.layout(arrays)
         if self._padded is not None and layout != self.layout:
             masks = self._padded.masks
             if not has_row_mask(arrays, masks or [None]):
@@ -186,7 +186,7 @@ class _Host:
                     "on_end='stop'."
                 )
             padding = padding_batch(arrays, self._padded.mapped or not masks)
-            self.padding = Arrays(padding).map(gathering.clone)
+            self.padding = Arrays(padding).map(collectives.clone)
         self.layout = layout
 
 
@@ -201,7 +201,7 @@ def _check_all_have_begun(reports: list[_Status]) -> None:
 
 def _check_layouts(reports: list[_Status], layout: str) -> None:
     for host, report in enumerate(reports):
-        if report.layout != gathering.text_digest(layout):
+        if report.layout != collectives.text_digest(layout):
             raise ValueError(
                 f"Shapes differ between hosts: this one has {layout}, unlike host {host}. "
                 "Pad every batch to one shape, with pad_and_mask or Pad(sizes=[size])."
