@@ -18,19 +18,23 @@ def usable_cores() -> int:
 
 
 def _quotas() -> Iterator[int]:
-    """In cores, rounded up: that of this process's control group, and of each one above it."""
+    """In cores, rounded up."""
+    for folder, is_v1 in cgroups("cpu"):
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        with contextlib.suppress(OSError, ValueError):  # It has none, or "max".
+            text = " ".join((folder / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield math.ceil(quota / period)
+
+
+def cgroups(controller: str) -> Iterator[tuple[pathlib.Path, bool]]:
+    """The folders of this process's control group and those above it, and if each is version 1."""
     with contextlib.suppress(OSError, ValueError):
         for line in _OWN_GROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            # Version 1 has a tree for each controller, and two files.
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            group = pathlib.Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                files = [_GROUPS / controllers / folder / name for name in names]
-                with contextlib.suppress(OSError, ValueError):  # It has none, or "max".
-                    text = " ".join(file.read_text() for file in files)
-                    quota, period = map(int, text.split())
-                    if quota > 0:
-                        yield math.ceil(quota / period)
+            # Version 1 has a tree for each controller.
+            if not controllers or controller in controllers.split(","):
+                group = pathlib.Path(path.lstrip("/"))
+                for folder in (group, *group.parents):
+                    yield _GROUPS / controllers / folder, bool(controllers)

@@ -12,18 +12,18 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from prefetch._processes.wire import lifeline, settings
-from prefetch._processes.wire.connection import Connection, no_fork
+from prefetch._processes.wire.connection import Connection
 from prefetch._processes.wire.status import Status
 
-_SERVER = "prefetch._processes.worker.server"
 _STACK_SECONDS = 0.025
-_LONGEST_STACK_SECONDS = 0.5
+_STACK_POLLS = 20
 _EXIT_SECONDS = 0.5
 
 _ONE_THREAD = (
@@ -58,6 +58,9 @@ _DEFAULTS = {
 }
 
 _running: "weakref.WeakSet[Process]" = weakref.WeakSet()
+# Held while descriptors are open but not yet recorded. A child that the program forks closes those
+# that are recorded: if it kept a worker's end of a socket, that worker's death would go unseen.
+_no_fork = threading.RLock()
 
 
 def current_settings() -> settings.Settings:
@@ -79,7 +82,7 @@ class Process:
         self._theirs = contextlib.ExitStack()
         _running.add(self)
         try:
-            with no_fork:
+            with _no_fork:
                 descriptors = self._open_descriptors()
                 if fork is None:
                     with lifeline.signals_held_back():
@@ -90,7 +93,7 @@ class Process:
         except BaseException:
             self.disown()
             raise
-        with no_fork:
+        with _no_fork:
             self._theirs.close()
         self._owned = True
 
@@ -119,25 +122,18 @@ class Process:
         """Where its Python code is now."""
         if not self.status.numbers[Status.REQUEST]:
             return "  its start, importing NumPy.\n"
+        text = ""
         with contextlib.suppress(OSError):
             if self.is_alive():
                 self.status.clear_text()
                 os.kill(self.pid, signal.SIGUSR1)
-                text = self._await_text()
+                for _ in range(_STACK_POLLS):  # On a busy machine it may be slow to begin.
+                    time.sleep(_STACK_SECONDS)
+                    earlier, text = text, self.status.text()
+                    if text and text == earlier:
+                        break
                 self.status.clear_text()
-                return text
-        return ""
-
-    def _await_text(self) -> str:
-        """What it writes, once that stops growing. On a busy machine it may be slow to begin."""
-        deadline = time.monotonic() + _LONGEST_STACK_SECONDS
-        earlier = ""
-        while True:
-            time.sleep(_STACK_SECONDS)
-            text = self.status.text()
-            if (text and text == earlier) or time.monotonic() > deadline:
-                return text
-            earlier = text
+        return text
 
     def exit_code(self) -> int | None:
         """None if it has not ended soon. Only the template knows that of a fork."""
@@ -174,7 +170,7 @@ class Process:
 
     def disown(self) -> None:
         self._owned = False
-        with no_fork:
+        with _no_fork:
             self._theirs.close()
             self._ours.close()
 
@@ -190,21 +186,14 @@ def cause_of_death(code: int | None) -> str:
 
 
 def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":
-    launch = {
-        "package": str(Path(__file__).parents[2]),
-        "module": _SERVER,
-        "path": [entry for entry in sys.path if isinstance(entry, str)],
-        "descriptors": descriptors,
-    }
     flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
-    flags += [
-        f"-Xutf8={sys.flags.utf8_mode}",
-        f"-Xint_max_str_digits={sys.get_int_max_str_digits()}",
-    ]
+    flags += [f"-Xutf8={sys.flags.utf8_mode}"]
+    flags += [f"-Xint_max_str_digits={sys.get_int_max_str_digits()}"]
+    path = [entry for entry in sys.path if isinstance(entry, str)]
     return subprocess.Popen(
         [sys.executable, "-P", *flags, Path(__file__).parents[1] / "worker" / "boot.py"],
         stdin=subprocess.DEVNULL,
-        env={**_environment(), "PREFETCH_WORKER": json.dumps(launch)},
+        env={**_environment(), "PREFETCH_WORKER": json.dumps([path, descriptors])},
         pass_fds=descriptors,
         process_group=0,  # Ctrl-C is for the parent alone.
     )
@@ -218,6 +207,8 @@ def _disown_all() -> None:
     """A forked child must neither keep its parent's workers alive nor kill them."""
     for process in list(_running):
         process.disown()
+    _no_fork.release()
 
 
+os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release)
 os.register_at_fork(after_in_child=_disown_all)

@@ -4,12 +4,9 @@ import array
 import collections
 import contextlib
 import errno
-import itertools
-import os
 import pickle
 import socket
 import struct
-import threading
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,17 +14,9 @@ import numpy as np
 
 # The length of the pickle, and how many arrays follow it.
 _HEADER = struct.Struct("QQ")
-_MOST_CHUNKS = 256
 _MOST_DESCRIPTORS = 3
 _MOST_BYTES = 2**30  # In one call: macOS refuses 2 GiB.
 _SOCKET_BYTES = 2**22
-
-# Held while descriptors are open but not yet recorded. A child that the program forks closes those
-# that are recorded: if it kept a worker's end of a socket, that worker's death would go unseen.
-no_fork = threading.RLock()
-os.register_at_fork(
-    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
-)
 
 
 class Received(NamedTuple):
@@ -46,38 +35,36 @@ class Connection:
         with contextlib.suppress(OSError):  # Only for speed, and some systems refuse this much.
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         # Each chunk of bytes, with the descriptors that travel with its first byte.
-        self._unsent: collections.deque[tuple[memoryview, list[int]]] = collections.deque()
+        self._unsent: collections.deque[tuple[memoryview, Sequence[int]]] = collections.deque()
         self._reading: Generator[None, None, Received] | None = None
 
     def post(self, message: object, descriptors: Sequence[int] = ()) -> None:
-        """Queues a message for `flush`. Until then, its arrays must not change."""
+        """Queues a message. Until `flush` sends it, keep its arrays and descriptors as they are."""
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(message, 5, buffer_callback=buffers.append)
         chunks = [buffer.raw() for buffer in buffers]
         sizes = array.array("Q", map(len, chunks)).tobytes()
-        head = _HEADER.pack(len(pickled), len(chunks)) + sizes + pickled
-        rest: Any = [(chunk, []) for chunk in chunks if len(chunk)]
-        with no_fork:
-            self._unsent.extend([(memoryview(head), _duplicates(descriptors)), *rest])
+        head = memoryview(_HEADER.pack(len(pickled), len(chunks)) + sizes + pickled)
+        self._unsent.extend([(head, descriptors), *((chunk, ()) for chunk in chunks if chunk)])
 
     def flush(self) -> bool:
         """Sends what it can. True if nothing is left."""
         while self._unsent:
+            chunk, descriptors = self._unsent[0]
             try:
-                sent = self._send_some()
-            except BlockingIOError:
-                return False
+                if descriptors:
+                    sent = socket.send_fds(self.socket, [chunk[:_MOST_BYTES]], descriptors)
+                else:
+                    sent = self.socket.send(chunk[:_MOST_BYTES])
             except OSError as error:
-                # This is how macOS says that a descriptor has found no room.
-                if error.errno == errno.EMSGSIZE and self._unsent[0][1]:
+                # EMSGSIZE is how macOS says that a descriptor has found no room.
+                if error.errno == errno.EAGAIN or (error.errno == errno.EMSGSIZE and descriptors):
                     return False
                 raise
-            while sent:
-                chunk, _ = self._unsent.popleft()
-                if sent < len(chunk):
-                    self._unsent.appendleft((chunk[sent:], []))
-                    break
-                sent -= len(chunk)
+            if sent < len(chunk):
+                self._unsent[0] = chunk[sent:], ()
+            else:
+                self._unsent.popleft()
         return True
 
     def receive(self) -> Received | None:
@@ -97,41 +84,7 @@ class Connection:
     def close(self) -> None:
         self.socket.close()
         self._reading = None
-        while self._unsent:
-            _, descriptors = self._unsent.popleft()
-            close_all(descriptors)
-
-    def _send_some(self) -> int:
-        _, descriptors = self._unsent[0]
-        chunks: list[memoryview] = []
-        room = _MOST_BYTES
-        for chunk, its_descriptors in list(itertools.islice(self._unsent, _MOST_CHUNKS)):
-            if not room or (chunks and its_descriptors):
-                break
-            chunks.append(chunk[:room])
-            room -= len(chunks[-1])
-        if not descriptors:
-            return self.socket.sendmsg(chunks)
-        sent = socket.send_fds(self.socket, chunks, descriptors)
-        with no_fork:
-            close_all(descriptors)
-            descriptors.clear()
-        return sent
-
-
-def close_all(descriptors: Sequence[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
-
-
-def _duplicates(descriptors: Sequence[int]) -> list[int]:
-    copies: list[int] = []
-    try:
-        copies.extend(map(os.dup, descriptors))
-    except OSError:
-        close_all(copies)
-        raise
-    return copies
+        self._unsent.clear()
 
 
 def _read_message(end: socket.socket) -> Generator[None, None, Received]:

@@ -57,7 +57,7 @@ class Mirror:
     def __init__(self, send: Callable[[Logged], None]) -> None:
         self._send = send
         self._applied: dict[str, tuple[int, bool, bool]] = {}
-        self._disabled_up_to: int | None = None
+        self._disabled_up_to = 0
 
     def apply(self, loggers: Loggers, *, only_changes: bool) -> None:
         """With `only_changes`, what `worker_init_fn` has set lasts while the parent's does."""
@@ -100,11 +100,7 @@ class _Forwarder(logging.Handler):
         try:
             self.format(record)  # Turns an exception into text.
             # Not the private ones: with absl's mark of a fatal record, the parent would abort.
-            fields = {
-                name: _plain(value)
-                for name, value in vars(record).items()
-                if not name.startswith("_")
-            }
+            fields = {key: _plain(x) for key, x in vars(record).items() if not key.startswith("_")}
             fields.update(msg=record.getMessage(), args=None, exc_info=None)
             self._send(Logged(self._logger, fields))
         except OSError:  # This is a worker's own child, which has no connection.

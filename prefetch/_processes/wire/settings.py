@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from prefetch._processes.wire import absl_flags, internals, jax_counts, logs
 from prefetch._processes.wire.modules import after_import
 
-_ANYWHERE = ("jax", "torch", "PIL", "csv")
+_ANYWHERE = ("jax", "torch", "PIL", "csv", "absl")
 _JAX_OPTIONS = (
     "jax_enable_x64",
     "jax_default_prng_impl",
@@ -30,60 +30,51 @@ class Settings(NamedTuple):
     environment: dict[str, str]
     by_library: dict[str, Any]
     loggers: logs.Loggers | None
-    flags: absl_flags.Values
 
 
 def capture(environment: dict[str, str]) -> Settings:
     """This thread's, as they are now."""
-    try:
+    directory = ""
+    with contextlib.suppress(OSError):  # It has been deleted.
         directory = os.getcwd()
-    except OSError:
-        directory = ""
     by_library = {}
     for name, (get, _) in _LIBRARIES.items():
         with contextlib.suppress(KeyError, AttributeError):  # It is not imported, or not yet whole.
             by_library[name] = get(sys.modules[name])
     path = [entry for entry in sys.path if isinstance(entry, str)]
     argv = list(map(str, sys.argv))
-    return Settings(
-        directory, path, argv, environment, by_library, logs.settings(), absl_flags.values()
-    )
+    return Settings(directory, path, argv, environment, by_library, logs.settings())
 
 
 def for_another_machine() -> Settings:
     """Only those that change what a library computes. The process there is not ours to run."""
-    here = capture({})
-    shared = {name: x for name, x in here.by_library.items() if name.startswith(_ANYWHERE)}
-    return Settings("", [], [], {}, shared, None, here.flags)
+    here = capture({}).by_library
+    shared = {name: x for name, x in here.items() if name.startswith(_ANYWHERE)}
+    return Settings("", [], [], {}, shared, None)
 
 
 class Mirror:
     """Makes a worker like its parent. It imports no library: each is set up if it comes."""
 
     def __init__(self, send_log: Callable[[logs.Logged], None]) -> None:
-        self._settings: Settings | None = None
+        self._settings = Settings("", [], [], {}, {}, None)
         self._worker_info: dict[str, Any] | None = None
         self._applied: dict[str, Any] = {}  # For each library that has been imported.
         self._loggers = logs.Mirror(send_log)
-        self._flags: absl_flags.Mirror | None = None
-        after_import("absl.flags", self._adopt_flags)
         after_import("absl.logging", self.apply)
         for name in _LIBRARIES:
             after_import(name, partial(self._adopt, name))
 
     def enter(self, settings: Settings) -> None:
-        if self._settings is not None:
-            for name in self._settings.environment.keys() - settings.environment.keys():
-                os.environ.pop(name, None)
+        for name in self._settings.environment.keys() - settings.environment.keys():
+            os.environ.pop(name, None)
         self._settings = settings
         with contextlib.suppress(OSError):
             os.chdir(settings.directory)
         sys.path[:] = settings.path or sys.path
         sys.argv[:] = settings.argv or sys.argv
         importlib.invalidate_caches()  # A folder on the path may be new.
-        for name, value in settings.environment.items():
-            if os.environ.get(name) != value:
-                os.environ[name] = value
+        os.environ.update(settings.environment.items() - os.environ.items())
         self.apply()
 
     def identify(self, worker_info: dict[str, Any] | None) -> None:
@@ -97,20 +88,12 @@ class Mirror:
 
         It is all set again `after_imports`, which may have changed a setting.
         """
-        if self._settings is None:
-            return
-        if self._flags:
-            self._flags.apply(self._settings.flags)
-        if self._settings.loggers:
-            self._loggers.apply(self._settings.loggers, only_changes=not after_imports)
         for name, value in self._settings.by_library.items():
             if name in self._applied and (after_imports or value != self._applied[name]):
                 self._applied[name] = value
                 _LIBRARIES[name][1](sys.modules[name], value)
-
-    def _adopt_flags(self) -> None:
-        self._flags = absl_flags.Mirror()
-        self.apply()
+        if self._settings.loggers:
+            self._loggers.apply(self._settings.loggers, only_changes=not after_imports)
 
     def _adopt(self, library: str) -> None:
         self._applied[library] = NotImplemented
@@ -166,6 +149,7 @@ def _functions(getter: str, setter: str) -> Accessors:
 
 
 _LIBRARIES: dict[str, Accessors] = {
+    "absl.flags": (absl_flags.capture, absl_flags.apply),
     "jax": (_get_jax, _set_jax),
     "torch": (
         lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),

@@ -9,11 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from prefetch._cores import cgroups
 from prefetch._interop import lazy_jax
 
 _MEMINFO = pathlib.Path("/proc/meminfo")
-_OWN_CGROUPS = pathlib.Path("/proc/self/cgroup")
-_CGROUPS = pathlib.Path("/sys/fs/cgroup")
 # Its limit, its usage, and the entry of memory.stat that counts the page cache within that usage.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file")
 _CGROUP_V2 = ("memory.max", "memory.current", "{}_file")
@@ -77,19 +76,12 @@ def _free_on_machine() -> float:
 
 
 def _free_in_cgroups() -> Iterator[int]:
-    with contextlib.suppress(OSError, ValueError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            *names, cache = _CGROUP_V1 if controllers else _CGROUP_V2
-            group = pathlib.Path(path.lstrip("/"))
-            for folder in (_CGROUPS / controllers / each for each in (group, *group.parents)):
-                with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
-                    limit, usage = (int((folder / name).read_text()) for name in names)
-                    stat = _table(folder / "memory.stat")
-                    cached = stat[cache.format("active")] + stat[cache.format("inactive")]
-                    yield limit - usage + cached
+    for folder, is_v1 in cgroups("memory"):
+        *names, cache = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
+            limit, usage = (int((folder / name).read_text()) for name in names)
+            stat = _table(folder / "memory.stat")
+            yield limit - usage + stat[cache.format("active")] + stat[cache.format("inactive")]
 
 
 def _table(file: pathlib.Path) -> dict[str, int]:

@@ -4,16 +4,18 @@ It makes the package importable without running its `__init__`, which imports JA
 most of a worker's start-up and memory, so it waits until the user's code asks for a public name.
 """
 
-import importlib
 import importlib.util
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 
-def _register_package(folder: str) -> None:
-    spec = importlib.util.spec_from_file_location("prefetch", os.path.join(folder, "__init__.py"))
+def _register_package() -> None:
+    spec = importlib.util.spec_from_file_location(
+        "prefetch", Path(__file__).parents[2] / "__init__.py"
+    )
     assert spec is not None
     package = importlib.util.module_from_spec(spec)
 
@@ -30,7 +32,6 @@ def _register_package(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    _launch = json.loads(os.environ.pop("PREFETCH_WORKER"))
-    sys.path[:] = _launch["path"]
-    _register_package(_launch["package"])
-    importlib.import_module(_launch["module"]).serve(*_launch["descriptors"])
+    sys.path[:], _descriptors = json.loads(os.environ.pop("PREFETCH_WORKER"))
+    _register_package()
+    importlib.import_module("prefetch._processes.worker.server").serve(_descriptors)

@@ -14,7 +14,7 @@ from typing import Any
 from prefetch._memory.buffers import Buffer
 from prefetch._memory.shared_files import map_file
 from prefetch._processes.wire import internals, lifeline, modules, pickling, protocol, settings
-from prefetch._processes.wire.connection import Connection, close_all
+from prefetch._processes.wire.connection import Connection
 from prefetch._processes.wire.pickling import Bytes, Packer
 from prefetch._processes.wire.protocol import Reply
 from prefetch._processes.wire.status import IDLE, Status
@@ -24,7 +24,7 @@ from prefetch._processes.worker.seeding import Seeder
 from prefetch._processes.worker.work_copy import WorkCopy
 
 
-def serve(*descriptors: int) -> None:
+def serve(descriptors: Sequence[int]) -> None:
     link = _Link(descriptors)
     server = _Server(link)
     modules.after_import("multiprocessing", internals.default_to_fork)
@@ -44,6 +44,11 @@ def _flush_output() -> None:
             stream.flush()
 
 
+def _close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
 class _Link:
     """A worker's socket, status page and lifeline. A fork has none until it attaches its own."""
 
@@ -60,7 +65,7 @@ class _Link:
         faulthandler.enable(status, all_threads=False)
         faulthandler.register(signal.SIGUSR1, status, all_threads=False)
         lifeline.outlast_signals()
-        close_all(self._files)
+        _close_all(self._files)
         self._files = (status, pipe)
         self.status = Status(status).numbers
         self.connection = Connection(socket.socket(fileno=end))
@@ -108,7 +113,7 @@ class _Server:
             reply = Reply(None, Packer(sys.maxsize).pack(error))
         finally:
             self._link.status[Status.PART] = IDLE
-            close_all(descriptors)
+            _close_all(descriptors)
         if isinstance(envelope.request, protocol.Unanswered):
             return None
         return reply and reply._replace(

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from prefetch import _cores
 from prefetch._processes.wire import blame, shipping, strict
 from tests.processes.support import Holder
 
@@ -58,6 +59,6 @@ def test_a_containers_limit_counts_and_its_page_cache_is_free(
     stat = f"anon 5\n{prefix}active_file 100\n{prefix}inactive_file 300\n"
     for name, text in zip((*names, "memory.stat"), ("1000\n", "900\n", stat)):
         (tmp_path / folder / name).write_text(text)
-    monkeypatch.setattr(strict, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(strict, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_cores, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(_cores, "_GROUPS", tmp_path)
     assert strict.room_for_a_copy() == 0.8 * 500
