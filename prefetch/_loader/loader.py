@@ -1,19 +1,24 @@
 """`DataLoader`: torch's interface, as a composition of stages."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from numpy.typing import ArrayLike
 
 from prefetch import _checks
 from prefetch._devices.hosts import Hosts
-from prefetch._loader.attributes import Attributes
-from prefetch._loader.config import Arguments
+from prefetch._loader import plans, samplers, streaming
+from prefetch._loader.config import Arguments, Config
+from prefetch._loader.loading import load
 from prefetch._loader.work import Transform
 from prefetch._pipeline import Pipeline
+from prefetch._runtime.epochs import Chain, Epochs, epochs_of
 from prefetch._runtime.stage import name_of
+from prefetch._stages import flow
+from prefetch._state.default_seeds import Seed
 from prefetch._workers.options import WorkerCount
 
 if TYPE_CHECKING:  # Type checkers bring this module with them. Python has defaults from 3.13.
@@ -24,7 +29,25 @@ else:
     T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(Attributes, Pipeline[T_co]):
+T = TypeVar("T")
+
+_FUNCTIONS = ("collate_fn", "worker_init_fn")
+
+
+class _Given(Generic[T]):
+    """An argument as it was given, unless a subclass has put something else under its name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: "DataLoader[Any] | None", owner: type | None = None) -> T:
+        if loader is None:
+            return self  # type: ignore[return-value]
+        value: T = loader._shown(self._name)
+        return value
+
+
+class DataLoader(Pipeline[T_co]):
     """A `Pipeline` of batches from a dataset, with torch's arguments and attributes.
 
     Examples:
@@ -105,6 +128,27 @@ class DataLoader(Attributes, Pipeline[T_co]):
         in_order: Has no effect: batches always come in order.
         relay_epoch: As in `Pipeline`, for the `set_epoch` of the dataset and of the sampler.
     """
+
+    dataset = _Given[Any]()
+    batch_size = _Given[int | None]()
+    sampler = _Given[Any]()
+    batch_sampler = _Given[Any]()
+    num_workers = _Given[WorkerCount]()
+    collate_fn = _Given[Any]()
+    pin_memory = _Given[bool]()
+    drop_last = _Given[bool]()
+    timeout = _Given[float]()
+    worker_init_fn = _Given[Any]()
+    multiprocessing_context = _Given[Any]()
+    generator = _Given[Any]()
+    prefetch_factor = _Given[int | None]()
+    persistent_workers = _Given[bool]()
+    pin_memory_device = _Given[str]()
+    in_order = _Given[bool]()
+
+    _arguments: Arguments
+    _checked: Config
+    _in_subclass_init = False
 
     def __init__(
         self,
@@ -187,3 +231,89 @@ class DataLoader(Attributes, Pipeline[T_co]):
         is_sent = pool is not None and pool.send(data)
         if not is_sent or self._checked.is_read_once:
             self._arguments.worker_recv_fn(data)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Marks a loader for as long as a subclass's `__init__` runs."""
+        super().__init_subclass__(**options)
+        init = vars(cls).get("__init__")
+        if init is None:
+            return
+
+        @functools.wraps(init)
+        def marked_init(self: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+            outer = self._in_subclass_init
+            self._in_subclass_init = True
+            try:
+                init(self, *args, **kwargs)
+            finally:
+                self._in_subclass_init = outer
+
+        cls.__init__ = marked_init  # type: ignore[assignment, method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_argument = "_checked" in vars(self) and name in vars(self._arguments)
+        if not is_argument or self._belongs_to_subclass(name):
+            super().__setattr__(name, value)
+            return
+        # Assigning back what `_shown` makes up, such as the default collator, changes nothing.
+        if value is not self._shown(name) or value is getattr(self._arguments, name):
+            self._reassign(name, value)
+        vars(self).pop(name, None)
+        if not hasattr(type(self), name):
+            vars(self)[name] = value
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Stages are closures, so a copy builds its own from the arguments."""
+        state = {**vars(self), "_messages": self._checked.workers.messages}
+        state["_seed"] = self._checked.seed
+        del state["_stage"], state["_checked"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._build_stages(self._arguments, vars(self).pop("_seed"), vars(self).pop("_messages"))
+
+    def _belongs_to_subclass(self, name: str) -> bool:
+        """A subclass may have a use of its own for a name such as `transform` or `seed`."""
+        if type(self) is DataLoader:
+            return False
+        if self._in_subclass_init and name in _FUNCTIONS and getattr(self._arguments, name):
+            return True  # It has passed up a wrapper, and keeps the function that is inside.
+        return name == "generator" or not isinstance(getattr(type(self), name, None), _Given)
+
+    def _reassign(self, name: str, value: Any) -> None:
+        old = self._checked
+        self._build_stages(self._arguments.replace(**{name: value}), old.seed, old.workers.messages)
+        if isinstance(self._checked.dataset, Chain) or isinstance(old.dataset, Chain):
+            self._epochs = self._new_epochs()
+
+    def _build_stages(self, arguments: Arguments, seed: Seed | None, messages: list[Any]) -> None:
+        """`seed` and `messages` are what it had before an assignment or a copy."""
+        config = Config(arguments, seed)
+        config.workers.messages.extend(messages)
+        if config.is_indexed:
+            stage = load(
+                samplers.sampled(config) if config.is_sampled else plans.planned(config), config
+            )
+        else:
+            stage = (
+                streaming.load_copies(config) if config.reads_copies else streaming.streamed(config)
+            )
+        if config.workers.count:
+            stage = flow.buffer(stage, "DataLoader", 1, config.timeout)
+        self._arguments = arguments
+        self._checked = config
+        self._stage = stage
+
+    def _new_epochs(self) -> Epochs:
+        dataset = self._checked.dataset
+        return epochs_of(dataset) if isinstance(dataset, Chain) else Epochs()
+
+    def _shown(self, name: str) -> Any:
+        if "_arguments" not in vars(self):
+            raise AttributeError(f"{name} is not set before DataLoader.__init__ has run.")
+        if name == "batch_size" and self._arguments.batch_sampler is not None:
+            return None
+        if name == "collate_fn" and self._arguments.batch_size is not None:
+            return self._checked.batcher.collate_fn
+        return getattr(self._arguments, name)
