@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from prefetch import _checks
 from prefetch._devices.hosts import Hosts
-from prefetch._loader import plans, samplers, streaming
+from prefetch._loader import indices, streaming
 from prefetch._loader.config import Arguments, Config
 from prefetch._loader.loading import load
 from prefetch._loader.work import Transform
@@ -292,13 +292,12 @@ class DataLoader(Pipeline[T_co]):
         config = Config(arguments, seed)
         config.workers.messages.extend(messages)
         if config.is_indexed:
-            stage = load(
-                samplers.sampled(config) if config.is_sampled else plans.planned(config), config
-            )
+            plan = indices.sampled if config.is_sampled else indices.planned
+            stage = load(plan(config), config)
+        elif config.reads_copies:
+            stage = streaming.load_copies(config)
         else:
-            stage = (
-                streaming.load_copies(config) if config.reads_copies else streaming.streamed(config)
-            )
+            stage = streaming.streamed(config)
         if config.workers.count:
             stage = flow.buffer(stage, "DataLoader", 1, config.timeout)
         self._arguments = arguments
