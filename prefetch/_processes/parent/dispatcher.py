@@ -3,20 +3,22 @@
 import collections
 import contextlib
 import errno
+import selectors
+import socket
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from prefetch._processes.parent import launch
-from prefetch._processes.parent.poller import Poller
 from prefetch._processes.parent.schedule import Scheduler
 from prefetch._processes.parent.starting import Died, Overdue, Starter
 from prefetch._processes.parent.worker_set import WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
 from prefetch._processes.wire.protocol import Reply
 from prefetch._processes.wire.status import Status
+from prefetch._runtime.wakeup import Awaited, Waiting
 from prefetch._workers.options import Pass, Processes, Workers
 from prefetch._workers.tasks import Future
 
@@ -44,7 +46,7 @@ class Dispatcher(Workers):
         self._members: dict[int, WorkerProcess] = {}
         self._starting: set[int] = set()  # Those that have not answered `Begin`.
         self._changed: dict[int, WorkerProcess] = {}
-        self._poller = Poller()
+        self._poller = _Poller()
         self._starter: Starter | None = None
         self._messages = 0
         self._deadline: float | None = None
@@ -273,6 +275,68 @@ class Dispatcher(Workers):
         self._starter = None
         del self._schedule  # With the tasks that it holds.
         self._worker_set.memory.trim(self._look_ahead.size + self._count)
+
+
+class _Poller:
+    """Waits on all the workers' sockets at once. Any thread may wake it."""
+
+    def __init__(self) -> None:
+        self._wants_wakeup = False
+        self._write_end: socket.socket | None = None
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        with selectors.DefaultSelector() as self._selector:
+            self._read_end, write_end = socket.socketpair()
+            weakref.finalize(self, write_end.close)  # Not before: another thread may be sending.
+            with self._read_end:
+                write_end.setblocking(False)
+                self._write_end = write_end
+                self._selector.register(self._read_end, selectors.EVENT_READ)
+                yield
+
+    def ask_for_wakeup(self) -> None:
+        """Call this before looking for tasks, so that one which comes too late wakes it."""
+        self._wants_wakeup = True
+
+    def wake_if_asked(self) -> None:
+        if self._wants_wakeup:
+            self.wake()
+
+    def wake(self) -> None:
+        self._wants_wakeup = False
+        if self._write_end is not None:
+            with contextlib.suppress(OSError):
+                self._write_end.send(b"!")
+
+    def connect(self, member: WorkerProcess) -> None:
+        self._selector.register(member.process.connection.socket, selectors.EVENT_READ, member)
+
+    def disconnect(self, member: WorkerProcess) -> None:
+        self._selector.unregister(member.process.connection.socket)
+
+    def flush(self, member: WorkerProcess) -> None:
+        """Sends what it can. If some is left, `wait` returns once the socket has room."""
+        connection = member.process.connection
+        try:
+            blocked = not connection.flush()
+        except ConnectionError:  # Reading will find that it has died.
+            blocked = False
+        if blocked != member.blocked:
+            member.blocked = blocked
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if blocked else 0)
+            self._selector.modify(connection.socket, events, member)
+
+    def wait(self, seconds: float | None, is_any_busy: bool) -> list[WorkerProcess]:
+        """The workers whose sockets are ready."""
+        # While a worker is busy, this thread stands for it in the report of a timeout.
+        with contextlib.nullcontext() if is_any_busy else Waiting(Awaited.WORK):
+            events = self._selector.select(seconds)
+        self._wants_wakeup = False
+        members = [key.data for key, _ in events if key.fileobj is not self._read_end]
+        if len(members) < len(events):
+            self._read_end.recv(4096)
+        return members
 
 
 def _stacks(reference: "weakref.ref[Dispatcher]") -> str:
