@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from prefetch._batch.ownership import snapshot
+from prefetch._batch.ownership import snapshots
 from prefetch._errors import add_note
 from prefetch._loader.rows import Loaded, Rows
 from prefetch._loader.work import LoaderWork
@@ -69,7 +69,8 @@ class IterableWork(LoaderWork):
             self._seeder.spare_those_changed_by(partial(self.worker_init, worker))
 
     def run(self, task: Turn, memory: Memory, progress: Progress) -> TurnResult:
-        records = self._next_records(task.size, progress)
+        self._records = self._records or snapshots(self._open())
+        records = [record for _, record in zip(progress(task.size), self._records)]
         positions = range(self._position, self._position + len(records))
         self._position = positions.stop
         first = records[: max(0, RECORDS_COMPARED - positions.start)]
@@ -90,17 +91,6 @@ class IterableWork(LoaderWork):
     def end(self) -> None:
         self._records = None
         self._position = 0
-
-    def _next_records(self, count: int, progress: Progress) -> list[Any]:
-        if self._records is None:
-            self._records = self._open()
-        records = []
-        for _ in progress(count):
-            box = [next(self._records, _END)]
-            if box[0] is _END:
-                break
-            records.append(snapshot(box))
-        return records
 
     def _open(self) -> Iterator[Any]:
         """A generator, since an iterator that has ended may start again if it is asked."""
