@@ -248,7 +248,7 @@ class DataLoader(Pipeline[T_co]):
             finally:
                 self._in_subclass_init = outer
 
-        cls.__init__ = marked_init  # type: ignore[assignment, method-assign]
+        cls.__init__ = marked_init  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_argument = "_checked" in vars(self) and name in vars(self._arguments)
