@@ -169,9 +169,8 @@ class LoaderWork(Work):
         index = built_in(rows.indices[row])
         if type(index) is int and not (rows.repeats and rows.repeats[row]):
             # Hashing for each record would cost as much as seeding does.
-            self.seeder(
-                draws.random_bits(_epoch_key(purpose, self.seed, self.branch, rows.epoch), index)
-            )
+            key = _epoch_key(purpose, self.seed, self.branch, rows.epoch)
+            self.seeder(draws.random_bits(key, index))
         else:
             self.seeder(draws.make_key(purpose, self.seed, self.branch, rows.key(row)))
 

@@ -25,7 +25,7 @@ def test_many_seeds_are_the_same_as_each_alone(keys):
 
 @pytest.mark.parametrize("entropy", [0, 1, 2**32, 2**96 - 1, 2**128 - 1])
 def test_an_integer_of_fewer_words_is_hashed_as_numpy_does(entropy, monkeypatch):
-    monkeypatch.setattr(generators, "hash_of", lambda key, size: entropy.to_bytes(size, "big"))
+    monkeypatch.setattr(draws, "hash_of", lambda key, size: entropy.to_bytes(size, "big"))
     assert state(seeds_of([()] * 8)[0]) == state(entropy)
 
 
