@@ -104,7 +104,7 @@ def read(
         stage,
         name="read",
         order=dataclasses.replace(stage.order, description=description),
-        output=dataclasses.replace(stage.output, share=stage_of(listed).output.share),
+        output=stage.output._replace(share=stage_of(listed).output.share),
     )
     pipeline: Pipeline[Record] = Pipeline.__new__(Pipeline)
     assemble(pipeline, stage, epochs_of(listed))

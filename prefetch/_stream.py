@@ -1,6 +1,5 @@
 """`Stream`: one run of a pipeline."""
 
-import dataclasses
 import threading
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -62,7 +61,7 @@ class Stream(ReaderHandle[T_co]):
         for stage, node in layout.nodes:
             if stage in shifts:
                 run.shifts[node.label] = shifts[stage]
-        output = dataclasses.replace(last.output, length=unknown_length)
+        output = last.output._replace(length=unknown_length)
         self._reader = Reader(Scope(run, layout.root), position, output)
         self._reporter = Reporter(self._reader.stopwatch)
         self._description = str(last)

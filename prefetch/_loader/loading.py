@@ -1,6 +1,5 @@
 """The stage that turns `Rows` into batches."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -123,11 +122,10 @@ def load_stage(
         config.seed.describe, seed=config.seed, items_left=upstream.items_left, skips=skips
     )
     output = collated(upstream.output, config.batcher)
-    output = dataclasses.replace(
-        output,
+    output = output._replace(
         length=upstream.output.length,
         indexed=upstream.output.indexed,
-        fresh=output.fresh or workers.processes,  # The user's code is in another process.
+        fresh=output.fresh or workers.processes,
     )
     # Threads that size themselves ask for more as they need it. The last buffer holds one batch.
     ahead = config.prefetch_factor * (2 if workers.sizes_itself else workers.count) - 1

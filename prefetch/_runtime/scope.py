@@ -1,7 +1,6 @@
 """A tree of scopes, one for each running stage, owns cancellation, clean-up and counting."""
 
 import collections
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -105,8 +104,7 @@ class TimeoutTaker(Protocol):
     def stall(self, message: str) -> None: ...
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where in its pipeline a stage stands.
 
     Attributes:
@@ -137,8 +135,7 @@ class Place:
     drifts: bool = False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class StageNode:
+class StageNode(NamedTuple):
     """One stage in one run. It lasts over all the stage's passes.
 
     Attributes:
@@ -212,7 +209,8 @@ class Scope:
         elif self.meter.execution.hands_on_memory:
             child.memory = self.memory
         pairs = node.run(child, cursor)
-        child.on_close(getattr(pairs, "close", _nothing))
+        if hasattr(pairs, "close"):
+            child.on_close(pairs.close)
         return _metered(child, pairs) if metered else pairs
 
     def add_guest(self, node: StageNode) -> "Scope":
@@ -305,10 +303,6 @@ class Scope:
             child.close()
         self._inputs = ()
         self.own_buffer = None
-
-
-def _nothing() -> None:
-    pass
 
 
 def _metered(scope: Scope, pairs: Pairs[Any]) -> Pairs[Any]:

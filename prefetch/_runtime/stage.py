@@ -152,7 +152,7 @@ class RunLayout:
 
     def _lay_out(self, stage: Stage[Any], place: Place) -> StageNode:
         if stage.output.promised or place.promised:
-            place = dataclasses.replace(place, held=False, promised=True)
+            place = place._replace(held=False, promised=True)
         inputs = []
         for which, each in enumerate(stage.inputs):
             outside = (self._within, self._input_path, self._ordered, self._unordered)

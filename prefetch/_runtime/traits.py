@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from prefetch._devices.hosts import Share
 from prefetch._state.cursor import Cursor
@@ -19,8 +19,7 @@ def unknown_length() -> None:
     return None
 
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     """Something that a state remembers about a stage, and that may differ on resume.
 
     Attributes:
@@ -102,8 +101,7 @@ def resumable(description: Callable[[], str] | str, **traits: Any) -> Order:
 PASSES_CURSORS_ON = resumable("")
 
 
-@dataclasses.dataclass(frozen=True)
-class Execution:
+class Execution(NamedTuple):
     """Where and how a stage runs.
 
     Attributes:
@@ -143,8 +141,7 @@ ONE_AT_A_TIME = Execution(holds=False)
 HANDS_ON_MEMORY = Execution(hands_on_memory=True, holds=False)
 
 
-@dataclasses.dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     """What a stage's items are like.
 
     Attributes:
@@ -183,16 +180,16 @@ class Output:
         """What still holds after a stage about which nothing is known."""
         share = self.share and Share(self.share.hosts, exact=False)
         lists: Lists = "rows" if self.lists == "rows" else "either"
-        return dataclasses.replace(self.regrouped(), share=share, mapped=True, lists=lists)
+        return self.regrouped()._replace(share=share, mapped=True, lists=lists)
 
     def masked(self, mask_key: Hashable) -> "Output":
         """After a stage that adds a mask."""
         mapped = self.mapped and bool(self.masks)
-        return dataclasses.replace(self, masks=(*self.masks, mask_key), mapped=mapped)
+        return self._replace(masks=(*self.masks, mask_key), mapped=mapped)
 
     def regrouped(self) -> "Output":
         """What still holds after a stage that only drops, reorders or gathers items."""
-        return dataclasses.replace(self, length=unknown_length, fresh=False, indexed=False)
+        return self._replace(length=unknown_length, fresh=False, indexed=False)
 
     def counted(self, upstream: "Output", count: Callable[[float], float | None]) -> "Output":
         """With a length that `count` works out from `upstream`'s, where that is known."""
@@ -201,7 +198,7 @@ class Output:
             known = upstream.length()
             return None if known is None else count(known)
 
-        return dataclasses.replace(self, length=length)
+        return self._replace(length=length)
 
 
 def combined(

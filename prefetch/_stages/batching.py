@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 import itertools
 import sys
 from bisect import bisect_left
@@ -108,7 +107,7 @@ def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
         return ((stack_batches(*group, *masks, scope.memory), after) for group, after in groups)
 
     axis = upstream.output.batch_axis + 1
-    output = dataclasses.replace(upstream.output.regrouped(), fresh=True, batch_axis=axis)
+    output = upstream.output.regrouped()._replace(fresh=True, batch_axis=axis)
     return _grouping(upstream, "stack", n, drop_last, run, output)
 
 
@@ -184,8 +183,8 @@ def bucket(
 def collated(examples: Output, batcher: Batcher) -> Output:
     """The traits of the batches that `batcher` makes from those examples."""
     output = examples.regrouped() if batcher.fresh else examples.remade()
-    return dataclasses.replace(
-        output.masked(batcher.mask_key) if batcher.pad_last else output,
+    marked = output.masked(batcher.mask_key) if batcher.pad_last else output
+    return marked._replace(
         fresh=batcher.fresh,
         mapped=output.mapped and bool(examples.masks),
         lists="fields" if pytorch.is_default_collate(batcher.collate_fn) else "rows",
@@ -204,7 +203,7 @@ def unbatch(upstream: Stage[Batch]) -> Stage[Any]:
                 given = 0
 
     axis = max(0, upstream.output.batch_axis - 1)
-    output = dataclasses.replace(upstream.output.regrouped(), batch_axis=axis, lists="rows")
+    output = upstream.output.regrouped()._replace(batch_axis=axis, lists="rows")
     return replaying(upstream, "unbatch", examples, "unbatch", output, holds=False)
 
 

@@ -1,6 +1,5 @@
 """Keeps one whole epoch in memory, and serves later epochs from it."""
 
-import dataclasses
 from typing import Any, TypeVar
 
 from prefetch._batch.copies import copy_whole
@@ -71,5 +70,5 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
         setting=setting,
         items_left=lambda cursor: unread_items(upstream, pop(cursor, None)[1]),
     )
-    output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
+    output = upstream.output.regrouped()._replace(length=upstream.output.length)
     return upstream.then("cache", run, order=order, execution=ONE_AT_A_TIME, output=output)

@@ -1,6 +1,5 @@
 """Stages that decide when and how often items move, and leave the items alone."""
 
-import dataclasses
 import itertools
 from typing import Any, TypeVar
 
@@ -24,7 +23,7 @@ def buffer(
         channel: Channel[T] = Channel(scope, size, timeout)
         return channel.feed(scope.open(cursor), thread_name)
 
-    execution = dataclasses.replace(HANDS_ON_MEMORY, buffer=size, one_for_one=True)
+    execution = HANDS_ON_MEMORY._replace(buffer=size, one_for_one=True)
     order = resumable("", per_item=True)
     return upstream.then(name, run, order=order, execution=execution, output=upstream.output)
 
@@ -44,7 +43,7 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
         return upstream.items_left(cursor, lambda left: max(0, min(left, n - taken)))
 
     repeats = min(1, n, upstream.output.repeats)
-    output = dataclasses.replace(upstream.output, indexed=False, repeats=repeats)
+    output = upstream.output._replace(indexed=False, repeats=repeats)
     output = output.counted(upstream.output, lambda length: min(length, n))
     order = resumable("take", count=n, items_left=items_left)
     return upstream.then(f"take({n})", run, order=order, execution=HANDS_ON_MEMORY, output=output)
@@ -64,7 +63,7 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
     can_jump = _can_jump(upstream)
     has_length = upstream.output.length is not unknown_length
     name = f"skip({n})"
-    output = dataclasses.replace(upstream.output, indexed=can_jump and upstream.output.indexed)
+    output = upstream.output._replace(indexed=can_jump and upstream.output.indexed)
     output = output.counted(upstream.output, lambda length: max(0, length - n))
     order = resumable(name, items_left=upstream.items_left)
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
@@ -136,7 +135,7 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
         return once * count if once and count else 0
 
     name = "repeat" if epochs is None else f"repeat({epochs})"
-    output = dataclasses.replace(upstream.output, indexed=False, repeats=count)
+    output = upstream.output._replace(indexed=False, repeats=count)
     output = output.counted(upstream.output, length)
     order = resumable("repeat", count=count, items_left=items_left, drifts=True)
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)

@@ -66,7 +66,7 @@ def with_copy(stage: Stage[Any], copy: bool | None) -> Stage[Any]:
     if copy is None:
         return stage
     if not copy:
-        return dataclasses.replace(stage, output=dataclasses.replace(stage.output, promised=True))
+        return dataclasses.replace(stage, output=stage.output._replace(promised=True))
     execution = Execution(holds=False, copies=True, one_for_one=True)
     return stage.then(
         "copy", run, order=PASSES_CURSORS_ON, execution=execution, output=stage.output

@@ -1,7 +1,6 @@
 """`flat_map` and `interleave`: stages that open an input for each item, and read those in turn."""
 
 import contextlib
-import dataclasses
 import itertools
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -73,12 +72,12 @@ def interleave(upstream: Stage[Any], open_fn: Callable[[Any], Any], options: Opt
         # After `for_host`, the input at one index is another on each host.
         nesting = (*scope.place.nesting, *upstream.output.host_key)
         held = (scope.place.held or overlaps) and not (scope.place.promised or gives_fresh_items)
-        scope.place = dataclasses.replace(scope.place, nesting=nesting, held=held)
+        scope.place = scope.place._replace(nesting=nesting, held=held)
         return _Cycle(scope, cursor, open_fn, options).items()
 
     order = resumable(f"interleave(cycle={cycle}, block={block})", replays=True)
     execution = Execution(workers, workers, "workers", only_threads=True, holds=overlaps)
-    output = dataclasses.replace(upstream.output.remade(), batch_axis=0)
+    output = upstream.output.remade()._replace(batch_axis=0)
     return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
@@ -340,7 +339,5 @@ def _lay_out(scope: Scope, last: Stage[Any], opening: _Opening) -> RunLayout:
         if stage.check is not None:
             stage.check()
     index = opening.place[0]
-    place = dataclasses.replace(
-        scope.place, nesting=(*scope.place.nesting, index), one_for_one=False
-    )
+    place = scope.place._replace(nesting=(*scope.place.nesting, index), one_for_one=False)
     return RunLayout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")

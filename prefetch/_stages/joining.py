@@ -1,6 +1,5 @@
 """Reads several pipelines: `zip` in step, `concat` one after another, `from_shards` in turn."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -146,7 +145,7 @@ def from_shards(inputs: Mapping[int, Stage[T]], num_shards: int, hosts: Hosts | 
     output = joined(outputs, lambda: combined(sum, (each.length() for each in outputs)))
     is_exact = all(each.share is None or each.share.exact for each in outputs)
     share = Share(hosts, is_exact) if hosts is not None and hosts.count > 1 else None
-    output = dataclasses.replace(output, share=share, split_by_host=share is not None)
+    output = output._replace(share=share, split_by_host=share is not None)
     execution = Execution(holds=False, hosts="all" if hosts is None else "own")
     return Stage("from_shards", run, stages, order, execution, output)
 

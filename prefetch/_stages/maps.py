@@ -1,6 +1,5 @@
 """Stages that work on one item at a time."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -147,11 +146,11 @@ def listed(upstream: Stage[T], fn: Callable[[T], Iterable[U]], options: MapOptio
 
 def _map_stage(upstream: Stage[Any], options: MapOptions, run: Runner[U], order: Order) -> Stage[U]:
     execution = options.workers.execution(ahead=options.workers.count * _AHEAD_PER_WORKER)
-    execution = dataclasses.replace(execution, holds=False)  # Workers do, through their buffer.
+    execution = execution._replace(holds=False)  # Workers do, through their buffer.
     is_indexed = upstream.output.indexed and order.per_item
-    output = dataclasses.replace(upstream.output.remade(), indexed=is_indexed)
+    output = upstream.output.remade()._replace(indexed=is_indexed)
     if not options.max_errors:
-        output = dataclasses.replace(output, length=upstream.output.length)
+        output = output._replace(length=upstream.output.length)
     return upstream.then(options.name, run, order=order, execution=execution, output=output)
 
 

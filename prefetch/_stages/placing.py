@@ -1,6 +1,5 @@
 """Stages that shape batches for the devices, and place them there."""
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 
@@ -44,7 +43,7 @@ def sharded(upstream: Stage[Batch], count: int | None, axis: int) -> Stage[Batch
 
     # The devices' axis comes first. If that is not cut from the rows, they move along by one.
     before = upstream.output.batch_axis
-    output = dataclasses.replace(upstream.output, batch_axis=0 if axis == before else before + 1)
+    output = upstream.output._replace(batch_axis=0 if axis == before else before + 1)
     return _reshape(upstream, "shard", split, output, cuts_of)
 
 
@@ -85,7 +84,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
         run,
         order=PASSES_CURSORS_ON,
         execution=Execution(transfers=True, holds=False, copies=True, one_for_one=True),
-        output=dataclasses.replace(upstream.output, fresh=False, share=None, promised=promised),
+        output=upstream.output._replace(fresh=False, share=None, promised=promised),
         check=placement.check,
     )
 

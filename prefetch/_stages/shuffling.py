@@ -1,7 +1,6 @@
 """Shuffles a stream through a buffer, or indexed data in full."""
 
 import collections
-import dataclasses
 from typing import Any, TypeVar
 
 from prefetch._runtime.scope import Scope
@@ -55,7 +54,7 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
         return None if unread is None else unread + held
 
     description = f"shuffle({size}, seed={seed})"
-    output = dataclasses.replace(upstream.output.regrouped(), length=upstream.output.length)
+    output = upstream.output.regrouped()._replace(length=upstream.output.length)
     traits: dict[str, Any] = {"numbered": True, "varies_by_epoch": True, "items_left": items_left}
     return replaying(upstream, f"shuffle({size})", shuffled, description, output, **traits)
 

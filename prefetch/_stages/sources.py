@@ -237,7 +237,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
         items_left=lambda cursor: (length() or 0) - items_from_source(cursor),
     )
     indexed = opener.indexed and not options.own_state and options.wrap is None
-    output = dataclasses.replace(_known_of(given), length=length, indexed=indexed)
+    output = _known_of(given)._replace(length=length, indexed=indexed)
     return Stage(name, run, (), order, Execution(), output, check)
 
 

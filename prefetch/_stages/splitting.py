@@ -69,9 +69,9 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
         splits_a_shuffle=is_shuffled and hosts.count > 1,
         splits_by_count=hosts.count > 1 and not is_indexed and not split_early,
     )
-    output = dataclasses.replace(upstream.output, indexed=False)
+    output = upstream.output._replace(indexed=False)
     if hosts.count > 1:
-        output = dataclasses.replace(output, share=Share(hosts, exact=True), split_by_host=True)
+        output = output._replace(share=Share(hosts, exact=True), split_by_host=True)
     output = output.counted(upstream.output, length)
     execution = Execution(
         hands_on_memory=True, holds=hosts.count > 1 and not is_indexed, hosts="own"

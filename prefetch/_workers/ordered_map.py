@@ -1,6 +1,5 @@
 """The parallel map behind `Pipeline.map` and `DataLoader`: bounded read-ahead, results in order."""
 
-import dataclasses
 import itertools
 import warnings
 from functools import partial
@@ -107,7 +106,7 @@ class _OnWorkers:
     def _use_one_thread(self) -> None:
         meter = self._pass.scope.meter
         meter.workers = 1
-        meter.execution = dataclasses.replace(meter.execution, processes=False)
+        meter.execution = meter.execution._replace(processes=False)
         self._workers = ThreadWorkers(self._pass)
 
 
