@@ -48,7 +48,7 @@ def snapshot(box: Sequence[Any], memory: Memory = ORDINARY, given: Sequence[Any]
     is_private = getrefcount(box[0]) == ONE_REFERENCE
     try:
         try:
-            return _Snapshot(memory, None, None).of(box[0], is_private, 0)
+            return _Snapshot(memory).of(box[0], is_private, 0)
         except _WorthTracing:
             pass  # Outside the handler, whose traceback refers to the item.
         paths = _paths_in(box[0]) if memory.is_for_stack else None
@@ -82,36 +82,32 @@ class _Cyclic(Exception):
     """A part contains itself, or is nested without end. It is a graph, and passes as it is."""
 
 
+@dataclasses.dataclass(slots=True)
 class _Snapshot:
     """One walk over an item. A private container is edited in place, and a shared one is copied.
 
-    Args:
+    Attributes:
         traced: The ids of the private objects, or None to go by each one's reference count.
         paths: By id, those of the arrays that may be laid out by device for a stack.
     """
 
-    __slots__ = ("_copies", "_memory", "_paths", "_traced")
-
-    def __init__(
-        self, memory: Memory, traced: set[int] | None, paths: dict[int, Path] | None
-    ) -> None:
-        self._paths = paths
-        self._memory = memory
-        self._traced = traced
-        self._copies: dict[int, Any] = {}
+    memory: Memory
+    traced: set[int] | None = None
+    paths: dict[int, Path] | None = None
+    copies: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def of(self, value: Any, is_private: bool, depth: int) -> Any:
-        if self._traced is not None:
-            is_private = id(value) in self._traced
+        if self.traced is not None:
+            is_private = id(value) in self.traced
         if is_private:
             return self._take(value, True, depth)
         key = id(value)
-        if key not in self._copies:
-            self._copies[key] = _IN_PROGRESS
-            self._copies[key] = self._take(value, False, depth)
-        elif self._copies[key] is _IN_PROGRESS:
+        if key not in self.copies:
+            self.copies[key] = _IN_PROGRESS
+            self.copies[key] = self._take(value, False, depth)
+        elif self.copies[key] is _IN_PROGRESS:
             raise _Cyclic
-        return self._copies[key]
+        return self.copies[key]
 
     def _take(self, value: Any, is_private: bool, depth: int) -> Any:
         kind = type(value)
@@ -193,22 +189,22 @@ class _Snapshot:
             return value
         if 0 in value.strides and _is_broadcast(value.shape, value.strides):
             return value
-        if value.nbytes >= _WORTH_TRACING and self._traced is None:
+        if value.nbytes >= _WORTH_TRACING and self.traced is None:
             raise _WorthTracing
         return marks.carry(value, self._copy(value))
 
     def _copy(self, value: Array) -> object:
         if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
             return value.copy("K")
-        if self._paths and id(value) in self._paths:
-            cut = self._memory.empty_pieces(self._paths[id(value)], value.shape, value.dtype)
+        if self.paths and id(value) in self.paths:
+            cut = self.memory.empty_pieces(self.paths[id(value)], value.shape, value.dtype)
             if cut is not None:
-                cut.fill(lambda rows, out: np.copyto(out, value[rows]), self._memory)
+                cut.fill(lambda rows, out: np.copyto(out, value[rows]), self.memory)
                 return cut
         if value.nbytes < LARGE:
             return value.copy("K")
-        copied = self._memory.empty(value.shape, value.dtype)
-        copy_into(copied, value, self._memory)
+        copied = self.memory.empty(value.shape, value.dtype)
+        copy_into(copied, value, self.memory)
         return copied
 
     def _objects(self, value: Array, is_private: bool, depth: int) -> Array:
@@ -232,7 +228,7 @@ class _Snapshot:
             if getattr(view, name) is None:
                 return isinstance(view, np.ndarray) and view.flags.owndata
             if getrefcount(getattr(view, name)) != ONE_REFERENCE:
-                if self._traced is None or id(getattr(view, name)) not in self._traced:
+                if self.traced is None or id(getattr(view, name)) not in self.traced:
                     break
             view = getattr(view, name)
         return False
@@ -280,10 +276,8 @@ def _is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def _is_record(value: object) -> bool:
     """Whether it is a container that keeps its children in attributes."""
-    kind = type(value)
-    if hasattr(kind, "__array__"):
-        return False
-    return dataclasses.is_dataclass(kind) or lazy_jax.is_container(value)
+    is_container = dataclasses.is_dataclass(type(value)) or lazy_jax.is_container(value)
+    return is_container and not hasattr(type(value), "__array__")
 
 
 def _leaf(value: Any, is_private: bool) -> Any:
@@ -337,9 +331,6 @@ def _only_reachable_from(*boxes: Sequence[Any]) -> set[int]:
         key = waiting.pop()
         if key not in private and getrefcount(found[key]) - ONE_REFERENCE == references[key]:
             private.add(key)
-            waiting |= note(_referents(found[key]))
+            part = found[key]
+            waiting |= note([part.base] if isinstance(part, np.ndarray) else gc.get_referents(part))
     return private
-
-
-def _referents(value: object) -> Sequence[object]:
-    return [value.base] if isinstance(value, np.ndarray) else gc.get_referents(value)

@@ -103,11 +103,8 @@ class Borrowed(Generic[T]):
             self.loan = Loan(scope.run, scope.place.one_for_one, History(scope.label + "l"))
 
     def items(self) -> Iterator[T]:
-        reader = self._reader
-        if reader is not None:
-            reader.memory.forward_to(self._scope.memory)
-            if self._is_only_ours:
-                self._scope.on_cancel(reader.cancel)
+        if self._reader is not None and self._is_only_ours:
+            self._scope.on_cancel(self._reader.cancel)
         try:
             while True:
                 # The thread of a dropped stream may still be inside the generator.
@@ -136,6 +133,8 @@ class Borrowed(Generic[T]):
             if loan not in leftovers.loans:
                 leftovers.check(self._box[0])
                 leftovers.loans.append(loan)
+                if self._reader is not None:
+                    self._reader.memory.forward_to(self._scope.memory)
         try:
             box = [leftovers.items.popleft() if leftovers.items else self._next()]
             if type(box[0]) is Raised:
@@ -163,8 +162,8 @@ class Borrowed(Generic[T]):
     def _give_back(self) -> None:
         """Closes it explicitly: free-threaded Python finalises on the thread that made it."""
         reader, self._reader = self._reader, None
-        if reader is not None:
-            reader.memory.forward_to(ORDINARY)
+        if reader is not None and self._leftovers.loans[-1:] in ([], [self.loan]):
+            reader.memory.forward_to(ORDINARY)  # Unless a later stream has taken over.
         try:
             if self._is_only_ours or not is_shared(self._box):
                 if reader is not None:

@@ -230,6 +230,18 @@ def test_the_next_stream_waits_for_an_inner_one_that_only_a_dropped_stream_holds
         next(stream)
 
 
+def test_a_dropped_stream_does_not_take_staging_away_from_the_next_one(gate):
+    inner = prefetch.py_prefetch(gate.block(x) if x.any() else x for x in reused())
+    next(stream := prefetch.double_buffer(inner))
+    support.wait_until(lambda: any(map(support.is_waiting_for_an_item, support.our_threads())))
+    (old,) = [thread for thread in support.our_threads() if "to_device" in thread.name]
+    stream = prefetch.double_buffer(inner).start()
+    support.wait_until(lambda: any(map(support.is_waiting_for_its_turn, support.our_threads())))
+    gate.open()
+    old.join()
+    assert take(stream, 1) == [1] and inner._reader.memory._outer.feeds_device
+
+
 def test_ctrl_c_in_a_clean_up_does_not_hold_up_the_next_stream():
     def interrupted():
         try:
