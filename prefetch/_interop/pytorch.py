@@ -101,18 +101,20 @@ def lists_in_batches(source: Any) -> Literal["rows", "fields", "either"]:
 def has_getitems(dataset: Any) -> bool:
     """Whether it has a `__getitems__` that was written for its `__getitem__`.
 
-    A forwarded or inherited `__getitems__` would bypass a newer `__getitem__`.
+    A forwarded or inherited `__getitems__` would bypass a newer `__getitem__`. Those of torch's
+    wrappers would loop over a part that has none, and so not let us copy a reused buffer in time.
     """
-    while type(dataset) is data_class("Subset"):  # Its own only loops if its dataset has none.
-        dataset = dataset.dataset
     if not getattr(dataset, "__getitems__", None):
         return False
     getitem = getattr(type(dataset), "__getitem__", None)
     if getitem is None or "__getitems__" in getattr(dataset, "__dict__", ()):
         return True
     owner = next((kind for kind in type(dataset).__mro__ if "__getitems__" in vars(kind)), None)
-    if owner is data_class("Subset") and getattr(dataset.dataset, "__getitems__", None):
-        if not has_getitems(dataset.dataset):  # A subclass of Subset would call it all the same.
+    if owner is data_class("Subset") and not has_getitems(dataset.dataset):
+        return False
+    if owner is data_class("StackDataset"):
+        parts = dataset.datasets
+        if not all(map(has_getitems, parts.values() if isinstance(parts, dict) else parts)):
             return False
     only_raises = getattr(data_class("Dataset"), "__getitem__", None)
     return owner is not None and getattr(owner, "__getitem__", None) in (getitem, only_raises, None)

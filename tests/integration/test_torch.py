@@ -756,3 +756,18 @@ def test_cache_keeps_a_tensors_own_rows_and_not_all_that_it_views():
     cached = Pipeline([table[0], table[1]]).cache()
     list(cached)
     assert [row.untyped_storage().nbytes() for row in cached] == [16, 16]
+
+
+def test_a_dataset_within_torchs_wrappers_may_reuse_a_buffer():
+    def fill(i, buffer=np.zeros(1, int)):  # noqa: B008
+        buffer[:] = i
+        return buffer
+
+    class Split(data.Subset):
+        pass
+
+    dataset, rows = Computed(3, fill), [[0], [1], [2]]
+    assert read(DataLoader(Split(dataset, range(3)), 3)) == [rows]
+    assert read(DataLoader(data.StackDataset(x=dataset), 3)) == [{"x": rows}]
+    stacked = data.Subset(data.StackDataset(dataset, range(3)), range(3))
+    assert [batch[0].tolist() for batch in DataLoader(stacked, 3)] == [rows]
