@@ -15,7 +15,7 @@ from prefetch._devices.hosts import Hosts
 from prefetch._devices.mesh import PMAP_AXIS
 from prefetch._devices.placement import Keys, Placement
 from prefetch._processes.availability import choose_workers
-from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
+from prefetch._runtime.epochs import BasePipeline, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.stage import Stage, name_of
 from prefetch._stages import (
     applying,
@@ -45,7 +45,7 @@ T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 
-class Pipeline(Chain, Generic[T_co]):
+class Pipeline(BasePipeline, Generic[T_co]):
     """A source of items, and the stages that follow it. Each method returns a new pipeline.
 
     Examples:

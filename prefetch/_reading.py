@@ -16,7 +16,7 @@ from prefetch._datasets.formats import Bookmark, Columns, Record
 from prefetch._devices.hosts import Hosts
 from prefetch._errors import ResumeError
 from prefetch._pipeline import Pipeline
-from prefetch._runtime.epochs import Chain, Epochs, assemble, epochs_of, stage_of
+from prefetch._runtime.epochs import BasePipeline, Epochs, assemble, epochs_of, stage_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import resumable
@@ -131,9 +131,9 @@ def _open(files: list[File], columns: Columns, entry: tuple[int, str]) -> Any:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         return _records(scope, files[entry[0]], columns, epoch_of(cursor), pop(cursor, ())[1])
 
-    chain = Chain()
-    assemble(chain, Stage("file", run, order=resumable("file")), Epochs())
-    return chain
+    of_file = BasePipeline()
+    assemble(of_file, Stage("file", run, order=resumable("file")), Epochs())
+    return of_file
 
 
 def _records(

@@ -1,4 +1,4 @@
-"""`Stream`: one run of a pipeline."""
+"""`Stream`: one iteration over a pipeline."""
 
 import threading
 from typing import Any, NoReturn, Self, TypeVar
@@ -23,7 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Stream(ReaderHandle[T_co]):
-    """One run of a `Pipeline`: an iterator that owns the threads and knows its position.
+    """An iterator over a `Pipeline`, which owns the threads and knows its position.
 
     Examples:
         >>> stream = prefetch.py_prefetch(lambda: range(3))
@@ -115,7 +115,7 @@ class Stream(ReaderHandle[T_co]):
     def epoch(self) -> int:
         """The epoch of the last item handed out, or before the first, the one that it starts in.
 
-        An item that draws on several epochs, such as a batch after `repeat`, has the latest.
+        An item that spans several epochs, such as a batch after `repeat`, has the latest.
         """
         return epoch_of(self._reader.position.cursor)
 

@@ -15,7 +15,7 @@ from prefetch._loader.config import Arguments, Config
 from prefetch._loader.loading import load
 from prefetch._loader.work import Transform
 from prefetch._pipeline import Pipeline
-from prefetch._runtime.epochs import Chain, Epochs, epochs_of
+from prefetch._runtime.epochs import BasePipeline, Epochs, epochs_of
 from prefetch._runtime.stage import name_of
 from prefetch._stages import flow
 from prefetch._state.default_seeds import Seed
@@ -284,7 +284,7 @@ class DataLoader(Pipeline[T_co]):
     def _reassign(self, name: str, value: Any) -> None:
         old = self._checked
         self._build_stages(self._arguments.replace(**{name: value}), old.seed, old.workers.messages)
-        if isinstance(self._checked.dataset, Chain) or isinstance(old.dataset, Chain):
+        if isinstance(self._checked.dataset, BasePipeline) or isinstance(old.dataset, BasePipeline):
             self._epochs = self._new_epochs()
 
     def _build_stages(self, arguments: Arguments, seed: Seed | None, messages: list[Any]) -> None:
@@ -306,7 +306,7 @@ class DataLoader(Pipeline[T_co]):
 
     def _new_epochs(self) -> Epochs:
         dataset = self._checked.dataset
-        return epochs_of(dataset) if isinstance(dataset, Chain) else Epochs()
+        return epochs_of(dataset) if isinstance(dataset, BasePipeline) else Epochs()
 
     def _shown(self, name: str) -> Any:
         if "_arguments" not in vars(self):

@@ -17,7 +17,7 @@ from prefetch._loader.iterable_work import (
 )
 from prefetch._loader.loading import load, load_stage, make_work, pass_options, settled
 from prefetch._loader.rows import Rows
-from prefetch._runtime.epochs import Chain, stage_of
+from prefetch._runtime.epochs import BasePipeline, stage_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import Execution, Output, resumable, size_setting
@@ -35,7 +35,7 @@ from prefetch._workers.tasks import Failure
 def streamed(config: Config) -> Stage[Batch]:
     """An iterable dataset that is read once, in this process. Its indices are its positions."""
     dataset, size, drop_last = config.dataset, config.size, config.batcher.drop_last
-    if isinstance(dataset, Chain):
+    if isinstance(dataset, BasePipeline):
         upstream = sources.adopted(stage_of(dataset), None, config.given.relay_epoch is not None)
     else:
         wrap = _tolerant if config.max_errors else None
@@ -44,7 +44,7 @@ def streamed(config: Config) -> Stage[Batch]:
     # The thread that iterates needs a worker's state too, so it is worker 0.
     has_init = config.given.worker_init_fn is not None and config.workers.count > 0
     is_worker = has_init and not config.workers.processes
-    may_split = is_worker and not isinstance(dataset, Chain | Generator | Sequence)
+    may_split = is_worker and not isinstance(dataset, BasePipeline | Generator | Sequence)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         if may_split and config.is_default and config.workers.count > 1 and scope.run.rules >= 3:

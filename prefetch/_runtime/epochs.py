@@ -97,21 +97,21 @@ class Epochs:
         self._last = None if last is None else Position(start_of(last))
 
 
-class Chain:
+class BasePipeline:
     """What a `Pipeline` is to the runtime: its last stage, and its count of epochs."""
 
     _stage: Stage[Any]
     _epochs: Epochs
 
 
-def stage_of(chain: Chain) -> Stage[Any]:
-    return chain._stage
+def stage_of(pipeline: BasePipeline) -> Stage[Any]:
+    return pipeline._stage
 
 
-def epochs_of(chain: Chain) -> Epochs:
-    return chain._epochs
+def epochs_of(pipeline: BasePipeline) -> Epochs:
+    return pipeline._epochs
 
 
-def assemble(chain: Chain, stage: Stage[Any], epochs: Epochs) -> None:
-    chain._stage = stage
-    chain._epochs = epochs
+def assemble(pipeline: BasePipeline, stage: Stage[Any], epochs: Epochs) -> None:
+    pipeline._stage = stage
+    pipeline._epochs = epochs

@@ -10,7 +10,7 @@ from typing import Any
 from prefetch._interop import pytorch
 from prefetch._interop.iterating import IN_MEMORY, has_records
 from prefetch._interop.set_epoch import shown_epoch, takes_epoch
-from prefetch._runtime.epochs import Chain
+from prefetch._runtime.epochs import BasePipeline
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.sharing import ByIdentity
 from prefetch._state.cursor import Cursor, epoch_of, pop_mark
@@ -110,7 +110,7 @@ class EpochRelay:
         found: dict[int, object] = {}
         for source in () if self.always is False else sources:
             # A pipeline counts its own epochs.
-            if type(source) not in IN_MEMORY and not isinstance(source, Chain | type):
+            if type(source) not in IN_MEMORY and not isinstance(source, BasePipeline | type):
                 parts = filter(takes_epoch, (source, *pytorch.parts_of(source)))
                 found.update((id(part), part) for part in parts)
         return list(found.values())

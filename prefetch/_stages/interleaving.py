@@ -12,7 +12,7 @@ from prefetch._errors import ResumeError, add_note, short_repr
 from prefetch._interop import iterating
 from prefetch._interop.set_epoch import shown_epoch, takes_epoch
 from prefetch._runtime.channel import Channel
-from prefetch._runtime.epochs import Chain, stage_of
+from prefetch._runtime.epochs import BasePipeline, stage_of
 from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
@@ -229,7 +229,7 @@ def _read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: _Opening) 
             is_sequence = type(box[0]) in iterating.IN_MEMORY
             made = snapshot(box) if is_sequence and scope.place.held else box[0]
             del box
-            if isinstance(made, Chain):
+            if isinstance(made, BasePipeline):
                 yield from _read_pipeline(scope, stage_of(made), opening)
             elif _is_to_follow_epoch(made):  # A source knows how to pass the epoch on.
                 try:

@@ -113,7 +113,8 @@ class Listing(Call):
 
     def _open(self, item: object) -> Any:
         iterable = self.fn(item)
-        if isinstance(iterable, getattr(sys.modules.get("prefetch._runtime.epochs"), "Chain", ())):
+        epochs = sys.modules.get("prefetch._runtime.epochs")  # A worker must not import it.
+        if isinstance(iterable, getattr(epochs, "BasePipeline", ())):
             raise TypeError(
                 'With processes=True or workers="auto", flat_map cannot read a Pipeline, which '
                 "would not know the epoch. Return a plain iterable, or use a number of threads."
