@@ -34,6 +34,9 @@ class Stream(ReaderHandle[T_co]):
     first `next()`. It is a context manager, but `with` is never required: the end of the data,
     an error and dropping the last reference each stop its threads. A stream that has failed
     raises its error again on each `next()`, with a note that says so.
+
+    Your functions see the context variables and the JAX settings that held when the stream was
+    made. On your own thread, JAX's settings are restored only if they differ at the first read.
     """
 
     def __init__(
@@ -89,13 +92,14 @@ class Stream(ReaderHandle[T_co]):
     def close(self) -> None:
         """Stops the threads and lets go of the source. After this, `next()` ends.
 
-        It is safe twice and from any thread, and returns within 2 seconds even if the source is
-        stuck. An iterator that you still hold can be wrapped again.
+        It is safe twice, from any thread and from a signal handler, and returns within 2 seconds
+        even if the source is stuck. If you still hold the source's iterator, the next stream over
+        it gets what this one had read ahead. Your own `next(iterator)` does not.
         """
         self._reader.close()
 
     def state(self) -> dict[str, Any]:
-        """The position after the last item handed out, as a small dict that is safe in JSON.
+        """The position after the last item handed out, as a small JSON-serializable dict.
 
         Examples:
             >>> pipeline = prefetch.Pipeline(lambda: range(4)).prefetch()
@@ -107,7 +111,8 @@ class Stream(ReaderHandle[T_co]):
         for a thread, and works after an error or `close()`.
 
         Raises:
-            ValueError: If the stream cannot be resumed, as when its source is a one-shot iterator.
+            ValueError: If the stream cannot be resumed, as when its source is a one-shot iterator,
+                or when over 1,000,000 errors were skipped since the oldest item that it holds.
         """
         return self._checkpointer.save(self._reader.position)
 
@@ -155,7 +160,7 @@ class Stream(ReaderHandle[T_co]):
 
 
 def gather_state(stream: Stream[Any]) -> dict[str, Any]:
-    """Gives every host one state that holds the positions of all, and that is safe in JSON.
+    """Gives every host one JSON-serializable state that holds the positions of all.
 
     Examples:
         >>> pipeline = prefetch.Pipeline(range(4)).for_host(prefetch.Hosts.current())
@@ -165,6 +170,7 @@ def gather_state(stream: Stream[Any]) -> dict[str, Any]:
 
     It is a collective: every host must call it after the same step, on the thread that runs the
     step. If it fails on one host, it fails on all. With one process it is `stream.state()`.
+    Resuming from a state that lacks some host's position raises on every host.
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"gather_state takes a Stream, such as iter(pipeline), not {stream!r}.")

@@ -28,8 +28,9 @@ class ArrayDataset(subsets.Labelled):
     A `DataLoader` with no `transform` or `collate_fn` reads each batch with one gather per array.
     An example is a copy of its rows, so changing it leaves the dataset as it was. Strings and
     dates come as a list in each batch, and the rows of a SciPy sparse matrix come dense. HDF5,
-    netCDF, zarr, dask and xarray are read a batch at a time. A table is one matrix: to keep its
-    columns apart, use `from_table`.
+    netCDF, zarr, dask and xarray are read a batch at a time. A store that cannot be indexed by an
+    array, such as a nibabel proxy, is loaded whole. A table is one matrix: to keep its columns
+    apart, use `from_table`.
 
     Args:
         tree: A dict, tuple or other pytree of columns, each with one row per example. They are
@@ -56,7 +57,8 @@ class ArrayDataset(subsets.Labelled):
 
         Each column keeps its own dtype, and categories give their values. Strings and dates are
         host fields. A struct is a dict, and a list of numbers or a tensor is an array. The index
-        of a pandas table is left out. A column that NumPy cannot view is copied, once.
+        of a pandas table is left out. A column that NumPy cannot view is copied, once. Nested
+        polars columns need pyarrow.
 
         A missing number is NaN, so integers and booleans with nulls become floats. Any other
         missing value is None.

@@ -42,7 +42,8 @@ def to_device(
         >>> len(batch["x"].devices()) == jax.local_device_count()
         True
 
-    The result never shares memory with the caller's arrays. Host fields pass through.
+    The result never shares memory with the caller's arrays. Host fields pass through. A mapping
+    that JAX cannot look into, such as a `UserDict`, becomes a dict.
 
     Without `jax_enable_x64`, arrays are narrowed to 32 bits. That raises `ValueError` if a value
     would wrap or overflow, if an array of whole numbers below 2**63 would change, or if values

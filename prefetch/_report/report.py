@@ -46,7 +46,8 @@ class Report:
     Attributes:
         wait_fraction: The share of time that the caller has spent waiting for items, from its
             second request on.
-        bottleneck: The name of the stage that limits throughput, or None if the caller does.
+        bottleneck: The name of the stage that limits throughput, or None if none does, as when the
+            caller waits less than 5% of the time.
         stages: A row for each stage, sources first.
         advice: One next step.
         pinned_fraction: Of the bytes in arrays of 1 MiB or more, the share that went to an
