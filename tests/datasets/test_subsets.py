@@ -247,3 +247,10 @@ def test_lengths_in_joined_datasets_are_zero_on_padding_rows():
     parts = [ArrayDataset(collate([{"x": [1, 2]}])) for _ in range(2)]
     (batch,) = DataLoader(ConcatDataset(parts), 3, pad_last=True)
     assert plain(batch["x_length"]) == [2, 2, 0]
+
+
+def test_joined_subsets_with_their_own_lists_of_indices():
+    dataset = ArrayDataset(np.arange(10))
+    picks = [[7, 1], range(8, 5, -1), [2, 2, -1]]
+    (batch,) = DataLoader(ConcatDataset([Subset(dataset, x) for x in picks]), 8)
+    assert plain(batch) == [7, 1, 8, 7, 6, 2, 2, 9]
