@@ -7,9 +7,11 @@ import sys
 import textwrap
 import uuid
 
+import numpy as np
 import pytest
 
 from prefetch import DataLoader
+from prefetch._memory.shared_files import map_file
 from prefetch._processes.wire import shipping
 from prefetch._processes.wire.pickling import Packer, unpack
 from tests import support
@@ -46,12 +48,20 @@ def packed(value, least=16):
     return unpack(Packer(least).pack(value))
 
 
-def shipped(value):
-    """A copy, and the bytes that the workers would share for it."""
+def stored(value, strict=False):
+    """A function that makes a worker's copy, and the bytes that the workers would share."""
     arena = shipping.Arena()
-    shipment = arena.store(value)
-    memory = shipping.map_privately(arena.descriptor)
-    return unpack(shipping.packet_in(memory, shipment))[0], len(memory)
+    packet = arena.store(value, lambda _: None, strict).packet
+
+    def copy():
+        return unpack(packet, np.frombuffer(map_file(arena.descriptor, private=True), np.uint8))[0]
+
+    return copy, os.fstat(arena.descriptor).st_size
+
+
+def shipped(value, strict=False):
+    copy, size = stored(value, strict)
+    return copy(), size
 
 
 class Holder:

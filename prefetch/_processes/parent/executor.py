@@ -67,13 +67,12 @@ class ExecutorWorkers(Workers):
         self._scope.on_cancel(self._wake)
 
     def start(self) -> None:
-        try:
-            self._packet, self._pool.tokens, self._modules = shipping.pack_work(self._work)
-        except Exception as error:
-            raise blame.unsendable(self._work, "the work", error) from error
+        shipment = shipping.pack_work(self._work)
+        self._pool.tokens = shipment.tokens
         # Its arrays are views, and a worker that joins later must get them as they are now.
-        self._packet = self._packet._replace(blobs=list(map(np.array, self._packet.blobs)))
-        self._settings = settings.for_another_machine()
+        packet = shipment.packet._replace(blobs=list(map(np.array, shipment.packet.blobs)))
+        shipment, theirs = shipment._replace(packet=packet), settings.for_another_machine()
+        self._begin = protocol.Begin(shipment, theirs, 0, self._count, self._options.key, None)
         self._scope.run.threads.spawn(f"{self._name} executor", self._drive)
 
     def submit(self, task: Any) -> Future:
@@ -98,7 +97,7 @@ class ExecutorWorkers(Workers):
             self._fail(error)
         finally:
             _ended.append(self._copy)
-            del self._packet
+            del self._begin
             while self._in_flight:
                 self._in_flight.popitem()[0].cancel()
 
@@ -117,13 +116,10 @@ class ExecutorWorkers(Workers):
     def _send(self, future: Future, task: Packet, lacks: remote.Lacks | None = None) -> None:
         messages = self._pool.messages[:]
         supplies = None
-        if lacks is not None:
-            worker = 0 if lacks.has_work else next(self._copies_sent) % self._count
-            begin = protocol.Begin(
-                None, self._settings, worker, self._count, self._options.key, None
-            )
-            work = None if lacks.has_work else self._packet
-            supplies = remote.Supplies(begin, work, self._modules, messages)
+        if lacks is not None and lacks.has_work:
+            supplies = self._begin._replace(shipment=None), messages
+        elif lacks is not None:
+            supplies = self._begin._replace(worker=next(self._copies_sent) % self._count), messages
         sender, number = remote.process_name(), next(self._numbers)
         request = remote.Request(
             sender, number, self._copy, list(_ended), len(messages), task, supplies

@@ -189,12 +189,7 @@ class WorkerSet:
         if self.members:  # Workers that last may still hold views of the old arena.
             self.arena.close()
             self.arena = Arena()
-        try:
-            self.shipment = self.arena.store(work, on_module, strict)
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise blame.unsendable(work, "the work", error) from error
+        self.shipment = self.arena.store(work, on_module, strict)
 
     def _remove_all_if_reloaded(self) -> None:
         """They have imported a module that the program has since imported again."""

@@ -17,11 +17,6 @@ _MOST_DEPTH = 30
 _MOST_CHILDREN = 10_000
 
 
-def explain(value: object, name: str, error: Exception) -> str:
-    """A sentence that names the part of `value` which made pickling raise `error`."""
-    return _sentence(*_find(value, name, error), error)
-
-
 def pack(packer: Packer, value: object, name: str) -> Packet:
     try:
         return packer.pack(value)
@@ -40,11 +35,8 @@ def unsendable(value: object, name: str, error: Exception) -> Unsendable:
             "Only a process that multiprocessing has started can share it. Use the Value, Array, "
             "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
         )
-    return Unsendable(_sentence(name, culprit, error), advice)
-
-
-def _sentence(name: str, value: object, error: Exception) -> str:
-    return f"{name}, a {type(value).__qualname__}, cannot be sent between processes ({error})."
+    kind = type(culprit).__qualname__
+    return Unsendable(f"{name}, a {kind}, cannot be sent between processes ({error}).", advice)
 
 
 def _find(value: object, name: str, error: Exception) -> tuple[str, object]:
@@ -58,9 +50,8 @@ def _find(value: object, name: str, error: Exception) -> tuple[str, object]:
         if found is None:
             break
         name, value = found
-        if is_users and _is_ours(value):  # A stream, say, whose insides would mean nothing.
-            break
-        if is_from_multiprocessing(value):
+        # The insides of a stream, say, or of a shared counter would mean nothing to the user.
+        if (is_users and _is_ours(value)) or is_from_multiprocessing(value):
             break
         is_users = is_users or not _is_ours(value)
     return name, value

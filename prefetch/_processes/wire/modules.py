@@ -71,6 +71,18 @@ def _is_library(variables: dict[str, Any]) -> bool:
     return is_built_in or is_installed_file(variables.get("__file__") or "")
 
 
+def find(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def is_importable(code: Any) -> bool:
+    """Whether a worker would find this function or class by its name."""
+    with contextlib.suppress(AttributeError):
+        if code.__module__ != "__main__" and code.__module__ in sys.modules:
+            return find(code.__module__, code.__qualname__) is code
+    return False
+
+
 def reachable(roots: Sequence[object], depth: int) -> Iterator[Any]:
     """The roots and what they refer to, other than by way of a module or a function's globals."""
     seen = {id(sys.modules), id(vars(builtins))}

@@ -19,6 +19,7 @@ import numpy as np
 from prefetch._batch import marks
 from prefetch._interop import pytorch
 from prefetch._processes.wire import exceptions
+from prefetch._processes.wire.modules import find, is_importable
 from prefetch._processes.wire.rngs import global_rngs
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
@@ -40,12 +41,8 @@ class Extent(NamedTuple):
 
 
 class Packet(NamedTuple):
-    pickled: bytes
+    pickled: bytes | Extent
     blobs: Sequence[Bytes | Extent]
-
-    def size(self) -> int:
-        """The bytes that go through a socket."""
-        return len(self.pickled) + sum(len(b) for b in self.blobs if not isinstance(b, Extent))
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -92,12 +89,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"cannot pickle {type(value).__name__!r} object")
         if type(value) is functools.cached_property:  # On Python 3.11 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if type(value) is _CACHED_FUNCTION and _is_unimportable(value):
+        if type(value) is _CACHED_FUNCTION and not is_importable(value):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         if pytorch.is_plain_tensor(value):
             return reduce_tensor(value)
-        if type(value).__name__ == "FlagValues" and value is _global_flags():
-            return _global_flags, ()
+        if type(value).__name__ == "FlagValues" and value is find("absl.flags", "FLAGS"):
+            return find, ("absl.flags", "FLAGS")
         if type(value).__name__ in ("Random", "RandomState", "Generator"):
             # `from random import randint` binds the global RNG, which each worker seeds.
             for library, rng in global_rngs().items():
@@ -142,7 +139,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 def unpack(packet: Packet, shared: Bytes | None = None) -> Any:
     """The value, whose arrays are views of the packet's blobs and of `shared`."""
     buffers = [resolve(blob, shared) for blob in packet.blobs]
-    value, introduced = pickle.loads(packet.pickled, buffers=buffers)
+    value, introduced = pickle.loads(resolve(packet.pickled, shared), buffers=buffers)
     for token, kind in introduced.items():
         _tokens[kind] = token
         _classes[token] = kind
@@ -157,11 +154,8 @@ def name_script_classes() -> None:
             setattr(sys.modules["__main__"], kind.__name__, kind)
 
 
-def resolve(blob: Bytes | Extent, shared: Bytes | None) -> Bytes:
-    if not isinstance(blob, Extent):
-        return blob
-    assert shared is not None
-    return shared[blob.offset : blob.offset + blob.size]
+def resolve(blob: bytes | Bytes | Extent, shared: Any) -> Any:
+    return shared[blob.offset : blob.offset + blob.size] if isinstance(blob, Extent) else blob
 
 
 def is_raw(array: np.ndarray[Any, Any]) -> bool:
@@ -174,7 +168,7 @@ def is_raw(array: np.ndarray[Any, Any]) -> bool:
     return ordinary and not array.dtype.hasobject and array.dtype.itemsize > 0
 
 
-def writable(buffer: Any) -> Any:
+def _writable(buffer: Any) -> Any:
     """The receiver's own copy of the bytes, which pickle wraps if the sender's were read-only."""
     if isinstance(buffer, bytes):
         return bytearray(buffer)
@@ -191,7 +185,7 @@ def _set_aside(blobs: list[Bytes], least: int, buffer: pickle.PickleBuffer) -> b
 
 
 def _array(buffer: Any, shape: tuple[int, ...], dtype: Any, order: Any) -> Any:
-    return np.ndarray(shape, dtype, writable(buffer), order=order)
+    return np.ndarray(shape, dtype, _writable(buffer), order=order)
 
 
 def _subclass_array(kind: type, attributes: dict[str, Any], *reduction: Any) -> Any:
@@ -224,25 +218,12 @@ def _would_change(value: object) -> bool:
     return False
 
 
-def _is_unimportable(function: Any) -> bool:
-    found: object = sys.modules.get(function.__module__)
-    for name in getattr(function, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return function.__module__ == "__main__" or found is not function
-
-
 def _cached_function(function: Any, parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
 
 
 def _class_for(token: int) -> type:
     return _classes[token]
-
-
-def _global_flags() -> object:
-    from absl.flags import FLAGS
-
-    return FLAGS
 
 
 def _global_rng(library: str) -> object:

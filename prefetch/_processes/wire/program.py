@@ -84,7 +84,7 @@ class Program:
                 self._modules.append(code)
                 scalars = {name for name, x in vars(code).copy().items() if type(x) in _SCALARS}
                 self._add_globals(code, self.names | scalars)
-        elif (owner := owner_of(code)) is None:
+        elif (owner := _owner_of(code)) is None:
             if type(code) is FunctionType and _is_users(code):  # cloudpickle sends its globals.
                 self._note_names(code)
         elif isinstance(code, type):
@@ -129,9 +129,8 @@ class Program:
         outline = list(map(_describe, layers))
         for depth, function in enumerate(layers):
             if (home := _own_home(function)) is None:
-                self._keep(
-                    function
-                )  # A library's wrapper, such as `singledispatch`, may hold more.
+                # A library's wrapper, such as `singledispatch`, may hold more.
+                self._keep(function)
                 continue
             copy = Call(_with_code, place, name, outline, depth, function.__code__)
             self._updates.append(copy)
@@ -146,15 +145,12 @@ class Program:
                         self._send_value(_set_cell, copy, index, cell.cell_contents)
 
     def _send_value(self, setter: Callable[..., None], place: object, key: Any, value: Any) -> None:
+        is_scalar = type(value) in _SCALARS
         if issubclass(type(value), CODE_TYPES):
             self._to_follow.append(value)
-        elif (
-            setter is _set
-            and type(value) not in _SCALARS
-            and modules.is_installed_object(key, value)
-        ):
+        elif setter is _set and not is_scalar and modules.is_installed_object(key, value):
             return  # A copy would not be the library's own sentinel or registry.
-        if type(value) in _SCALARS or self._can_send(value, str(key)):
+        if is_scalar or self._can_send(value, str(key)):
             self._updates.append(Call(setter, place, key, value))
             return
         self._keep(value)
@@ -173,21 +169,13 @@ class Program:
                 self._add_globals(home, self._note_names(part))
 
 
-def owner_of(code: Any) -> Owner | None:
+def _owner_of(code: Any) -> Owner | None:
     """The module or class of the program's own in which `code` is found by its name."""
     module = sys.modules.get(code.__module__)
-    if module is None or not modules.is_own(module):
+    if module is None or not modules.is_own(module) or not modules.is_importable(code):
         return None
-    *path, name = code.__qualname__.split(".")
-    with contextlib.suppress(AttributeError):
-        owner = functools.reduce(getattr, path, module)
-        if getattr(owner, name) is code and isinstance(owner, Owner):
-            return owner
-    return None
-
-
-def find(module: str, qualname: str) -> object:
-    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+    owner = functools.reduce(getattr, code.__qualname__.split(".")[:-1], module)
+    return owner if isinstance(owner, Owner) else None
 
 
 class _Names(NamedTuple):
@@ -249,10 +237,8 @@ def _own_home(function: object) -> ModuleType | None:
 
 
 def _is_users(function: object) -> bool:
-    is_scripts = (
-        type(function) is FunctionType and function.__globals__.get("__name__") == "__main__"
-    )
-    return is_scripts or _own_home(function) is not None
+    module = function.__globals__.get("__name__") if type(function) is FunctionType else None
+    return module == "__main__" or _own_home(function) is not None
 
 
 def _is_definition(owner: Owner, name: str, layers: list[Any]) -> bool:

@@ -92,7 +92,7 @@ class Reply(NamedTuple):
     Attributes:
         packets: None if the request was cancelled or failed.
         error: What it raised, if it failed.
-        seconds: How long it took,
+        seconds: How long the tasks took,
         cpu: and how much of that on a core.
         needed: The size of a buffer that would have held all its large arrays.
         answer: What keeps the process from being forked, the new pid or the exit code.

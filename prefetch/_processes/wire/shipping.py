@@ -10,30 +10,48 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
-from prefetch._processes.wire import jax_counts, pickling, program, rngs
-from prefetch._processes.wire.pickling import Bytes, Extent, Packer, Packet
+from prefetch._processes.wire import blame, jax_counts, modules, pickling, program, rngs
+from prefetch._processes.wire.pickling import Extent, Packer, Packet
 from prefetch._processes.wire.program import Call
 from prefetch._processes.wire.strict import Unfaithful, check_size, room_for_a_copy
 from prefetch._processes.wire.views import OwnerKey, ViewPacker
 
 
 class Shipment(NamedTuple):
-    """Where a pickle and its arrays lie in an `Arena`, and the class tokens that it teaches.
+    """The pickled work, with a list of the RNGs in it.
 
     Attributes:
+        tokens: The classes that it introduces.
         modules: Those that unpickling will import.
         strict: Whether its receiver can do without worker processes.
     """
 
-    pickled: Extent
-    blobs: list[Extent]
+    packet: Packet
     tokens: frozenset[int]
     modules: tuple[str, ...]
     strict: bool
+
+
+def pack_work(
+    work: object, on_module: Callable[[str], None] = lambda _: None, room: float | None = None
+) -> Shipment:
+    """With `room`, the bytes that a copy may take, it also refuses what `strict.py` finds."""
+    try:
+        packer = _WorkPacker(on_module, room, ())
+        packet = packer.pack(work)
+        if owners := packer.overlapping_owners():  # Rare enough to be worth pickling again.
+            packer = _WorkPacker(on_module, room, owners)
+            packet = packer.pack(work)
+        if room is not None:
+            check_size(sum(map(len, [packet.pickled, *packet.blobs])), room)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise blame.unsendable(work, "the work", error) from error
+    return Shipment(packet, frozenset(packer.introduced), tuple(packer.modules), room is not None)
 
 
 class Arena:
@@ -43,55 +61,17 @@ class Arena:
         self.descriptor = shared_files.new_file(0)
         self.close = weakref.finalize(self, os.close, self.descriptor)
 
-    def store(
-        self, value: object, on_module: Callable[[str], None] = lambda _: None, strict: bool = False
-    ) -> Shipment:
-        """Overwrites the last value, of which no process may still hold a view.
-
-        Raises:
-            Unfaithful: If `strict`, and a copy would not serve as the original does.
-        """
+    def store(self, work: object, on_module: Callable[[str], None], strict: bool) -> Shipment:
+        """Overwrites the last work, of which no process may still hold a view."""
         room = room_for_a_copy() + os.fstat(self.descriptor).st_size if strict else None
-        packet, tokens, modules = pack_work(value, on_module, room)
-        spans = []
-        end = 0
-        for chunk in [np.frombuffer(packet.pickled, np.uint8), *packet.blobs]:
-            assert not isinstance(chunk, Extent)
-            span = Extent(shared_files.aligned(end), len(chunk))
-            self._write(chunk.data, span.offset)
-            spans.append(span)
-            end = span.offset + span.size
-        return Shipment(spans[0], spans[1:], tokens, modules, strict)
-
-    def _write(self, data: memoryview, offset: int) -> None:
-        while len(data):
-            written = os.pwrite(self.descriptor, data[: 2**30], offset)
-            data = data[written:]
-            offset += written
-
-
-def map_privately(descriptor: int) -> Bytes:
-    """An arena's bytes. Changes to them stay in this process."""
-    return np.frombuffer(shared_files.map_file(descriptor, private=True), np.uint8)
-
-
-def packet_in(arena: Bytes, shipment: Shipment) -> Packet:
-    pickled: Any = pickling.resolve(shipment.pickled, arena)
-    return Packet(pickled, [pickling.resolve(blob, arena) for blob in shipment.blobs])
-
-
-def pack_work(
-    work: object, on_module: Callable[[str], None] = lambda _: None, room: float | None = None
-) -> tuple[Packet, frozenset[int], tuple[str, ...]]:
-    """A packet of the work and its RNGs, the class tokens that it teaches, and its modules."""
-    packer = _WorkPacker(on_module, room, ())
-    packet = packer.pack(work)
-    if owners := packer.overlapping_owners():  # Rare enough to be worth pickling again.
-        packer = _WorkPacker(on_module, room, owners)
-        packet = packer.pack(work)
-    if room is not None:
-        check_size(packet.size(), room)
-    return packet, frozenset(packer.introduced), tuple(packer.modules)
+        shipment = pack_work(work, on_module, room)
+        extents = []
+        with open(self.descriptor, "wb", closefd=False) as file:
+            file.seek(0)
+            for chunk in (shipment.packet.pickled, *shipment.packet.blobs):
+                offset = file.seek(shared_files.aligned(file.tell()))
+                extents.append(Extent(offset, file.write(pickling.resolve(chunk, None))))
+        return shipment._replace(packet=Packet(extents[0], extents[1:]))
 
 
 class _WorkPacker(ViewPacker):
@@ -105,6 +85,7 @@ class _WorkPacker(ViewPacker):
         self._on_module = on_module
         self._rngs: list[object] = []
         self._rng_types = rngs.kinds()
+        self._uncached = (*self._rng_types, io.IOBase, memoryview)
         self._has_jax_counts = False
         self._plain: set[type] = set()  # Classes whose instances are all left to pickle.
 
@@ -125,11 +106,13 @@ class _WorkPacker(ViewPacker):
             return self._reduce_code(value)
         if issubclass(kind, self._rng_types):
             self._rngs += rngs.among([value])
-        reduction = super().reducer_override(value)
-        if reduction is NotImplemented and _forwards_attributes(kind):
+        if (reduction := super().reducer_override(value)) is not NotImplemented:
+            return reduction
+        if _forwards_attributes(kind):
             function, arguments, state, *items = value.__reduce_ex__(5)
             return function, arguments, state, *items, _set_attributes
-        if reduction is NotImplemented and not _may_differ_by_instance(kind, self._rng_types):
+        # Another instance of these might need special treatment, though this one did not.
+        if not (hasattr(kind, "__array__") or issubclass(kind, self._uncached)):
             self._plain.add(kind)
         return reduction
 
@@ -151,7 +134,7 @@ class _WorkPacker(ViewPacker):
         elif reduction is NotImplemented:
             self._note_module(code.__module__)
             if updates:
-                reduction = program.find, (code.__module__, code.__qualname__)
+                reduction = modules.find, (code.__module__, code.__qualname__)
         if not updates:
             return reduction
         if len(reduction) == 2:
@@ -186,12 +169,6 @@ class _WorkPacker(ViewPacker):
 
 def _last(*values: object) -> object:
     return values[-1]
-
-
-def _may_differ_by_instance(kind: type, rng_types: tuple[type, ...]) -> bool:
-    """Whether the packers might treat another instance specially, though they did not this one."""
-    is_array = hasattr(kind, "__array__")
-    return is_array or issubclass(kind, (*rng_types, io.IOBase, memoryview))
 
 
 def _forwards_attributes(kind: Any) -> bool:

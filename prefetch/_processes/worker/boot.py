@@ -13,9 +13,8 @@ from typing import Any
 
 
 def _register_package() -> None:
-    spec = importlib.util.spec_from_file_location(
-        "prefetch", Path(__file__).parents[2] / "__init__.py"
-    )
+    file = Path(__file__).parents[2] / "__init__.py"
+    spec = importlib.util.spec_from_file_location("prefetch", file)
     assert spec is not None
     package = importlib.util.module_from_spec(spec)
 

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import secrets
 import threading
-import time
 from collections.abc import Sequence
 
 from prefetch._processes.wire import pickling, protocol, settings
@@ -23,16 +22,6 @@ _INTERPRETER = secrets.token_hex(8)  # A pid may be the same on another machine.
 
 
 @dataclasses.dataclass(frozen=True)
-class Supplies:
-    """What a worker gets once in a pass. `work` is None for one that only lacks messages."""
-
-    begin: protocol.Begin
-    work: Packet | None
-    modules: tuple[str, ...]
-    messages: Sequence[Packet]
-
-
-@dataclasses.dataclass(frozen=True)
 class Request:
     """One task. Not a tuple, which Dask would search for tasks of its own.
 
@@ -41,6 +30,8 @@ class Request:
         copy: Names the copy of the work, and so the pass.
         ended: Copies that will get no more tasks.
         messages: How many that copy must have received.
+        supplies: For a worker that has said it lacks them: the start of the pass, with the work if
+            it lacks that too, and all the messages.
     """
 
     sender: str
@@ -49,22 +40,20 @@ class Request:
     ended: Sequence[str]
     messages: int
     task: Packet
-    supplies: Supplies | None
+    supplies: tuple[protocol.Begin, Sequence[Packet]] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Lacks:
-    """The answer of a worker that needs `Supplies` first."""
+    """The answer of a worker that needs supplies first."""
 
     worker: str
     has_work: bool
 
 
-@dataclasses.dataclass
-class _Copy:
-    work: WorkCopy
-    begin: protocol.Begin
-    messages: int = 0
+class _Copy(WorkCopy):
+    request: protocol.Begin
+    messages = 0
 
 
 class _Worker:
@@ -77,31 +66,29 @@ class _Worker:
         latest = next(reversed(self._copies), None)
         for name in request.ended:
             self._copies.pop(name, None)
-        supplies = request.supplies
+        begin, messages = request.supplies or (None, ())
         copy = self._copies.pop(request.copy, None)
         if copy is None:
-            if supplies is None or supplies.work is None:
+            if begin is None or begin.shipment is None:
                 return Lacks(process_name(), has_work=False)
-            copy = _Copy(WorkCopy(self._mirror, self._seeder), supplies.begin)
-            self._mirror.enter(copy.begin.settings)
+            copy = _Copy(self._mirror, self._seeder)
+            copy.request = begin._replace(shipment=None)
+            self._mirror.enter(begin.settings)
             with no_collection():
-                copy.work.load(supplies.work, supplies.modules, strict=False, age=0)
+                copy.load(begin.shipment, None)
             latest = None
         if latest != request.copy:
-            self._mirror.enter(copy.begin.settings)
-            copy.work.start(copy.begin)
+            copy.begin(copy.request)
         self._copies = dict([*self._copies.items(), (request.copy, copy)][-_MOST_COPIES:])
         # A module's RNG may have come with any of them.
-        self._seeder.switch_to(*(each.work.rngs for each in self._copies.values()))
-        for message in supplies.messages[copy.messages :] if supplies else ():
+        self._seeder.switch_to([rng for each in self._copies.values() for rng in each.rngs])
+        for message in messages[copy.messages :]:
             copy.messages += 1
-            copy.work.work.receive(pickling.unpack(message))
+            copy.work.receive(pickling.unpack(message))
         if copy.messages < request.messages:
             return Lacks(process_name(), has_work=True)
-        began, cpu = time.perf_counter(), time.process_time()
         status = memoryview(bytearray(32)).cast("q")  # No parent reads it.
-        reply = run_tasks(copy.work.work, protocol.RunTasks([request.task]), None, status)
-        return reply._replace(seconds=time.perf_counter() - began, cpu=time.process_time() - cpu)
+        return run_tasks(copy.work, [request.task], None, status)
 
 
 _turn = threading.Lock()  # An executor's threads share the copies and the global RNGs.

@@ -1,7 +1,8 @@
 """Runs tasks in a worker process, and writes their results to shared memory."""
 
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from prefetch._memory.memory import Memory
 from prefetch._memory.shared_files import aligned
 from prefetch._processes.wire import blame, pickling
 from prefetch._processes.wire.pickling import Bytes, Extent, Packer, Packet
-from prefetch._processes.wire.protocol import LEAST_SHARED, Reply, RunTasks
+from prefetch._processes.wire.protocol import LEAST_SHARED, Reply
 from prefetch._processes.wire.status import COLLATING, Status
 from prefetch._workers.tasks import Failure, Work
 
@@ -21,12 +22,13 @@ class Cancelled(BaseException):
 
 
 def run_tasks(
-    work: Work, request: RunTasks, buffer: Bytes | None, status: "memoryview[int]"
+    work: Work, tasks: Sequence[Packet], buffer: Bytes | None, status: memoryview
 ) -> Reply:
     """Keeps `status` up to date, so that the parent can tell which record a crash was on."""
+    began, cpu = time.perf_counter(), time.process_time()
     memory = ResultMemory(buffer)
     packets = []
-    for position, packet in enumerate(request.tasks):
+    for position, packet in enumerate(tasks):
         if status[Status.CANCELLED]:
             raise Cancelled
         status[Status.TASK] = position
@@ -35,13 +37,15 @@ def run_tasks(
         try:
             packets.append(memory.pack(result))
         except Exception as error:
-            problem = blame.explain(result, "result", error)
+            problem, _ = blame.unsendable(result, "result", error).args
             advice = "Return arrays and plain values, or pass processes=False."
             packets.append(memory.pack(Failure(TypeError(f"{problem} {advice}"))))
-    return Reply(packets, needed=memory.needed)
+    return Reply(
+        packets, None, time.perf_counter() - began, time.process_time() - cpu, memory.needed
+    )
 
 
-def _run(work: Work, packet: Packet, memory: Memory, status: "memoryview[int]") -> object:
+def _run(work: Work, packet: Packet, memory: Memory, status: memoryview) -> object:
     status[Status.PART] = COLLATING
     try:
         task = pickling.unpack(packet)
@@ -57,7 +61,7 @@ def _run(work: Work, packet: Packet, memory: Memory, status: "memoryview[int]") 
         return Failure(error)
 
 
-def _progress(status: "memoryview[int]", count: int) -> Iterator[int]:
+def _progress(status: memoryview, count: int) -> Iterator[int]:
     for part in range(count):
         if status[Status.CANCELLED]:
             raise Cancelled

@@ -2,12 +2,12 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,12 +98,9 @@ class _Server:
         self._mirror = settings.Mirror(link.send)
         self._copy = WorkCopy(self._mirror, Seeder())
         self._buffers: dict[int, Any] = {}
-        self._template: template.Template | None = None
         self._is_forked = False
 
     def answer(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
-        began = time.perf_counter()
-        cpu = time.process_time()
         self._link.status[Status.REQUEST] = envelope.number
         try:
             reply = self._route(envelope, descriptors)
@@ -116,27 +113,25 @@ class _Server:
             _close_all(descriptors)
         if isinstance(envelope.request, protocol.Unanswered):
             return None
-        return reply and reply._replace(
-            seconds=time.perf_counter() - began,
-            cpu=time.process_time() - cpu,
-            imported=self._as_template().new_modules.take() if self._is_forked else (),
-        )
+        if reply and self._is_forked and (imported := self._template.new_modules.take()):
+            return reply._replace(imported=imported)
+        return reply
 
     def _route(self, envelope: protocol.Envelope, descriptors: list[int]) -> Reply | None:
         buffer = self._buffer_for(envelope, descriptors)
         match envelope.request:
-            case protocol.RunTasks() as request:
-                return run_tasks(self._copy.work, request, buffer, self._link.status)
+            case protocol.RunTasks(tasks):
+                return run_tasks(self._copy.work, tasks, buffer, self._link.status)
             case protocol.Import(parents, module):
-                self._as_template().import_all(parents, [module])
+                self._template.import_all(parents, [module])
             case protocol.Prepare() as request:
-                return Reply(answer=self._as_template().prepare(request))
+                return Reply(answer=self._template.prepare(request))
             case protocol.Load(shipment):
-                return Reply(answer=self._as_template().load(self._copy, shipment, descriptors[0]))
+                return Reply(answer=self._template.load(self._copy, shipment, descriptors[0]))
             case protocol.Fork():
                 return self._fork(descriptors)
             case protocol.AwaitExit(pid):
-                return Reply(answer=self._as_template().reaper.exit_code(pid))
+                return Reply(answer=self._template.reaper.exit_code(pid))
             case protocol.Begin() as request:
                 self._copy.begin(request, descriptors)
             case protocol.Notify(message):
@@ -154,9 +149,9 @@ class _Server:
             self._buffers[envelope.buffer] = map_file(descriptors[0])
         return Buffer(self._buffers[envelope.buffer], is_shared=False).lend()
 
-    def _as_template(self) -> template.Template:
-        self._template = self._template or template.Template(self._mirror)
-        return self._template
+    @functools.cached_property
+    def _template(self) -> template.Template:
+        return template.Template(self._mirror)
 
     def _fork(self, descriptors: list[int]) -> Reply | None:
         """None in the new process."""
@@ -166,7 +161,7 @@ class _Server:
             self._link.attach(descriptors)
         descriptors.clear()
         self._is_forked = True
-        self._as_template().reaper.stop()
+        self._template.reaper.stop()
         return None
 
     def _end(self, keeps_copy: bool) -> None:

@@ -65,7 +65,7 @@ class Template:
         """In a fork, unpickles the copy that all the workers start from, and names any obstacle."""
         open_files = _count_open_files()
         with no_collection():
-            new = copy.load_shipment(shipment, descriptor)
+            new = copy.load(shipment, descriptor)
             if copy.has_made_an_rng:
                 return _MADE_AN_RNG
             if obstacle := _thread_or_file(open_files + len(views.mapped_files)):

@@ -3,13 +3,16 @@
 import contextlib
 import gc
 import io
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from prefetch._interop import pytorch
-from prefetch._processes.wire import modules, pickling, protocol, rngs, settings, shipping
-from prefetch._processes.worker.seeding import OwnedRngs, Seeder
+from prefetch._memory.shared_files import map_file
+from prefetch._processes.wire import modules, pickling, protocol, rngs, settings
+from prefetch._processes.wire.shipping import Shipment
+from prefetch._processes.worker import seeding
 from prefetch._state import draws
 from prefetch._workers.tasks import Unsendable
 
@@ -23,56 +26,45 @@ class WorkCopy:
         has_made_an_rng: Whether unpickling it has, other than by copying one.
     """
 
-    def __init__(self, mirror: settings.Mirror, seeder: Seeder) -> None:
+    def __init__(self, mirror: settings.Mirror, seeder: seeding.Seeder) -> None:
         self.work: Any = None
+        self.rngs: list[seeding.OwnedRng] = []
         self.has_made_an_rng = False
         self._mirror = mirror
         self._seeder = seeder
-        self.rngs = OwnedRngs(())
         self._has_started = False
 
-    def begin(self, request: protocol.Begin, descriptors: list[int]) -> None:
+    def begin(self, request: protocol.Begin, descriptors: Sequence[int] = ()) -> None:
         self._mirror.enter(request.settings)
         if request.shipment is not None:
             self.end(keeps_copy=False)
             modules.import_all(request.shipment.modules)
             with no_collection():
-                self.load_shipment(request.shipment, descriptors[0])
-        self.start(request)
+                self.load(request.shipment, descriptors[0])
+        before = [rng.state() for rng in self.rngs]
+        if request.dataset_epoch is not None:
+            self.work.catch_up(request.dataset_epoch)
+        self._seed_and_identify(request)
+        if not self._has_started:
+            self._has_started = True
+            pytorch.shard_datapipe(self.work.dataset, request.workers, request.worker)
+            self.work.start(request.worker)
+        for rng, state in zip(self.rngs, before):
+            if rng.state() != state:  # As in `set_epoch`, which gives it a new first state.
+                rng.restart()
 
-    def start(self, request: protocol.Begin) -> None:
-        with self.rngs.setting_up():
-            if request.dataset_epoch is not None:
-                self.work.catch_up(request.dataset_epoch)
-            self._seed_and_identify(request)
-            if not self._has_started:
-                self._has_started = True
-                pytorch.shard_datapipe(self.work.dataset, request.workers, request.worker)
-                self.work.start(request.worker)
-
-    def load_shipment(self, shipment: shipping.Shipment, descriptor: int) -> list[Any]:
-        packet = shipping.packet_in(shipping.map_privately(descriptor), shipment)
-        return self.load(packet, shipment.modules, shipment.strict)
-
-    def load(
-        self,
-        packet: pickling.Packet,
-        imported: tuple[str, ...],
-        strict: bool,
-        age: int | None = None,
-    ) -> list[Any]:
-        """Call it under `no_collection`. Returns the objects that it may have made.
-
-        Args:
-            age: The collector's generation to look for them in. None is all that is not frozen.
-        """
-        earlier = rngs.among(gc.get_objects(age))
-        self.work, sent = _unpickle(packet, strict)
-        new = [each for each in gc.get_objects(age) if type(each) is not tuple]
+    def load(self, shipment: Shipment, arena: int | None) -> list[Any]:
+        """Call it under `no_collection`. Returns the objects that it may have made."""
+        # An executor's worker has no arena, and has frozen none of its old objects.
+        generation = 0 if arena is None else None
+        earlier = rngs.among(gc.get_objects(generation))
+        self.work, sent = _unpickle(shipment, arena)
+        new = [each for each in gc.get_objects(generation) if type(each) is not tuple]
         known = set(map(id, earlier + sent))
         made = [rng for rng in rngs.among(new) if id(rng) not in known]
         self.has_made_an_rng = bool(made)
-        self.rngs = OwnedRngs(sent + made + rngs.of_program() + rngs.of_libraries(imported))
+        in_modules = rngs.of_program() + rngs.of_libraries(shipment.modules)
+        self.rngs = seeding.own(sent + made + in_modules)
         self._seeder.switch_to(self.rngs)
         self._mirror.apply(after_imports=True)
         pickling.name_script_classes()
@@ -87,7 +79,7 @@ class WorkCopy:
         if not keeps_copy:
             _flush_files()
             self.work = None
-            self.rngs = OwnedRngs(())
+            self.rngs = []
             self._seeder.switch_to(self.rngs)
             self._mirror.identify(None)
             gc.collect()  # A cycle would keep its caches, and its files open.
@@ -95,31 +87,30 @@ class WorkCopy:
     def _seed_and_identify(self, request: protocol.Begin) -> None:
         # As in torch, the workers' seeds are consecutive. These also suit `np.random.seed`.
         seed = draws.make_key(request.key) % 2**31 + request.worker
-        self._seeder.seed_globals(seed << 32 | draws.make_key(request.key, request.worker) % 2**32)
+        low_bits = draws.make_key(request.key, request.worker) % 2**32
+        self._seeder(seed << 32 | low_bits, globals_only=True)
         if self.work.dataset is not None:
             pytorch.seed_datapipe(self.work.dataset, draws.make_key("datapipe", request.key))
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._mirror.identify({**identity, "dataset": self.work.dataset})
 
 
-def _unpickle(packet: pickling.Packet, strict: bool) -> Any:
+def _unpickle(shipment: Shipment, arena: int | None) -> Any:
     """The work, and the RNGs in it."""
+    shared = None if arena is None else np.frombuffer(map_file(arena, private=True), np.uint8)
     try:
-        return pickling.unpack(packet)
+        return pickling.unpack(shipment.packet, shared)
     except Exception as error:
-        if strict:
+        if shipment.strict:
             cause = f"{type(error).__name__}: {error}".rstrip(".")
-            raise Unsendable(
-                f"A worker process cannot unpickle your objects ({cause}).", ""
-            ) from error
+            problem = f"A worker process cannot unpickle your objects ({cause})."
+            raise Unsendable(problem, "") from error
         if isinstance(error, ModuleNotFoundError):
             error.add_note(
                 "A worker process imports your modules by name. Put this one on sys.path, or "
                 "pass it to cloudpickle.register_pickle_by_value."
             )
-        if isinstance(
-            error, getattr(sys.modules.get("multiprocessing"), "AuthenticationError", ())
-        ):
+        if type(error).__name__ == "AuthenticationError":
             error.add_note(
                 "The proxy of a Manager that has an authkey of its own cannot be sent to a worker "
                 "process. Connect to the Manager in the worker, on first use or in worker_init_fn."

@@ -61,4 +61,4 @@ def local_class():
     ],
 )
 def test_what_cannot_be_sent_is_named(value, culprit):
-    assert blame.explain(value, "x", TypeError()).startswith(culprit)
+    assert str(blame.unsendable(value, "x", TypeError())).startswith(culprit)

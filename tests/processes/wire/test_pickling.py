@@ -110,7 +110,7 @@ def test_an_open_file_is_refused_by_name(tmp_path, mode):
         for send in (packed, shipped):
             with pytest.raises(TypeError, match="cannot pickle") as caught:
                 send(Holder(file=file))
-        problem = blame.explain(Holder(file=file), "x", caught.value)
+        problem = str(blame.unsendable(Holder(file=file), "x", caught.value))
     assert problem.startswith(f"x.file, a {type(file).__name__}")
 
 

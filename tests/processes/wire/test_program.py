@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from prefetch import DataLoader
-from prefetch._processes.wire import shipping, strict
 from tests.light import Computed
-from tests.processes.support import Holder, flat, loader, module_from
+from tests.processes.support import Holder, flat, loader, module_from, stored
 
 pytestmark = pytest.mark.subprocess
 
@@ -228,8 +227,8 @@ def test_by_default_what_a_worker_cannot_unpickle_is_read_on_a_thread(module):
 def test_a_global_on_a_device_is_not_left_as_it_was_imported(module):
     user = module("params = None\ndef read(i): return params")
     user.params = jax.numpy.ones(2)
-    with pytest.raises(strict.Unfaithful, match="device array"):
-        shipping.Arena().store(user.read, strict=True)
+    with pytest.raises(TypeError, match="device array"):
+        stored(user.read, strict=True)
     assert np.array_equal(result_of(user.read), [1, 1])
 
 

@@ -9,10 +9,8 @@ from hypothesis import strategies
 from hypothesis.extra import numpy as arrays
 
 from prefetch._batch.leaves import Ragged
-from prefetch._processes.wire import shipping
-from prefetch._processes.wire.pickling import unpack
 from tests.light import Computed
-from tests.processes.support import flat, linux, loader, packed, shipped
+from tests.processes.support import flat, linux, loader, packed, shipped, stored
 
 
 @pytest.mark.subprocess
@@ -92,12 +90,8 @@ def test_cached_functions_and_properties_of_a_script_are_sent():
 
 
 def test_a_change_to_a_shipped_array_is_private():
-    arena = shipping.Arena()
-    shipment = arena.store(np.ones(10_000))
-    first, second = (
-        unpack(shipping.packet_in(shipping.map_privately(arena.descriptor), shipment))[0]
-        for _ in "ab"
-    )
+    copy, _ = stored(np.ones(10_000))
+    first, second = copy(), copy()
     first /= 255
     assert second.min() == 1
 

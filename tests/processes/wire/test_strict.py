@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 
 from prefetch import _cores
-from prefetch._processes.wire import blame, shipping, strict
-from tests.processes.support import Holder
+from prefetch._processes.wire import shipping, strict
+from tests.processes.support import Holder, stored
 
 
 def complaint(value):
     """None if it can be sent. Without `strict`, all of these can."""
-    shipping.Arena().store(value)
+    stored(value)
     try:
-        shipping.Arena().store(value, strict=True)
-    except strict.Unfaithful as error:
-        return blame.explain(value, "dataset", error)
+        stored(value, strict=True)
+    except TypeError as error:
+        assert isinstance(error.__cause__, strict.Unfaithful)
+        return str(error)
     return None
 
 
@@ -32,7 +33,7 @@ def complaint(value):
 )
 def test_what_a_copy_would_not_serve_for_is_named(make, cause):
     said = complaint(Holder(plain=np.ones(3), parts={"x": make()}))
-    assert said.startswith("dataset.parts['x']") and cause in said
+    assert said.startswith("the work.parts['x']") and cause in said
 
 
 def test_arrays_must_fit_together_but_files_and_broadcasts_take_no_room(tmp_path, monkeypatch):
