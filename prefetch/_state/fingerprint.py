@@ -1,12 +1,13 @@
 """A checksum of any item, at a bounded cost, that is the same in every process."""
 
+import array
 import contextlib
 import itertools
 import numbers
 import os
 import sys
 import zlib
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ def fingerprint(item: object, checksum: int = 0, rules: int = 3) -> int:
 
 def _unwrapped(value: Any) -> object:
     """The values of a TensorFlow tensor, or a table's first rows. Other array-likes may be lazy."""
+    if isinstance(value, array.array | deque | memoryview | range):
+        return list(itertools.islice(value, _MOST_NODES))
     library = type(value).__module__.partition(".")[0]
     if library == "tensorflow":  # A ragged or sparse tensor keeps a dense one.
         return np.asarray(getattr(value, "flat_values", getattr(value, "values", value)))
@@ -67,9 +70,9 @@ def _sample(value: object) -> bytes:
         return bytes(value[:: len(value) // _MOST_SAMPLES + 1])
     if isinstance(value, numbers.Number):
         return repr(value).encode()
-    array = value if isinstance(value, np.ndarray | dict | list | tuple) else _as_numpy(value)
-    if isinstance(array, np.ndarray) and not array.dtype.hasobject:
-        return np.asarray(array).flat[:: array.size // _MOST_SAMPLES + 1].tobytes()
+    dense = value if isinstance(value, np.ndarray | dict | list | tuple) else _as_numpy(value)
+    if isinstance(dense, np.ndarray) and not dense.dtype.hasobject:
+        return np.asarray(dense).flat[:: dense.size // _MOST_SAMPLES + 1].tobytes()
     return b""
 
 

@@ -1,3 +1,4 @@
+import array
 import random
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ UNREPEATABLE = {
     "list": lambda: Pipeline(lambda: random.sample(range(100), 100)),
     "generator": lambda: Pipeline(lambda: ({"x": np.random.rand(9)} for _ in range(100))),
     "objects": lambda: Pipeline(lambda: [SimpleNamespace(x=random.random()) for _ in range(100)]),
+    "array.array": lambda: Pipeline(lambda: [array.array("d", [random.random()])] * 100),
     "paths": lambda: Pipeline(lambda: [f"/{i}/data.json" for i in random.sample(range(100), 100)]),
     "indexed": lambda: Pipeline(lambda: ArrayDataset(np.random.permutation(100))),
     "input": lambda: Pipeline([10**6]).flat_map(lambda n: random.sample(range(n), 100)),
