@@ -156,7 +156,7 @@ def sampled(config: Config) -> Stage[Rows]:
             marks += (mark,)
         cursor, log = scope.log(cursor)
         _, entry = pop(cursor, (0, 0, 0))
-        drawn, _ = opener.open(scope, box, resuming=False, knows_epoch=is_pipeline, is_source=False)
+        drawn, _ = opener.open(scope, box, is_source=False)
         del box
         tally = _Tally(dataset, size is not None, is_seeded and scope.run.rules > 1)
         _draw_again(scope, drawn, tally, entry)

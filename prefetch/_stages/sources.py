@@ -41,7 +41,7 @@ Marks = tuple[Mark, ...]
 
 
 class SourceOpener:
-    """A factory or an iterable. It refuses a second pass over an iterator.
+    """A factory or an iterable. A second pass over an iterator is an error.
 
     Attributes:
         unresumable: Why no position in it can be restored, or "" if any can.
@@ -59,7 +59,7 @@ class SourceOpener:
         self.unresumable = "" if self.is_factory else _why_unresumable(given)
         self.single_pass = isinstance(given, Iterator) and not _may_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
-        self._takes_epoch = takes_epoch
+        self.takes_epoch = takes_epoch
         # An iterator is handed to its one pass, so that the pipeline does not keep it alive.
         self._given = [given]
         self._previous: Callable[[], object] = lambda: None
@@ -81,23 +81,18 @@ class SourceOpener:
             given = self._given.pop() if self.single_pass else self._given[0]
         except IndexError:
             raise _second_pass() from None
-        if self._takes_epoch:
+        if self.takes_epoch:
             return [given(epoch)]
         return [given() if self.is_factory else given]
 
     def is_stable(self, scope: Scope, made: object) -> bool:
-        """Not the rows of an array that the next epoch's call may shuffle in place, or refill."""
+        """Not the rows of an array that the next epoch's call may shuffle in place, or reuse."""
         if isinstance(made, np.ndarray) and self.is_factory and scope.place.repeated:
             return False
         return isinstance(made, _SEQUENCES)
 
     def open(
-        self,
-        scope: Scope,
-        box: list[Any],
-        resuming: bool,
-        knows_epoch: bool = False,
-        is_source: bool = True,
+        self, scope: Scope, box: list[Any], is_source: bool = True
     ) -> tuple[Iterator[Any], leftovers.Loan | None]:
         """The items of what `make` gave. Only a count of references says who else holds it."""
         rewinds = pytorch.is_from_torch(box[0])
@@ -113,11 +108,6 @@ class SourceOpener:
         reader = reader_of(box[0])
         if reader is not None:
             scope.meter.opened = reader.as_opened()
-        if reader is not None and reader.position.cursor != start_of(0):
-            if not (self._takes_epoch or knows_epoch):
-                scope.run.obstacle = _OWN_EPOCHS
-                if resuming:
-                    raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
         # What a stream of ours has buffered is its own already.
         is_safe = is_stable or (reader is not None and reader.stopwatch.meter.is_plain_buffer)
         items, loan = generators.open_iterator(
@@ -292,12 +282,16 @@ def _by_position(
         items = iterating.by_index(box[0], indices)
         items = items if opener.is_stable(scope, box[0]) else owned(scope, items)
         return zip(items, counter.cursors(counts))
-    items, loan = opener.open(scope, box, resuming=counter.done > 0)
+    items, loan = opener.open(scope, box)
     reader = None if opener.unresumable else reader_of(box[0])
     # A stream that has run before counts epochs of its own, so its positions differ on resume.
     if reader is not None and reader.position.cursor == start_of(0):
         inner = InnerStream(scope, counter.first.cursor, reader.position)
         items, counter.finish = inner.checked(items), inner.marked
+    elif reader is not None and not opener.takes_epoch:
+        scope.run.obstacle = _OWN_EPOCHS
+        if counter.done:
+            raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
     return counter.pairs(items, loan, fingerprinted and not in_memory)
 
 
