@@ -17,7 +17,7 @@ import numpy as np
 
 from prefetch._runtime import threads
 from prefetch._runtime.reader import reader_of
-from prefetch._runtime.wakeup import Awaited, awaited_by
+from prefetch._runtime.threads import Awaited, awaited_by
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEVICES = jax.device_count()

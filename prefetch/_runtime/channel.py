@@ -8,7 +8,7 @@ from prefetch._interpreter import clear_our_frames
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._runtime.threads import Awaited, Wakeup
 from prefetch._state.cursor import Pair, Pairs
 
 T = TypeVar("T")

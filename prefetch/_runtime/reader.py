@@ -17,9 +17,8 @@ from prefetch._runtime.channel import Channel
 from prefetch._runtime.leftovers import Leftovers
 from prefetch._runtime.meter import Opened, Stopwatch, clock
 from prefetch._runtime.scope import Cancelled, Ending, Scope
-from prefetch._runtime.threads import Settings
+from prefetch._runtime.threads import Settings, in_turn, wait_for_turn
 from prefetch._runtime.traits import Output
-from prefetch._runtime.wakeup import in_turn, wait_for_turn
 from prefetch._state.cursor import Pair, Pairs, Position
 
 T = TypeVar("T")

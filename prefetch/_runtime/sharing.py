@@ -15,7 +15,7 @@ from prefetch._runtime import threads
 from prefetch._runtime.leftovers import Leftovers, Loan, Raised
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Waiting, in_turn
+from prefetch._runtime.threads import Awaited, Waiting, in_turn
 from prefetch._state.history import History
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Generic, Self, TypeVar
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._runtime.threads import Awaited, Wakeup
 from prefetch._workers.thread_pool import ThreadPool
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from prefetch._cores import usable_cores
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
+from prefetch._runtime.threads import Awaited, Wakeup
 from prefetch._runtime.traits import Execution
-from prefetch._runtime.wakeup import Awaited, Wakeup
 from prefetch._workers import sizing
 from prefetch._workers.tasks import Future, PassOptions, Work
 

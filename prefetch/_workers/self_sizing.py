@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from prefetch._runtime.meter import clock
-from prefetch._runtime.wakeup import Awaited, Wakeup
+from prefetch._runtime.threads import Awaited, Wakeup
 from prefetch._workers.options import Pass
 from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
 from prefetch._workers.tasks import Failure

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.wakeup import Awaited, Waiting
+from prefetch._runtime.threads import Awaited, Waiting
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from prefetch import DataLoader, Pipeline, py_prefetch
-from prefetch._runtime.wakeup import awaited_by
+from prefetch._runtime.threads import awaited_by
 from tests import support
 
 
@@ -82,7 +82,7 @@ def test_ctrl_c_that_lands_on_another_thread_ends_the_wait(stuck, read, gate):
 def test_a_thread_that_forks_wakes_by_itself_in_the_child_where_it_is_the_main_one():
     result = support.script("""
         import os, signal, threading
-        from prefetch._runtime.wakeup import Awaited, Wakeup
+        from prefetch._runtime.threads import Awaited, Wakeup
 
         def fork():
             if os.fork() == 0:

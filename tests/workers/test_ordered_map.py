@@ -1,5 +1,5 @@
 from prefetch import Pipeline
-from prefetch._runtime.wakeup import Wakeup
+from prefetch._runtime.threads import Wakeup
 from tests import support
 from tests.support import Tracked
 
