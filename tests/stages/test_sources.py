@@ -140,7 +140,7 @@ def test_indexed_data_resumes_without_reading_what_was_delivered():
     "pipeline", [DataLoader(range(10**12), None), Pipeline(range(10**12))], ids=repr
 )
 def test_resume_far_in_takes_no_replay(pipeline):
-    state = iter(pipeline)._recipe.save(Position((0, 10**12 - 2)))
+    state = iter(pipeline)._checkpointer.save(Position((0, 10**12 - 2)))
     assert list(pipeline.iterate(state)) == [10**12 - 2, 10**12 - 1]
 
 
