@@ -9,7 +9,7 @@ from absl import logging
 
 from prefetch._runtime.scope import Run
 from prefetch._runtime.stage import RunLayout
-from prefetch._state import document, gathered
+from prefetch._state import document
 from prefetch._state.cursor import Position, epoch_of, is_start, start_of
 from prefetch._state.default_seeds import Seed
 from prefetch._state.document import Fields
@@ -108,7 +108,7 @@ def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
         settings = ((node.label, stage.order.setting) for stage, node in layout.nodes)
         if all(saved.get(label) == x.value() for label, x in settings if x and x.is_host):
             return own
-    return gathered.joined(states)
+    return document.joined(states)
 
 
 def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed, int]:

@@ -9,7 +9,7 @@ from prefetch._runtime.scope import Place, Run, Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ONE_AT_A_TIME, Execution, Setting, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, expanded, pop, start_of
-from prefetch._state.gathered import by_shard
+from prefetch._state.document import by_shard
 from prefetch._state.history import PassLog
 
 T = TypeVar("T")
