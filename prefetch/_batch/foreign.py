@@ -52,6 +52,9 @@ def how_to_convert(value: Any, path: Path) -> str | None:
         return "Make it dense with value.toarray()"
     if pytorch.is_opaque(value):
         return "Make it a plain tensor, as value.to_dense() does for a sparse one"
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        has_numbers = value.ndim and value.size and all(map(_is_numeric, value.flat))
+        return "Its dtype is object: use value.astype(dtype), or Pad" if has_numbers else None
     if isinstance(value, np.ndarray | np.generic):
         is_record = value.dtype.names and _has_numbers(value.ravel()[:1].tolist())
         return "Pass {name: value[name] for name in value.dtype.names}" if is_record else None
@@ -71,6 +74,10 @@ def how_to_convert(value: Any, path: Path) -> str | None:
 def _has_numbers(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_numbers, value.values() if isinstance(value, dict) else value))
+    return _is_numeric(value)
+
+
+def _is_numeric(value: Any) -> bool:
     is_numpy = isinstance(value, np.ndarray | np.generic)
     return value.dtype.kind in "biufc" if is_numpy else isinstance(value, int | float | complex)
 

@@ -154,3 +154,11 @@ def test_a_format_works_under_a_mesh(value):
     for each in placed:
         assert each.format.layout.major_to_minor == target.layout.major_to_minor
         assert np.array_equal(each, value)
+
+
+@pytest.mark.parametrize("rows", [[1.5, True], [np.zeros(1), np.zeros(2)]], ids=["mixed", "ragged"])
+def test_an_object_array_of_numbers_is_refused_unless_on_host_names_it(rows):
+    batch = {"x": np.zeros(2), "y": np.fromiter(rows, object)}
+    with pytest.raises(TypeError, match=r"batch\['y'\].*dtype is object"):
+        to_device(batch, sharding=jax.devices()[0])
+    assert to_device(batch, sharding=jax.devices()[0], on_host="y")["y"] is batch["y"]
