@@ -150,7 +150,7 @@ class Arrays:
     def check_placeable(self, on_host: Collection[str]) -> None:
         """Raises if a container of numbers would stay on the host, and `on_host` omits it."""
         for path, value in self.fields.items():
-            if isinstance(value, Leaf | list) or any(x in on_host for x in tree.keys_to(path)):
+            if isinstance(value, (Leaf, list)) or any(x in on_host for x in tree.keys_to(path)):
                 continue
             if advice := foreign.how_to_convert(value, path):
                 raise TypeError(
@@ -231,7 +231,7 @@ def _to_numpy(value: Any, path: Path) -> Array | None:
         return from_numbers(value, path)
     if foreign.is_images(value):
         return foreign.stack_images(value, path)
-    array = foreign.to_numpy(value, path)
+    array = None if type(value) is list else foreign.to_numpy(value, path)
     if array is None or array.dtype != object or array.ndim != 1 or isinstance(value, np.ndarray):
         return array
     # A table's column of lists is one array if they have one shape.

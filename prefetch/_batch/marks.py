@@ -66,7 +66,8 @@ def of(value: object) -> Mark:
 
 def carry(original: object, copy: T) -> T:
     """Gives `copy`, an array, the mark of `original`."""
-    return put(copy, of(original))
+    mark = of(original)
+    return copy if mark is UNMARKED else put(copy, mark)
 
 
 def reduce(array: Any) -> tuple[Any, ...] | None:

@@ -104,6 +104,8 @@ def split_object(value: object) -> Node | None:
 
 def like(mapping: Mapping[Any, Any], entries: Any) -> Mapping[Any, Any]:
     """`of_same_type`, with the attributes that `mapping` has beside its entries."""
+    if type(mapping) is dict:
+        return dict(entries)
     rebuilt = of_same_type(mapping, entries)
     attributes = _loose_attributes(mapping)
     if attributes and type(rebuilt) is not type(mapping):  # Its constructor takes other arguments.

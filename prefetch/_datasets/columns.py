@@ -20,7 +20,7 @@ from prefetch._types import AnyArray, Array, Batch, DType, Path, Shape
 
 _SCALARS = (*leaves.NUMBERS, *leaves.TEXT)
 _LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
-_IN_CACHE = 2**16  # Bytes.
+_IN_CACHE = 2**17  # Bytes.
 
 
 class Joined:

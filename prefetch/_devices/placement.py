@@ -156,7 +156,8 @@ class Placer:
         on_host = self._placement.on_host
         with jax.transfer_guard_host_to_device("allow"), without_mesh():
             arrays = Arrays(batch, for_jax=True, by_dlpack=not on_host, scalars=self._scalars)
-            arrays.check_placeable(on_host)
+            if not arrays.is_flat:
+                arrays.check_placeable(on_host)
             sent = arrays.leaves
             if on_host:
                 arrays.check_keys("on_host", on_host)
@@ -166,6 +167,8 @@ class Placer:
                 for x, route in zip(sent, self._routes_for(sent))
             }
             held += [placed[leaf.path] for leaf in sent if leaf.array.size < LARGE]
+            if len(placed) == len(arrays.fields):
+                return arrays.rebuild(placed.values())
             return arrays.map(lambda x: placed[x.path] if x.path in placed else _kept(x))
 
     def cuts_of(self, path: Path, shape: Shape) -> Cuts | None:
