@@ -57,7 +57,6 @@ class ExecutorWorkers(Workers):
         super().__init__(this_pass)
         self._pool = pool
         self._copy = secrets.token_hex(8)
-        self._numbers = itertools.count()
         self._copies_sent = itertools.count()
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._queued: collections.deque[Future] = collections.deque()
@@ -120,10 +119,7 @@ class ExecutorWorkers(Workers):
             supplies = self._begin._replace(shipment=None), messages
         elif lacks is not None:
             supplies = self._begin._replace(worker=next(self._copies_sent) % self._count), messages
-        sender, number = remote.process_name(), next(self._numbers)
-        request = remote.Request(
-            sender, number, self._copy, list(_ended), len(messages), task, supplies
-        )
+        request = remote.Request(self._copy, list(_ended), len(messages), task, supplies)
         submitted = self._pool.executor.submit(remote.run, request)
         self._in_flight[submitted] = future, task, lacks.worker if lacks else None
         submitted.add_done_callback(self._events.put)

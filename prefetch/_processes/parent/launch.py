@@ -141,12 +141,16 @@ class Process:
             return None if self._child is None else self._child.wait(_EXIT_SECONDS)
         return None
 
-    def crash_report(self, code: int | None) -> str:
-        """What to add to the news of its death."""
-        if code == -signal.SIGKILL:
-            return " The usual cause is a lack of memory. Use fewer workers, or smaller batches."
+    def describe_death(self, code: int | None) -> tuple[str, str]:
+        """What became of it, and what to add after that sentence."""
         _, fatal, rest = self.status.text().partition("Fatal")
-        return f"\n{fatal}{rest.rstrip()}" if fatal else ""
+        more = f"\n{fatal}{rest.rstrip()}" if fatal else ""
+        if code == -signal.SIGKILL:
+            more = " The usual cause is a lack of memory. Use fewer workers, or smaller batches."
+        if code is None or code >= 0:
+            return "closed its connection" if code is None else f"exited with code {code}", more
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}", more
 
     def kill(self) -> None:
         """Kills it and whatever it has started, without waiting."""
@@ -173,16 +177,6 @@ class Process:
         with _no_fork:
             self._theirs.close()
             self._ours.close()
-
-
-def cause_of_death(code: int | None) -> str:
-    if code is None:
-        return "closed its connection"
-    if code >= 0:
-        return f"exited with code {code}"
-    with contextlib.suppress(ValueError):
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"was killed by signal {-code}"
 
 
 def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":

@@ -12,7 +12,6 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._processes.parent import launch
 from prefetch._processes.parent.launch import Process
 from prefetch._processes.parent.worker_set import WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
@@ -91,7 +90,7 @@ class Starter:
         if process.is_forked and self._set.template is not None:
             with contextlib.suppress(Died, Overdue):
                 code = self._ask(self._set.template, protocol.AwaitExit(process.pid))
-        return launch.cause_of_death(code), process.crash_report(code)
+        return process.describe_death(code)
 
     def _missing(self, workers: Sequence[int]) -> list[int]:
         return [worker for worker in workers if worker not in self._set.members]
@@ -105,9 +104,7 @@ class Starter:
         request = protocol.Prepare(self._settings, self._set.shipment.modules, late)
         obstacle = self._ask(template, request)
         self._prepared = template
-        if obstacle:
-            _explain("imports your modules", f"importing them has {obstacle}")
-        return not obstacle
+        return _can_fork(obstacle, "imports your modules itself, since importing them")
 
     def _fork_workers(self, template: WorkerProcess, count: int) -> list[WorkerProcess]:
         with contextlib.ExitStack() as on_failure:
@@ -134,9 +131,7 @@ class Starter:
         request = protocol.Load(self._set.shipment)
         obstacle = self._ask(member, request, [self._set.arena.descriptor])
         member.has_copy = True
-        if obstacle:
-            _explain("unpickles your objects", f"that has {obstacle}")
-        return not obstacle
+        return _can_fork(obstacle, "unpickles your objects itself, since that")
 
     def _ask(
         self, member: WorkerProcess, request: protocol.Request, descriptors: Sequence[int] = ()
@@ -146,14 +141,12 @@ class Starter:
         try:
             reply = self._await_reply(member)
         except BaseException as error:
-            is_template = member is self._set.template
-            try:
-                if isinstance(error, EOFError):
-                    raise Died(member.process.pid, *self.describe_death(member)) from None
-                raise
-            finally:
-                if is_template:  # Its reply could be taken for that of a later request.
-                    self._set.remove_template()
+            death = self.describe_death(member) if isinstance(error, EOFError) else None
+            if member is self._set.template:  # Its reply could be taken for a later request's.
+                self._set.remove_template()
+            if death:
+                raise Died(member.process.pid, *death) from None
+            raise
         finally:
             self.awaited = None
         member.pending.clear()
@@ -179,6 +172,8 @@ class Starter:
         raise Overdue
 
 
-def _explain(what: str, why: str) -> None:
+def _can_fork(obstacle: str, otherwise: str) -> bool:
     # Not `logging.info`, which gives the root logger a handler even if it has nothing to show.
-    logging.get_absl_logger().info(f"prefetch: Each worker process {what} itself, since {why}.")
+    if obstacle:
+        logging.get_absl_logger().info(f"prefetch: Each worker process {otherwise} has {obstacle}.")
+    return not obstacle

@@ -7,19 +7,10 @@ import sys
 from collections.abc import Callable, Set
 from typing import Any
 
-_COUNTS = (
-    "process_index",
-    "process_count",
-    "process_indices",
-    "device_count",
-    "local_device_count",
-)
-_ALIASES = {
-    "host_id": "process_index",
-    "host_count": "process_count",
-    "host_ids": "process_indices",
-}
-PATCHED = frozenset({*_COUNTS, *_ALIASES, "devices"})
+# The old name of each count of hosts, and its new one.
+_HOSTS = {"host_id": "process_index", "host_count": "process_count", "host_ids": "process_indices"}
+_COUNTS = (*_HOSTS.values(), "device_count", "local_device_count")
+PATCHED = frozenset({*_COUNTS, *_HOSTS, "devices"})
 _USERS = PATCHED | {"local_devices", "shard", "Hosts"}
 
 _answers: dict[str, Any] = {}
@@ -53,8 +44,8 @@ def adopt(answers: dict[str, Any]) -> None:
 
 def patch(jax: Any) -> None:
     """In a worker, once JAX has been imported."""
-    for name in {*_COUNTS, *_ALIASES} & vars(jax).keys():
-        setattr(jax, name, _answering(_ALIASES.get(name, name), getattr(jax, name)))
+    for name in {*_COUNTS, *_HOSTS} & vars(jax).keys():
+        setattr(jax, name, _answering(_HOSTS.get(name, name), getattr(jax, name)))
     devices = jax.devices
 
     @functools.wraps(devices, ("__name__", "__doc__"))

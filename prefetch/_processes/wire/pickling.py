@@ -10,7 +10,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,11 +20,11 @@ from prefetch._batch import marks
 from prefetch._interop import pytorch
 from prefetch._processes.wire import exceptions
 from prefetch._processes.wire.modules import find, is_importable
-from prefetch._processes.wire.rngs import global_rngs
+from prefetch._processes.wire.rngs import global_rng, global_rngs
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-_CACHED_FUNCTION: Any = type(functools.cache(abs))
+CACHED_FUNCTION: Any = type(functools.cache(abs))
 
 # A class from a script or a notebook travels by value. If it came back so, cloudpickle would
 # overwrite the original's attributes with the copy's. So from its first trip on, it has a token.
@@ -43,6 +43,16 @@ class Extent(NamedTuple):
 class Packet(NamedTuple):
     pickled: bytes | Extent
     blobs: Sequence[Bytes | Extent]
+
+
+class Call:
+    """Unpickles as the result of `fn(*args)`."""
+
+    def __init__(self, fn: Callable[..., object], *args: object) -> None:
+        self._reduction = (fn, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -89,7 +99,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"cannot pickle {type(value).__name__!r} object")
         if type(value) is functools.cached_property:  # On Python 3.11 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if type(value) is _CACHED_FUNCTION and not is_importable(value):
+        if type(value) is CACHED_FUNCTION and not is_importable(value):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         if pytorch.is_plain_tensor(value):
             return reduce_tensor(value)
@@ -99,7 +109,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # `from random import randint` binds the global RNG, which each worker seeds.
             for library, rng in global_rngs().items():
                 if value is rng:
-                    return _global_rng, (library,)
+                    return global_rng, (library,)
         return super().reducer_override(value)
 
     def reduce_array(self, array: np.ndarray[Any, Any]) -> Any:
@@ -224,11 +234,6 @@ def _cached_function(function: Any, parameters: dict[str, Any]) -> object:
 
 def _class_for(token: int) -> type:
     return _classes[token]
-
-
-def _global_rng(library: str) -> object:
-    __import__(library)
-    return global_rngs()[library]
 
 
 def reduce_tensor(tensor: Any, *, over_storage: bool = False) -> tuple[Any, ...]:

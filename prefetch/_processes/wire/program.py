@@ -19,22 +19,13 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from prefetch._processes.wire import modules
+from prefetch._processes.wire.pickling import CACHED_FUNCTION, Call
 
-CODE_TYPES: Any = (type, FunctionType, ModuleType, type(functools.cache(abs)))
+CODE_TYPES: Any = (type, FunctionType, ModuleType, CACHED_FUNCTION)
 _SCALARS = (str, bytes, int, float, bool, type(None))
 _SEARCH_DEPTH = 8  # For code, inside a value that stays as it was imported.
 
 Owner = ModuleType | type
-
-
-class Call:
-    """Unpickles as the result of `fn(*args)`."""
-
-    def __init__(self, fn: Callable[..., object], *args: object) -> None:
-        self._reduction = (fn, args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduction
 
 
 class Program:

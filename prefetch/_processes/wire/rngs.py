@@ -23,18 +23,33 @@ def global_rngs() -> dict[str, Any]:
     return found
 
 
+def global_rng(library: str) -> Any:
+    __import__(library)
+    return global_rngs()[library]
+
+
 def kinds() -> tuple[type, ...]:
     torch = [sys.modules["torch"].Generator] if "torch" in sys.modules else []
-    return (random.Random, np.random.Generator, np.random.RandomState, *torch)
+    numpy = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+    return (random.Random, *numpy, *torch)
 
 
 def among(objects: Iterable[Any]) -> list[Any]:
-    """Those among `objects` that have a state, less the global ones."""
+    """One RNG for each state that `objects` have, less the global ones."""
     objects, bases = list(objects), kinds()
     wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, bases)}
     rngs = [each for each in objects if type(each) in wanted] if wanted else []
-    others = set(map(id, global_rngs().values()))
-    return [x for x in rngs if id(x) not in others and not isinstance(x, random.SystemRandom)]
+    # A later one replaces an earlier, so a wrapper stands for its bit generator.
+    rngs.sort(key=lambda rng: not isinstance(rng, np.random.BitGenerator))
+    by_state = {id(bit_generator(x)): x for x in rngs if not isinstance(x, random.SystemRandom)}
+    for rng in global_rngs().values():
+        by_state.pop(id(bit_generator(rng)), None)
+    return list(by_state.values())
+
+
+def bit_generator(rng: Any) -> Any:
+    """`RandomState` has no public name for its own."""
+    return getattr(rng, "_bit_generator", rng)
 
 
 def of_program() -> list[Any]:

@@ -14,8 +14,7 @@ import cloudpickle
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
 from prefetch._processes.wire import blame, jax_counts, modules, pickling, program, rngs
-from prefetch._processes.wire.pickling import Extent, Packer, Packet
-from prefetch._processes.wire.program import Call
+from prefetch._processes.wire.pickling import Call, Extent, Packer, Packet
 from prefetch._processes.wire.strict import Unfaithful, check_size, room_for_a_copy
 from prefetch._processes.wire.views import OwnerKey, ViewPacker
 
@@ -105,7 +104,7 @@ class _WorkPacker(ViewPacker):
         if issubclass(kind, program.CODE_TYPES):
             return self._reduce_code(value)
         if issubclass(kind, self._rng_types):
-            self._rngs += rngs.among([value])
+            self._rngs.append(value)
         if (reduction := super().reducer_override(value)) is not NotImplemented:
             return reduction
         if _forwards_attributes(kind):

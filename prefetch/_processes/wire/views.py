@@ -6,13 +6,13 @@ import itertools
 import os
 import weakref
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from prefetch._interop import pytorch
 from prefetch._processes.wire import pickling, strict
-from prefetch._processes.wire.pickling import Packer
+from prefetch._processes.wire.pickling import Call, Packer
 from prefetch._types import Array
 
 # The address and size of the array under some views.
@@ -41,15 +41,11 @@ class ViewPacker(Packer):
         self._as_wholes = as_wholes
         self._apart: dict[OwnerKey, list[Array]] = {}  # The views that have gone on their own.
         self._bytes: collections.Counter[OwnerKey] = collections.Counter()
-        self._wholes: dict[OwnerKey, object] = {}
+        self._wholes: dict[OwnerKey, Call] = {}
 
     def overlapping_owners(self) -> set[OwnerKey]:
         """The owners whose views share memory here, but would not in the packet."""
-        return {
-            key
-            for key, views in self._apart.items()
-            if key in self._wholes or (len(views) > 1 and _overlap(views))
-        }
+        return {key for key, views in self._apart.items() if key in self._wholes or _overlap(views)}
 
     def reduce_array(self, array: Array) -> Any:
         owner = _owner(array)
@@ -65,7 +61,8 @@ class ViewPacker(Packer):
             if self._bytes[key] <= owner.nbytes and key not in self._as_wholes:
                 self._apart.setdefault(key, []).append(array)
                 return self._copy(array)
-            self._wholes[key] = _Whole(owner)
+            rebuild, arguments = self._copy(_bytes_of(owner))
+            self._wholes[key] = Call(rebuild, *arguments)
         whole = self._wholes[key]
         offset = array.ctypes.data - start
         return _view, (whole, array.shape, array.dtype, offset, array.strides, type(array))
@@ -84,33 +81,18 @@ class ViewPacker(Packer):
             strict.check_object(value)
         if pytorch.is_plain_tensor(value):
             return pickling.reduce_tensor(value, over_storage=True)
-        if isinstance(value, _Whole):
-            return self._copy(value.flat)
         return super().reducer_override(value)
 
 
-class _Whole:
-    """Unpickles as the bytes of an array."""
-
-    def __init__(self, owner: Array) -> None:
-        self.flat = np.asarray(owner).ravel("K").view(np.uint8)
+def _bytes_of(owner: Array) -> Array:
+    return np.asarray(owner).ravel("K").view(np.uint8)
 
 
 def _overlap(views: list[Array]) -> bool:
+    if len(views) == 1:  # Most are, and a dataset may hold millions.
+        return False
     bounds = sorted(map(np.lib.array_utils.byte_bounds, views))
     return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(bounds))
-
-
-class _File(NamedTuple):
-    """Unpickles as the bytes of a file, mapped."""
-
-    path: str
-    mode: str
-    offset: int
-    size: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _map_file, tuple(self)
 
 
 def _map_file(path: str, mode: Any, offset: int, size: int) -> Array:
@@ -129,18 +111,18 @@ def _owner(array: Array) -> Array:
     return owner
 
 
-def _mapped_file(owner: Array) -> _File | None:
+def _mapped_file(owner: Array) -> Call | None:
     """The file that `owner` maps, if it still has that name and `owner` holds no change to it."""
     if not isinstance(owner, np.memmap) or not owner.filename or owner.mode == "c":
         return None
     path = os.path.abspath(owner.filename)
-    flat = np.asarray(owner).ravel("K").view(np.uint8)
+    flat = _bytes_of(owner)
     with contextlib.suppress(OSError), open(path, "rb") as file:
         for start in np.linspace(0, max(0, len(flat) - _SAMPLE_BYTES), _SAMPLES, dtype=np.int64):
             sample = flat[start : start + _SAMPLE_BYTES].tobytes()
             if os.pread(file.fileno(), len(sample), owner.offset + start) != sample:
                 return None
-        return _File(path, "r" if owner.mode == "r" else "r+", owner.offset, owner.nbytes)
+        return Call(_map_file, path, "r" if owner.mode == "r" else "r+", owner.offset, owner.nbytes)
     return None
 
 

@@ -21,26 +21,30 @@ _MOST_COPIES = 8
 _INTERPRETER = secrets.token_hex(8)  # A pid may be the same on another machine.
 
 
+def process_name() -> str:
+    return f"{_INTERPRETER}-{os.getpid()}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """One task. Not a tuple, which Dask would search for tasks of its own.
 
     Attributes:
-        number: Makes it unique, since Dask merges submissions that are equal.
         copy: Names the copy of the work, and so the pass.
         ended: Copies that will get no more tasks.
         messages: How many that copy must have received.
         supplies: For a worker that has said it lacks them: the start of the pass, with the work if
             it lacks that too, and all the messages.
+        nonce: Makes it unique, since Dask merges submissions that are equal.
     """
 
-    sender: str
-    number: int
     copy: str
     ended: Sequence[str]
     messages: int
     task: Packet
     supplies: tuple[protocol.Begin, Sequence[Packet]] | None
+    sender: str = dataclasses.field(default_factory=process_name)
+    nonce: str = dataclasses.field(default_factory=secrets.token_hex)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +110,3 @@ def run(request: Request) -> Reply | Lacks:
             return _workers[name].run(request)
     except Exception as error:
         return Reply(None, Packer(protocol.LEAST_SHARED).pack(error))
-
-
-def process_name() -> str:
-    return f"{_INTERPRETER}-{os.getpid()}"

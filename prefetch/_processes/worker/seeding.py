@@ -3,17 +3,15 @@
 import ctypes
 import hashlib
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from prefetch._processes.wire.modules import after_import
-from prefetch._processes.wire.rngs import global_rngs
+from prefetch._processes.wire.rngs import bit_generator, global_rngs
 
-# Each costs every record a look or a seed. A dataset with more has one for each record or file.
-_MOST_OWNED = 128
 _TWISTER_BYTES = 625 * 4  # The words of a Mersenne Twister, and its position among them.
 # Each library's method, and the bits of a key that it gets: a shift and a mask. All three are
 # Mersenne Twisters, so from one seed they could give the same numbers.
@@ -41,7 +39,7 @@ class Seeder:
             seed(key >> shift & mask)
         for rng in () if globals_only else self._owned:
             # Not before its first use, which may make a shuffle that all copies must share.
-            if rng.is_used or rng.state() != rng.first:
+            if rng.is_used or rng.position() != rng.first:
                 rng.is_used = True
                 rng.seed(key ^ rng.salt)
 
@@ -71,14 +69,6 @@ class Seeder:
         self._seeds.append((seed, shift, mask))
 
 
-def own(rngs: Iterable[Any]) -> list["OwnedRng"]:
-    """One for each state, which several of `rngs` may share."""
-    by_state: dict[int, Any] = {}
-    for rng in rngs:
-        by_state.setdefault(id(_bit_generator(rng)), rng)
-    return list(map(OwnedRng, list(by_state.values())[:_MOST_OWNED]))
-
-
 class OwnedRng:
     """Its seeds depend on its first state, so that two RNGs that began equal stay equal."""
 
@@ -86,8 +76,8 @@ class OwnedRng:
     seed: Callable[[int], object]
 
     def __init__(self, rng: Any) -> None:
-        self._rng = rng  # Keeps alive the memory that `state` may read.
-        bits = _bit_generator(rng)
+        self._rng = rng
+        self._bits = bits = bit_generator(rng)  # Keeps alive the memory that `state` may read.
         if isinstance(rng, random.Random):
             self.state, self.seed = rng.getstate, rng.seed
         elif not isinstance(bits, np.random.BitGenerator):
@@ -97,19 +87,19 @@ class OwnedRng:
             legacy = rng if isinstance(rng, np.random.RandomState) else np.random.RandomState(bits)
             self.state, self.seed = lambda: memory.raw, lambda key: legacy.seed(key >> 32)
         else:
-            self.state, self.seed = lambda: repr(bits.state), partial(_seed_bits, bits)
+            self.state, self.seed = lambda: repr(bits.state), self._seed_bits
         self.restart()
+
+    def position(self) -> tuple[object, int]:
+        """Changes with any use: NumPy's `spawn` leaves the state alone."""
+        return self.state(), getattr(getattr(self._bits, "seed_seq", None), "n_children_spawned", 0)
 
     def restart(self) -> None:
         self.is_used = False
-        self.first = self.state()
-        self.salt = int.from_bytes(hashlib.blake2b(repr(self.first).encode()).digest()[:8])
+        self.first = self.position()
+        self.salt = int.from_bytes(hashlib.blake2b(repr(self.first[0]).encode()).digest()[:8])
 
-
-def _seed_bits(bits: Any, key: int) -> None:
-    bits.state = type(bits)(key).state
-
-
-def _bit_generator(rng: Any) -> Any:
-    """`RandomState` has no public name for its own."""
-    return getattr(rng, "_bit_generator", rng)
+    def _seed_bits(self, key: int) -> None:
+        self._bits.__init__(key)  # Setting `state` would not change what `spawn` gives.
+        if isinstance(self._rng, np.random.RandomState):
+            self._rng.set_state({**self._bits.state, "has_gauss": 0, "gauss": 0.0})

@@ -12,9 +12,12 @@ from prefetch._interop import pytorch
 from prefetch._memory.shared_files import map_file
 from prefetch._processes.wire import modules, pickling, protocol, rngs, settings
 from prefetch._processes.wire.shipping import Shipment
-from prefetch._processes.worker import seeding
+from prefetch._processes.worker.seeding import OwnedRng, Seeder
 from prefetch._state import draws
 from prefetch._workers.tasks import Unsendable
+
+# Each costs every record a look or a seed. A dataset with more has one for each record or file.
+_MOST_RNGS = 128
 
 
 class WorkCopy:
@@ -26,9 +29,9 @@ class WorkCopy:
         has_made_an_rng: Whether unpickling it has, other than by copying one.
     """
 
-    def __init__(self, mirror: settings.Mirror, seeder: seeding.Seeder) -> None:
+    def __init__(self, mirror: settings.Mirror, seeder: Seeder) -> None:
         self.work: Any = None
-        self.rngs: list[seeding.OwnedRng] = []
+        self.rngs: list[OwnedRng] = []
         self.has_made_an_rng = False
         self._mirror = mirror
         self._seeder = seeder
@@ -41,7 +44,7 @@ class WorkCopy:
             modules.import_all(request.shipment.modules)
             with no_collection():
                 self.load(request.shipment, descriptors[0])
-        before = [rng.state() for rng in self.rngs]
+        before = [rng.position() for rng in self.rngs]
         if request.dataset_epoch is not None:
             self.work.catch_up(request.dataset_epoch)
         self._seed_and_identify(request)
@@ -49,8 +52,8 @@ class WorkCopy:
             self._has_started = True
             pytorch.shard_datapipe(self.work.dataset, request.workers, request.worker)
             self.work.start(request.worker)
-        for rng, state in zip(self.rngs, before):
-            if rng.state() != state:  # As in `set_epoch`, which gives it a new first state.
+        for rng, position in zip(self.rngs, before):
+            if rng.position() != position:  # As in `set_epoch`, which gives it a new first state.
                 rng.restart()
 
     def load(self, shipment: Shipment, arena: int | None) -> list[Any]:
@@ -64,7 +67,7 @@ class WorkCopy:
         made = [rng for rng in rngs.among(new) if id(rng) not in known]
         self.has_made_an_rng = bool(made)
         in_modules = rngs.of_program() + rngs.of_libraries(shipment.modules)
-        self.rngs = seeding.own(sent + made + in_modules)
+        self.rngs = list(map(OwnedRng, rngs.among(sent + made + in_modules)[:_MOST_RNGS]))
         self._seeder.switch_to(self.rngs)
         self._mirror.apply(after_imports=True)
         pickling.name_script_classes()

@@ -71,6 +71,19 @@ def test_owned_rngs_are_new_for_each_record_but_the_first_of_a_copy_and_twins_st
 
 
 @pytest.mark.subprocess
+def test_a_bare_bit_generator_a_spawned_rng_and_a_cached_normal_do_not_repeat():
+    bits, parent = np.random.PCG64(0), np.random.default_rng(1)
+    legacy = np.random.RandomState(np.random.PCG64(2))
+
+    def numbers(_):
+        child = parent.spawn(1)[0]
+        return np.array([np.random.Generator(bits).random(), child.random(), legacy.normal()])
+
+    rows = np.concatenate(list(loader(Computed(8, numbers), 2).repeat(2)))
+    assert [len(set(column)) for column in rows.T] == [16 - 3] * 3
+
+
+@pytest.mark.subprocess
 @pytest.mark.parametrize("where", ["module", "behind a lock", "unpickling"])
 def test_an_rng_of_the_module_or_from_unpickling_is_reseeded(where, tmp_path, monkeypatch):
     source = f"""
