@@ -255,7 +255,7 @@ INDEXED = {
         processes=False,
     ),
     "skip, indexed": lambda f, w: (
-        DataLoader(list(f()), 2, True, num_workers=w, processes=False)
+        DataLoader(list(f()), 2, num_workers=w, processes=False)
         .skip(1)
         .for_host(Hosts(0, 2))
         .shuffle(2)
