@@ -10,9 +10,8 @@ from numpy.typing import ArrayLike
 
 from prefetch import _checks
 from prefetch._devices.hosts import Hosts
-from prefetch._loader import indices, streaming
+from prefetch._loader import indices, loading
 from prefetch._loader.config import Arguments, Config
-from prefetch._loader.loading import load
 from prefetch._loader.work import Transform
 from prefetch._pipeline import Pipeline
 from prefetch._runtime.epochs import BasePipeline, Epochs, epochs_of
@@ -293,11 +292,11 @@ class DataLoader(Pipeline[T_co]):
         config.workers.messages.extend(messages)
         if config.is_indexed:
             plan = indices.sampled if config.is_sampled else indices.planned
-            stage = load(plan(config), config)
+            stage = loading.load(plan(config), config)
         elif config.reads_copies:
-            stage = streaming.load_copies(config)
+            stage = loading.load_copies(config)
         else:
-            stage = streaming.streamed(config)
+            stage = loading.streamed(config)
         if config.workers.count:
             stage = flow.buffer(stage, "DataLoader", 1, config.timeout)
         self._arguments = arguments

@@ -1,26 +1,42 @@
-"""The stage that turns `Rows` into batches."""
+"""The stages that load batches: of given indices, or of an iterable dataset.
 
-from collections.abc import Callable
+An iterable dataset is read once or, as in torch, by each worker process.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence, Sized
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 
 from prefetch._datasets.dataset import can_gather
-from prefetch._interop import pytorch
+from prefetch._interop import iterating, pytorch
 from prefetch._interop.set_epoch import shown_epoch, takes_epoch
 from prefetch._loader.config import Config
 from prefetch._loader.getitems import GetItems
+from prefetch._loader.iterable_work import (
+    RECORDS_COMPARED,
+    IterableWork,
+    Turn,
+    TurnResult,
+    with_failures,
+)
 from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.rows import Loaded, Rows
 from prefetch._loader.work import EachRecord, EarlierSkip, Gather, LoaderWork
+from prefetch._runtime.epochs import BasePipeline, stage_of
 from prefetch._runtime.meter import PARTS
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage, name_of
-from prefetch._runtime.traits import resumable
-from prefetch._stages.batching import collated
+from prefetch._runtime.traits import Execution, Output, resumable, size_setting
+from prefetch._stages import sources
+from prefetch._stages.batching import Group, collated, group_count, open_groups
 from prefetch._stages.epoch_relay import told_epoch
 from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
-from prefetch._state.cursor import Cursor, Pairs, epoch_of
+from prefetch._state import draws
+from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
 from prefetch._state.history import Mark, PassLog
 from prefetch._types import Batch
 from prefetch._workers.options import WorkerOptions
@@ -41,7 +57,7 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         cursor, log = scope.log(cursor)
         keep_only_if_skipping(log, config.max_errors)
-        work = make_work(scope, config, kind)
+        work = _make_work(scope, config, kind)
         work.first_worker = first_worker
         if config.hosts.count > 1:
             log.kept = False  # A skip only masks a row, and is one host's own.
@@ -49,7 +65,7 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
             layout_check.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
             work.layout_check = layout_check
         tasks = _tasks(scope.open(cursor), log)
-        options = pass_options(scope, config, cursor)
+        options = _pass_options(scope, config, cursor)
         return deliver(scope, ordered_map(scope, workers, work, tasks, options), log)
 
     def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
@@ -58,13 +74,13 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
         for outcome, after in outcomes:
             if isinstance(outcome, Failure):
                 raise outcome.error
-            for batch in settled(scope, budget, outcome, first):
+            for batch in _settled(scope, budget, outcome, first):
                 yield batch, after
             if log.kept:
                 mark: Mark = after[-1]
                 first = mark.steps
 
-    return load_stage(upstream, config, workers, run)
+    return _load_stage(upstream, config, workers, run)
 
 
 def _fastest_work(config: Config) -> type[EachRecord]:
@@ -77,7 +93,7 @@ def _fastest_work(config: Config) -> type[EachRecord]:
     return GetItems if pytorch.has_getitems(config.dataset) else EachRecord
 
 
-def make_work(scope: Scope, config: Config, kind: type[W]) -> W:
+def _make_work(scope: Scope, config: Config, kind: type[W]) -> W:
     """For one pass."""
     given = config.given
     return kind(
@@ -96,7 +112,7 @@ def make_work(scope: Scope, config: Config, kind: type[W]) -> W:
     )
 
 
-def pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
+def _pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
     def dataset_epoch() -> int | None:
         dataset = config.dataset
         if config.given.relay_epoch is False or config.is_read_once or not takes_epoch(dataset):
@@ -111,7 +127,7 @@ def pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
     return PassOptions(key, config.max_errors, single_items=False, dataset_epoch=dataset_epoch)
 
 
-def load_stage(
+def _load_stage(
     upstream: Stage[Any],
     config: Config,
     workers: WorkerOptions,
@@ -134,7 +150,7 @@ def load_stage(
     return upstream.then(name, run, order=order, execution=execution, output=output)
 
 
-def settled(scope: Scope, budget: ErrorBudget, outcome: Loaded, first: int) -> list[Batch]:
+def _settled(scope: Scope, budget: ErrorBudget, outcome: Loaded, first: int) -> list[Batch]:
     """The batches, once their errors are spent. `first` is the step of their first record."""
     for row, error in outcome.errors:
         budget.spend(error, first + row)
@@ -155,3 +171,177 @@ def _tasks(batches: Pairs[Rows], log: PassLog) -> Pairs[Rows]:
             rows = rows._replace(failed={row: EarlierSkip() for row in skipped} or None)
         first += count
         yield rows, log.marked(after, first)
+
+
+def streamed(config: Config) -> Stage[Batch]:
+    """An iterable dataset that is read once, in this process. Its indices are its positions."""
+    dataset, size, drop_last = config.dataset, config.size, config.batcher.drop_last
+    if isinstance(dataset, BasePipeline):
+        upstream = sources.adopted(stage_of(dataset), None, config.given.relay_epoch is not None)
+    else:
+        wrap = _tolerant if config.max_errors else None
+        options = sources.SourceOptions(on_open=partial(_open_here, config), wrap=wrap)
+        upstream = sources.source(dataset, options)
+    # The thread that iterates needs a worker's state too, so it is worker 0.
+    has_init = config.given.worker_init_fn is not None and config.workers.count > 0
+    is_worker = has_init and not config.workers.processes
+    may_split = is_worker and not isinstance(dataset, BasePipeline | Generator | Sequence)
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+        if may_split and config.is_default and config.workers.count > 1 and scope.run.rules >= 3:
+            raise ValueError(
+                "An iterable dataset is read once, so if worker_init_fn gives each worker a part "
+                "of it, the other parts would be lost. Pass processes=True for a copy of a torch "
+                "IterableDataset in each worker, or processes=False if it does not split itself."
+            )
+        cursor, done = pop(cursor, 0)
+        return rows(open_groups(scope, cursor, drop_last), done)
+
+    def rows(lists: Pairs[Group[Any]], done: int) -> Pairs[Rows]:
+        if is_worker:
+            config.worker_init(0)
+        for (examples, full_size), after in lists:
+            indices = range(done, done + len(examples))
+            done = indices.stop
+            yield Rows(epoch_of(after), indices, len(examples), full_size, examples), (*after, done)
+
+    def count(items: float) -> float:
+        return group_count(items, size, drop_last)
+
+    order = resumable(
+        f"rows(drop_last={drop_last})",
+        setting=size_setting("its size", size),
+        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0], count),
+    )
+    output = upstream.output.regrouped().counted(upstream.output, count)
+    return load(upstream.then("rows", run, order=order, output=output), config, int(is_worker))
+
+
+def _turns(config: Config) -> Stage[Turn]:
+    """They never end, and on resume they start from the first, since the copies must."""
+    workers, size, drop_last = config.workers.count, config.size, config.batcher.drop_last
+
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Turn]:
+        cursor, marks = config.relay.tell(scope, cursor, config.dataset)
+        _, done = pop(cursor, 0)
+        epoch = epoch_of(cursor)
+        for number in itertools.count():
+            turn = Turn(epoch, number, number % workers, size, drop_last, number < done)
+            yield turn, (epoch, number + 1, *marks)
+
+    def length() -> float | None:
+        """As in torch, this leaves out that each worker may end on a short batch."""
+        count = sources.SourceOpener(config.dataset).length()
+        return None if count is None else group_count(count, size, drop_last)
+
+    def items_left(cursor: Cursor) -> float:
+        """Too few once a worker has run out before the others, since its turns still count."""
+        return max(0, (length() or 0) - items_from_source(cursor))
+
+    description = f"turns(num_workers={workers}, batch_size={size}, drop_last={drop_last})"
+    order = resumable(description, items_left=items_left)
+    return Stage("turns", run, (), order, Execution(), Output(length))
+
+
+def load_copies(config: Config) -> Stage[Batch]:
+    def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
+        history = scope.history("b")
+        cursor, saved = pop_mark(cursor, history)
+        cursor, log = scope.log(cursor)
+        keep_only_if_skipping(log, config.max_errors)
+        work = _make_work(scope, config, IterableWork)
+        work.may_end_on_error = scope.run.rules < 3
+        reading = set(range(config.workers.count))
+        unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
+        tasks = (pair for pair in unfinished if pair[0].worker in reading)
+        options = _pass_options(scope, config, cursor)
+        results = ordered_map(scope, config.workers, work, tasks, options)
+        start = Mark(history, epoch_of(cursor), 0)
+        return deliver(scope, _checked(scope, results, start, saved), reading, log)
+
+    def deliver(
+        scope: Scope, results: Iterator[tuple[Any, Cursor, Mark]], reading: set[int], log: PassLog
+    ) -> Pairs[Batch]:
+        """Takes each worker out of `reading` as it runs out."""
+        budget = ErrorBudget(scope, log, config.max_errors)
+        for result, after, mark in results:
+            if isinstance(result, Failure):
+                raise result.error
+            turn, loaded, _ = result
+            if loaded is None:
+                reading.discard(turn.worker)
+                continue
+            first = turn.number * turn.size
+            errors = [each for each in loaded.errors if first + each[0] not in log.recalled]
+            for batch in _settled(scope, budget, loaded._replace(errors=errors), first):
+                yield batch, (*log.marked(after, first + turn.size), mark)
+
+    return _load_stage(_turns(config), config, config.workers, run)
+
+
+def _checked(
+    scope: Scope, results: Pairs[TurnResult | Failure], start: Mark, saved: Mark | None
+) -> Iterator[tuple[TurnResult | Failure, Cursor, Mark]]:
+    """Holds the first batches back until the copies are seen to differ, and to resume alike.
+
+    Each result comes with a mark that holds a checksum of the workers' first batches.
+    """
+    workers = scope.meter.workers
+    beginnings: list[list[int]] = [[] for _ in range(workers)]
+    held: collections.deque[Any] = collections.deque()
+    for result, after in results:
+        held.append((result, after))
+        if isinstance(result, Failure):
+            break
+        beginnings[result.turn.worker] += result.fingerprints
+        if len(held) == workers:
+            start = start._replace(check=draws.make_key(beginnings) % 2**32)
+            _check_resume(scope, start, saved or start.history.reached)
+        if len(held) % workers:
+            continue
+        first = beginnings[0]
+        if workers == 1 or scope.run.rules < 3 or 0 in first or beginnings.count(first) < workers:
+            break
+        if len(first) >= RECORDS_COMPARED or result.loaded is None:
+            if len(first) == 1 or len(set(first)) > 1:  # Constant records prove nothing.
+                raise ValueError(
+                    f"All {workers} workers of {scope.meter.name} begin with the same records, so "
+                    f"each would come {workers} times: every process reads its own copy of an "
+                    "iterable dataset. Split the data in __iter__ by torch's get_worker_info(), or "
+                    "leave processes out to read it once."
+                )
+            break
+    while held:
+        result, after = held.popleft()
+        yield result, after, start
+    for result, after in results:
+        yield result, after, start
+
+
+def _check_resume(scope: Scope, now: Mark, saved: Mark | None) -> None:
+    if saved is not None and saved.epoch == now.epoch and saved.check not in (None, now.check):
+        scope.run.resume_differs(
+            f"{scope.meter.name} begins this epoch with other records than before. Make their "
+            "order depend only on a seed and the epoch, and if worker_init_fn seeds it, pass "
+            "persistent_workers=False"
+        )
+
+
+def _open_here(
+    config: Config, scope: Scope, cursor: Cursor, dataset: Any
+) -> tuple[Cursor, tuple[Mark, ...]]:
+    """Readies a dataset for a pass that reads it once, in this process."""
+    if config.shuffles_datapipe:
+        place = (scope.place.branch, scope.place.nesting)
+        seed = scope.run.seed(config.seed)
+        pytorch.seed_datapipe(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
+    return config.relay.tell(scope, cursor, dataset)
+
+
+def _tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
+    """`dataset`'s records, with a `Failure` for each error that `max_errors` may skip."""
+
+    def may_end(count: int) -> bool:
+        return scope.run.rules < 3 or (isinstance(dataset, Sized) and len(dataset) == count)
+
+    yield from with_failures(iterating.iterate(dataset), may_end)
