@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from prefetch import ArrayDataset, DataLoader, Hosts
-from prefetch._loader.weighting import Weights
+from prefetch._loader.indices import Weights
 from tests.loader.support import joined
 from tests.stages.support import run_for
 from tests.support import read
