@@ -4,7 +4,6 @@ A task is plain data, such as an item or the indices of a batch. `Work` says how
 a result, and a `Future` is where that result arrives.
 """
 
-import abc
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
@@ -84,7 +83,7 @@ class Parts(Protocol):
         """Makes the task's result, once every part is done."""
 
 
-class Work(abc.ABC):
+class Work:
     """How to do the tasks of one pass. It holds the user's dataset or function.
 
     Threads share it, and each process has a copy. Only processes use the attributes, and the
@@ -99,17 +98,16 @@ class Work(abc.ABC):
     replaceable = True
 
     @property
-    @abc.abstractmethod
     def subject(self) -> object:
         """The user's object that two passes must not be inside at once."""
+        raise NotImplementedError
 
     def start(self, worker: int) -> None:
         """Runs on each worker, before its first task."""
-        return
 
-    @abc.abstractmethod
     def run(self, task: Any, memory: Memory, progress: Progress) -> object:
         """Does a whole task. The arrays of its result are best written to `memory`."""
+        raise NotImplementedError
 
     def split(self, task: Any, memory: Memory) -> Parts | None:
         """The task as parts, if threads can share it."""
@@ -117,15 +115,14 @@ class Work(abc.ABC):
 
     def use_seeder(self, seeder: Seeder) -> None:
         """Gives a new copy the function that seeds its process's global RNGs from a 64-bit key."""
-        return
 
     def turn_of(self, task: Any, number: int) -> int | None:
         """Processes take turns by this. None lets any take the `number`-th task of the pass."""
         return None
 
-    @abc.abstractmethod
     def describe(self, task: Any, part: int | None) -> str:
         """Names a part, or with None what follows the last part, for an error."""
+        raise NotImplementedError
 
     def after_crash(self, task: Any, part: int, error: Exception) -> Any:
         """The task to run instead, since `part` ended its process. None fails it with `error`."""
@@ -133,7 +130,6 @@ class Work(abc.ABC):
 
     def catch_up(self, dataset_epoch: object) -> None:
         """Runs on each persistent copy as a pass starts."""
-        return
 
     def receive(self, message: object) -> None:
         """Takes a message for this copy."""
@@ -141,7 +137,6 @@ class Work(abc.ABC):
 
     def end(self) -> None:
         """Runs on each copy as a pass ends."""
-        return
 
 
 def attempt(
