@@ -121,12 +121,14 @@ class Processes(abc.ABC):
         is_default: Whether the user left the choice to us, so that one thread may stand in.
         is_abandoned: Whether that has happened.
         messages: All that have been sent, since each new copy of the work must get them too.
+        tokens: The classes that the work has brought, and that a message must not overwrite.
     """
 
     persistent = False
     is_default = False
     is_abandoned = False
     messages: list[Any]
+    tokens: frozenset[int] = frozenset()
 
     @abc.abstractmethod
     def send(self, message: object) -> bool:

@@ -139,7 +139,8 @@ class Dispatcher(Workers):
         member.process.status.numbers[Status.CANCELLED] = False
         begin = self._begin._replace(worker=member.worker)
         assert worker_set.shipment is not None
-        member.tokens = set(worker_set.shipment.tokens)
+        self._pool.tokens = worker_set.shipment.tokens
+        member.tokens = set(self._pool.tokens)
         if member.has_copy:
             member.post(begin, begin)
             return

@@ -40,7 +40,6 @@ class ExecutorPool(Processes):
             raise ValueError(remote.IN_THIS_PROCESS)
         self.executor = executor
         self.messages: list[Packet] = []
-        self.tokens: frozenset[int] = frozenset()  # The classes that the work has brought.
 
     def send(self, message: object) -> bool:
         self.messages.append(blame.pack(Packer(sys.maxsize, set(self.tokens)), message, "data"))

@@ -40,7 +40,7 @@ class ProcessPool(Processes):
         with self._sending:
             if self.is_abandoned:
                 return False
-            packer = Packer(sys.maxsize, self._shipped_tokens())
+            packer = Packer(sys.maxsize, set(self.tokens))
             self.messages.append(blame.pack(packer, message, "data"))
             return True
 
@@ -74,16 +74,6 @@ class ProcessPool(Processes):
         finally:
             worker_set.user_is_leaving = lambda: True  # The user's own would keep its pass alive.
             worker_set.in_use.release()
-
-    def _shipped_tokens(self) -> set[int]:
-        """The classes that the work has brought, and that a message must not overwrite."""
-        worker_sets = self._worker_sets.get(os.getpid(), [])
-        return {
-            token
-            for worker_set in worker_sets
-            if worker_set.shipment
-            for token in worker_set.shipment.tokens
-        }
 
 
 def _close_all(worker_sets: dict[int, list[WorkerSet]]) -> None:
