@@ -12,7 +12,7 @@ from prefetch._state.cursor import Pairs
 from prefetch._workers.options import LookAhead, Pass, WorkerOptions, Workers
 from prefetch._workers.self_sizing import SelfSizingWorkers
 from prefetch._workers.tasks import Future, PassOptions, Unsendable, Work, attempt
-from prefetch._workers.thread_workers import ThreadWorkers, until_cancelled
+from prefetch._workers.thread_pool import ThreadWorkers, until_cancelled
 
 # After the first, every input and result with a number that is a multiple of this is weighed.
 _WEIGH_EVERY = 32

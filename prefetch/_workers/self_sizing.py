@@ -11,7 +11,7 @@ from prefetch._runtime.threads import Awaited, Wakeup
 from prefetch._workers.options import Pass
 from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
 from prefetch._workers.tasks import Failure
-from prefetch._workers.thread_workers import PARTS_PER_WORKER, ThreadFuture, ThreadWorkers
+from prefetch._workers.thread_pool import PARTS_PER_WORKER, ThreadFuture, ThreadWorkers
 
 # Parts to have at hand for each thread, so that one slow part does not leave the others idle.
 _PARTS_AHEAD = 2 * PARTS_PER_WORKER
