@@ -93,7 +93,7 @@ def spend(monkeypatch):
         "_runtime.meter",
         "_runtime.scope",
         "_runtime.reader",
-        "_workers.thread_workers",
+        "_workers.thread_pool",
     ):
         monkeypatch.setattr(f"prefetch.{module}.clock", lambda: now[0])
 

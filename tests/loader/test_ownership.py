@@ -6,7 +6,7 @@ import pytest
 
 from prefetch import Collate, ConcatDataset, DataLoader
 from tests.light import Computed
-from tests.support import read
+from tests.support import LIMIT, read
 
 SHAPES = {
     "array": lambda buffer: buffer,
@@ -110,3 +110,17 @@ def test_a_dataset_may_reuse_a_list():
         return {"tokens": tokens}
 
     assert read(DataLoader(Computed(3, fill), 3)) == [{"tokens": [[0, 0], [1, 1], [2, 2]]}]
+
+
+def test_the_first_row_gives_the_order_of_keys_whichever_thread_reads_first():
+    def record(i):
+        if i == 0:
+            assert others_are_written.wait(LIMIT)
+            return {"a": i, "b": np.full(2, i)}
+        if i == 2:
+            others_are_written.set()
+        return {"b": np.full(2, i), "a": i}
+
+    others_are_written = threading.Event()
+    (batch,) = DataLoader(Computed(3, record), 3, num_workers=2, processes=False)
+    assert list(batch) == ["a", "b"] and batch["b"][:, 0].tolist() == [0, 1, 2]
