@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Ending, Run
 from prefetch._state.cursor import items_from_source, marks_in
 from prefetch._state.history import History
@@ -23,6 +24,10 @@ class Raised(NamedTuple):
     """Stands for an error of the iterator's, in its place among the items."""
 
     error: Exception
+
+
+class TakenOver(RuntimeError):
+    """What a stream raises once a newer one has its items. It is no error of the iterator's."""
 
 
 class Loan:
@@ -43,6 +48,7 @@ class Loan:
         self.ending: Ending | None = None
         self.has_iterator = True
         self.run = run
+        self.began = clock()
         self._forgotten = 0
         run.on_end(self._settle)
 
@@ -51,18 +57,21 @@ class Loan:
         if self.kept is not None:
             self.kept[self.read] = item
 
-    def forget_delivered(self) -> None:
-        """Safe on two threads at once, since both would drop the same entries."""
+    def forget_delivered(self, but_last: bool = True) -> None:
+        """Ctrl-C may yet put the last one back. Two threads at once drop the same entries."""
         if self.kept is not None:
             # A resume starts with items delivered that it has yet to read past.
-            first, self._forgotten = self._forgotten, min(self._delivered(), self.read)
+            first, self._forgotten = (
+                self._forgotten,
+                max(0, min(self.delivered() - but_last, self.read)),
+            )
             for count in range(first, self._forgotten):
                 self.kept.pop(count + 1, None)
 
     def undelivered(self, ending: Ending) -> tuple[list[Any], int]:
         """For a stream that has stopped: the items that it can hand on, and how many it cannot."""
         read, self.read = self.read, 0
-        delivered = self._delivered()
+        delivered = self.delivered()
         if self.kept is None:
             lost = 0 if ending.is_drained else read - delivered - ending.has_failed
             return [], max(0, lost)
@@ -70,7 +79,7 @@ class Loan:
         self.kept.clear()
         return items, 0
 
-    def _delivered(self) -> int:
+    def delivered(self) -> int:
         cursor = self.run.position.cursor
         if self.kept is not None:
             return items_from_source(cursor)
@@ -78,7 +87,7 @@ class Loan:
         return max((mark.steps for mark in marks if mark.history is self.history), default=0)
 
     def _settle(self, ending: Ending) -> None:
-        self.forget_delivered()
+        self.forget_delivered(but_last=False)
         if ending.has_failed and self.kept and type(self.kept.get(self._forgotten + 1)) is Raised:
             self.kept.pop(self._forgotten + 1, None)  # The caller has had this error.
         self.ending = ending
@@ -98,6 +107,24 @@ class Leftovers:
         self.items: collections.deque[Any] = collections.deque()
         self.loans: list[Loan] = []
         self._lost = 0
+
+    def take_over(self, run: Run) -> None:
+        """Stops the streams that the program was reading when it made this one, and has left open.
+
+        Streams that were made up front, or on different threads, share the iterator instead.
+        """
+        for loan in self.loans:
+            if loan.began > run.made_at or loan.run.made_on != run.made_on:
+                continue
+            loans = _still_open(loan)
+            if all(each.kept is not None for each in loans):
+                for reader in filter(None, (each.run.reader() for each in loans)):
+                    reader.give_way()
+            elif any(each.read > each.delivered() for each in loans):
+                raise RuntimeError(
+                    "An earlier stream over this iterator is still open, and holds items that it "
+                    f"has read ahead, so a new stream would skip them. {_KEEP_THE_STREAM}."
+                )
 
     def collect(self) -> bool:
         """Takes back what stopped streams had read. False if one has yet to finish stopping."""
@@ -159,6 +186,16 @@ class Leftovers:
             return True
         finally:
             outer.turn.release()
+
+
+def _still_open(loan: Loan) -> list[Loan]:
+    """The loans of the streams that read its stream, and then itself."""
+    if loan.ending is not None or _may_be_stopping(loan.run):
+        return []
+    return [
+        *(each for outer in loan.run.leftovers.loans.copy() for each in _still_open(outer)),
+        loan,
+    ]
 
 
 def _may_be_stopping(run: Run) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -14,7 +15,7 @@ from prefetch._errors import add_note
 from prefetch._memory.memory import ForwardingMemory
 from prefetch._runtime import threads
 from prefetch._runtime.channel import Channel
-from prefetch._runtime.leftovers import Leftovers
+from prefetch._runtime.leftovers import Leftovers, TakenOver
 from prefetch._runtime.meter import Opened, Stopwatch, clock
 from prefetch._runtime.scope import Cancelled, Ending, Scope
 from prefetch._runtime.threads import Settings, in_turn, wait_for_turn
@@ -77,6 +78,7 @@ class Reader(Generic[T]):
         self.position = scope.run.position = position
         self.run = scope.run
         self.run.leftovers = Leftovers()
+        self.run.reader = weakref.ref(self)
         self.memory = scope.memory = ForwardingMemory()
         self.output = output
         self.stopwatch = Stopwatch(scope.meter.inputs[0])
@@ -92,6 +94,7 @@ class Reader(Generic[T]):
         self._items: collections.deque[Pair[T]] = collections.deque()
         self._traceback: TracebackType | None = None
         self._times_raised = 0
+        self._once_closed: Callable[[], Exception] = StopIteration
 
     @property
     def status(self) -> str:
@@ -138,6 +141,15 @@ class Reader(Generic[T]):
             self._threads.transfer_to_parent()
 
     __del__ = abandon
+
+    def give_way(self) -> None:
+        """Stops, since a newer stream is taking over the iterator and the items read from it."""
+        self._once_closed = partial(
+            TakenOver,
+            "A newer stream has taken over this stream's iterator, and the items that it had read "
+            "ahead. Read from the newer one, or wrap the iterator again.",
+        )
+        self.abandon()
 
     def _first(self) -> T:
         """Not a closure, which its frame in a traceback would keep, and with it this reader."""
@@ -194,13 +206,13 @@ class Reader(Generic[T]):
                 if front.wait():
                     return front.items
             except Cancelled:
-                raise StopIteration if self.closed else threads.exiting() from None
+                raise self._once_closed() if self.closed else threads.exiting() from None
             finally:
                 stopwatch.since = 0.0
                 stopwatch.waited += clock() - began
             self._finish(front.error)
         if self.closed:
-            raise StopIteration
+            raise self._once_closed()
         if self.error is not None:
             self._times_raised += consuming
             if consuming and self._times_raised == 2:

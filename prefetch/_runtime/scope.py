@@ -1,6 +1,7 @@
 """A tree of scopes, one for each running stage, owns cancellation, clean-up and counting."""
 
 import collections
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -51,6 +52,8 @@ class Run:
         obstacle: A reason, found while running, why no position in it can be restored.
         position: After the last item that the caller got.
         is_stopping: Whether its stream has been closed or dropped.
+        made_on: The thread that made its stream, and `made_at` the time.
+        reader: A weak reference to its stream's reader.
         leftovers: If another stream reads this one, what that has read ahead.
         splits: What `for_host` has seen, if a later `sync_hosts` is to compare it.
     """
@@ -67,6 +70,9 @@ class Run:
         self.obstacle = ""
         self.position = Position(start_of(0))
         self.is_stopping = False
+        self.made_on = threading.get_ident()
+        self.made_at = clock()
+        self.reader: Callable[[], Any] = lambda: None
         self.leftovers: Any = None
         self._enders: list[Callable[[Ending], None]] = []
         self.splits: collections.deque[SplitChecksum] | None = None

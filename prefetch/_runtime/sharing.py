@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from prefetch._interpreter import is_shared
 from prefetch._memory.memory import ORDINARY
 from prefetch._runtime import threads
-from prefetch._runtime.leftovers import Leftovers, Loan, Raised
+from prefetch._runtime.leftovers import Leftovers, Loan, Raised, TakenOver
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.threads import Awaited, Waiting, in_turn
@@ -127,6 +127,8 @@ class Borrowed(Generic[T]):
             return [self._next()]
         leftovers = self._leftovers
         loan.forget_delivered()
+        if not loan.read:
+            leftovers.take_over(loan.run)
         if not loan.read or len(leftovers.loans) > 1:
             if not leftovers.collect():
                 return None
@@ -140,7 +142,7 @@ class Borrowed(Generic[T]):
             if type(box[0]) is Raised:
                 raise box.pop().error
         except Exception as error:
-            if loan.kept is not None:
+            if loan.kept is not None and type(error) is not TakenOver:
                 loan.add(Raised(error))
             raise
         if box[0] is not _END:

@@ -66,7 +66,9 @@ ITERATORS = {
     "stream": lambda: prefetch.py_prefetch(reused),
 }
 visits = st.tuples(
-    st.sampled_from(list(WRAPS)), st.integers(0, 6), st.sampled_from(["close", "drop", "peek"])
+    st.sampled_from(list(WRAPS)),
+    st.integers(0, 6),
+    st.sampled_from(["close", "drop", "peek", "keep"]),
 )
 
 
@@ -74,16 +76,42 @@ visits = st.tuples(
 @hypothesis.settings(max_examples=25)
 @hypothesis.given(st.lists(visits, max_size=6))
 def test_streams_over_one_iterator_give_each_item_once_and_in_order(make, visits):
-    iterator, seen = make(), []
+    iterator, seen, left_open = make(), [], []
     for name, count, how in visits:
         stream = WRAPS[name](iterator)
         seen += take(stream, count)
         if how == "peek":
             stream.peek()
-        if how != "drop":
+        if how == "keep":
+            left_open.append(stream)
+        elif how != "drop":
             stream.close()
         del stream
     assert seen + take(prefetch.py_prefetch(iterator), N) == list(range(N))
+
+
+@pytest.mark.parametrize("name", ["py_prefetch", "both"])
+def test_a_stream_that_a_newer_one_has_taken_over_from_says_so(name):
+    generator = reused()
+    first = WRAPS[name](generator)
+    assert take(first, 2) + take(WRAPS[name](generator), 2) == [0, 1, 2, 3]
+    with pytest.raises(RuntimeError, match="newer stream has taken over"):
+        next(first)
+
+
+def test_streams_that_were_made_up_front_share_an_iterator():
+    generator = reused()
+    first, second = prefetch.py_prefetch(generator), prefetch.py_prefetch(generator)
+    assert sorted(take(first, 2) + take(second, N) + take(first, N)) == list(range(N))
+
+
+def test_a_longer_chain_that_is_still_open_refuses_the_next_stream_and_goes_on():
+    generator = (i for i in range(N))
+    first = iter(Pipeline(generator).shuffle(4))
+    head = next(first)
+    with pytest.raises(RuntimeError, match="still open.*Keep the stream"):
+        next(prefetch.py_prefetch(generator))
+    assert sorted([head, *first]) == list(range(N))
 
 
 def test_an_item_that_a_dropped_stream_was_still_reading_is_handed_on(gate):
