@@ -264,7 +264,7 @@ INDEXED = {
         Pipeline(list(f())).skip(1).map(double, workers=w).shuffle().repeat(2)
     ),
     "for_host, indexed": lambda f, w: (
-        DataLoader(list(f()), None, True, num_workers=w, processes=False)
+        DataLoader(list(f()), None, num_workers=w, processes=False)
         .map(double)
         .for_host(Hosts(1, 3))
     ),
