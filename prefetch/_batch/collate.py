@@ -211,9 +211,13 @@ def varying_fields(collate_fn: object) -> list[str]:
 def _columns(values: list[Any], first: tree.Node, path: Path) -> list[list[Any]]:
     """Each child of `first`, across all the examples."""
     kind = type(values[0])
-    is_plain = kind in (dict, tuple) and countOf(map(type, values), kind) == len(values)
-    if is_plain and countOf(map(len, values), len(first.keys)) == len(values):
-        with contextlib.suppress(KeyError):  # The fast path. If it fails, the loop names the key.
+    is_one_kind = countOf(map(type, values), kind) == len(values)
+    # Two fast paths. If they fail, the loop below names the key.
+    if is_one_kind and kind is tuple:
+        with contextlib.suppress(ValueError):
+            return list(map(list, zip(*values, strict=True)))
+    if is_one_kind and kind is dict and countOf(map(len, values), len(first.keys)) == len(values):
+        with contextlib.suppress(KeyError):
             return [list(map(itemgetter(key), values)) for key in first.keys]
     nodes = []
     rows = []

@@ -135,20 +135,21 @@ def _with_more_rows(leaf: Leaf, size: int, fill: OneFill, memory: Memory) -> Any
 
 def add_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
     """`with_mask`, for a batch whose padding rows are copies of examples, masks and all."""
+    if np.count_nonzero(real) < len(real):  # A fifth of the time of `real.all()`.
+        batch = map_leaves(lambda leaf: _blank_padding(leaf, real), batch)
+    return with_mask(batch, real, mask_key)
 
-    def blank_padding(leaf: Any) -> Any:
-        mark = marks.of(leaf)
-        is_mask = mark.padding is not None and not mark.is_joined
-        return marks.put(_zero_but_for(real, leaf), mark) if is_mask else leaf
 
-    is_full = np.count_nonzero(real) == len(real)  # A fifth of the time of `real.all()`.
-    return with_mask(batch if is_full else map_leaves(blank_padding, batch), real, mask_key)
+def _blank_padding(leaf: Any, real: Array) -> Any:
+    mark = marks.of(leaf)
+    is_mask = mark.padding is not None and not mark.is_joined
+    return marks.put(_zero_but_for(real, leaf), mark) if is_mask else leaf
 
 
 def with_mask(batch: Batch, real: Array, mask_key: Hashable) -> Batch:
     """Adds the mask of the `real` rows to a batch that already has all its rows."""
     mask = marks.put(real.astype(np.float32), marks.ROW_MASK)
-    if not isinstance(batch, Mapping):
+    if not isinstance(batch, (dict, Mapping)):  # `dict` is far quicker to check.
         return batch, mask
     key = DEFAULT_MASK_KEY if mask_key is None else mask_key
     if key not in batch:
