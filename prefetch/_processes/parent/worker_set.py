@@ -189,25 +189,31 @@ class WorkerSet:
         if self.members:  # Workers that last may still hold views of the old arena.
             self.arena.close()
             self.arena = Arena()
+        # Not all installed modules: a look at each would cost every epoch milliseconds.
+        self._specs.update({name: _spec_of(name) for name in modules.own_names()})
         self.shipment = self.arena.store(work, on_module, strict)
+        self._specs.update({name: _spec_of(name) for name in self.shipment.modules})
 
     def _remove_all_if_reloaded(self) -> None:
         """They have imported a module that the program has since imported again."""
-        specs = {name: vars(each).get("__spec__") for name, each in modules.imported().items()}
-        if any(self._specs.get(name, spec) is not spec for name, spec in specs.items()):
-            for worker in list(self.members):
-                self.remove(worker)
-            self.remove_template()
-        self._specs.update(specs)
+        if any(_spec_of(name) is not spec for name, spec in self._specs.items()):
+            self._specs.clear()
+            self._remove_all()
+
+    def _remove_all(self) -> None:
+        for worker in list(self.members):
+            self.remove(worker)
+        self.remove_template()
 
     def close(self) -> None:
         self.closed = True
-        members = list(self.members.values())
-        for member in filter(None, [*members, self.template]):
+        for member in filter(None, [*self.members.values(), self.template]):
             member.process.kill()
         if self.in_use.acquire(blocking=False):  # Or else exit has come in the middle of a pass.
-            for member in members:
-                self.remove(member.worker)
-            self.remove_template()
+            self._remove_all()
             self.memory.close()
             self.arena.close()
+
+
+def _spec_of(module: str) -> object:
+    return getattr(sys.modules.get(module), "__spec__", None)

@@ -24,8 +24,8 @@ def imported() -> dict[str, ModuleType]:
     return {name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType}
 
 
-def own() -> list[ModuleType]:
-    return list(filter(None, map(sys.modules.get, _own_names(len(sys.modules)))))
+def own_names() -> list[str]:
+    return _own_names(len(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)  # A fork that looked at every module would copy their pages.

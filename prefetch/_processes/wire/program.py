@@ -113,7 +113,7 @@ class Program:
             self._send_definition(place, name, layers)
         elif isinstance(owner, ModuleType) or _is_set_by_user(owner, name, layers):
             self._send_value(_set, place, name, value)
-        else:
+        elif name not in ("__dict__", "__weakref__"):  # These only lead back to the class.
             self._keep(value)
 
     def _send_definition(self, place: object, name: str, layers: list[Any]) -> None:

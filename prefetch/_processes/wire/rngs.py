@@ -54,7 +54,7 @@ def bit_generator(rng: Any) -> Any:
 
 def of_program() -> list[Any]:
     """Those that the variables of its own modules lead to."""
-    variables = list(map(vars, modules.own()))
+    variables = [vars(sys.modules[name]) for name in modules.own_names() if name in sys.modules]
     return among(modules.reachable(variables, _SEARCH_DEPTH))
 
 
