@@ -67,7 +67,7 @@ def test_a_timeout_shows_the_stuck_worker_and_close_kills_it(late, tmp_path, mon
             kill(pid, unsent.pop())
         return seen
 
-    monkeypatch.setattr(launch, "_LONGEST_STACK_SECONDS", support.LIMIT)
+    monkeypatch.setattr(launch, "_STACK_POLLS", 10_000)
     if late:
         monkeypatch.setattr(os, "kill", lambda _, sent: unsent.append(sent))
         monkeypatch.setattr(Status, "text", send_after_a_look)
