@@ -10,7 +10,7 @@ import numpy as np
 
 from prefetch._batch import foreign, leaves, tree
 from prefetch._batch.collate import Collate, collate_into
-from prefetch._batch.copies import copy_arrays
+from prefetch._batch.ownership import copy_arrays
 from prefetch._datasets import stores
 from prefetch._datasets.stores import Stored, check_range
 from prefetch._interop import lazy_jax

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from prefetch._batch.copies import copy_whole
+from prefetch._batch.ownership import copy_whole
 from prefetch._batch.tree import size_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage

@@ -15,8 +15,7 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._batch.copies import copy_arrays
-from prefetch._batch.ownership import snapshot
+from prefetch._batch.ownership import copy_arrays, snapshot
 from prefetch._errors import ResumeError
 from prefetch._runtime import sharing
 from prefetch._runtime.leftovers import Loan
