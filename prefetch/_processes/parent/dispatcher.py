@@ -16,8 +16,7 @@ from prefetch._processes.parent.schedule import Scheduler
 from prefetch._processes.parent.starting import Died, Overdue, Starter
 from prefetch._processes.parent.worker_set import WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
-from prefetch._processes.wire.protocol import Reply
-from prefetch._processes.wire.status import Status
+from prefetch._processes.wire.protocol import Reply, Status
 from prefetch._runtime.threads import Awaited, Waiting
 from prefetch._workers.options import Pass, Processes, Workers
 from prefetch._workers.tasks import Future

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from prefetch._processes.wire import lifeline, settings
 from prefetch._processes.wire.connection import Connection
-from prefetch._processes.wire.status import Status
+from prefetch._processes.wire.protocol import Status
 
 _STACK_SECONDS = 0.025
 _STACK_POLLS = 20

@@ -7,8 +7,7 @@ from absl import logging
 
 from prefetch._processes.parent.worker_set import SentRequest, WorkerProcess, WorkerSet
 from prefetch._processes.wire import pickling, protocol
-from prefetch._processes.wire.protocol import Reply
-from prefetch._processes.wire.status import COLLATING, IDLE
+from prefetch._processes.wire.protocol import COLLATING, IDLE, Reply
 from prefetch._workers.options import Pass
 from prefetch._workers.tasks import Failure, Future
 

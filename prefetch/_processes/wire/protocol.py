@@ -1,8 +1,13 @@
-"""The requests that a worker process serves, one at a time and in order, and its reply."""
+"""What a parent and a worker process exchange: requests, replies and a status page.
 
+A worker serves its requests one at a time, and in order.
+"""
+
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from prefetch._memory.shared_files import map_file, new_file
 from prefetch._processes.wire.pickling import Packet, unpack
 from prefetch._processes.wire.settings import Settings
 from prefetch._processes.wire.shipping import Shipment
@@ -11,6 +16,12 @@ from prefetch._workers.tasks import Failure
 # A batch's array stays in shared memory from this size on. Smaller ones are copied, so that whoever
 # keeps a batch's labels does not keep its images.
 LEAST_SHARED = 2**15
+_TEXT_OFFSET = 64
+_MOST_TEXT = 2**14
+
+# What `Status.PART` holds while the worker is not on a record.
+IDLE = -1
+COLLATING = -2  # Or unpickling the task, or pickling its result.
 
 
 class Import(NamedTuple):
@@ -114,3 +125,37 @@ def unpack_result(packet: Packet, shared: Any = None) -> object:
     except Exception as error:
         error.add_note("Raised in unpickling a result from a worker process.")
         return Failure(error)
+
+
+class Status:
+    """A page that outlives a worker's crash, and says what it was doing.
+
+    The worker writes its Python stack into the same file, after the numbers.
+
+    Attributes:
+        numbers: Indexed by `CANCELLED`, which the parent sets, and by `REQUEST`, `TASK` and
+            `PART`: where the worker is, which it sets.
+    """
+
+    CANCELLED = 0
+    REQUEST = 1
+    TASK = 2
+    PART = 3
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.numbers = memoryview(map_file(descriptor)).cast("B")[:_TEXT_OFFSET].cast("q")
+
+    @classmethod
+    def create(cls) -> "Status":
+        status = cls(new_file(_TEXT_OFFSET))
+        status.numbers[cls.PART] = IDLE
+        status.clear_text()
+        return status
+
+    def text(self) -> str:
+        return os.pread(self.descriptor, _MOST_TEXT, _TEXT_OFFSET).decode(errors="replace")
+
+    def clear_text(self) -> None:
+        os.ftruncate(self.descriptor, _TEXT_OFFSET)
+        os.lseek(self.descriptor, _TEXT_OFFSET, os.SEEK_SET)  # The worker shares this position.

@@ -12,8 +12,7 @@ from prefetch._memory.memory import Memory
 from prefetch._memory.shared_files import aligned
 from prefetch._processes.wire import blame, pickling
 from prefetch._processes.wire.pickling import Bytes, Extent, Packer, Packet
-from prefetch._processes.wire.protocol import LEAST_SHARED, Reply
-from prefetch._processes.wire.status import COLLATING, Status
+from prefetch._processes.wire.protocol import COLLATING, LEAST_SHARED, Reply, Status
 from prefetch._workers.tasks import Failure, Work
 
 

@@ -16,8 +16,7 @@ from prefetch._memory.shared_files import map_file
 from prefetch._processes.wire import internals, lifeline, modules, pickling, protocol, settings
 from prefetch._processes.wire.connection import Connection
 from prefetch._processes.wire.pickling import Bytes, Packer
-from prefetch._processes.wire.protocol import Reply
-from prefetch._processes.wire.status import IDLE, Status
+from prefetch._processes.wire.protocol import IDLE, Reply, Status
 from prefetch._processes.worker import template
 from prefetch._processes.worker.running import Cancelled, run_tasks
 from prefetch._processes.worker.seeding import Seeder

@@ -8,7 +8,7 @@ import pytest
 
 from prefetch._processes.parent import launch
 from prefetch._processes.parent.process_pool import ProcessPool
-from prefetch._processes.wire.status import Status
+from prefetch._processes.wire.protocol import Status
 from tests import light, support
 from tests.light import Computed
 from tests.processes.support import flat, is_running, linux, loader, pids_in

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from prefetch import Pipeline
-from prefetch._processes.wire.status import Status
+from prefetch._processes.wire.protocol import Status
 from tests import light
 from tests.light import Computed
 from tests.processes.support import failing_at, flat, loader
