@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from prefetch._processes.wire import pickling, protocol, settings
 from prefetch._processes.wire.pickling import Packer, Packet
 from prefetch._processes.wire.protocol import Reply
-from prefetch._processes.worker.running import run_tasks
 from prefetch._processes.worker.seeding import Seeder
-from prefetch._processes.worker.work_copy import WorkCopy, no_collection
+from prefetch._processes.worker.work_copy import WorkCopy, no_collection, run_tasks
 
 IN_THIS_PROCESS = (
     "The executor runs its tasks in this process, where they would reseed your own RNGs. Give it "

@@ -18,9 +18,8 @@ from prefetch._processes.wire.connection import Connection
 from prefetch._processes.wire.pickling import Bytes, Packer
 from prefetch._processes.wire.protocol import IDLE, Reply, Status
 from prefetch._processes.worker import template
-from prefetch._processes.worker.running import Cancelled, run_tasks
 from prefetch._processes.worker.seeding import Seeder
-from prefetch._processes.worker.work_copy import WorkCopy
+from prefetch._processes.worker.work_copy import Cancelled, WorkCopy, run_tasks
 
 
 def serve(descriptors: Sequence[int]) -> None:
