@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefetch._processes.wire.pickling import Packer, Packet
-from prefetch._processes.wire.strict import Unfaithful, is_from_multiprocessing, room_for_a_copy
-from prefetch._processes.wire.views import ViewPacker
+from prefetch._processes.wire.views import (
+    Unfaithful,
+    ViewPacker,
+    is_from_multiprocessing,
+    room_for_a_copy,
+)
 from prefetch._workers.tasks import Unsendable
 
 _MOST_DEPTH = 30

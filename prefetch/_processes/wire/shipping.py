@@ -15,8 +15,13 @@ from prefetch._interop import pytorch
 from prefetch._memory import shared_files
 from prefetch._processes.wire import blame, jax_counts, modules, pickling, program, rngs
 from prefetch._processes.wire.pickling import Call, Extent, Packer, Packet
-from prefetch._processes.wire.strict import Unfaithful, check_size, room_for_a_copy
-from prefetch._processes.wire.views import OwnerKey, ViewPacker
+from prefetch._processes.wire.views import (
+    OwnerKey,
+    Unfaithful,
+    ViewPacker,
+    check_size,
+    room_for_a_copy,
+)
 
 
 class Shipment(NamedTuple):
@@ -37,7 +42,7 @@ class Shipment(NamedTuple):
 def pack_work(
     work: object, on_module: Callable[[str], None] = lambda _: None, room: float | None = None
 ) -> Shipment:
-    """With `room`, the bytes that a copy may take, it also refuses what `strict.py` finds."""
+    """With `room`, the bytes that a copy may take, it also refuses what a copy would not serve for."""
     try:
         packer = _WorkPacker(on_module, room, ())
         packet = packer.pack(work)

@@ -1,17 +1,26 @@
-"""Pickles a dataset's arrays so that views stay views, and mapped files stay mapped."""
+"""Pickles a dataset's arrays so that views stay views, and mapped files stay mapped.
+
+For `processes=None` it refuses what a copy would not serve for: device arrays, shared memory, and
+arrays that do not fit in memory twice.
+"""
 
 import collections
 import contextlib
 import itertools
+import math
+import mmap
 import os
+import pathlib
+import sys
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
-from prefetch._interop import pytorch
-from prefetch._processes.wire import pickling, strict
+from prefetch._cores import cgroups
+from prefetch._interop import lazy_jax, pytorch
+from prefetch._processes.wire import pickling
 from prefetch._processes.wire.pickling import Call, Packer
 from prefetch._types import Array
 
@@ -24,6 +33,12 @@ _SAMPLE_BYTES = 64
 
 # In a worker, the mappings of the files that came by name. Each holds one descriptor.
 mapped_files: weakref.WeakSet[Any] = weakref.WeakSet()
+_MEMINFO = pathlib.Path("/proc/meminfo")
+# Its limit, its usage, and the entry of memory.stat that counts the page cache within that usage.
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file")
+_CGROUP_V2 = ("memory.max", "memory.current", "{}_file")
+# The rest is for the workers themselves, and for their batches.
+_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class ViewPacker(Packer):
@@ -71,14 +86,14 @@ class ViewPacker(Packer):
         if self.room is not None:
             owner = _owner(array)
             if getattr(owner, "mode", None) != "c":  # A memmap whose changes are private.
-                strict.check_buffer(owner.base)
+                check_buffer(owner.base)
             self._copied += array.nbytes
-            strict.check_size(self._copied, self.room)  # Before a strided view is gathered.
+            check_size(self._copied, self.room)  # Before a strided view is gathered.
         return super().reduce_array(array)
 
     def reducer_override(self, value: Any) -> Any:
         if self.room is not None:
-            strict.check_object(value)
+            check_object(value)
         if pytorch.is_plain_tensor(value):
             return pickling.reduce_tensor(value, over_storage=True)
         return super().reducer_override(value)
@@ -132,3 +147,71 @@ def _view(whole: Array, shape: Any, dtype: Any, offset: int, strides: Any, kind:
     view: Any = np.ndarray.__new__(np.memmap, shape, dtype, whole, offset, strides)
     view.__array_finalize__(whole)  # For `filename` and `flush`.
     return view  # type: ignore[no-any-return]
+
+
+class Unfaithful(TypeError):
+    """Raised while pickling for `processes=None`, which then reads on a thread."""
+
+    in_global: tuple[object, str] | None = None  # The value and name, if a global is at fault.
+
+
+def check_object(value: Any) -> None:
+    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    if is_tensor:
+        on_device = not (value.is_cpu or value.is_meta)
+    else:
+        on_device = lazy_jax.is_array(value) or hasattr(type(value), "__cuda_array_interface__")
+    if on_device:
+        raise Unfaithful("it is a device array, and a worker process has no accelerator")
+    if is_tensor and value.layout == sys.modules["torch"].strided and value.is_shared():
+        raise Unfaithful("it is in shared memory, and a copy would not see later changes")
+
+
+def check_buffer(buffer: object) -> None:
+    """`buffer` is what holds the memory of an array that is to be copied."""
+    if isinstance(buffer, memoryview):
+        buffer = buffer.obj
+    is_writable_map = isinstance(buffer, mmap.mmap) and not memoryview(buffer).readonly
+    if is_writable_map or is_from_multiprocessing(buffer):
+        raise Unfaithful("it is in shared memory, and a copy would not see later changes")
+
+
+def is_from_multiprocessing(value: object) -> bool:
+    """With `lock=False`, its Value and Array are ctypes objects that hold one of its own."""
+    is_ctypes = any(kind.__module__ == "_ctypes" for kind in type(value).__mro__)
+    parts = [value, *getattr(value, "__dict__", {}).values()] if is_ctypes else [value]
+    return any(type(part).__module__.startswith("multiprocessing.") for part in parts)
+
+
+def check_size(size: int, room: float) -> None:
+    if size > room:
+        raise Unfaithful(
+            f"a copy takes at least {size / 1e6:,.0f} MB, and only {room / 1e6:,.0f} MB of memory "
+            "can be spared"
+        )
+
+
+def room_for_a_copy() -> float:
+    """In bytes, within the container's limit."""
+    return _SHARE_OF_FREE_MEMORY * min([_free_on_machine(), *_free_in_cgroups()])
+
+
+def _free_on_machine() -> float:
+    with contextlib.suppress(OSError, KeyError):
+        return 1024 * _table(_MEMINFO)["MemAvailable:"]
+    with contextlib.suppress(OSError, ValueError):  # macOS says only how much there is in all.
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2
+    return math.inf
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    for folder, is_v1 in cgroups("memory"):
+        *names, cache = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
+            limit, usage = (int((folder / name).read_text()) for name in names)
+            stat = _table(folder / "memory.stat")
+            yield limit - usage + stat[cache.format("active")] + stat[cache.format("inactive")]
+
+
+def _table(file: pathlib.Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, file.read_text().splitlines())}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from prefetch import _cores
-from prefetch._processes.wire import shipping, strict
+from prefetch._processes.wire import shipping, views
 from tests.processes.support import Holder, stored
 
 
@@ -16,7 +16,7 @@ def complaint(value):
     try:
         stored(value, strict=True)
     except TypeError as error:
-        assert isinstance(error.__cause__, strict.Unfaithful)
+        assert isinstance(error.__cause__, views.Unfaithful)
         return str(error)
     return None
 
@@ -62,4 +62,4 @@ def test_a_containers_limit_counts_and_its_page_cache_is_free(
         (tmp_path / folder / name).write_text(text)
     monkeypatch.setattr(_cores, "_OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(_cores, "_GROUPS", tmp_path)
-    assert strict.room_for_a_copy() == 0.8 * 500
+    assert views.room_for_a_copy() == 0.8 * 500
