@@ -13,8 +13,7 @@ from typing import Any
 
 from prefetch._processes.parent import launch
 from prefetch._processes.parent.schedule import Scheduler
-from prefetch._processes.parent.starting import Died, Overdue, Starter
-from prefetch._processes.parent.worker_set import WorkerProcess, WorkerSet
+from prefetch._processes.parent.worker_set import Died, Overdue, Starter, WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
 from prefetch._processes.wire.protocol import Reply, Status
 from prefetch._runtime.threads import Awaited, Waiting
