@@ -8,13 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from prefetch._processes.wire import views
 from prefetch._processes.wire.pickling import Packer, Packet
-from prefetch._processes.wire.views import (
-    Unfaithful,
-    ViewPacker,
-    is_from_multiprocessing,
-    room_for_a_copy,
-)
 from prefetch._workers.tasks import Unsendable
 
 _MOST_DEPTH = 30
@@ -34,7 +29,7 @@ def unsendable(value: object, name: str, error: Exception) -> Unsendable:
         "Make it in the worker, on first use or in worker_init_fn, and leave it out of "
         "__getstate__. Or pass processes=False."
     )
-    if is_from_multiprocessing(culprit):
+    if views.is_from_multiprocessing(culprit):
         advice = (
             "Only a process that multiprocessing has started can share it. Use the Value, Array, "
             "Lock or Queue of a multiprocessing.Manager(), which work here, or send_to_worker."
@@ -47,7 +42,7 @@ def _find(value: object, name: str, error: Exception) -> tuple[str, object]:
     """The part of `value` that cannot be sent, after its name."""
     value, name = getattr(error, "in_global", None) or (value, name)
     seen = {id(value): value}
-    room = room_for_a_copy() if isinstance(error, Unfaithful) else None
+    room = views.room_for_a_copy() if isinstance(error, views.Unfaithful) else None
     is_users = not _is_ours(value)
     for _ in range(_MOST_DEPTH):
         found = _unsendable_child(value, name, seen, room)
@@ -55,7 +50,7 @@ def _find(value: object, name: str, error: Exception) -> tuple[str, object]:
             break
         name, value = found
         # The insides of a stream, say, or of a shared counter would mean nothing to the user.
-        if (is_users and _is_ours(value)) or is_from_multiprocessing(value):
+        if (is_users and _is_ours(value)) or views.is_from_multiprocessing(value):
             break
         is_users = is_users or not _is_ours(value)
     return name, value
@@ -75,7 +70,7 @@ def _unsendable_child(
 def _can_send(value: object, holders: dict[int, object], room: float | None) -> bool:
     """A reference back to one of its holders is not what is wrong with it."""
 
-    class Trial(ViewPacker):
+    class Trial(views.ViewPacker):
         def persistent_id(self, part: object) -> int | None:
             return 0 if id(part) in holders else None
 

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Iterator, Set
 from dataclasses import is_dataclass
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefetch._processes.wire import modules
 from prefetch._processes.wire.pickling import CACHED_FUNCTION, Call
@@ -88,13 +88,14 @@ class Program:
 
     def _note_names(self, function: FunctionType) -> Set[str]:
         """Returns those that it looks up among its globals."""
-        names = _names_in(function.__code__)
-        new = names.attributes - self.names
+        uses = _names_in(function.__code__)
+        new = {name for _, name in uses} - self.names  # A string may be meant for `getattr`.
         self.names |= new
         for module in self._modules:
             self._add_globals(module, new)
-        self._to_follow.extend(_imported(names.imports, function.__globals__.get("__package__")))
-        return names.globals
+        imports = {name for use, name in uses if use == "IMPORT_NAME"}
+        self._to_follow.extend(_imported(imports, function.__globals__.get("__package__")))
+        return {name for use, name in uses if use.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))}
 
     def _add_globals(self, module: ModuleType, names: Set[str]) -> None:
         found = sorted(name for name in names & vars(module).keys() if not _is_special(name))
@@ -169,24 +170,13 @@ def _owner_of(code: Any) -> Owner | None:
     return owner if isinstance(owner, Owner) else None
 
 
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    imports: frozenset[str]
-    attributes: frozenset[str]  # With the strings, which may be meant for `getattr`.
-
-
 @functools.lru_cache(maxsize=2**14)
-def _names_in(code: CodeType) -> _Names:
+def _names_in(code: CodeType) -> frozenset[tuple[str, str]]:
+    """Each name or string in it and in the code nested in it, after the opcode that uses it."""
     kinds = {*dis.hasname, *dis.hasconst}
     steps = (each for each in dis.get_instructions(code) if each.opcode in kinds)
-    uses = [(each.opname, each.argval) for each in steps if type(each.argval) is str]
-    own = _Names(
-        frozenset(name for use, name in uses if use.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME"))),
-        frozenset(name for use, name in uses if use == "IMPORT_NAME"),
-        frozenset(name for _, name in uses if name.isidentifier()),
-    )
-    inner = [_names_in(each) for each in code.co_consts if type(each) is CodeType]
-    return _Names(*(first.union(*rest) for first, *rest in zip(own, *inner)))
+    uses = frozenset((each.opname, each.argval) for each in steps if type(each.argval) is str)
+    return uses.union(*(_names_in(each) for each in code.co_consts if type(each) is CodeType))
 
 
 def _imported(names: Set[str], package: str | None) -> Iterator[ModuleType]:

@@ -13,15 +13,8 @@ import cloudpickle
 
 from prefetch._interop import pytorch
 from prefetch._memory import shared_files
-from prefetch._processes.wire import blame, jax_counts, modules, pickling, program, rngs
+from prefetch._processes.wire import blame, jax_counts, modules, pickling, program, rngs, views
 from prefetch._processes.wire.pickling import Call, Extent, Packer, Packet
-from prefetch._processes.wire.views import (
-    OwnerKey,
-    Unfaithful,
-    ViewPacker,
-    check_size,
-    room_for_a_copy,
-)
 
 
 class Shipment(NamedTuple):
@@ -42,7 +35,7 @@ class Shipment(NamedTuple):
 def pack_work(
     work: object, on_module: Callable[[str], None] = lambda _: None, room: float | None = None
 ) -> Shipment:
-    """With `room`, the bytes that a copy may take, it also refuses what a copy would not serve for."""
+    """Given `room`, the bytes that a copy may take, it refuses what a copy would not serve for."""
     try:
         packer = _WorkPacker(on_module, room, ())
         packet = packer.pack(work)
@@ -50,7 +43,7 @@ def pack_work(
             packer = _WorkPacker(on_module, room, owners)
             packet = packer.pack(work)
         if room is not None:
-            check_size(sum(map(len, [packet.pickled, *packet.blobs])), room)
+            views.check_size(sum(map(len, [packet.pickled, *packet.blobs])), room)
     except MemoryError:
         raise
     except Exception as error:
@@ -67,7 +60,7 @@ class Arena:
 
     def store(self, work: object, on_module: Callable[[str], None], strict: bool) -> Shipment:
         """Overwrites the last work, of which no process may still hold a view."""
-        room = room_for_a_copy() + os.fstat(self.descriptor).st_size if strict else None
+        room = views.room_for_a_copy() + os.fstat(self.descriptor).st_size if strict else None
         shipment = pack_work(work, on_module, room)
         extents = []
         with open(self.descriptor, "wb", closefd=False) as file:
@@ -78,11 +71,14 @@ class Arena:
         return shipment._replace(packet=Packet(extents[0], extents[1:]))
 
 
-class _WorkPacker(ViewPacker):
+class _WorkPacker(views.ViewPacker):
     """Also sends the program's globals that the work's code names, and lists the RNGs in it all."""
 
     def __init__(
-        self, on_module: Callable[[str], None], room: float | None, as_wholes: Container[OwnerKey]
+        self,
+        on_module: Callable[[str], None],
+        room: float | None,
+        as_wholes: Container[views.OwnerKey],
     ) -> None:
         super().__init__(room, as_wholes)
         self.modules: dict[str, None] = {}
@@ -151,8 +147,8 @@ class _WorkPacker(ViewPacker):
 
     def _can_send(self, value: object, name: str) -> bool:
         try:
-            ViewPacker(self.room).pack(value)
-        except Unfaithful as error:  # The value that the import gives it may be out of date.
+            views.ViewPacker(self.room).pack(value)
+        except views.Unfaithful as error:  # The value that the import gives it may be out of date.
             error.in_global = value, f"`{name}`"
             raise
         except Exception:

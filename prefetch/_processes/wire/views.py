@@ -31,14 +31,15 @@ _LEAST_SHARED = 1024
 _SAMPLES = 16
 _SAMPLE_BYTES = 64
 
-# In a worker, the mappings of the files that came by name. Each holds one descriptor.
-mapped_files: weakref.WeakSet[Any] = weakref.WeakSet()
 _MEMINFO = pathlib.Path("/proc/meminfo")
 # Its limit, its usage, and the entry of memory.stat that counts the page cache within that usage.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file")
 _CGROUP_V2 = ("memory.max", "memory.current", "{}_file")
 # The rest is for the workers themselves, and for their batches.
 _SHARE_OF_FREE_MEMORY = 0.8
+
+# In a worker, the mappings of the files that came by name. Each holds one descriptor.
+mapped_files: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class ViewPacker(Packer):

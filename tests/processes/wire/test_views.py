@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from prefetch import _cores
-from prefetch._processes.wire import shipping, views
+from prefetch._processes.wire import views
 from tests.processes.support import Holder, stored
 
 
@@ -37,7 +37,7 @@ def test_what_a_copy_would_not_serve_for_is_named(make, cause):
 
 
 def test_arrays_must_fit_together_but_files_and_broadcasts_take_no_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(shipping, "room_for_a_copy", lambda: 3e6)
+    monkeypatch.setattr(views, "room_for_a_copy", lambda: 3e6)
     np.save(tmp_path / "x.npy", np.ones(10**6))
     mapped = [np.load(tmp_path / "x.npy", mmap_mode=mode) for mode in ("r", "r+")]
     assert complaint([*mapped, np.broadcast_to(0.0, 10**7), np.ones(250_000)]) is None
