@@ -81,7 +81,7 @@ class Scheduler:
         count = len(sent.purpose)
         self._costs.learn_time(reply.seconds, count)
         self._costs.learn_size(reply.needed, count)
-        shared = sent.loan.array if sent.loan else None
+        shared = sent.loan
         is_scarce = shared is not None and self._memory.in_use() > self._most_buffers
         for future, packet in zip(sent.purpose, reply.packets):
             if is_scarce:

@@ -37,19 +37,12 @@ _SIZES_TO_JUDGE = 4
 _LOOK_MILLISECONDS = 20
 
 
-class Loan(NamedTuple):
-    """The buffer is in use for as long as `array`, or any view of it, is alive."""
-
-    buffer: FileBuffer
-    array: Bytes
-
-
 class SentRequest(NamedTuple):
     """A request that has no reply yet, and what its sender needs to know when one comes."""
 
     number: int
     purpose: Any
-    loan: Loan | None
+    loan: Bytes | None  # Its buffer is in use for as long as this, or any view of it, is alive.
 
 
 class WorkerProcess:
@@ -78,13 +71,11 @@ class WorkerProcess:
         self._dropped = memory.dropped
         self._sent = 0
 
-    def borrow(self, size: int) -> Loan | None:
+    def borrow(self, size: int) -> Bytes | None:
         """A buffer for it to write to: one that it has mapped if possible, to save it faults."""
         if not size:
             return None
-        array = self._memory.lend(size, lambda buffer: buffer.number in self.mapped)
-        buffer = None if array is None else buffer_of(array)
-        return Loan(buffer, array) if isinstance(buffer, FileBuffer) and array is not None else None
+        return self._memory.lend(size, lambda buffer: buffer.number in self.mapped)
 
     def pack(self, value: object, name: str) -> Packet:
         """`value` for this worker, to which it must then be sent."""
@@ -97,14 +88,15 @@ class WorkerProcess:
         self,
         request: protocol.Request,
         purpose: object = None,
-        loan: Loan | None = None,
+        loan: Bytes | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
         retired = self._forget_dropped_buffers()
-        number = loan.buffer.number if loan else None
-        if loan and loan.buffer.number not in self.mapped:
-            self.mapped.add(loan.buffer.number)
-            descriptors = [loan.buffer.descriptor]
+        number = None
+        if loan is not None and isinstance(buffer := buffer_of(loan), FileBuffer):
+            number = buffer.number
+            descriptors = [] if number in self.mapped else [buffer.descriptor]
+            self.mapped.add(number)
         self._sent += 1
         envelope = protocol.Envelope(self._sent, request, number, retired)
         self.process.connection.post(envelope, descriptors)

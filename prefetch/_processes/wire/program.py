@@ -12,6 +12,7 @@ import dis
 import enum
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Set
 from dataclasses import is_dataclass
@@ -78,6 +79,7 @@ class Program:
         elif (owner := _owner_of(code)) is None:
             if type(code) is FunctionType and _is_users(code):  # cloudpickle sends its globals.
                 self._note_names(code)
+            self._send_cached_result(code)
         elif isinstance(code, type):
             self._on_module(sys.modules[code.__module__])
             self._updates.append(Call(_check_class, code, _outline(code)))
@@ -123,6 +125,7 @@ class Program:
             if (home := _own_home(function)) is None:
                 # A library's wrapper, such as `singledispatch`, may hold more.
                 self._keep(function)
+                self._send_cached_result(function)
                 continue
             copy = Call(_with_code, place, name, outline, depth, function.__code__)
             self._updates.append(copy)
@@ -135,6 +138,13 @@ class Program:
                 with contextlib.suppress(ValueError):  # It is empty.
                     if all(cell.cell_contents is not layer for layer in layers):
                         self._send_value(_set_cell, copy, index, cell.cell_contents)
+
+    def _send_cached_result(self, cached: Any) -> None:
+        """A cached function with no parameters stands for a global, such as `get_settings()`."""
+        if type(cached) is CACHED_FUNCTION and _is_users(function := cached.__wrapped__):
+            is_plain = not (inspect.signature(function).parameters or function.__closure__)
+            if is_plain and cached.cache_info().currsize:  # So this call runs none of its code.
+                self._send_value(_set_cached_result, cached, f"{function.__name__}()", cached())
 
     def _send_value(self, setter: Callable[..., None], place: object, key: Any, value: Any) -> None:
         is_scalar = type(value) in _SCALARS
@@ -299,6 +309,15 @@ def _get(place: object, key: Any) -> object:
 
 def _set_entry(place: object, key: object, value: object) -> None:
     _entries(place)[key] = value
+
+
+def _set_cached_result(cached: Any, _: str, value: object) -> None:
+    """Only a call can fill a cache, so the function returns `value` for one call."""
+    function, code = cached.__wrapped__, cached.__wrapped__.__code__
+    function.__code__, function.__defaults__ = (lambda x: x).__code__, (value,)
+    cached.cache_clear()
+    cached()
+    function.__code__, function.__defaults__ = code, None
 
 
 def _set_cell(function: FunctionType, index: int, value: object) -> None:

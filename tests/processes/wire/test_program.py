@@ -180,6 +180,32 @@ def test_of_a_config_that_holds_a_lock_only_the_lock_stays_as_it_was_imported(mo
         assert result_of(user.read) == (10, 10, False)
 
 
+def test_a_cached_function_with_no_parameters_keeps_the_result_that_it_gave(module):
+    user = module("""
+        import functools, os, threading
+        settings = functools.lru_cache(lambda: {})
+
+        @functools.lru_cache
+        def config(): return {"scale": 1}
+
+        @functools.cache
+        def lock(): return threading.Lock()
+
+        @functools.cache
+        def unused(): return os.getpid()
+
+        def read(_):
+            return config()["scale"], settings(), lock().locked(), unused() == os.getpid()
+    """)
+    user.config()["scale"] = user.settings()["size"] = 10
+    with user.lock():
+        assert result_of(user.read) == (10, {"size": 10}, False, True)
+    script = {"__name__": "__main__"}
+    exec("import functools, os\n@functools.cache\ndef pid(): return os.getpid()", script)
+    pid = script["pid"]
+    assert pid() == result_of(lambda _: pid())
+
+
 def test_a_long_chain_of_calls_and_a_global_that_holds_the_dataset(module):
     chain = "".join(f"def f{i}(x): return f{i + 1}(x) if x else {i}\n" for i in range(600))
     data = "class Data:\n    def __call__(self, _): return f0(0), self is current"
