@@ -53,7 +53,8 @@ def read(
     In a tar, a record is the adjacent members whose base names agree up to the first dot, and
     names that begin with a dot are left out. In text, a blank line is a record, and a lone CR ends
     a line. A line may have 64 MiB, and a tar's record 1 GiB. A file with only CR line ends counts
-    as one line for that limit.
+    as one line for that limit. A file with a NUL in its first two lines is taken for UTF-16, and
+    raises.
 
     Args:
         files: A path, URL or glob, or a list of them. A glob is expanded once, here. Its matches

@@ -250,16 +250,24 @@ def from_numbers(values: Any, path: Path) -> Array:
             f"length, or keep it as a list with Collate({{{tree.dotted(path)!r}: 'skip'}})."
         ) from None
     # NumPy turns integers into floats or objects when no one type of its own fits them all.
-    if array.dtype == object or (array.dtype == float and (abs(array) >= 2.0**53).any()):
+    if array.dtype == object or (array.dtype.char in "dD" and (abs(array) >= 2.0**53).any()):
         exact = np.array(values, object)
-        if all(isinstance(number, int | np.integer) for number in exact.flat):
+        integers = [int(x) for x in exact.flat if isinstance(x, int | np.integer)]
+        if len(integers) == exact.size:
             if exact.min() < 0 or exact.max() >= 2**64:
                 raise ValueError(
                     f"{tree.describe(path)} holds integers from {exact.min()} to {exact.max()}, "
                     "which no 64-bit type can hold. Make them smaller, or keep them as strings."
                 )
             return exact.astype(np.uint64)
+        check_beside_floats(tree.describe(path), integers)
     return array
+
+
+def check_beside_floats(name: str, integers: Iterable[int]) -> None:
+    """Raises for an integer that float64 may round."""
+    if abs(largest := max(integers, key=abs, default=0)) > 2**53:
+        raise ValueError(f"{name} has floats, whose dtype would round {largest}. Use one dtype.")
 
 
 def array_with_rows(value: Any, path: Path, by_dlpack: bool = False) -> AnyArray | None:

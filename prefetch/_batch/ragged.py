@@ -8,7 +8,7 @@ import numpy as np
 
 from prefetch import _checks
 from prefetch._batch import marks
-from prefetch._batch.leaves import NUMBERS, Ragged
+from prefetch._batch.leaves import NUMBERS, Ragged, check_beside_floats
 from prefetch._batch.padding import filled
 from prefetch._memory.memory import Memory
 from prefetch._types import Array, DType, Shape
@@ -157,6 +157,9 @@ def common_dtype(name: str, arrays: list[Array]) -> DType:
             f"{name} is uint64 in some examples and signed in others, and no integer type holds "
             "both. Give it one dtype."
         )
+    if len(dtypes) > 1 and dtype.kind in "fc":
+        integers = [np.asarray(x) for x in arrays if x.size and x.dtype.kind in "iu"]
+        check_beside_floats(name, [int(end) for x in integers for end in (x.min(), x.max())])
     return dtype
 
 

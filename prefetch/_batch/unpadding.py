@@ -53,6 +53,8 @@ class RealRows:
                 "has been sharded on axis 1, pass one batch at a time: x[:, i] of each array."
             )
         self._is_row_mask = getattr(mask, "dtype", None) == np.float32 and not is_joined(mask)
+        if np.ma.is_masked(mask):
+            raise ValueError("mask has masked entries. To drop their rows, pass mask.filled(0).")
         if spans_hosts(mask):
             mask, self.region = own_part(mask)
         self.keep = np.asarray(mask) != 0

@@ -26,6 +26,7 @@ Records = Iterator[tuple[Record | Exception, Bookmark]]
 
 MAX_LINE_BYTES = 64 * 2**20
 MAX_SAMPLE_BYTES = 2**30
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _BUFFER_BYTES = 2**16
 _NEAR_BYTES = 2**22
 _CONVERTED_BYTES = 2**16  # Rows become Python objects in runs that fit the CPU's cache.
@@ -37,9 +38,12 @@ _decode_json = json.JSONDecoder().raw_decode
 
 def _lines(is_json: bool, file: IO[bytes], name: str, columns: Columns, at: Bookmark) -> Records:
     _, offset, first = at or (0, 0, 1)
-    for number, (data, start) in enumerate(_split_lines(file, offset), first):
-        if not start and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise UnicodeError("It is UTF-16. Save it as UTF-8.")
+    lines = _split_lines(file, offset)
+    head = [] if offset else list(itertools.islice(lines, 2))
+    # In UTF-16 each line end has a NUL beside it, which may fall in the next line.
+    if any(data.startswith(_UTF16_MARKS) or b"\0" in data for data, _ in head):
+        raise UnicodeError("It has the byte-order mark or the NULs of UTF-16. Save it as UTF-8.")
+    for number, (data, start) in enumerate(itertools.chain(head, lines), first):
         record: Any
         try:
             if len(data) > MAX_LINE_BYTES:
@@ -73,7 +77,7 @@ def _split_lines(file: Any, offset: int) -> Iterator[tuple[bytes, int]]:
         if b"\r" in data and len(data) <= MAX_LINE_BYTES:
             lengths = map(len, line.splitlines(keepends=True))
             yield from zip(line.splitlines(), itertools.accumulate(lengths, initial=offset))
-        else:
+        elif line != codecs.BOM_UTF8:  # Editors save an empty file as this mark alone.
             yield data, offset
         offset += len(line)
         while len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):

@@ -112,10 +112,7 @@ class ConcatDataset(MadeOfDatasets):
         return self.cumulative_sizes[-1]
 
     def __getitem__(self, index: int) -> Any:
-        index = operator.index(index)
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"The index is {index}, but there are {len(self)} examples.")
-        index %= len(self)
+        index = range(len(self))[operator.index(index)]
         which = bisect.bisect_right(self.cumulative_sizes, index)
         start = self.cumulative_sizes[which - 1] if which else 0
         return self.datasets[which][index - start]
@@ -187,6 +184,8 @@ def _check_dataset(name: str, dataset: object) -> None:
 def _checked_indices(indices: Any) -> range | Array:
     if isinstance(indices, range):
         return indices
+    if np.ma.is_masked(indices):
+        raise ValueError("indices has masked entries. To omit them, pass indices.compressed().")
     is_lazy = isinstance(indices, Iterable) and not hasattr(indices, "__array__")
     array = np.asarray(list(indices) if is_lazy else indices)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
@@ -250,7 +249,8 @@ def _are_integers(indices: Any) -> bool:
         return all(hasattr(first, "__index__") for first in indices[:1])
     if pytorch.is_tensor(indices):
         return bool(indices.ndim == 1 and pytorch.dtype_name(indices).startswith("int"))
-    return isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind in "iu"
+    is_array = isinstance(indices, np.ndarray) and not np.ma.is_masked(indices)
+    return is_array and indices.ndim == 1 and indices.dtype.kind in "iu"
 
 
 def order_of(dataset: Any, known: dict[int, Order]) -> Order:

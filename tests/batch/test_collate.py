@@ -171,3 +171,11 @@ def test_small_examples_of_any_dtype_and_strides_are_stacked(dtype, view):
     batch = Collate()(examples)
     assert batch.tolist() == np.stack(examples).tolist()
     assert batch.dtype.name == np.dtype(dtype).name and batch.flags.writeable
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x], lambda x: np.array([x]), np.array])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_float_in_one_example_does_not_round_an_integer_in_another(wrap, sign):
+    with pytest.raises(ValueError, match=f"'x'.*round {sign * (2**53 + 1)}"):
+        Collate()([{"x": wrap(sign * (2**53 + 1))}, {"x": wrap(0.5)}])
+    assert Collate()([wrap(2**53), wrap(1e300)]).ravel().tolist() == [2**53, 1e300]

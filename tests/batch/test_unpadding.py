@@ -68,3 +68,10 @@ def test_the_host_fields_of_a_stack_are_unpadded():
     real = unpad(stack, stack["mask"])
     assert (plain(real["y"]), real["name"]) == ([0, 1, 2], ["n0", "n1", "n2"])
     assert real["source"] == ["web"] * 3
+
+
+def test_a_mask_with_masked_entries_raises():
+    mask = np.ma.array([1, 1], mask=[0, 1])
+    with pytest.raises(ValueError, match="filled"):
+        prefetch.unpad(np.arange(2), mask)
+    assert prefetch.unpad(np.arange(2), mask.filled(0)).tolist() == [0]

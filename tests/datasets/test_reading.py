@@ -269,3 +269,18 @@ def test_memory_does_not_grow_with_the_file(name, write):
         assert sum(1 for _ in records) == 3000 and tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ['{"a": 1}\n', "a", "\nb\n", "\u0434\u0430\n\u0434\u0430"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_utf16_with_no_mark_raises_before_any_record(name, text, encoding, write, tmp_path):
+    write(name, text.encode(encoding))
+    with pytest.raises(ValueError, match=f"{name}.*UTF-16"):
+        next(iter(prefetch.read(tmp_path / name)))
+
+
+@pytest.mark.parametrize(("text", "lines"), [("", []), ("\n", [""]), ("a", ["a"])])
+def test_a_utf8_mark_adds_no_record(text, lines, write, tmp_path):
+    write("a.txt", text.encode("utf-8-sig"))
+    assert [record["text"] for record in prefetch.read(tmp_path / "a.txt")] == lines

@@ -254,3 +254,9 @@ def test_joined_subsets_with_their_own_lists_of_indices():
     picks = [[7, 1], range(8, 5, -1), [2, 2, -1]]
     (batch,) = DataLoader(ConcatDataset([Subset(dataset, x) for x in picks]), 8)
     assert plain(batch) == [7, 1, 8, 7, 6, 2, 2, 9]
+
+
+def test_masked_indices_raise():
+    with pytest.raises(ValueError, match="compressed"):
+        Subset(range(3), np.ma.array([0, 1], mask=[0, 1]))
+    assert list(Subset(range(3), np.ma.array([2, 1]))) == [2, 1]
