@@ -10,7 +10,7 @@ import numpy as np
 
 from prefetch._batch import foreign, leaves, tree
 from prefetch._batch.collate import Collate, collate_into
-from prefetch._batch.ownership import copy_arrays
+from prefetch._batch.ownership import IMMUTABLE, deep_copy
 from prefetch._datasets import stores
 from prefetch._datasets.stores import Stored, check_range
 from prefetch._interop import lazy_jax
@@ -18,9 +18,7 @@ from prefetch._memory.buffers import address_of
 from prefetch._memory.memory import LARGE, Memory
 from prefetch._types import AnyArray, Array, Batch, DType, Path, Shape
 
-_SCALARS = (*leaves.NUMBERS, *leaves.TEXT)
 _LARGE_ROW = 2**14  # Bytes from which a loop over rows costs less than a second copy.
-_IN_CACHE = 2**17  # Bytes.
 
 
 class Joined:
@@ -34,17 +32,18 @@ class Joined:
 
     def read(self, path: Path, which: Array, indices: Array, memory: Memory) -> Batch:
         """`read_rows`, given which part each index lies in."""
-        as_one = self._as_one
+        as_one, first = self._as_one, self._parts[0]
         if not self._is_numeric:
             rows = self._rows(which, indices) if as_one is None else as_one.take(which, indices)
             return _collated(rows, path, memory)
         if as_one is not None and as_one.row_bytes * len(indices) < LARGE:
             return as_one.take(which, indices)
-        first = self._parts[0]
-        take_into = self._take_into if as_one is None else as_one.take_into
 
         def take(part: slice, out: Array) -> None:
-            take_into(out, which[part], indices[part])
+            if as_one is None:
+                self._take_into(out, which[part], indices[part])
+            else:
+                out[...] = as_one.take(which[part], indices[part])
 
         return _write(take, path, (len(indices), *first.shape[1:]), first.dtype, memory)
 
@@ -110,7 +109,7 @@ def read_row(column: Any, index: Any) -> Any:
     row = column[index]
     if type(row) is np.ndarray and row.dtype != object:
         return row.copy()
-    return row if isinstance(row, _SCALARS) else copy_arrays(row)
+    return row if type(row) in IMMUTABLE else deep_copy(row)
 
 
 def read_rows(column: Any, path: Path, indices: Array, memory: Memory) -> Batch:
@@ -124,9 +123,7 @@ def read_rows(column: Any, path: Path, indices: Array, memory: Memory) -> Batch:
     if isinstance(column, Stored):
         rows = column[indices]
         return rows if leaves.is_numeric(rows.dtype) else _collated(rows, path, memory)
-    if len(indices) > 1:  # One loop in C, in which the waits for memory overlap.
-        return _collated(list(operator.itemgetter(*indices.tolist())(column)), path, memory)
-    return _collated([column[index] for index in indices], path, memory)
+    return _collated(list(map(column.__getitem__, indices.tolist())), path, memory)
 
 
 def _collated(rows: Array | list[Any], path: Path, memory: Memory) -> Batch:
@@ -205,13 +202,6 @@ class _JoinedArrays:
         else:
             rows = self._window[positions + indices * self._steps_per_row]
         return np.ndarray((len(indices), *self._row.shape), self._row.base, rows)
-
-    def take_into(self, out: Array, which: Array, indices: Array) -> None:
-        """`take`, into `out`. NumPy needs a second copy, so each run of rows stays in the cache."""
-        length = _IN_CACHE // self.row_bytes + 1
-        for start in range(0, len(out), length):
-            run = slice(start, start + length)
-            out[run] = self.take(which[run], indices[run])
 
 
 def _can_join(parts: list[Any]) -> bool:

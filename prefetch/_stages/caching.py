@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from prefetch._batch.ownership import copy_whole
+from prefetch._batch.ownership import deep_copy
 from prefetch._batch.tree import size_of
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
@@ -35,7 +35,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
             wanted, _, _, done, *_ = entry  # The window's first epoch, and its items read.
         cached_epoch, items = cached
         if cached_epoch is not None and wanted in (None, cached_epoch):
-            return ((copy_whole(item), (epoch, entry)) for item, entry in items[done:])
+            return ((deep_copy(item), (epoch, entry)) for item, entry in items[done:])
         if entry is None and wanted is not None:
             cursor = start_of(wanted)
         return fill(ReplayWindow(scope, cursor), epoch)
@@ -58,7 +58,7 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
                             "the items are smaller, or remove the cache."
                         )
                 entry = window.cursor(first, None)[1]
-                items.append((copy_whole(item), entry))
+                items.append((deep_copy(item), entry))
                 if window.read > window.read_at_save:
                     yield item, (epoch, entry)
         cached = (window.epoch, items)

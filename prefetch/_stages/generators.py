@@ -15,7 +15,7 @@ from typing import Any
 
 from absl import logging
 
-from prefetch._batch.ownership import copy_arrays, snapshot
+from prefetch._batch.ownership import deep_copy, snapshot
 from prefetch._errors import ResumeError
 from prefetch._runtime import sharing
 from prefetch._runtime.leftovers import Loan
@@ -60,7 +60,7 @@ def with_copy(stage: Stage[Any], copy: bool | None) -> Stage[Any]:
     """Applies the user's `copy=` to a source."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        return ((snapshot([copy_arrays(item)]), after) for item, after in scope.open(cursor))
+        return ((snapshot([deep_copy(item)]), after) for item, after in scope.open(cursor))
 
     if copy is None:
         return stage

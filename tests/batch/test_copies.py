@@ -60,6 +60,10 @@ def test_copy_reaches_an_array_inside_any_object(wrap, unwrap):
     assert [unwrap(item)[0] for item in list(Pipeline(source, copy=True))] == [0, 1, 2]
 
 
-def test_copy_leaves_an_object_with_no_array_as_it_is():
-    items = [Holder([1, "a"]), np, len, threading.current_thread(), Holder]
+def test_copy_shares_only_sentinels_and_what_cannot_be_copied():
+    items = [object(), np, len, threading.current_thread(), Holder]
     assert all(new is old for new, old in zip(Pipeline(items, copy=True), items, strict=True))
+    holder = Holder([1, "a"])
+    (copied,) = Pipeline([holder], copy=True)
+    holder.value.clear()
+    assert copied.value == [1, "a"] and copied.lock is holder.lock
