@@ -21,15 +21,7 @@ def patch_jaxline() -> None:
     Raises:
         ModuleNotFoundError: If jaxline is not installed.
     """
-    try:
-        utils: Any = importlib.import_module("jaxline.utils")
-    except ModuleNotFoundError as error:
-        if (error.name or "").split(".")[0] != "jaxline":
-            raise
-        raise ModuleNotFoundError(
-            "patch_jaxline() needs jaxline, which is not installed. Run: pip install jaxline",
-            name="jaxline",
-        ) from None
+    utils: Any = importlib.import_module("jaxline.utils")
     for fn in (_shortcuts.py_prefetch, _shortcuts.double_buffer, _shortcuts.double_buffer_on_gpu):
         setattr(utils, fn.__name__, fn)
     utils.bcast_local_devices, utils.get_first = trees.bcast_local_devices, trees.get_first

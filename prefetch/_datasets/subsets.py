@@ -112,7 +112,10 @@ class ConcatDataset(MadeOfDatasets):
         return self.cumulative_sizes[-1]
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[operator.index(index)]
+        index = operator.index(index)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"The index is {index}, but there are {len(self)} examples.")
+        index %= len(self)
         which = bisect.bisect_right(self.cumulative_sizes, index)
         start = self.cumulative_sizes[which - 1] if which else 0
         return self.datasets[which][index - start]

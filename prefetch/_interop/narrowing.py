@@ -12,7 +12,7 @@ RunSliced = Callable[[Callable[[slice], None], int, int], None]
 
 _EXACT_IN_FLOAT32 = 2.0**24
 _FIRST_VALUES = 64
-_CACHED_BYTES = 2**19  # The max of such a block finds it in the cache, after the min.
+_LARGE = 2**20  # Bytes.
 
 
 def is_narrowed(given: DType, dtype: DType) -> bool:
@@ -37,7 +37,7 @@ def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -
     if not array.size or not is_narrowed(array.dtype, dtype):
         return
     for values in (array.real, array.imag) if dtype.kind == "c" else (array,):
-        ranges = [_range(values)] if values.nbytes <= _CACHED_BYTES else _ranges(values, run)
+        ranges = _ranges(values, run) if run and values.nbytes > _LARGE else [_range(values)]
         unsafe = [(low, high) for low, high in ranges if not is_safe(low, high, dtype)]
         if unsafe and dtype.kind in "iu":
             low, high = unsafe[0]
@@ -60,20 +60,11 @@ def _range(values: Array) -> tuple[float, float]:
     return np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
 
 
-def _ranges(array: Array, run: RunSliced | None) -> list[tuple[float, float]]:
-    """The range of each block of a large array."""
+def _ranges(array: Array, run: RunSliced) -> list[tuple[float, float]]:
+    """The range of each thread's part of a large array."""
     values = array.reshape(-1) if array.flags.c_contiguous else array
-    step = max(1, _CACHED_BYTES // values[0].nbytes)
     ranges: list[tuple[float, float]] = []
-
-    def measure(rows: slice) -> None:
-        part = values[rows]
-        ranges.extend(_range(part[i : i + step]) for i in range(0, len(part), step))
-
-    if run is None:
-        measure(slice(None))
-    else:
-        run(measure, len(values), values.nbytes)
+    run(lambda rows: ranges.append(_range(values[rows])), len(values), values.nbytes)
     return ranges
 
 

@@ -139,12 +139,10 @@ def stack_tensors(tensors: list[Any], empty: Callable[..., T]) -> T | None:
     first = tensors[0]
     if first.dtype == torch.bfloat16 or any(tensor.dtype != first.dtype for tensor in tensors):
         return None
-    if any(tensor.shape != first.shape for tensor in tensors):
-        return None
     array = empty((len(tensors), *first.shape), np.dtype(dtype_name(first)))
     try:
         torch.stack(tensors, out=torch.from_numpy(array))
-    except RuntimeError:  # One needs a gradient, say, or is on another device.
+    except RuntimeError:  # One has another shape or device, or needs a gradient.
         return None
     return array
 

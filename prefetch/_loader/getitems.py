@@ -62,8 +62,8 @@ def _with_bad_records(one_by_one: Loaded, rows: Rows, error: BaseException) -> L
 
 
 def _examples_in(given: object, count: int) -> list[Any]:
-    if _has_rows(given, count):
-        return [_row_of(given, row) for row in range(count)]
+    if (examples := _transposed(given, count)) is not None:
+        return examples
     if isinstance(given, list):
         raise ValueError(
             f"__getitems__ gave {len(given)} examples for {count} indices. Return one for each."
@@ -77,28 +77,17 @@ def _examples_in(given: object, count: int) -> list[Any]:
     )
 
 
-def _has_rows(columns: object, count: int) -> bool:
-    """Whether `columns` is a mapping or tuple of columns of that length, however nested."""
-    if isinstance(columns, Mapping):
-        columns = tuple(columns.values())
-    if not isinstance(columns, tuple) or not columns:
-        return False
-    return all(_is_column(each, count) for each in columns)
-
-
-def _is_column(value: Any, count: int) -> bool:
-    if isinstance(value, Mapping):
-        return _has_rows(value, count)
-    is_array = len(getattr(value, "shape", ())) > 0
-    return (is_array or isinstance(value, list | tuple)) and len(value) == count
-
-
-def _row_of(columns: Any, row: int) -> Any:
-    if isinstance(columns, Mapping):
-        return {key: _cell(column, row) for key, column in columns.items()}
-    cells = [_cell(column, row) for column in columns]
-    return columns._make(cells) if hasattr(columns, "_make") else tuple(cells)
-
-
-def _cell(column: Any, row: int) -> Any:
-    return _row_of(column, row) if isinstance(column, Mapping) else column[row]
+def _transposed(given: Any, count: int) -> list[Any] | None:
+    """The rows of a mapping or tuple of columns of that length, however nested. Otherwise None."""
+    values = tuple(given.values()) if isinstance(given, Mapping) else given
+    if not isinstance(values, tuple) or not values:
+        return None
+    columns: list[Any] = [_transposed(x, count) if isinstance(x, Mapping) else x for x in values]
+    for column in columns:
+        has_rows = isinstance(column, list | tuple) or len(getattr(column, "shape", ())) > 0
+        if not has_rows or len(column) != count:
+            return None
+    rows = ([column[row] for column in columns] for row in range(count))
+    if isinstance(given, Mapping):
+        return [dict(zip(given, row)) for row in rows]
+    return list(map(getattr(given, "_make", tuple), rows))

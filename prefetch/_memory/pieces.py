@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +11,7 @@ from prefetch._memory import buffers
 from prefetch._memory.memory import LARGE, Cut, Cuts, Memory, WrappedMemory, copy_each
 from prefetch._types import Array, DType, Path, Shape
 
-
-class RowOfStack(NamedTuple):
-    """Where a batch lies in the block of a stack: at `block[:, row]`."""
-
-    block: Array
-    row: int
+Place = tuple[Array, int]  # A stack's block, and the row at which a batch lies: `block[:, row]`.
 
 
 class Pieces:
@@ -25,9 +20,7 @@ class Pieces:
     Only the library's own stages see one, on the way to the devices.
     """
 
-    def __init__(
-        self, shape: Shape, cuts: Cuts, block: Array, place: RowOfStack | None = None
-    ) -> None:
+    def __init__(self, shape: Shape, cuts: Cuts, block: Array, place: Place | None = None) -> None:
         self.shape = shape
         self.cuts = cuts
         self.block = block
@@ -76,9 +69,9 @@ def join(rows: Sequence[object]) -> Pieces | None:
     first = rows[0]
     if not isinstance(first, Pieces) or first.place is None:
         return None
-    block = first.place.block
-    places = [getattr(row, "place", None) for row in rows]
-    if [x.row if x and x.block is block else None for x in places] != list(range(block.shape[1])):
+    block, _ = first.place
+    places = [getattr(row, "place", None) or (None, None) for row in rows]
+    if [row for stack, row in places if stack is block] != list(range(block.shape[1])):
         return None
     cuts = tuple((range(len(rows)), *cut) for cut in first.cuts)
     block = block.reshape(*block.shape[:2], *first.block.shape[1:])
@@ -209,4 +202,4 @@ class _Row(WrappedMemory):
         self._fields += 1
         block = self._blocks.block(self._fields, (count, n, shape[0] // count, *shape[1:]), dtype)
         cuts = tuple(cut[1:] for cut in wanted)
-        return Pieces(shape, cuts, block[:, self._row], RowOfStack(block, self._row))
+        return Pieces(shape, cuts, block[:, self._row], (block, self._row))

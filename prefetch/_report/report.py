@@ -1,7 +1,6 @@
 """`Report`, and how each stage's own cost is worked out from two readings of the counters."""
 
 import dataclasses
-import html
 import weakref
 from typing import Any, NamedTuple
 
@@ -86,9 +85,6 @@ class Report:
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         """What IPython and notebooks show."""
         printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
 
     def __str__(self) -> str:
         width = max(len("  transform"), *(len(stage.name) for stage in self.stages))

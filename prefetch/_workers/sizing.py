@@ -11,9 +11,6 @@ MOST = 128
 # A measurement lasts this long at least, and until each thread has done a few parts.
 _WINDOW_SECONDS = 0.1
 _PARTS_PER_THREAD = 2
-# Few parts say little, so it waits for this many, unless they are very slow.
-_ENOUGH_PARTS = 16
-_ENOUGH_SECONDS = 0.4
 
 # With fewer of its threads at work than this, the pool is not what limits the rate.
 _SATURATED = 0.75
@@ -97,8 +94,6 @@ class Sizer:
             self._begun_before = max(before, self.size)
 
     def _is_enough(self, parts: int, seconds: float) -> bool:
-        if parts < _ENOUGH_PARTS and seconds < _ENOUGH_SECONDS:
-            return False
         wanted = _PARTS_PER_THREAD * self.size
         overdue = parts > 0 and self._best_rate * seconds > _COLLAPSE * wanted
         return seconds >= _WINDOW_SECONDS and (parts >= wanted or overdue)

@@ -1,5 +1,5 @@
-import html
 import itertools
+import types
 
 import pytest
 
@@ -38,5 +38,6 @@ def test_threads_are_named_for_their_stages():
 
 def test_a_notebook_shows_the_table():
     report = iter(Pipeline(range(3)).map(lambda x: x)).report()
-    assert html.unescape(report._repr_html_()) == f"<pre>{report}</pre>"
-    assert "<lambda>" not in report._repr_html_()
+    shown = []
+    report._repr_pretty_(types.SimpleNamespace(text=shown.append), False)
+    assert shown == [str(report)]
