@@ -28,7 +28,9 @@ class Ours:
     def __init__(self, dataset: data.Dataset, size: int, workers: int, **options: Any) -> None:
         if not workers:
             options = {}
-        self._loader = prefetch.DataLoader(dataset, size, True, num_workers=workers, **options)
+        self._loader = prefetch.DataLoader(
+            dataset, size, True, seed=0, num_workers=workers, **options
+        )
         self._epoch = self._loader.shard().prefetch_to_device()
 
     def epoch(self) -> Iterable[Any]:

@@ -28,7 +28,9 @@ def _workload(
 
     def load(workers: Any) -> prefetch.Stream[Any]:
         return iter(
-            prefetch.DataLoader(dataset, size, shuffle=True, num_workers=workers, processes=False)
+            prefetch.DataLoader(
+                dataset, size, shuffle=True, seed=0, num_workers=workers, processes=False
+            )
         )
 
     def digest(workers: int | str) -> int:

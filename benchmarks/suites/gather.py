@@ -13,7 +13,7 @@ _BATCHES = 4
 
 
 def ours(dataset: Any, size: int, workers: int = 0) -> Iterable[Any]:
-    loader = prefetch.DataLoader(dataset, size, shuffle=True, num_workers=workers)
+    loader = prefetch.DataLoader(dataset, size, shuffle=True, seed=0, num_workers=workers)
     return loader.repeat().shard().prefetch_to_device()
 
 

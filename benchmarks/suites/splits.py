@@ -86,7 +86,7 @@ def _tf_data(settings: Settings, arrays: Any, rows: np.ndarray) -> dict[str, Sou
 
 def _loader(make: Callable[[], Any]) -> Source:
     """It is made in the untimed pass, since an earlier revision may lack what it takes."""
-    return functools.cache(lambda: prefetch.DataLoader(make(), _BATCH, shuffle=True))
+    return functools.cache(lambda: prefetch.DataLoader(make(), _BATCH, shuffle=True, seed=0))
 
 
 def _workload(
