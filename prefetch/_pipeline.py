@@ -323,7 +323,7 @@ class Pipeline(BasePipeline, Generic[T_co]):
     def repeat(self, epochs: int | None = None) -> "Pipeline[T_co]":
         """Goes through `epochs` epochs, or for ever, each in a new order.
 
-        Empty data ends it. A filter that lets nothing through for 1,000 epochs is an error.
+        An empty epoch ends it. A filter that lets nothing through for 1,000 epochs is an error.
         """
         epochs = _checks.optional_integer("epochs", epochs)
         return self._with(flow.repeat(self._stage, epochs))

@@ -40,7 +40,7 @@ class Collate:
         {'x': array([[1, 2],
                [3, 4]]), 'id': ['a', 'b']}
 
-    Numbers and arrays are stacked, in a dtype that holds them all. Strings and other objects
+    Numbers and arrays are stacked, in NumPy's common dtype. Strings and other objects
     stay a list. Images must share one mode. What a batch can hold only once must be equal in all
     examples: a static field of a JAX pytree, or an attribute that is not a dataclass's field.
 
