@@ -64,7 +64,7 @@ class Stream(ReaderHandle[T_co]):
         for stage, node in layout.nodes:
             if stage in shifts:
                 run.shifts[node.label] = shifts[stage]
-        output = last.output._replace(length=unknown_length)
+        output = last.output._replace(items_left=unknown_length)
         self._reader = Reader(Scope(run, layout.root), position, output)
         self._reporter = Reporter(self._reader.stopwatch)
         self._description = str(last)

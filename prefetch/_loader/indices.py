@@ -113,20 +113,18 @@ def planned(config: Config) -> Stage[Rows]:
             how = f"weights={weights.digest}, num_samples={examples()}"
         return f"indices(length={len(config.dataset)}, {how}, drop_last={drop_last})"
 
-    def length(done: int = 0) -> float:
-        return group_count(examples() - done, config.size, drop_last)
+    def items_left(cursor: Cursor) -> float:
+        return group_count(examples() - items_from_source(cursor), config.size, drop_last)
 
     check()
     order = resumable(
         describe,
         setting=size_setting("its batch size", config.size),
-        items_left=lambda cursor: length(items_from_source(cursor)),
         varies_by_epoch=config.is_random,
         splits_a_shuffle=config.is_random and hosts.count > 1,
     )
-    output = Output(
-        length, indexed=True, share=Share(hosts, exact=True) if hosts.count > 1 else None
-    )
+    share = Share(hosts, exact=True) if hosts.count > 1 else None
+    output = Output(items_left, indexed=True, share=share)
     execution = Execution(hosts="all" if given.hosts is None else "own")
     return Stage("indices", run, (), order, execution, output, check)
 
@@ -172,7 +170,8 @@ def sampled(config: Config) -> Stage[Rows]:
             rows = Rows(epoch, indices, len(indices), full_size, repeats=repeats)
             yield rows, log.marked(after, tally.count)
 
-    def length(done: int = 0) -> float | None:
+    def items_left(cursor: Cursor) -> float | None:
+        done: int = pop(cursor, (0, 0, 0))[1][0]
         count = opener.length()
         if count is None:
             return None
@@ -184,14 +183,8 @@ def sampled(config: Config) -> Stage[Rows]:
         return f"sampler(length={count}, {batches}drop_last={drop_last})"
 
     setting = None if size is None else size_setting("its batch size", size)
-    order = Order(
-        describe,
-        opener.unresumable,
-        setting,
-        single_pass=opener.single_pass,
-        items_left=lambda cursor: length(cursor[1][0]),
-    )
-    return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(length))
+    order = Order(describe, opener.unresumable, setting, single_pass=opener.single_pass)
+    return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(items_left))
 
 
 def _run_of_pipeline(

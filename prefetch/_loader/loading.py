@@ -134,12 +134,10 @@ def _load_stage(
     run: Callable[[Scope, Cursor], Pairs[Batch]],
 ) -> Stage[Batch]:
     skips = config.max_errors > 0 and not config.batcher.pad_last  # Then a whole batch may go.
-    order = resumable(
-        config.seed.describe, seed=config.seed, items_left=upstream.items_left, skips=skips
-    )
+    order = resumable(config.seed.describe, seed=config.seed, skips=skips)
     output = collated(upstream.output, config.batcher)
     output = output._replace(
-        length=upstream.output.length,
+        items_left=upstream.output.items_left,
         indexed=upstream.output.indexed,
         fresh=output.fresh or workers.processes,
     )
@@ -205,15 +203,11 @@ def streamed(config: Config) -> Stage[Batch]:
             done = indices.stop
             yield Rows(epoch_of(after), indices, len(examples), full_size, examples), (*after, done)
 
-    def count(items: float) -> float:
-        return group_count(items, size, drop_last)
+    def items_left(cursor: Cursor) -> float | None:
+        return upstream.items_left(pop(cursor, 0)[0], lambda n: group_count(n, size, drop_last))
 
-    order = resumable(
-        f"rows(drop_last={drop_last})",
-        setting=size_setting("its size", size),
-        items_left=lambda cursor: upstream.items_left(pop(cursor, 0)[0], count),
-    )
-    output = upstream.output.regrouped().counted(upstream.output, count)
+    order = resumable(f"rows(drop_last={drop_last})", setting=size_setting("its size", size))
+    output = upstream.output.regrouped()._replace(items_left=items_left)
     return load(upstream.then("rows", run, order=order, output=output), config, int(is_worker))
 
 
@@ -229,18 +223,15 @@ def _turns(config: Config) -> Stage[Turn]:
             turn = Turn(epoch, number, number % workers, size, drop_last, number < done)
             yield turn, (epoch, number + 1, *marks)
 
-    def length() -> float | None:
-        """As in torch, this leaves out that each worker may end on a short batch."""
+    def items_left(cursor: Cursor) -> float | None:
+        """Too few if workers end on short batches, as in torch, or at different turns."""
         count = sources.SourceOpener(config.dataset).length()
-        return None if count is None else group_count(count, size, drop_last)
-
-    def items_left(cursor: Cursor) -> float:
-        """Too few once a worker has run out before the others, since its turns still count."""
-        return max(0, (length() or 0) - items_from_source(cursor))
+        if count is None:
+            return None
+        return max(0, group_count(count, size, drop_last) - items_from_source(cursor))
 
     description = f"turns(num_workers={workers}, batch_size={size}, drop_last={drop_last})"
-    order = resumable(description, items_left=items_left)
-    return Stage("turns", run, (), order, Execution(), Output(length))
+    return Stage("turns", run, (), resumable(description), Execution(), Output(items_left))
 
 
 def load_copies(config: Config) -> Stage[Batch]:

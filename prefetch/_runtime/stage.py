@@ -12,8 +12,8 @@ import jax
 
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Place, Run, Scope, StageNode
-from prefetch._runtime.traits import ENDLESS, Execution, Order, Output, unknown_length
-from prefetch._state.cursor import Cursor, Pairs, is_start
+from prefetch._runtime.traits import Execution, Order, Output, unknown_length
+from prefetch._state.cursor import Cursor, Pairs
 from prefetch._state.draws import make_key
 from prefetch._state.history import History
 
@@ -104,12 +104,7 @@ class Stage(Generic[T_co]):
         self, cursor: Cursor, count: Callable[[float], float] = lambda left: left
     ) -> float | None:
         """How many items follow `cursor`, or what `count` makes of that. None if it is unknown."""
-        left = self.output.length()
-        if left is not None and left != ENDLESS and not is_start(cursor):
-            if self.order.items_left is not None:
-                left = self.order.items_left(cursor)
-            else:
-                left = None if self.order.description else self.inputs[0].items_left(cursor)
+        left = self.output.items_left(cursor)
         return None if left is None else count(left)
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -205,7 +200,7 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
     elif len(stage.inputs) > 1:
         branch += (which,)
     # The number of its items depends on the data, as a filter's does.
-    has_no_count = stage.output.length is unknown_length and not execution.collective
+    has_no_count = stage.output.items_left is unknown_length and not execution.collective
     return Place(
         branch=branch,
         nesting=place.nesting,

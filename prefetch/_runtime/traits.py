@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
 from prefetch._devices.hosts import Share
-from prefetch._state.cursor import Cursor
+from prefetch._state.cursor import Cursor, start_of
 from prefetch._state.default_seeds import Seed
 
 ENDLESS = math.inf
 
-Length = Callable[[], float | None]
+ItemsLeft = Callable[[Cursor], float | None]
 Lists = Literal["rows", "fields", "either"]
 
 
-def unknown_length() -> None:
+def unknown_length(cursor: Cursor) -> None:
     return None
 
 
@@ -65,7 +65,6 @@ class Order:
         count: For `take` and `repeat`, how many items or passes. It may change on resume.
         single_pass: Whether it can be read only once.
         splits_a_shuffle: Whether it splits a random order among hosts, which must share an epoch.
-        items_left: For a stage with a length, how many items follow a cursor that is no start.
         input_names: Set if a state matches its inputs by name, rather than by their places.
     """
 
@@ -85,7 +84,6 @@ class Order:
     count: float | None = None
     single_pass: bool = False
     splits_a_shuffle: bool = False
-    items_left: Callable[[Cursor], float | None] | None = None
     input_names: tuple[str, ...] = ()
 
     def describe(self) -> str:
@@ -145,7 +143,8 @@ class Output(NamedTuple):
     """What a stage's items are like.
 
     Attributes:
-        length: Gives the number of items in a run, `ENDLESS`, or None if that is not known.
+        items_left: Gives the number of items after a cursor, `ENDLESS`, or None if it is unknown.
+            A stage that adds an entry to the cursor must not reuse its input's function.
         fresh: Whether its arrays are new ones that no code of the user's has seen.
         promised: Whether the user has promised, with `copy=False`, never to change an item.
         indexed: Whether it can leave out its first items, or other hosts', without making them.
@@ -159,7 +158,7 @@ class Output(NamedTuple):
         repeats: The count of the last `repeat`, or 1 after a `take` has limited that, or 0.
     """
 
-    length: Length = unknown_length
+    items_left: ItemsLeft = unknown_length
     fresh: bool = False
     promised: bool = False
     indexed: bool = False
@@ -170,6 +169,9 @@ class Output(NamedTuple):
     share: Share | None = None
     split_by_host: bool = False
     repeats: float = 0
+
+    def length(self) -> float | None:
+        return self.items_left(start_of(0))
 
     @property
     def host_key(self) -> tuple[int, ...]:
@@ -189,16 +191,7 @@ class Output(NamedTuple):
 
     def regrouped(self) -> "Output":
         """What still holds after a stage that only drops, reorders or gathers items."""
-        return self._replace(length=unknown_length, fresh=False, indexed=False)
-
-    def counted(self, upstream: "Output", count: Callable[[float], float | None]) -> "Output":
-        """With a length that `count` works out from `upstream`'s, where that is known."""
-
-        def length() -> float | None:
-            known = upstream.length()
-            return None if known is None else count(known)
-
-        return self._replace(length=length)
+        return self._replace(items_left=unknown_length, fresh=False, indexed=False)
 
 
 def combined(
@@ -210,7 +203,7 @@ def combined(
     return combine(known) if len(known) == len(given) else None
 
 
-def joined(outputs: list[Output], length: Length) -> Output:
+def joined(outputs: list[Output], items_left: ItemsLeft) -> Output:
     """What holds for items that come from several inputs."""
     shares = [output.share for output in outputs if output.share]
     axes = {output.batch_axis for output in outputs}
@@ -219,7 +212,7 @@ def joined(outputs: list[Output], length: Length) -> Output:
     if share and shares != [share] * len(outputs):
         share = Share(share.hosts, exact=False)
     return Output(
-        length,
+        items_left,
         promised=all(output.promised for output in outputs),
         masks=tuple({key for output in outputs for key in output.masks}),
         mapped=any(output.mapped for output in outputs),

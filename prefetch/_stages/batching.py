@@ -21,7 +21,7 @@ from prefetch._interop import lazy_jax, pytorch
 from prefetch._memory.memory import Memory
 from prefetch._memory.pieces import StackMemory
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import Stage, name_of
+from prefetch._runtime.stage import Runner, Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Lists, Output, resumable, size_setting
 from prefetch._stages.holding import Held, ReplayWindow, replaying
 from prefetch._state.cursor import Cursor, Pair, Pairs
@@ -29,7 +29,6 @@ from prefetch._state.history import PassLog
 from prefetch._types import Batch, Path
 
 T = TypeVar("T")
-_Run = Callable[[Scope, Cursor], Pairs[Batch]]
 
 _MAX_WAIT = 10_000  # Examples that may pass before `bucket` emits a short batch.
 
@@ -112,16 +111,12 @@ def stack(upstream: Stage[Batch], n: int, drop_last: bool) -> Stage[Batch]:
 
 
 def _grouping(
-    upstream: Stage[Any], kind: str, size: int, drop_last: bool, run: _Run, output: Output
+    upstream: Stage[Any], kind: str, size: int, drop_last: bool, run: Runner[Batch], output: Output
 ) -> Stage[Batch]:
     """A stage whose `run` gives one item for each group of `size`."""
     count = partial(group_count, size=size, drop_last=drop_last)
-    order = resumable(
-        f"{kind}(drop_last={drop_last})",
-        setting=size_setting("its size", size),
-        items_left=lambda cursor: upstream.items_left(cursor, count),
-    )
-    output = output.counted(upstream.output, count)
+    order = resumable(f"{kind}(drop_last={drop_last})", setting=size_setting("its size", size))
+    output = output._replace(items_left=partial(upstream.items_left, count=count))
     return upstream.then(f"{kind}({size})", run, order=order, output=output)
 
 

@@ -1,5 +1,6 @@
 """Keeps one whole epoch in memory, and serves later epochs from it."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 from prefetch._batch.ownership import deep_copy
@@ -64,11 +65,6 @@ def cache(upstream: Stage[T], max_bytes: int | None) -> Stage[T]:
         cached = (window.epoch, items)
 
     setting = Setting("its epoch", lambda: cached[0], is_epoch=True)
-    order = resumable(
-        "cache",
-        replays=True,
-        setting=setting,
-        items_left=lambda cursor: unread_items(upstream, pop(cursor, None)[1]),
-    )
-    output = upstream.output.regrouped()._replace(length=upstream.output.length)
+    order = resumable("cache", replays=True, setting=setting)
+    output = upstream.output.regrouped()._replace(items_left=partial(unread_items, upstream))
     return upstream.then("cache", run, order=order, execution=ONE_AT_A_TIME, output=output)

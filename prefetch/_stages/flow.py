@@ -43,9 +43,8 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
         return upstream.items_left(cursor, lambda left: max(0, min(left, n - taken)))
 
     repeats = min(1, n, upstream.output.repeats)
-    output = upstream.output._replace(indexed=False, repeats=repeats)
-    output = output.counted(upstream.output, lambda length: min(length, n))
-    order = resumable("take", count=n, items_left=items_left)
+    output = upstream.output._replace(items_left=items_left, indexed=False, repeats=repeats)
+    order = resumable("take", count=n)
     return upstream.then(f"take({n})", run, order=order, execution=HANDS_ON_MEMORY, output=output)
 
 
@@ -60,13 +59,15 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
             return scope.open(cursor, leaves_out=n)
         return itertools.islice(scope.open(cursor), n, None)
 
+    def items_left(cursor: Cursor) -> float | None:
+        return upstream.items_left(cursor, lambda left: max(0, left - n * is_start(cursor)))
+
     can_jump = _can_jump(upstream)
-    has_length = upstream.output.length is not unknown_length
+    has_length = upstream.output.items_left is not unknown_length
     name = f"skip({n})"
-    output = upstream.output._replace(indexed=can_jump and upstream.output.indexed)
-    output = output.counted(upstream.output, lambda length: max(0, length - n))
-    order = resumable(name, items_left=upstream.items_left)
-    return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)
+    is_indexed = can_jump and upstream.output.indexed
+    output = upstream.output._replace(items_left=items_left, indexed=is_indexed)
+    return upstream.then(name, run, order=resumable(name), execution=HANDS_ON_MEMORY, output=output)
 
 
 def _can_jump(stage: Stage[Any]) -> bool:
@@ -127,15 +128,14 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
 
     def items_left(cursor: Cursor) -> float | None:
         cursor, done = pop(cursor, 0)
-        if done >= count or not (once := upstream.output.length()):
-            return 0
+        once = upstream.output.length()
+        if not once or done >= count:
+            return None if once is None else 0
+        if is_start(cursor) or once == ENDLESS:
+            return once * (count - int(done))
         return upstream.items_left(cursor, lambda left: left + (count - done - 1) * once)
 
-    def length(once: float) -> float:
-        return once * count if once and count else 0
-
     name = "repeat" if epochs is None else f"repeat({epochs})"
-    output = upstream.output._replace(indexed=False, repeats=count)
-    output = output.counted(upstream.output, length)
-    order = resumable("repeat", count=count, items_left=items_left, drifts=True)
+    output = upstream.output._replace(items_left=items_left, indexed=False, repeats=count)
+    order = resumable("repeat", count=count, drifts=True)
     return upstream.then(name, run, order=order, execution=HANDS_ON_MEMORY, output=output)

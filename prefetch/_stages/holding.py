@@ -126,9 +126,9 @@ def replaying(
     return upstream.then(name, run, order=order, execution=Execution(holds=holds), output=output)
 
 
-def unread_items(upstream: Stage[Any], entry: tuple[Any, ...]) -> float | None:
+def unread_items(upstream: Stage[Any], cursor: Cursor) -> float | None:
     """How many items of its input a window has yet to read for the first time."""
-    _, anchor, oldest, read, *_ = entry
+    _, (_, anchor, oldest, read, *_) = pop(cursor, (0, cursor, 0, 0))
     return upstream.items_left(anchor, lambda left: left - (read - oldest))
 
 

@@ -39,15 +39,13 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
                     "one length, or pass strict=False to end with the shortest."
                 )
 
-    def length() -> float | None:
-        lengths = [stage.output.length() for stage in inputs]
-        return None if strict and len(set(lengths)) > 1 else combined(min, lengths)
-
     def items_left(cursor: Cursor) -> float | None:
-        return combined(min, map(Stage.items_left, inputs, pop(cursor, ())[1]))
+        _, cursors = pop(cursor, [cursor] * len(inputs))
+        counts = list(map(Stage.items_left, inputs, cursors))
+        return None if strict and len(set(counts)) > 1 else combined(min, counts)
 
-    order = resumable(f"zip({len(inputs)} inputs)", items_left=items_left)
-    output = joined([stage.output for stage in inputs], length)
+    order = resumable(f"zip({len(inputs)} inputs)")
+    output = joined([stage.output for stage in inputs], items_left)
     return Stage("zip", run, tuple(inputs), order, Execution(), output)
 
 
@@ -77,16 +75,13 @@ def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
             log.note(step)
             pairs = scope.open(start_of(first_epoch + scope.shift_of(which)), which)
 
-    def length() -> float | None:
-        return combined(sum, (stage.output.length() for stage in inputs))
-
     def items_left(cursor: Cursor) -> float | None:
-        _, (_, which, inner) = pop(cursor, None)
+        _, (_, which, inner) = pop(cursor, (0, 0, cursor))
         later = [stage.output.length() for stage in inputs[which + 1 :]]
         return combined(sum, [inputs[which].items_left(inner), *later])
 
-    order = resumable(f"concat({len(inputs)} inputs)", items_left=items_left, drifts=True)
-    output = joined([stage.output for stage in inputs], length)
+    order = resumable(f"concat({len(inputs)} inputs)", drifts=True)
+    output = joined([stage.output for stage in inputs], items_left)
     return Stage("concat", run, tuple(inputs), order, ONE_AT_A_TIME, output)
 
 
@@ -137,12 +132,11 @@ def from_shards(inputs: Mapping[int, Stage[T]], num_shards: int, hosts: Hosts | 
     order = resumable(
         f"from_shards({num_shards})",
         setting=Setting("its shards", lambda: setting, _text, check_change, is_host=True),
-        items_left=items_left,
         input_names=tuple(f"shard {index}" for index in inputs),
         has_shards=True,
     )
     outputs = [stage.output for stage in stages]
-    output = joined(outputs, lambda: combined(sum, (each.length() for each in outputs)))
+    output = joined(outputs, items_left)
     is_exact = all(each.share is None or each.share.exact for each in outputs)
     share = Share(hosts, is_exact) if hosts is not None and hosts.count > 1 else None
     output = output._replace(share=share, split_by_host=share is not None)

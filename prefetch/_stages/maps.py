@@ -111,10 +111,7 @@ def random_map(
         call = CallWithGenerator(fn, scope.meter.name, _takes_snapshots(scope))
         return skips.settled(_on_workers(scope, options, call, skips.without_earlier(tasks)))
 
-    def items_left(cursor: Cursor) -> float | None:
-        return upstream.items_left(pop(cursor, 0)[0])
-
-    order = resumable(f"random_map(seed={seed})", numbered=True, items_left=items_left)
+    order = resumable(f"random_map(seed={seed})", numbered=True)
     return _map_stage(upstream, options, run, order)
 
 
@@ -145,12 +142,15 @@ def listed(upstream: Stage[T], fn: Callable[[T], Iterable[U]], options: MapOptio
 
 
 def _map_stage(upstream: Stage[Any], options: MapOptions, run: Runner[U], order: Order) -> Stage[U]:
+    def items_left(cursor: Cursor) -> float | None:
+        return upstream.items_left(pop(cursor, 0)[0] if order.description else cursor)
+
     execution = options.workers.execution(ahead=options.workers.count * _AHEAD_PER_WORKER)
     execution = execution._replace(holds=False)  # Workers do, through their buffer.
     is_indexed = upstream.output.indexed and order.per_item
     output = upstream.output.remade()._replace(indexed=is_indexed)
     if not options.max_errors:
-        output = output._replace(length=upstream.output.length)
+        output = output._replace(items_left=items_left)
     return upstream.then(options.name, run, order=order, execution=execution, output=output)
 
 

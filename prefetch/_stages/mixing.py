@@ -48,20 +48,17 @@ def mix(
             scope, cursor, weights if callable(weights) else shares or (), repeats, key
         ).items(stop)
 
-    def total(counts: Iterable[float | None]) -> float | None:
+    def items_left(cursor: Cursor) -> float | None:
         if shares is None:
             return None
-        picked_from = list(itertools.compress(counts, shares))
-        is_exact = stop == "all" or len(picked_from) == 1 or set(picked_from) == {ENDLESS}
-        return combined(sum, picked_from) if is_exact else None
-
-    def items_left(cursor: Cursor) -> float | None:
-        _, (epoch, _, _, cursors, _, *saved_names) = pop(cursor, None)
-        saved = dict(
-            zip(saved_names[0][1:] if saved_names else names, SharedTuple(cursors).entries)
-        )
+        _, (epoch, _, _, cursors, _, *saved_names) = pop(cursor, (0, 0, 0, (), ()))
+        saved_order = saved_names[0][1:] if saved_names else names
+        saved = dict(zip(saved_order, SharedTuple(cursors).entries))
         starts = [saved.get(name, start_of(epoch)) for name in names]
-        return total(0 if at is None else stage.items_left(at) for stage, at in zip(stages, starts))
+        picked_from = itertools.compress(zip(stages, starts), shares)
+        counts = [0 if at is None else stage.items_left(at) for stage, at in picked_from]
+        is_exact = stop == "all" or len(counts) == 1 or set(counts) == {ENDLESS}
+        return combined(sum, counts) if is_exact else None
 
     order = resumable(
         f"mix({'named' if is_named else len(inputs)} inputs, seed={seed}, stop={stop})",
@@ -69,11 +66,9 @@ def mix(
         numbered=True,
         varies_by_epoch=True,
         drifts=stop == "all",
-        items_left=items_left,
         input_names=names if is_named else (),
     )
-    outputs = [stage.output for stage in stages]
-    output = joined(outputs, lambda: total(each.length() for each in outputs))
+    output = joined([stage.output for stage in stages], items_left)
     return Stage("mix", run, stages, order, ONE_AT_A_TIME, output)
 
 

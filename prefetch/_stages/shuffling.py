@@ -44,9 +44,8 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
         return make_key("shuffle", seed, number, epoch)
 
     def items_left(cursor: Cursor) -> float | None:
-        _, entry = pop(cursor, None)
-        epoch, _, _, read, drained, *_ = entry
-        unread = unread_items(upstream, entry)
+        _, (epoch, _, _, read, drained, *_) = pop(cursor, (0, cursor, 0, 0, 0))
+        unread = unread_items(upstream, cursor)
         key = key_of(epoch)
         # The slot of the next item to come is always empty.
         waiting = _draining_order(key, size, read)[drained:] if drained else range(min(size, read))
@@ -54,8 +53,8 @@ def shuffle(upstream: Stage[T], size: int, seed: int) -> Stage[T]:
         return None if unread is None else unread + held
 
     description = f"shuffle({size}, seed={seed})"
-    output = upstream.output.regrouped()._replace(length=upstream.output.length)
-    traits: dict[str, Any] = {"numbered": True, "varies_by_epoch": True, "items_left": items_left}
+    output = upstream.output.regrouped()._replace(items_left=items_left)
+    traits: dict[str, Any] = {"numbered": True, "varies_by_epoch": True}
     return replaying(upstream, f"shuffle({size})", shuffled, description, output, **traits)
 
 
@@ -74,10 +73,7 @@ def shuffle_all(upstream: Stage[T], seed: int) -> Stage[T]:
         scope.shuffles += (Shuffle(key, 0),)
         return scope.open(cursor)
 
-    description = f"shuffle(all, seed={seed})"
-    order = resumable(
-        description, numbered=True, items_left=upstream.items_left, varies_by_epoch=True
-    )
+    order = resumable(f"shuffle(all, seed={seed})", numbered=True, varies_by_epoch=True)
     return upstream.then(
         "shuffle", run, order=order, execution=HANDS_ON_MEMORY, output=upstream.output
     )

@@ -216,18 +216,20 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
                 "Leave length out."
             )
 
+    def items_left(cursor: Cursor) -> float | None:
+        length = opener.length() if options.length is None else options.length
+        return None if length is None else length - items_from_source(cursor)
+
     name = options.name or f"source({name_of(given)})"
-    length = opener.length if options.length is None else lambda: options.length
     order = Order(
         describe,
         "" if options.own_state else opener.unresumable,
         single_pass=opener.single_pass,
         is_permutable=opener.indexed,
         varies_by_epoch=options.takes_epoch,
-        items_left=lambda cursor: (length() or 0) - items_from_source(cursor),
     )
     indexed = opener.indexed and not options.own_state and options.wrap is None
-    output = _known_of(given)._replace(length=length, indexed=indexed)
+    output = _known_of(given)._replace(items_left=items_left, indexed=indexed)
     return Stage(name, run, (), order, Execution(), output, check)
 
 

@@ -65,14 +65,13 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     order = resumable(
         "for_host",
         setting=Setting("its part", lambda: part, _text, check_change, is_host=True),
-        items_left=lambda cursor: upstream.items_left(cursor, length),
         splits_a_shuffle=is_shuffled and hosts.count > 1,
         splits_by_count=hosts.count > 1 and not is_indexed and not split_early,
     )
     output = upstream.output._replace(indexed=False)
     if hosts.count > 1:
         output = output._replace(share=Share(hosts, exact=True), split_by_host=True)
-    output = output.counted(upstream.output, length)
+    output = output._replace(items_left=lambda cursor: upstream.items_left(cursor, length))
     execution = Execution(
         hands_on_memory=True, holds=hosts.count > 1 and not is_indexed, hosts="own"
     )
