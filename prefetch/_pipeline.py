@@ -543,14 +543,9 @@ class Pipeline(BasePipeline, Generic[T_co]):
             stop: Whether to end when a pick finds the `"first"` input empty, or `"all"` of them.
         """
         _checks.one_of("stop", stop, "first", "all")
-        if isinstance(pipelines, Mapping):
-            if not all(isinstance(name, str) for name in pipelines):
-                raise TypeError(f"The names of inputs must be strings, not {list(pipelines)!r}.")
-            stages, epochs = _inputs("mix", list(pipelines.values()))
-            inputs: dict[Any, Stage[U]] = dict(zip(pipelines, stages))
-        else:
-            stages, epochs = _inputs("mix", pipelines)
-            inputs = dict(enumerate(stages))
+        if isinstance(pipelines, Mapping) and not all(isinstance(x, str) for x in pipelines):
+            raise TypeError(f"The names of inputs must be strings, not {list(pipelines)!r}.")
+        inputs, epochs = _inputs("mix", pipelines)
         return _pipeline(mixing.mix(inputs, weights, _checks.seed(seed), stop), epochs)
 
     @staticmethod
@@ -564,7 +559,7 @@ class Pipeline(BasePipeline, Generic[T_co]):
         Each input is read in the stream's epoch, and is opened when the one before it has ended.
         """
         inputs, epochs = _inputs("concat", pipelines)
-        return _pipeline(joining.concat(inputs), epochs)
+        return _pipeline(joining.concat(list(inputs.values())), epochs)
 
     @staticmethod
     def zip(
@@ -581,7 +576,7 @@ class Pipeline(BasePipeline, Generic[T_co]):
             strict: Whether unequal lengths are an error. If not, it ends with the shortest.
         """
         inputs, epochs = _inputs("zip", pipelines)
-        return _pipeline(joining.zipped(inputs, bool(strict)), epochs)
+        return _pipeline(joining.zipped(list(inputs.values()), bool(strict)), epochs)
 
     @staticmethod
     def from_shards(
@@ -614,10 +609,8 @@ class Pipeline(BasePipeline, Generic[T_co]):
         for index in joining.own_shards(num_shards, hosts):
             with FunctionCall():
                 built[index] = build(Hosts(index, num_shards))
-            if not isinstance(built[index], Pipeline):
-                raise TypeError(f"build must return a Pipeline, not {type(built[index]).__name__}.")
-        stages, epochs = _inputs("from_shards", list(built.values()))
-        return _pipeline(joining.from_shards(dict(zip(built, stages)), num_shards, hosts), epochs)
+        inputs, epochs = _inputs("from_shards", built)
+        return _pipeline(joining.from_shards(inputs, num_shards, hosts), epochs)
 
     def pad_and_mask(
         self, batch_size: int | Sequence[int], *, mask_key: Hashable = None, fill: padding.Fill = 0
@@ -760,13 +753,14 @@ def _map_options(
     return maps.MapOptions(name, pool, _checks.integer("max_errors", max_errors))
 
 
-def _inputs(name: str, pipelines: Sequence[Pipeline[U]]) -> tuple[list[Stage[U]], Epochs]:
-    """The last stage of each, and a count of epochs for what is made of them."""
-    given = [] if isinstance(pipelines, Pipeline) else [Pipeline(each) for each in pipelines]
-    if not given:
+def _inputs(name: str, pipelines: Iterable[Any]) -> tuple[dict[Any, Stage[Any]], Epochs]:
+    """Each pipeline's last stage, by its key or index, and an epoch count for the result."""
+    if isinstance(pipelines, Pipeline) or not pipelines:
         raise ValueError(f"{name} needs a list of one or more pipelines.")
-    inputs = [(stage_of(each), epochs_of(each)) for each in given]
-    return [stage for stage, _ in inputs], Epochs(inputs=inputs)
+    keyed = pipelines.items() if isinstance(pipelines, Mapping) else enumerate(pipelines)
+    given = {key: Pipeline(each) for key, each in keyed}
+    epochs = Epochs([(stage_of(each), epochs_of(each)) for each in given.values()])
+    return {key: stage_of(each) for key, each in given.items()}, epochs
 
 
 def _pipeline(stage: Stage[U], epochs: Epochs) -> Pipeline[U]:

@@ -47,9 +47,6 @@ class Stream(ReaderHandle[T_co]):
         epoch: int | None = None,
         strict: bool = True,
     ) -> None:
-        for stage in last.walk():
-            if stage.check is not None:
-                stage.check()
         run = Run()
         run.strict = strict
         run.rules = inherited_rules()
@@ -155,8 +152,7 @@ class Stream(ReaderHandle[T_co]):
         )
 
     def __repr__(self) -> str:
-        reader = self._reader
-        return f"<Stream {self._description}: {reader.status}, {reader.delivered} delivered>"
+        return f"<Stream {self._description}: {self._reader.delivered} delivered>"
 
 
 def gather_state(stream: Stream[Any]) -> dict[str, Any]:

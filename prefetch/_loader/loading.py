@@ -34,7 +34,7 @@ from prefetch._runtime.traits import Execution, Output, resumable, size_setting
 from prefetch._stages import sources
 from prefetch._stages.batching import Group, collated, group_count, open_groups
 from prefetch._stages.epoch_relay import told_epoch
-from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
+from prefetch._stages.skipping import ErrorBudget
 from prefetch._state import draws
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
 from prefetch._state.history import Mark, PassLog
@@ -44,6 +44,7 @@ from prefetch._workers.ordered_map import ordered_map
 from prefetch._workers.tasks import Failure, PassOptions
 
 W = TypeVar("W", bound=LoaderWork)
+_Checked = tuple[TurnResult | Failure, Cursor, Mark]
 
 
 def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[Batch]:
@@ -55,28 +56,28 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
     layout_check = LayoutCheck(config.batcher.pad_last and not config.batcher.fresh)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
-        cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, config.max_errors)
+        budget = ErrorBudget(scope, cursor, config.max_errors)
         work = _make_work(scope, config, kind)
         work.first_worker = first_worker
         if config.hosts.count > 1:
-            log.kept = False  # A skip only masks a row, and is one host's own.
+            budget.log.kept = False  # A skip only masks a row, and is one host's own.
         if config.hosts.count > 1 and config.batcher.collate_fn is not list:
             layout_check.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
             work.layout_check = layout_check
-        tasks = _tasks(scope.open(cursor), log)
+        tasks = _tasks(scope.open(budget.cursor), budget.log)
         options = _pass_options(scope, config, cursor)
-        return deliver(scope, ordered_map(scope, workers, work, tasks, options), log)
+        return deliver(scope, ordered_map(scope, workers, work, tasks, options), budget)
 
-    def deliver(scope: Scope, outcomes: Pairs[Loaded | Failure], log: PassLog) -> Pairs[Batch]:
-        budget = ErrorBudget(scope, log, config.max_errors)
-        first = log.first
+    def deliver(
+        scope: Scope, outcomes: Pairs[Loaded | Failure], budget: ErrorBudget
+    ) -> Pairs[Batch]:
+        first = budget.log.first
         for outcome, after in outcomes:
             if isinstance(outcome, Failure):
                 raise outcome.error
             for batch in _settled(scope, budget, outcome, first):
                 yield batch, after
-            if log.kept:
+            if budget.log.kept:
                 mark: Mark = after[-1]
                 first = mark.steps
 
@@ -238,23 +239,22 @@ def load_copies(config: Config) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         history = scope.history("b")
         cursor, saved = pop_mark(cursor, history)
-        cursor, log = scope.log(cursor)
-        keep_only_if_skipping(log, config.max_errors)
+        budget = ErrorBudget(scope, cursor, config.max_errors)
         work = _make_work(scope, config, IterableWork)
         work.may_end_on_error = scope.run.rules < 3
         reading = set(range(config.workers.count))
-        unfinished = itertools.takewhile(lambda _: reading, scope.open(cursor))
+        unfinished = itertools.takewhile(lambda _: reading, scope.open(budget.cursor))
         tasks = (pair for pair in unfinished if pair[0].worker in reading)
         options = _pass_options(scope, config, cursor)
         results = ordered_map(scope, config.workers, work, tasks, options)
         start = Mark(history, epoch_of(cursor), 0)
-        return deliver(scope, _checked(scope, results, start, saved), reading, log)
+        return deliver(scope, _checked(scope, results, start, saved), reading, budget)
 
     def deliver(
-        scope: Scope, results: Iterator[tuple[Any, Cursor, Mark]], reading: set[int], log: PassLog
+        scope: Scope, results: Iterator[_Checked], reading: set[int], budget: ErrorBudget
     ) -> Pairs[Batch]:
         """Takes each worker out of `reading` as it runs out."""
-        budget = ErrorBudget(scope, log, config.max_errors)
+        log = budget.log
         for result, after, mark in results:
             if isinstance(result, Failure):
                 raise result.error
@@ -272,7 +272,7 @@ def load_copies(config: Config) -> Stage[Batch]:
 
 def _checked(
     scope: Scope, results: Pairs[TurnResult | Failure], start: Mark, saved: Mark | None
-) -> Iterator[tuple[TurnResult | Failure, Cursor, Mark]]:
+) -> Iterator[_Checked]:
     """Holds the first batches back until the copies are seen to differ, and to resume alike.
 
     Each result comes with a mark that holds a checksum of the workers' first batches.

@@ -15,7 +15,8 @@ from prefetch._state.default_seeds import Seed
 from prefetch._state.document import Fields
 from prefetch._state.history import Span
 
-_SYNCED_HOST = re.compile(r"sync_hosts\(\w+, host ")
+_OF_ANOTHER_HOST = "Save every host's position with gather_state, and resume with the same on_end"
+_OF_ANOTHER_PIPELINE = "Build the pipeline as it was, or start afresh with iterate(epoch=n)"
 
 
 class Checkpointer:
@@ -23,9 +24,8 @@ class Checkpointer:
 
     def __init__(self, layout: RunLayout, run: Run) -> None:
         self._run = run
-        orders = [(node.label, stage.order) for stage, node in layout.nodes]
-        self._with_settings = [run.history(label) for label, order in orders if order.setting]
-        self._obstacle = next((order.unresumable for _, order in orders if order.unresumable), "")
+        labels = (node.label for stage, node in layout.nodes if stage.order.setting)
+        self._with_settings = list(map(run.history, labels))
         self._descriptions: list[str] = []
 
     def begin(self, layout: RunLayout, epoch: int) -> None:
@@ -42,7 +42,7 @@ class Checkpointer:
                 history.setting = epoch if history.setting is None else history.setting
 
     def save(self, position: Position) -> dict[str, Any]:
-        _check_resumable(self._obstacle or self._run.obstacle)
+        self._run.check_resumable()
         ended = position.ended
         cursor = start_of(position.next_epoch) if ended else position.cursor
         fields = {
@@ -59,7 +59,7 @@ class Checkpointer:
 
     def load(self, state: object, layout: RunLayout) -> Position:
         """The position in `state`. The rest of what it holds goes into the run."""
-        _check_resumable(self._obstacle)
+        self._run.check_resumable()
         fields = _for_this_host(document.unseal_each(state), layout)
         seeds = _compare_stages(fields["recipe"], layout)
         cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
@@ -129,21 +129,10 @@ def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed
             if found and seed and seed.is_default:
                 text = f"load(seed={seeds.setdefault(seed, int(found[1]))})"
             if saved_text != text:
-                if _SYNCED_HOST.match(saved_text or "") and _SYNCED_HOST.match(text):
-                    raise ValueError(
-                        f"The state is from {saved_text}, and this is {text}. Save all the hosts' "
-                        "positions with gather_state, and resume with the same on_end."
-                    )
-                before, now = (
-                    f"{within} {x}".strip() if x else "nothing" for x in (saved_text, text)
-                )
+                before, now = (f"{within} {x or 'nothing'}".strip() for x in (saved_text, text))
+                remedy = _OF_ANOTHER_HOST if text.startswith("sync_hosts") else _OF_ANOTHER_PIPELINE
                 raise ValueError(
                     f"The state is from another pipeline: it has {before} where this pipeline has "
-                    f"{now}. Build the pipeline as it was, or start afresh with iterate(epoch=n)."
+                    f"{now}. {remedy}."
                 )
     return seeds
-
-
-def _check_resumable(obstacle: str) -> None:
-    if obstacle:
-        raise ValueError(f"This stream cannot be resumed: {obstacle}.")

@@ -153,9 +153,6 @@ class Stopwatch:
         self.startup: Reading | None = None
         self._stopped_at = 0.0
 
-    def end_startup(self) -> None:
-        self.startup = self.read()
-
     def stop(self) -> None:
         self._stopped_at = self._stopped_at or clock()
 

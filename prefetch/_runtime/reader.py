@@ -96,16 +96,6 @@ class Reader(Generic[T]):
         self._times_raised = 0
         self._once_closed: Callable[[], Exception] = StopIteration
 
-    @property
-    def status(self) -> str:
-        if self.closed:
-            return "closed"
-        if self.exhausted:
-            return "ended"
-        if self.error is not None:
-            return "failed"
-        return "running" if self._process else "not started"
-
     def as_opened(self) -> Opened:
         return Opened(self.output.share, self.stopwatch.meter)
 
@@ -198,7 +188,7 @@ class Reader(Generic[T]):
         if front is not None and not self.closed:
             if self._items is not front.items and self.delivered:
                 # Start-up lasts until now: the first item, and the compile that followed it.
-                stopwatch.end_startup()
+                stopwatch.startup = stopwatch.read()
                 self._items = front.items
             began = clock()
             try:

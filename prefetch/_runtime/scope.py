@@ -49,7 +49,7 @@ class Run:
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
         seeds: What the `Seed` of each loader was as it started.
         histories: Those of its stages, and any others that were in that state.
-        obstacle: A reason, found while running, why no position in it can be restored.
+        obstacle: Why the stream cannot be resumed, or "" if it can.
         position: After the last item that the caller got.
         is_stopping: Whether its stream has been closed or dropped.
         made_on: The thread that made its stream, and `made_at` the time.
@@ -92,6 +92,10 @@ class Run:
     def seed(self, seed: Seed) -> int:
         """A later resume or `for_host` must not change a stream that is under way."""
         return self.seeds.get(seed, seed.value)
+
+    def check_resumable(self) -> None:
+        if self.obstacle:
+            raise ValueError(f"This stream cannot be resumed: {self.obstacle}.")
 
     def resume_differs(self, cause_and_remedy: str) -> None:
         if self.strict:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import inspect
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
@@ -53,11 +52,6 @@ class Stage(Generic[T_co]):
     depth: int = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        if self.inputs and inspect.isgeneratorfunction(self.run):
-            raise TypeError(
-                f"The run of {self.name} is a generator, which would open its inputs too late for "
-                "start(). Open them first, and return a generator."
-            )
         if self.execution.buffer and any(stage.execution.collective for stage in self.walk()):
             raise ValueError(
                 f"{self.name} would run sync_hosts on a background thread, where a collective can "
@@ -158,6 +152,11 @@ class RunLayout:
             inputs.append(self._lay_out(each, _place_of_input(stage, place, which)))
             if stage.order.input_names:
                 self._within, self._input_path, self._ordered, self._unordered = outside
+        if stage.check is not None:
+            stage.check()
+        # An inner pipeline's one-shot iterator is made anew on resume.
+        if stage.order.unresumable and not (self._prefix and stage.order.single_pass):
+            self._run.obstacle = self._run.obstacle or stage.order.unresumable
         label = self._prefix + self._within + self._next_number(stage)
         self.named_inputs[label] = self._within
         meter = Meter(self._next_name(stage), stage.execution, [each.meter for each in inputs])

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from prefetch._stages import generators, maps
 from prefetch._stages.epoch_relay import EpochRelay
 from prefetch._stages.holding import Held, ReplayWindow, owned
 from prefetch._stages.replay_checks import first_items_differ
-from prefetch._stages.skipping import BadRecord, ErrorBudget, keep_only_if_skipping
+from prefetch._stages.skipping import BadRecord, ErrorBudget
 from prefetch._stages.sources import SourceOptions, source
 from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, start_of
 from prefetch._state.default_seeds import FunctionCall
@@ -87,12 +87,11 @@ class _Cycle:
     def __init__(
         self, scope: Scope, cursor: Cursor, open_fn: Callable[[Any], Any], options: Options
     ) -> None:
-        cursor, self._skips = scope.log(cursor, _SKIPS)
-        keep_only_if_skipping(self._skips, options.max_errors)
+        self._budget = ErrorBudget(scope, cursor, options.max_errors, _SKIPS)
+        self._skips = self._budget.log
         self._scope = scope
         self._options = options
-        self._budget = ErrorBudget(scope, self._skips, options.max_errors)
-        self._window: ReplayWindow[Input | None] = ReplayWindow(scope, cursor)
+        self._window: ReplayWindow[Input | None] = ReplayWindow(scope, self._budget.cursor)
         self._steps = self._skips.first
         turn, taken, places = self._window.stage_state or (0, 0, ())
         self._turn: int = turn
@@ -255,11 +254,6 @@ def _is_to_follow_epoch(made: object) -> bool:
 def _read_iterable(
     scope: Scope, made: Any, opening: _Opening
 ) -> Iterator[tuple[Any, InputPosition]]:
-    if not isinstance(made, Iterable) and not hasattr(made, "__getitem__"):
-        raise TypeError(
-            f"The function of {scope.meter.name} returned {type(made).__name__}. Return an "
-            "iterable or a Pipeline, or use map for one result."
-        )
     index, done, *saved = opening.place
     items: Any = None
     is_in_memory = type(made) in iterating.IN_MEMORY
@@ -331,13 +325,8 @@ def _checksum_of(layout: RunLayout) -> int:
 
 
 def _lay_out(scope: Scope, last: Stage[Any], opening: _Opening) -> RunLayout:
-    for stage in last.walk():
-        if stage.execution.collective:
-            raise ValueError(f"An input of {scope.meter.name} has sync_hosts. Make that the last.")
-        if stage.order.unresumable and not stage.order.single_pass:  # That one is made anew.
-            scope.run.obstacle = stage.order.unresumable
-        if stage.check is not None:
-            stage.check()
+    if any(stage.execution.collective for stage in last.walk()):
+        raise ValueError(f"An input of {scope.meter.name} has sync_hosts. Move it to the end.")
     index = opening.place[0]
     place = scope.place._replace(nesting=(*scope.place.nesting, index), one_for_one=False)
     return RunLayout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")

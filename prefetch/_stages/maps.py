@@ -11,7 +11,7 @@ from prefetch._errors import add_note, note_stage
 from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Runner, Stage, name_of
 from prefetch._runtime.traits import ONE_AT_A_TIME, PASSES_CURSORS_ON, Order, Output, resumable
-from prefetch._stages.skipping import ErrorBudget, keep_only_if_skipping
+from prefetch._stages.skipping import ErrorBudget
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, is_start, pop
 from prefetch._state.draws import Key, Seed, numbered_seeds
 from prefetch._state.history import Mark
@@ -89,7 +89,7 @@ def _plain_loop(scope: Scope, call: Call, pairs: Pairs[Any], skips: "_Skips") ->
             result = [fn(pair[0])]
         except Exception as error:
             call.blame(error, pair[0])
-            skips.spend(error, number, pair[1])
+            skips.spend_on_item(error, number, pair[1])
             continue
         if takes_snapshots and type(result[0]) not in IMMUTABLE:
             yield snapshot_of_result(result, pair, scope.memory.for_next_batch()), pair[1]
@@ -154,21 +154,15 @@ def _map_stage(upstream: Stage[Any], options: MapOptions, run: Runner[U], order:
     return upstream.then(options.name, run, order=order, execution=execution, output=output)
 
 
-class _Skips:
-    """The errors of one epoch of a map: those that it skips now, and those from before a resume.
-
-    Attributes:
-        cursor: The map's cursor, less the mark that this has taken from it.
-    """
+class _Skips(ErrorBudget):
+    """The errors of one epoch of a map: those that it skips now, and those from before a resume."""
 
     def __init__(self, scope: Scope, cursor: Cursor, max_errors: int) -> None:
-        self.cursor, self._log = scope.log(cursor)
-        keep_only_if_skipping(self._log, max_errors)
-        self._budget = ErrorBudget(scope, self._log, max_errors)
-        self._counts_all = is_start(self.cursor) and not (scope.leaves_out or self._log.recalled)
+        super().__init__(scope, cursor, max_errors)
+        self._counts_all = is_start(self.cursor) and not (scope.leaves_out or self.log.recalled)
 
     def without_earlier(self, pairs: Pairs[T]) -> Pairs[T]:
-        log = self._log
+        log = self.log
         if not log.kept:
             return pairs
         steps = enumerate(pairs, log.first)
@@ -179,15 +173,15 @@ class _Skips:
     def settled(self, outcomes: Pairs[Any]) -> Pairs[Any]:
         for number, pair in enumerate(outcomes):
             if type(pair[0]) is Failure:
-                self.spend(pair[0].error, number, pair[1])
+                self.spend_on_item(pair[0].error, number, pair[1])
             else:
                 yield pair
 
-    def spend(self, error: BaseException, number: int, after: Cursor) -> None:
+    def spend_on_item(self, error: BaseException, number: int, after: Cursor) -> None:
         if self._counts_all and isinstance(error, Exception):
             add_note(error, f"That is item {number} of the stage's input, counting from 0.")
         mark: Mark = after[-1]
-        self._budget.spend(error, mark.steps - 1 if self._log.kept else 0)
+        self.spend(error, mark.steps - 1 if self.log.kept else 0)
 
 
 def _takes_snapshots(scope: Scope) -> bool:

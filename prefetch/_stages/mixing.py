@@ -1,6 +1,5 @@
 """Picks items from several pipelines, by weight."""
 
-import contextlib
 import itertools
 import math
 import numbers
@@ -74,18 +73,13 @@ def mix(
 
 def _shares_of(weights: Iterable[Any], names: Names) -> Shares:
     given = _in_order(weights, names)
-    valid = False
-    with contextlib.suppress(OverflowError):  # An integer that no float can hold.
-        valid = all(isinstance(w, numbers.Real) and 0 <= float(w) < math.inf for w in given)
-    if not valid or not any(given):
+    is_valid = all(isinstance(weight, numbers.Real) and float(weight) >= 0 for weight in given)
+    total = sum(map(float, given)) if is_valid else 0.0
+    if not 0 < total < math.inf:
         raise ValueError(
             f"weights must be finite, not negative and not all 0, but are {reprlib.repr(given)}."
         )
-    values = list(map(float, given))
-    if sum(values) == math.inf:
-        values = [value / len(values) / 2 for value in values]
-    total = sum(values)
-    return tuple(value / total for value in values)
+    return tuple(float(weight) / total for weight in given)
 
 
 def _in_order(weights: Iterable[Any], names: Names) -> list[Any]:

@@ -1,6 +1,5 @@
 """`pack` and `chunk`: token sequences as rows of one length, with segment ids and positions."""
 
-import collections
 import dataclasses
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator, KeysView, Mapping, Sequence
@@ -285,7 +284,9 @@ def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -
         """After a row, at most the rest of one example is held, so the state is its offset."""
         check = _ExampleChecker("chunk", fill)
         start = window.stage_state or 0
-        row = _OpenRow(length)
+        counting = np.arange(length + 1, dtype=np.int32)
+        pieces: list[Example] = []  # Of the examples in the next row,
+        room = length  # and how many tokens it still lacks.
         for segment in window.segments():
             for held in segment:
                 index, _, given = held
@@ -299,65 +300,39 @@ def chunk(upstream: Stage[Any], length: int, fill: TokenFill, drop_last: bool) -
                 if not size:
                     window.scope.meter.skips += 1
                 while start < size:
-                    start = row.add(example, start, size)
-                    if not row.room:
-                        yield row.take_full(), window.cursor(held if start < size else None, start)
+                    stop = min(size, start + room)
+                    pieces.append(example if stop - start == size else _cut(example, start, stop))
+                    room -= stop - start
+                    start = stop
+                    if not room:
+                        after = window.cursor(held if start < size else None, start)
+                        yield _full_row(pieces, counting), after
+                        pieces, room = [], length
                 start = 0
-            if row.room < length and not drop_last:
-                yield row.take_padded(fill), window.cursor(None, 0)
+            if pieces and not drop_last:
+                yield _make_rows([pieces], length, fill)[0], window.cursor(None, 0)
+                pieces, room = [], length
 
     description = f"chunk({length}, drop_last={drop_last})"
     return replaying(upstream, f"chunk({length})", rows, description, upstream.output.regrouped())
 
 
-class _OpenRow:
-    """The pieces of examples that the next row will be made of."""
+def _cut(example: Example, start: int, stop: int) -> Example:
+    return {key: array[start:stop] for key, array in example.items()}
 
-    def __init__(self, length: int) -> None:
-        self.room = length
-        self._length = length
-        self._counting = np.arange(length + 1, dtype=np.int32)
-        self._positions = self._counting.data  # A memoryview is far quicker to slice and join.
-        self._pieces: collections.defaultdict[Any, list[Array]] = collections.defaultdict(list)
-        self._sizes: list[int] = []
 
-    def add(self, example: Example, start: int, size: int) -> int:
-        """Takes as much as fits from `start` on, and returns where that ends."""
-        stop = min(size, start + self.room)
-        is_whole = stop - start == size
-        for key, array in example.items():
-            self._pieces[key].append(array if is_whole else array[start:stop])
-        self._sizes.append(stop - start)
-        self.room -= stop - start
-        return stop
-
-    def take_full(self) -> Example:
-        """What `_make_rows` would give, at a fraction of its cost for one row."""
-        sizes = self._sizes
-        segment_ids = self._counting[1 : len(sizes) + 1].repeat(sizes)
-        runs = [self._positions[:size] for size in sizes]
-        positions = np.frombuffer(bytearray().join(runs), np.int32)
-        row: Example = {}
-        for key, arrays in self._pieces.items():
-            if row:  # A later stage may change one field in place.
-                segment_ids = segment_ids.copy()
-                positions = positions.copy()
-            tokens = np.concatenate(arrays)
-            if tokens.dtype.kind == "f":  # NumPy promotes int64 with uint64 to float.
-                common_dtype(f"Field {key!r}", arrays)
-            row[key] = tokens
-            row[f"{key}_segment_ids"] = marks.put(segment_ids, marks.ZERO_ON_PADDING)
-            row[f"{key}_positions"] = positions
-        self._clear()
-        return row
-
-    def take_padded(self, fill: TokenFill) -> Example:
-        examples = [dict(zip(self._pieces, arrays)) for arrays in zip(*self._pieces.values())]
-        (row,) = _make_rows([examples], self._length, fill)
-        self._clear()
-        return row
-
-    def _clear(self) -> None:
-        self.room = self._length
-        self._pieces.clear()
-        self._sizes.clear()
+def _full_row(pieces: list[Example], counting: Array) -> Example:
+    """`_make_rows` for one full row, at a fraction of its cost. `counting` is 0, 1, 2 and so on."""
+    row: Example = {}
+    for key in pieces[0]:
+        arrays = [piece[key] for piece in pieces]
+        sizes = list(map(len, arrays))
+        row[key] = np.concatenate(arrays)
+        if row[key].dtype.kind == "f":  # NumPy promotes int64 with uint64 to float.
+            common_dtype(f"Field {key!r}", arrays)
+        segment_ids = counting[1 : len(sizes) + 1].repeat(sizes)
+        row[f"{key}_segment_ids"] = marks.put(segment_ids, marks.ZERO_ON_PADDING)
+        positions = counting.data  # A memoryview is far quicker to slice and join.
+        joined = bytearray().join([positions[:size] for size in sizes])
+        row[f"{key}_positions"] = np.frombuffer(joined, np.int32)
+    return row

@@ -6,7 +6,7 @@ from absl import logging
 
 from prefetch._errors import ResumeError, add_note
 from prefetch._runtime.scope import Scope
-from prefetch._state.history import PassLog
+from prefetch._state.cursor import Cursor
 
 
 class BadRecord(NamedTuple):
@@ -16,11 +16,18 @@ class BadRecord(NamedTuple):
 
 
 class ErrorBudget:
-    """Counts errors against `max_errors`, for one pass of a stage."""
+    """Counts a stage's errors against `max_errors`, for one epoch.
 
-    def __init__(self, scope: Scope, log: PassLog, max_errors: int) -> None:
+    Attributes:
+        cursor: The stage's cursor, without the mark of `log`.
+        log: The steps that were skipped.
+    """
+
+    def __init__(self, scope: Scope, cursor: Cursor, max_errors: int, topic: str = "") -> None:
+        self.cursor, self.log = scope.log(cursor, topic)
+        # A stage that has never been allowed to skip has nothing to remember.
+        self.log.kept &= max_errors > 0 or self.log.history.reached is not None
         self._meter = scope.meter
-        self._log = log
         self._is_before_split = scope.place.before_split and scope.run.rules >= 3
         self._most = max_errors
         self._used = 0
@@ -30,7 +37,7 @@ class ErrorBudget:
         name = self._meter.name
         if not isinstance(error, Exception) or isinstance(error, ResumeError):
             raise error
-        if step < self._log.replay_until:
+        if step < self.log.replay_until:
             add_note(
                 error,
                 f"{name} read this item without an error before the state was saved. A later stage "
@@ -46,11 +53,11 @@ class ErrorBudget:
             )
             raise error
         self._count(error)
-        self._log.note(step)
+        self.log.note(step)
 
     def spend_on_record(self, record: BadRecord, step: int) -> None:
         """A record is bad on every host and in every replay, so this skip needs no history."""
-        if step >= self._log.replay_until:
+        if step >= self.log.replay_until:
             self._count(record.error)
 
     def _count(self, error: Exception) -> None:
@@ -66,8 +73,3 @@ class ErrorBudget:
             "prefetch: %s skipped %d of at most %d: %s", name, self._used, self._most, what
         )
         error.__traceback__ = None  # Its frames are in a cycle with it, and hold the items.
-
-
-def keep_only_if_skipping(log: PassLog, max_errors: int) -> None:
-    """A stage that has never been allowed to skip has nothing to remember."""
-    log.kept = log.kept and (max_errors > 0 or log.history.reached is not None)

@@ -278,10 +278,7 @@ def _by_position(
         if scope.only_for is not None and in_memory:
             log_whole_sequence(scope, epoch_of(cursor), box[0])
         positions, counts = own_positions(counter.done, total, scope.only_for)
-        indices = (
-            shuffled_indices(positions, total, scope.shuffles) if scope.shuffles else positions
-        )
-        items = iterating.by_index(box[0], indices)
+        items = iterating.by_index(box[0], shuffled_indices(positions, total, scope.shuffles))
         items = items if opener.is_stable(scope, box[0]) else owned(scope, items)
         return zip(items, counter.cursors(counts))
     items, loan = opener.open(scope, box)
@@ -293,7 +290,7 @@ def _by_position(
     elif reader is not None and not opener.takes_epoch:
         scope.run.obstacle = _OWN_EPOCHS
         if counter.done:
-            raise ValueError(f"This stream cannot be resumed: {_OWN_EPOCHS}.")
+            scope.run.check_resumable()
     return counter.pairs(items, loan, fingerprinted and not in_memory)
 
 

@@ -8,8 +8,7 @@ context variables of its own, and setting one around each item would slow every 
 import collections
 import inspect
 import threading
-from collections.abc import Iterator
-from types import FrameType
+import traceback
 from typing import Any
 
 from prefetch._interpreter import is_shared
@@ -91,21 +90,15 @@ class FunctionCall:
 
 def inherited_rules() -> int:
     """A stream that a pipeline's function starts follows the rules of that pipeline's run."""
-    calls = filter(None, (_calls.get(id(frame)) for frame in _stack()))
-    return next((call.rules for call in calls), VERSION) if _calls else VERSION
+    stack = traceback.walk_stack(inspect.currentframe()) if _calls else ()
+    return next((call.rules for frame, _ in stack if (call := _calls.get(id(frame)))), VERSION)
 
 
 def _current_count() -> _Count:
     """A function that is called for each item, as by `map`, has no count: its loaders get 0."""
     is_in_pipeline = False
-    for frame in _stack():
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if call := _calls.get(id(frame)):
             return call.count
         is_in_pipeline |= str(frame.f_globals.get("__name__")).startswith(_CALLERS)
     return {} if is_in_pipeline else _of_program
-
-
-def _stack() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame

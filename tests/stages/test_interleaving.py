@@ -100,7 +100,7 @@ def test_max_errors_skips_the_rest_of_an_input(workers):
     stream = iter(Pipeline("abc").flat_map(files, workers=workers, max_errors=1))
     assert [name for name, _ in stream] == list("aaabccc")
     assert stream.report().stages[-1].skips == 1 and not files.open
-    with pytest.raises(TypeError, match="returned int.*use map"):
+    with pytest.raises(TypeError, match="'int' object is not iterable"):
         list(Pipeline([1]).flat_map(abs, workers=workers))
 
 

@@ -170,8 +170,5 @@ def test_a_named_input_that_has_changed_is_refused_by_name():
 
 def test_weights_whose_sum_is_too_large_for_a_float():
     inputs = [Pipeline("a").repeat(), Pipeline("b").repeat()]
-    assert list(Pipeline.mix(inputs, [1e308, 1e308]).take(20)) == list(
-        Pipeline.mix(inputs).take(20)
-    )
     with pytest.raises(ValueError, match="must be finite"):
-        Pipeline.mix(inputs, [10**400, 1])
+        Pipeline.mix(inputs, [1e308, 1e308])

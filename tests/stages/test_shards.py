@@ -170,8 +170,8 @@ def test_a_loader_in_a_shard_has_one_seed_on_any_host():
 def test_bad_arguments():
     with pytest.raises(ValueError, match="5 hosts cannot share num_shards=12.*15"):
         on_hosts(5, numbers)
-    with pytest.raises(TypeError, match="build must return a Pipeline, not range"):
-        Pipeline.from_shards(lambda _: range(3), 2)
+    with pytest.raises(TypeError, match="must be an iterable.*not NoneType"):
+        Pipeline.from_shards(lambda _: None, 2)
     with pytest.raises(TypeError, match="hosts must be"):
         Pipeline.from_shards(numbers, 2, hosts=2)
     with pytest.raises(ValueError, match=r"from_shards\(12\).*from_shards\(6\)"):

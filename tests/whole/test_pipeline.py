@@ -26,9 +26,9 @@ def test_repr():
     pipeline = Pipeline(range(3)).map(abs).prefetch()
     assert repr(pipeline) == "<Pipeline source(range) -> map(abs) -> prefetch>"
     stream = iter(pipeline)
-    assert repr(stream).endswith("prefetch: not started, 0 delivered>")
+    assert repr(stream).endswith("prefetch: 0 delivered>")
     list(stream)
-    assert repr(stream).endswith("prefetch: ended, 3 delivered>")
+    assert repr(stream).endswith("prefetch: 3 delivered>")
 
 
 P = Pipeline([1])

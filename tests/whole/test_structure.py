@@ -29,14 +29,6 @@ def test_a_stage_that_states_no_trait_gets_the_safe_answers():
         iter(pipeline).state()
 
 
-def test_a_stage_cannot_be_a_plain_generator():
-    def lazy(scope, cursor):
-        yield from scope.open(cursor)
-
-    with pytest.raises(TypeError, match=r"too late for start\(\)"):
-        with_stage(Pipeline([1]), lazy)
-
-
 def test_an_input_that_is_opened_twice_is_closed_twice():
     def second(scope, cursor):
         scope.open(cursor)
