@@ -17,7 +17,7 @@ import numpy as np
 
 from prefetch._runtime import threads
 from prefetch._runtime.reader import reader_of
-from prefetch._runtime.threads import Awaited, awaited_by
+from prefetch._runtime.threads import awaited_by
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEVICES = jax.device_count()
@@ -107,16 +107,16 @@ def wait_until(condition):
 
 
 def is_waiting_for_an_item(thread):
-    return awaited_by(thread) is Awaited.ITEM
+    return awaited_by(thread) == "item"
 
 
 def is_waiting_for_its_turn(thread):
-    return awaited_by(thread) is Awaited.TURN
+    return awaited_by(thread) == "turn"
 
 
 def wait_until_resting():
     """Until a producer has found its buffer full."""
-    wait_until(lambda: Awaited.SPACE in map(awaited_by, our_threads()))
+    wait_until(lambda: "space" in map(awaited_by, our_threads()))
 
 
 def buffer_of(stream):

@@ -8,7 +8,7 @@ from prefetch._interpreter import clear_our_frames
 from prefetch._runtime import threads
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.threads import Awaited, Wakeup
+from prefetch._runtime.threads import Wakeup
 from prefetch._state.cursor import Pair, Pairs
 
 T = TypeVar("T")
@@ -34,13 +34,13 @@ class Channel(Generic[T]):
         self._timeout = timeout
         self._done = False
         self._stalls: list[str] = []  # The latest timeout upstream since the last item, if any.
-        self._item_available = Wakeup(Awaited.ITEM)
-        self._space_available = Wakeup(Awaited.SPACE)
+        self._item_available = Wakeup("item")
+        self._space_available = Wakeup("space")
         self._space_rings = self._space_available.rings
         self.resize(size, burst)
         scope.on_cancel(self._item_available.ring)
         scope.on_cancel(self._space_available.ring)
-        scope.own_buffer = self
+        scope.on_input_stall = self.stall
 
     def resize(self, size: int, burst: int = 1) -> None:
         self.size = size

@@ -61,10 +61,8 @@ class Loan:
         """Ctrl-C may yet put the last one back. Two threads at once drop the same entries."""
         if self.kept is not None:
             # A resume starts with items delivered that it has yet to read past.
-            first, self._forgotten = (
-                self._forgotten,
-                max(0, min(self.delivered() - but_last, self.read)),
-            )
+            last = max(0, min(self.delivered() - but_last, self.read))
+            first, self._forgotten = self._forgotten, last
             for count in range(first, self._forgotten):
                 self.kept.pop(count + 1, None)
 
@@ -192,10 +190,8 @@ def _still_open(loan: Loan) -> list[Loan]:
     """The loans of the streams that read its stream, and then itself."""
     if loan.ending is not None or _may_be_stopping(loan.run):
         return []
-    return [
-        *(each for outer in loan.run.leftovers.loans.copy() for each in _still_open(outer)),
-        loan,
-    ]
+    outer_loans = loan.run.leftovers.loans.copy()
+    return [each for outer in outer_loans for each in _still_open(outer)] + [loan]
 
 
 def _may_be_stopping(run: Run) -> bool:

@@ -3,7 +3,7 @@
 import collections
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from jax.profiler import TraceAnnotation
 
@@ -110,10 +110,6 @@ class Cancelled(BaseException):
     """Unwinds the stages of a cancelled scope. It never passes through the user's code."""
 
 
-class TimeoutTaker(Protocol):
-    def stall(self, message: str) -> None: ...
-
-
 class Place(NamedTuple):
     """Where in its pipeline a stage stands.
 
@@ -172,12 +168,10 @@ class Scope:
         only_for: If set, an indexed stage gives only this host's items.
         leaves_out: How many of its first items an indexed stage leaves out.
         shuffles: Those that an indexed source applies to its positions, in turn.
-        own_buffer: The buffer that this stage's inputs are read into.
+        on_input_stall: Set by a stage with a buffer, to take the timeouts of its inputs.
     """
 
-    def __init__(
-        self, run: Run, node: StageNode, downstream_buffer: TimeoutTaker | None = None
-    ) -> None:
+    def __init__(self, run: Run, node: StageNode) -> None:
         self.run = run
         self.meter = node.meter
         self.label = node.label
@@ -187,8 +181,8 @@ class Scope:
         self.only_for: Hosts | None = None
         self.leaves_out = 0
         self.shuffles: tuple[Shuffle, ...] = ()
-        self.own_buffer: TimeoutTaker | None = None
-        self._downstream_buffer = downstream_buffer
+        self.on_input_stall: Callable[[str], None] | None = None
+        self._on_stall: Callable[[str], None] | None = None
         self._histories = node.histories
         self._inputs = node.inputs
         self._children: set[Scope] = set()
@@ -211,6 +205,7 @@ class Scope:
         self.check()
         node = self._inputs[which]
         child = self._add(node, self._children)
+        child._on_stall = self.on_input_stall or self._on_stall
         child.only_for = only_for or self.only_for
         child.shuffles = self.shuffles
         child.leaves_out = leaves_out + self.leaves_out
@@ -262,9 +257,9 @@ class Scope:
     def stall(self, message: str) -> None:
         """Tells the reader of a timeout: through the next buffer if there is one, so that the
         stages in between survive it."""
-        if self._downstream_buffer is None:
+        if self._on_stall is None:
             raise TimeoutError(message)
-        self._downstream_buffer.stall(message)
+        self._on_stall(message)
 
     def check(self) -> None:
         """For a loop that could run long without reading an input."""
@@ -293,16 +288,14 @@ class Scope:
         while self._closers:
             self._closers.pop()()
         self._wakers = []
-        self._downstream_buffer = None
+        self._on_stall = None
         self.memory = ORDINARY
         if not self._inputs_on_thread:
             self._close_inputs()
 
     def _add(self, node: StageNode, family: set["Scope"]) -> "Scope":
-        buffer = self._downstream_buffer
-        if family is self._children and self.own_buffer is not None:
-            buffer = self.own_buffer
-        child = Scope(self.run, node, buffer)
+        child = Scope(self.run, node)
+        child._on_stall = self._on_stall
         family.add(child)
         child.on_close(lambda: family.discard(child))
         self.check()  # `cancel` may have passed before the child was listed.
@@ -312,7 +305,7 @@ class Scope:
         for child in self._children.copy():
             child.close()
         self._inputs = ()
-        self.own_buffer = None
+        self.on_input_stall = None
 
 
 def _metered(scope: Scope, pairs: Pairs[Any]) -> Pairs[Any]:

@@ -7,7 +7,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from prefetch._interpreter import is_shared
 from prefetch._memory.memory import ORDINARY
@@ -15,7 +15,7 @@ from prefetch._runtime import threads
 from prefetch._runtime.leftovers import Leftovers, Loan, Raised, TakenOver
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.threads import Awaited, Waiting, in_turn
+from prefetch._runtime.threads import Waiting, in_turn
 from prefetch._state.history import History
 
 T = TypeVar("T")
@@ -23,11 +23,6 @@ T = TypeVar("T")
 _END: Any = object()
 OVERLAP_SECONDS = 2.0
 STUCK_SECONDS = 30.0
-
-
-class _Visit(NamedTuple):
-    subject: tuple[object, int]
-    scope: Scope
 
 
 class ByIdentity(Generic[T]):
@@ -67,7 +62,8 @@ class ByIdentity(Generic[T]):
 # By process, since a lock may be held at the moment of a fork.
 _guards: dict[object, threading.Lock] = {}
 _leftovers: dict[object, ByIdentity[Leftovers]] = {}
-_visits: dict[threading.Event, _Visit] = {}  # Each event is set as its visit ends.
+# Each object in use, and the scope that uses it, by an event that is set when that use ends.
+_visits: dict[threading.Event, tuple[object, Scope]] = {}
 
 
 class Borrowed(Generic[T]):
@@ -192,7 +188,7 @@ def one_pass(scope: Scope, subject: object) -> Iterator[None]:
 def visiting(scope: Scope, subject: object) -> Iterator[None]:
     """Says that this thread may be inside `subject`."""
     left = threading.Event()
-    _visits[left] = _Visit(_identity(subject), scope)
+    _visits[left] = (_identity(subject), scope)
     try:
         yield
     finally:
@@ -209,11 +205,11 @@ def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
     identity = _identity(subject)
     is_reentrant = isinstance(subject, types.FunctionType | partial) or scope.meter.workers > 1
     deadline = time.monotonic() + (OVERLAP_SECONDS if is_reentrant else STUCK_SECONDS)
-    for left, visit in _visits.copy().items():
-        while visit.subject == identity and visit.scope.cancelled and not left.is_set():
+    for left, (visited, visitor) in _visits.copy().items():
+        while visited == identity and visitor.cancelled and not left.is_set():
             scope.check()
             if time.monotonic() < deadline:
-                with Waiting(Awaited.TURN):
+                with Waiting("turn"):
                     left.wait(0.05)
             elif is_reentrant:
                 return

@@ -89,10 +89,7 @@ class Stage(Generic[T_co]):
         """A number for the RNG of a later stage. It must not depend on inputs that may change."""
         if self.order.input_names:
             return _RANDOM_STAGES_OF_NAMED_INPUTS
-        count = int(self.order.numbered)
-        for stage in self.inputs:
-            count += stage.random_stages()
-        return count
+        return self.order.numbered + sum(map(Stage.random_stages, self.inputs))
 
     def items_left(
         self, cursor: Cursor, count: Callable[[float], float] = lambda left: left
@@ -200,9 +197,8 @@ def _place_of_input(stage: Stage[Any], place: Place, which: int) -> Place:
         branch += (which,)
     # The number of its items depends on the data, as a filter's does.
     has_no_count = stage.output.items_left is unknown_length and not execution.collective
-    return Place(
+    return place._replace(
         branch=branch,
-        nesting=place.nesting,
         replayed=place.replayed or stage.order.replays,
         mapped=not stage.execution.transfers and (place.mapped or stage.output.mapped),
         repeated=place.repeated or stage.output.repeats > 0,

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import contextvars
-import enum
 import os
 import queue
 import threading
@@ -12,7 +11,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 
@@ -204,12 +203,7 @@ def stop_all() -> None:
     _join(stopped, _EXIT_SECONDS)
 
 
-class Awaited(enum.Enum):
-    ITEM = enum.auto()
-    SPACE = enum.auto()
-    WORK = enum.auto()
-    TURN = enum.auto()
-
+Awaited = Literal["item", "space", "work", "turn"]
 
 # What each sleeping thread is waiting for, by its ident.
 _sleepers: dict[int, Awaited] = {}
@@ -269,7 +263,7 @@ class Wakeup:
 
 def wait_for_turn(lock: "threading.RLock") -> None:
     """Takes a lock whose holder may be stuck for good."""
-    with Waiting(Awaited.TURN):
+    with Waiting("turn"):
         while not lock.acquire(timeout=SIGNAL_SECONDS):
             pass
 

@@ -40,12 +40,11 @@ def mix(
     setting: tuple[Any, ...] = (shares, tuple(map(_counts_in, stages)))
     if is_named:
         setting += (names,)
+    chances = weights if callable(weights) else shares or ()
     repeats = {name: stage.output.repeats for name, stage in zip(names, stages)}
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        return _Mixer(
-            scope, cursor, weights if callable(weights) else shares or (), repeats, key
-        ).items(stop)
+        return _Mixer(scope, cursor, chances, repeats, key).items(stop)
 
     def items_left(cursor: Cursor) -> float | None:
         if shares is None:

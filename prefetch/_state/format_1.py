@@ -1,8 +1,7 @@
 """Rewrites a state of format 1 as one of format 2. Its stages say whose each entry is."""
 
-import dataclasses
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 Plain = tuple[Any, ...]
 
@@ -13,8 +12,7 @@ _WITHOUT_ENTRY = ("load", "batch")
 _HOLDERS = ("shuffle", "bucket", "pack")
 
 
-@dataclasses.dataclass
-class _Step:
+class _Step(NamedTuple):
     """One saved stage, in today's words, with the stages that it reads."""
 
     kind: str

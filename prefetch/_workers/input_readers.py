@@ -9,7 +9,7 @@ from typing import Generic, Self, TypeVar
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.threads import Awaited, Wakeup
+from prefetch._runtime.threads import Wakeup
 from prefetch._workers.thread_pool import ThreadPool
 
 T = TypeVar("T")
@@ -130,7 +130,7 @@ class InputReaders(Generic[T]):
         self._scope = scope
         self._subject = subject
         self._turns: ThreadPool[BufferedInput[T]] = ThreadPool(scope, f"{scope.meter.name} worker")
-        self._item_available = Wakeup(Awaited.ITEM)
+        self._item_available = Wakeup("item")
         self._open: set[BufferedInput[T]] = set()
         scope.on_cancel(self._item_available.ring)
 

@@ -11,7 +11,7 @@ from prefetch._cores import usable_cores
 from prefetch._runtime.channel import Channel
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.threads import Awaited, Wakeup
+from prefetch._runtime.threads import Wakeup
 from prefetch._runtime.traits import Execution
 from prefetch._workers import sizing
 from prefetch._workers.tasks import Future, PassOptions, Work
@@ -84,12 +84,12 @@ class Workers(abc.ABC):
     """
 
     def __init__(self, this_pass: Pass) -> None:
-        self.finished = Wakeup(Awaited.ITEM)
+        self.finished = Wakeup("item")
         self.failure: BaseException | None = None
         self._scope, self._work, self._options, self._look_ahead = this_pass
         self._name = f"prefetch: {self._scope.meter.name}"
         self._count = self._scope.meter.workers
-        self._started = Wakeup(Awaited.WORK)
+        self._started = Wakeup("work")
 
     @abc.abstractmethod
     def start(self) -> None: ...

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from prefetch._runtime.meter import clock
-from prefetch._runtime.threads import Awaited, Wakeup
+from prefetch._runtime.threads import Wakeup
 from prefetch._workers.options import Pass
 from prefetch._workers.sizing import MOST, LearnedSize, Sizer, Totals
 from prefetch._workers.tasks import Failure
@@ -27,7 +27,7 @@ class SelfSizingWorkers(ThreadWorkers):
         self._sizer = Sizer(count)
         self._size = count
         self._parts_per_task = 1
-        self._recalls = [Wakeup(Awaited.WORK) for _ in range(count)]
+        self._recalls = [Wakeup("work") for _ in range(count)]
         self._tallies: collections.deque[float] = collections.deque()  # Each part's seconds.
         self._began = [0.0] * MOST  # When each worker began its present part.
         self._parts = 0
@@ -91,7 +91,7 @@ class SelfSizingWorkers(ThreadWorkers):
         for recall in self._recalls[:size]:
             recall.ring()
         while len(self._recalls) < size and not self._scope.cancelled:
-            self._recalls.append(Wakeup(Awaited.WORK))
+            self._recalls.append(Wakeup("work"))
             try:
                 self._pool.add_thread(partial(self._serve, len(self._recalls) - 1))
             except RuntimeError:  # The system has no more threads, so more will gain nothing.

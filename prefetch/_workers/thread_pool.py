@@ -13,7 +13,7 @@ from prefetch._memory.memory import ORDINARY, Memory
 from prefetch._runtime import sharing
 from prefetch._runtime.meter import clock
 from prefetch._runtime.scope import Cancelled, Scope
-from prefetch._runtime.threads import Awaited, Waiting
+from prefetch._runtime.threads import Waiting
 from prefetch._workers.options import Pass, Workers
 from prefetch._workers.tasks import Failure, Future, Parts, attempt
 
@@ -51,7 +51,7 @@ class ThreadPool(Generic[T]):
 
     def take(self) -> T | None:
         """Waits for work. None once the pool has been stopped."""
-        with Waiting(Awaited.WORK):
+        with Waiting("work"):
             work = self._queue.get()
         if work is None:
             self._queue.put(None)  # For the next thread.

@@ -87,7 +87,7 @@ def test_a_thread_that_forks_wakes_by_itself_in_the_child_where_it_is_the_main_o
         def fork():
             if os.fork() == 0:
                 signal.alarm(30)
-                Wakeup(Awaited.ITEM).wait()
+                Wakeup("item").wait()
                 os._exit(0)
             print(os.wait()[1])
 

@@ -16,7 +16,7 @@ from prefetch._processes.parent.schedule import Scheduler
 from prefetch._processes.parent.worker_set import Died, Overdue, Starter, WorkerProcess, WorkerSet
 from prefetch._processes.wire import logs, pickling, protocol
 from prefetch._processes.wire.protocol import Reply, Status
-from prefetch._runtime.threads import Awaited, Waiting
+from prefetch._runtime.threads import Waiting
 from prefetch._workers.options import Pass, Processes, Workers
 from prefetch._workers.tasks import Future
 
@@ -329,7 +329,7 @@ class _Poller:
     def wait(self, seconds: float | None, is_any_busy: bool) -> list[WorkerProcess]:
         """The workers whose sockets are ready."""
         # While a worker is busy, this thread stands for it in the report of a timeout.
-        with contextlib.nullcontext() if is_any_busy else Waiting(Awaited.WORK):
+        with contextlib.nullcontext() if is_any_busy else Waiting("work"):
             events = self._selector.select(seconds)
         self._wants_wakeup = False
         members = [key.data for key, _ in events if key.fileobj is not self._read_end]
