@@ -15,10 +15,10 @@ T = TypeVar("T")
 
 
 class Channel(Generic[T]):
-    """Reads pairs on a thread of its own, at most `size` ahead of its one reader.
+    """A queue that a producer thread fills, at most `size` items ahead of one consumer.
 
-    It is a class because a timeout or Ctrl-C would end a generator. A full channel wakes its
-    thread once there is room for `burst` items.
+    It is a class because a timeout or Ctrl-C would end a generator. A full channel wakes the
+    producer once there is room for `burst` items.
 
     Attributes:
         error: What the input raised, once `wait` has returned False.
@@ -115,16 +115,16 @@ class Channel(Generic[T]):
                     item_rings.put(None)
                 while len(items) >= self.size:
                     if self._scope.cancelled:
-                        self._scope.cancel()  # It may not have reached the input yet.
+                        self._scope.cancel()  # Cancellation may not have reached the input yet.
                         break
                     self._space_available.wait()
         except BaseException as error:
-            # Our frames may refer to it, and if nobody reads this far, that cycle would be left.
+            # The error and our frames form a cycle, which would leak if nobody reads this far.
             clear_our_frames(error.__traceback__)
             if self._scope.cancelled:
                 return
             self.error = error
-            if self._scope.cancelled:  # `close` may have passed, and the error holds frames.
+            if self._scope.cancelled:  # `close` may be over, and the error holds frames.
                 self.error = None
                 return
         self._done = True

@@ -29,7 +29,7 @@ class Checkpointer:
         self._descriptions: list[str] = []
 
     def begin(self, layout: RunLayout, epoch: int) -> None:
-        """Fixes what the stream's states will say, after any `load`."""
+        """Records the stages' descriptions and seeds for later states. Call it after `load`."""
         for stage, node in layout.nodes:
             order = stage.order
             if text := order.describe():
@@ -58,7 +58,7 @@ class Checkpointer:
         return document.seal(fields)
 
     def load(self, state: object, layout: RunLayout) -> Position:
-        """The position in `state`. The rest of what it holds goes into the run."""
+        """Returns the position in `state`, and restores the seeds, settings and histories."""
         self._run.check_resumable()
         fields = _for_this_host(document.unseal_each(state), layout)
         seeds = _compare_stages(fields["recipe"], layout)
@@ -73,7 +73,7 @@ class Checkpointer:
         return Position(cursor, fields["named"])
 
     def _change_settings(self, layout: RunLayout, settings: dict[str, Any], begun: bool) -> None:
-        """Lets each saved setting hold for as far as the saved stream had got."""
+        """Applies each saved setting up to the saved position, and the new one after it."""
         for stage, node in layout.nodes:
             setting = stage.order.setting
             if setting is None or node.label not in settings:
@@ -99,7 +99,7 @@ class Checkpointer:
 
 
 def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
-    """Of the states that `gather_state` has collected, this process's own, or else all in one."""
+    """Picks this host's state from a gathered one. If the hosts have changed, merges all."""
     if len(states) == 1:
         return states[0]
     if len(states) == jax.process_count():

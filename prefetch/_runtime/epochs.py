@@ -17,9 +17,8 @@ Shifts = dict[Stage[Any], int]
 class Epochs:
     """The epoch count of a source, shared by all the pipelines that are built on it.
 
-    A stream starts after the last epoch that the stream before it delivered from, and after the
-    last that its own pipeline did. Items that were only read ahead do not count, so timing cannot
-    change the order.
+    A new stream starts after the last epoch of both the source's previous stream and its own
+    pipeline's. Only delivered items count, so the timing of read-ahead cannot change the order.
 
     Args:
         inputs: For a mix, each input with its own count, in which an epoch may be named.
@@ -75,8 +74,8 @@ class Epochs:
         unnamed = set(last.walk()).difference(*(stage.walk() for stage in named))
         if self._last and not are_all_named and any(x.order.splits_a_shuffle for x in unnamed):
             raise ValueError(
-                "With several hosts, each shuffled run after the first must name its epoch: "
-                "one extra run on one host would silently give it another order. Use "
+                "With several hosts, each shuffled stream after the first must name its epoch: "
+                "one extra loop on one host would silently give that host another order. Use "
                 "iterate(epoch=n), a loader's set_epoch(n), or repeat(). To look at a first batch, "
                 "use stream.peek()."
             )

@@ -1,7 +1,7 @@
 """Hands the items that a stream read ahead to the next stream over the same iterator.
 
-A stream that is left has read items that its caller never got. If its stages only buffer and place
-them, the next stream gets them first. After any other stage they are gone, so that stream raises.
+A stream that stops early has read items that the caller never got. If its stages only buffer and
+place items, the next stream gets those first. Other stages consume them, so the next stream raises.
 """
 
 import collections
@@ -21,21 +21,21 @@ _KEEP_THE_STREAM = "Keep the stream and go on reading from it, as with itertools
 
 
 class Raised(NamedTuple):
-    """Stands for an error of the iterator's, in its place among the items."""
+    """An error that the iterator raised, kept in order among the items."""
 
     error: Exception
 
 
 class TakenOver(RuntimeError):
-    """What a stream raises once a newer one has its items. It is no error of the iterator's."""
+    """Raised by a stream whose iterator and buffered items a newer stream has taken."""
 
 
 class Loan:
     """The items that one stream has taken from one iterator.
 
     Attributes:
-        read: How many.
-        kept: Those not yet delivered, by their count. None if later stages may change them.
+        read: The number of items taken.
+        kept: The undelivered items, by number. None if later stages may change them.
         history: Names the mark by which a cursor says how many have been delivered.
         ending: Set once the stream has stopped.
         has_iterator: Whether the stream has yet to let go of the iterator.
@@ -58,7 +58,7 @@ class Loan:
             self.kept[self.read] = item
 
     def forget_delivered(self, but_last: bool = True) -> None:
-        """Ctrl-C may yet put the last one back. Two threads at once drop the same entries."""
+        """Keeps the last delivered item by default, since Ctrl-C may put it back. Thread-safe."""
         if self.kept is not None:
             # A resume starts with items delivered that it has yet to read past.
             last = max(0, min(self.delivered() - but_last, self.read))
@@ -92,12 +92,12 @@ class Loan:
 
 
 class Leftovers:
-    """One for each iterator that a program holds. It does not keep the iterator alive.
+    """The undelivered items of one iterator that the program holds. The iterator is not kept.
 
     Attributes:
         turn: Held by whoever reads the iterator, or uses the rest of this object.
         items: What stopped streams have handed on, to be read before the iterator.
-        loans: Those of the streams that may still have some of its items.
+        loans: One for each stream that may still hold items of the iterator.
     """
 
     def __init__(self) -> None:
@@ -187,7 +187,7 @@ class Leftovers:
 
 
 def _still_open(loan: Loan) -> list[Loan]:
-    """The loans of the streams that read its stream, and then itself."""
+    """The open loans of the streams that wrap `loan`'s stream, followed by `loan`."""
     if loan.ending is not None or _may_be_stopping(loan.run):
         return []
     outer_loans = loan.run.leftovers.loans.copy()
@@ -195,13 +195,13 @@ def _still_open(loan: Loan) -> list[Loan]:
 
 
 def _may_be_stopping(run: Run) -> bool:
-    """Also if a stream that is stopping still holds this one, since it may be the last to."""
+    """Whether the stream is stopping, or is held by one that is and may be about to drop it."""
     readers = [loan.run for loan in run.leftovers.loans.copy() if loan.has_iterator]
     return any(map(_may_be_stopping, readers)) or run.is_stopping
 
 
 def goes_on(iterator: object) -> bool:
-    """Whether a new loop over it goes on where the last stopped: its `__iter__` does nothing."""
+    """Whether a new loop continues where the last stopped, because `__iter__` only returns self."""
     method = getattr(type(iterator), "__iter__", _only_returns_self)
     if not isinstance(method, types.FunctionType):
         return True

@@ -34,7 +34,7 @@ class Counts(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A pipeline or a stream that a function of the user's has returned at run time."""
+    """A pipeline or a stream that the user's function has returned."""
 
     share: Share | None
     meter: "Meter"
@@ -51,7 +51,7 @@ class Meter:
         self.buffer = execution.buffer  # and how far it reads ahead now.
         self.opened: Opened | None = None  # The latest.
         self.items = 0
-        self.has_ended = False  # Whether a pass has run to its end.
+        self.has_ended = False  # Whether it has reached the end of an epoch.
         self.skips = 0
         self.nested_skips: list[int] = []  # Of pipelines that it has opened, on any thread.
         self.seconds = 0.0  # Spent asking the stage for items, its inputs' time included.
@@ -67,7 +67,7 @@ class Meter:
 
     @property
     def is_plain_buffer(self) -> bool:
-        """Then the stage's pairs are a `Channel`."""
+        """Whether the stage is only a `Channel`, with no workers."""
         return bool(self.buffer) and not self.workers
 
     def counts(self) -> Counts:
@@ -122,7 +122,7 @@ class Meter:
         return any(source.repeats_on_hosts() for source in sources)
 
     def deepest_busy(self) -> "Meter":
-        """The stage that this one is waiting for, in the end."""
+        """The stage furthest upstream that this stage is waiting for."""
         for meter in self.inputs:
             if meter.since:
                 return meter.deepest_busy()

@@ -1,4 +1,4 @@
-"""The caller's end of a stream. No thread refers to it, so dropping it can stop them all."""
+"""The caller's end of a stream. No thread refers to it, so dropping it stops every thread."""
 
 import collections
 import threading
@@ -52,7 +52,7 @@ class OnDemand(Generic[T]):
                 self.items.append(self._in_context(self._next))
         except StopIteration:
             pass
-        except BaseException as error:  # It has passed through the generators, and ended them.
+        except BaseException as error:  # The error has ended every generator on its way.
             self.error = error
         if isinstance(self.error, Cancelled):
             raise Cancelled
@@ -66,7 +66,7 @@ class Reader(Generic[T]):
     """Hands out the items of the one input of `scope`, to any number of threads.
 
     Attributes:
-        output: What those items are like, but for their number.
+        output: The traits of the items, without their count.
         front: Where the items come from, while the stream runs.
         error: What the stream has failed with.
         memory: Where its last stages write their arrays.
@@ -142,7 +142,7 @@ class Reader(Generic[T]):
         self.abandon()
 
     def _first(self) -> T:
-        """Not a closure, which its frame in a traceback would keep, and with it this reader."""
+        """A method, since a closure in a traceback's frame would keep this reader alive."""
         return self._fill(consuming=False)[0][0]
 
     def _claim(self) -> None:
@@ -221,7 +221,7 @@ class Reader(Generic[T]):
         self.exhausted = error is None
         self._unwind()
         self._threads.join(_END_SECONDS)
-        # The traceback outlives the run, and our frames in it hold items and the source.
+        # The traceback outlives the stream, and our frames in it hold items and the source.
         _interpreter.clear_our_frames(self._traceback)
 
     def _stop(self) -> bool:
@@ -237,7 +237,7 @@ class Reader(Generic[T]):
         return True
 
     def _release(self) -> None:
-        # If a reader has the lock, it may be inside the generators. It comes here on its way out.
+        # A thread that has the lock may be inside the generators, and calls this as it leaves.
         if _interpreter.is_held_here(self._lock):
             return
         try:

@@ -37,24 +37,24 @@ class Ending(NamedTuple):
 
 
 class Run:
-    """One run of a pipeline. It does not refer to the stages, the source or the stream.
+    """What all the stages of one stream share. It keeps no stage, source or `Stream` alive.
 
     Attributes:
-        threads: Every thread that it has started.
-        epoch_named: Whether the program picked its epoch, here or before a resume.
+        threads: Every thread that the stream has started.
+        epoch_named: Whether the program picked the epoch, here or before a resume.
         strict: Whether a resume that is seen to differ is an error.
-        is_resumed: Whether it goes on from a saved state.
-        rules: The state format that the run began in. It keeps the rules of that format wherever
-            today's would give other items.
+        is_resumed: Whether the stream started from a saved state.
+        rules: The state format in which the stream first started. That format's behaviour is kept
+            wherever today's would give other items.
         shifts: For inputs of a mix that are in an epoch of their own, how far ahead they are.
-        seeds: What the `Seed` of each loader was as it started.
-        histories: Those of its stages, and any others that were in that state.
+        seeds: The value of each loader's `Seed` when the stream started.
+        histories: Each stage's `History`, by name, and any others in the saved state.
         obstacle: Why the stream cannot be resumed, or "" if it can.
         position: After the last item that the caller got.
-        is_stopping: Whether its stream has been closed or dropped.
-        made_on: The thread that made its stream, and `made_at` the time.
-        reader: A weak reference to its stream's reader.
-        leftovers: If another stream reads this one, what that has read ahead.
+        is_stopping: Whether the stream has been closed or dropped.
+        made_on: The thread that made the stream, and `made_at` the time.
+        reader: A weak reference to the stream's reader.
+        leftovers: What an outer stream has read ahead from this one.
         splits: What `for_host` has seen, if a later `sync_hosts` is to compare it.
     """
 
@@ -115,13 +115,13 @@ class Place(NamedTuple):
 
     Attributes:
         branch: Which input is taken at each stage that has several, on the way to it.
-        nesting: For a pipeline that was opened at run time, which one it is.
+        nesting: For an inner pipeline, as of `flat_map`, the indices of the items that opened it.
         replayed: Whether a later stage reads it again on resume.
         mapped: Whether user code gets its items later, before they are placed on the devices.
         repeated: Whether a `repeat` comes after it.
-        held: Whether a later stage may keep an item while the user's code runs again. Then
-            whatever takes an item from that code must take a snapshot of it.
-        promised: Whether `copy=False` rules that out.
+        held: Whether a later stage may keep an item while the user's code makes the next.
+            If so, each item from the user's code needs a snapshot.
+        promised: Whether `copy=False` has promised that no snapshot is needed.
         read_ahead: How many items the later buffers hold.
         one_for_one: Whether the later stages only buffer, copy or place its items.
         before_split: Whether a later `for_host` counts its items, so that it must skip none.
@@ -142,11 +142,11 @@ class Place(NamedTuple):
 
 
 class StageNode(NamedTuple):
-    """One stage in one run. It lasts over all the stage's passes.
+    """One stage in one stream, for all of its epochs.
 
     Attributes:
         label: What a saved state calls it.
-        histories: Its own, by their names.
+        histories: The stage's histories, by name.
     """
 
     run: "Callable[[Scope, Cursor], Pairs[Any]]"
@@ -158,7 +158,7 @@ class StageNode(NamedTuple):
 
 
 class Scope:
-    """One pass of one stage.
+    """One opening of a stage: an epoch of it or, after a `repeat`, all of its epochs.
 
     Any thread may `cancel` a scope, which only sets flags and wakes sleepers. Only the thread
     that reads the stage may `close` it, since a generator cannot be closed while it runs.
@@ -167,7 +167,7 @@ class Scope:
         memory: Where the stage should put the batches that it makes.
         only_for: If set, an indexed stage gives only this host's items.
         leaves_out: How many of its first items an indexed stage leaves out.
-        shuffles: Those that an indexed source applies to its positions, in turn.
+        shuffles: The permutations that an indexed source applies to its positions, in order.
         on_input_stall: Set by a stage with a buffer, to take the timeouts of its inputs.
     """
 
@@ -201,7 +201,7 @@ class Scope:
         leaves_out: int = 0,
         metered: bool = True,
     ) -> Pairs[Any]:
-        """The pairs of an input that follow `cursor`. Each call makes a pass of its own."""
+        """The pairs of an input that follow `cursor`. Each call makes a new scope."""
         self.check()
         node = self._inputs[which]
         child = self._add(node, self._children)
@@ -298,7 +298,7 @@ class Scope:
         child._on_stall = self._on_stall
         family.add(child)
         child.on_close(lambda: family.discard(child))
-        self.check()  # `cancel` may have passed before the child was listed.
+        self.check()  # `cancel` may have run before the child was listed.
         return child
 
     def _close_inputs(self) -> None:
@@ -329,8 +329,8 @@ def _metered(scope: Scope, pairs: Pairs[Any]) -> Pairs[Any]:
             yield pair
         raise Cancelled
     except GeneratorExit:
-        # Free-threaded Python finalises on the thread that made this, which may not be the one
-        # that reads it. So the parent scope does the closing.
+        # Free-threaded Python finalises a generator on the thread that made it, which may not be
+        # the reader. So the parent scope does the closing.
         dropped = True
         raise
     finally:

@@ -42,13 +42,13 @@ class ByIdentity(Generic[T]):
         self._values[id(thing)] = value
 
     def keep_with(self, thing: object, value: T) -> T:
-        """The value of `thing`. If it has none, holds `value` for as long as it is in use."""
+        """Like `setdefault`, and keeps the value alive for as long as `thing` is in use."""
         with _guards.setdefault(threads.process, threading.Lock()):
             if (known := self._values.setdefault(id(thing), value)) is not value:
                 return known
         try:
             weakref.finalize(thing, self._values.pop, id(thing), value)  # Its id will be reused.
-        except TypeError:  # Nothing says when it dies, so it is kept until only this holds it.
+        except TypeError:  # No weak reference: keep `thing` until nobody else holds it.
             self.drop_unused()
             self._kept[id(thing)] = [thing, value]
         return value
@@ -158,7 +158,7 @@ class Borrowed(Generic[T]):
                 self._scope.check()
 
     def _give_back(self) -> None:
-        """Closes it explicitly: free-threaded Python finalises on the thread that made it."""
+        """Closes the iterator now, or free-threaded Python would on the thread that made it."""
         reader, self._reader = self._reader, None
         if reader is not None and self._leftovers.loans[-1:] in ([], [self.loan]):
             reader.memory.forward_to(ORDINARY)  # Unless a later stream has taken over.
@@ -178,7 +178,7 @@ class Borrowed(Generic[T]):
 
 @contextlib.contextmanager
 def one_pass(scope: Scope, subject: object) -> Iterator[None]:
-    """Visits `subject`, once cancelled passes have left it."""
+    """Marks `subject` as in use, once the threads of cancelled scopes have left it."""
     with visiting(scope, subject):
         wait_for_cancelled_passes(scope, subject)
         yield
@@ -186,7 +186,7 @@ def one_pass(scope: Scope, subject: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def visiting(scope: Scope, subject: object) -> Iterator[None]:
-    """Says that this thread may be inside `subject`."""
+    """Records that this thread may be running `subject`'s code."""
     left = threading.Event()
     _visits[left] = (_identity(subject), scope)
     try:
@@ -197,10 +197,10 @@ def visiting(scope: Scope, subject: object) -> Iterator[None]:
 
 
 def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
-    """Waits for their threads to leave `subject`, which may have one open file for all.
+    """Waits for cancelled threads to leave `subject`, whose readers may share one open file.
 
     A plain function has no state of its own, and what several workers share is thread-safe. So a
-    thread that is stuck in one of those holds up the next pass only briefly.
+    thread that is stuck in one of those holds up the next reader only briefly.
     """
     identity = _identity(subject)
     is_reentrant = isinstance(subject, types.FunctionType | partial) or scope.meter.workers > 1

@@ -168,7 +168,7 @@ class RunLayout:
         return node
 
     def _history(self, label: str) -> History:
-        if self._prefix:  # The run must not collect one for every pipeline that it opens.
+        if self._prefix:  # A stream must not keep a history for every inner pipeline.
             return self._run.histories.get(label) or History(label)
         return self._run.history(label)
 

@@ -111,7 +111,7 @@ class ThreadGroup:
         self._threads.add(thread)
 
     def transfer_to_parent(self) -> None:
-        """If a stage of another stream dropped this one, that stream waits for our threads too."""
+        """If an outer stream has dropped this stream, makes it wait for these threads too."""
         parent = _current_group.get()()
         if parent is not None and parent is not self:
             parent._adopted -= {group for group in parent._adopted.copy() if not group.alive()}
@@ -212,7 +212,7 @@ _main_ident = threading.main_thread().ident
 
 
 def awaited_by(thread: threading.Thread) -> Awaited | None:
-    """What `thread` is asleep for, or None if it is not waiting for another of ours."""
+    """What `thread` is asleep for, or None if it is not waiting for one of our threads."""
     return _sleepers.get(thread.ident or 0)
 
 

@@ -27,9 +27,9 @@ class Setting(NamedTuple):
         value: Gives it as numbers, None and tuples, as a stream is made.
         show: Puts a value into words. Two values with the same words are no change.
         check_change: Raises if a change cannot be made. It gets the saved value, the change in
-            words, the run and the stage's place.
+            words, the stream's context and the stage's place.
         is_host: Whether it says which host this is. At the start of an epoch, any host's will do.
-        is_epoch: Whether it names an epoch. Then a saved one is kept, and None means the run's.
+        is_epoch: Whether it names an epoch. If so, the saved value wins, and None is the stream's.
     """
 
     name: str
@@ -62,8 +62,8 @@ class Order:
         seed: For a loader, its seed.
         is_permutable: Whether it is a source that can be read in any order.
         has_shards: Whether its state is by virtual shard, and so not tied to a number of hosts.
-        count: For `take` and `repeat`, how many items or passes. It may change on resume.
-        single_pass: Whether it can be read only once.
+        count: For `take` and `repeat`, how many items or epochs. It may change on resume.
+        single_pass: Whether it is an iterator, which can be read only once.
         splits_a_shuffle: Whether it splits a random order among hosts, which must share an epoch.
         input_names: Set if a state matches its inputs by name, rather than by their places.
     """

@@ -16,8 +16,8 @@ from prefetch._runtime.sharing import ByIdentity
 from prefetch._state.cursor import Cursor, epoch_of, pop_mark
 from prefetch._state.history import Mark
 
-# What a state keeps for one object: the epoch that it showed before the pass, and the first epoch
-# that the pipeline passes on to it, or None if the program sets its epoch.
+# What a state keeps for one object: the epoch that it showed before it was opened, and the first
+# epoch that the pipeline gives it, or None if the program sets its epoch.
 _Saved = tuple[int | None, int | None]
 
 
@@ -26,10 +26,10 @@ class _Record:
     """What all pipelines know of one object.
 
     Attributes:
-        told: The epoch that a pipeline has given it for the latest pass, if any.
-        told_ahead: Whether that pass is yet to start, so that it needs no second call.
-        shown: The epoch that it showed after that call. Any other is the program's.
-        readers: For a dataset, the epoch of each pass that is reading it.
+        told: The epoch that a pipeline gave the object when it was last opened, if any.
+        told_ahead: Whether that epoch is yet to start, so that it needs no second call.
+        shown: The object's `epoch` after that call. Any other value was set by the program.
+        readers: For a dataset, the epoch of each scope that is reading it.
     """
 
     told: int | None = None
@@ -64,7 +64,7 @@ class EpochRelay:
     def tell(
         self, scope: Scope, cursor: Cursor, *sources: object
     ) -> tuple[Cursor, tuple[Mark, ...]]:
-        """Sets the epoch of a pass. Returns `cursor` less our mark, and the marks for its items."""
+        """Sets the sources' epoch. Returns `cursor` without our mark, and marks for the items."""
         things = self._with_set_epoch(sources)
         if not things or scope.run.rules == 1:
             return cursor, ()
@@ -117,7 +117,7 @@ class EpochRelay:
 
 
 def told_epoch(thing: object) -> int | None:
-    """The epoch that a pipeline has given `thing` for its latest pass, if any."""
+    """The epoch that a pipeline gave `thing` when it was last opened, if any."""
     record = _records.get(thing)
     return None if record is None else record.told
 

@@ -12,8 +12,8 @@ from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start, pop, start
 T = TypeVar("T")
 
 
-# One empty pass may be a random filter's doing. This many in a row are not.
-_MOST_EMPTY_PASSES = 1000
+# A random filter may leave one epoch empty, but not this many in a row.
+_MOST_EMPTY_EPOCHS = 1000
 
 
 def buffer(
@@ -49,7 +49,7 @@ def take(upstream: Stage[T], n: int) -> Stage[T]:
 
 
 def skip(upstream: Stage[T], n: int) -> Stage[T]:
-    """It needs no entry, since any cursor but a start lies beyond the items that it leaves out."""
+    """Needs no cursor entry: every cursor but a start already lies past the skipped items."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
         scope.shuffles = tuple(x._replace(first=x.first + n) for x in scope.shuffles)
@@ -91,11 +91,11 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
         if done >= count:
             return iter(())
         to_skip, scope.leaves_out = scope.leaves_out, 0  # It counts across epochs.
-        return passes(scope, scope.open(cursor, leaves_out=to_skip), cursor, done, to_skip)
+        return loop(scope, scope.open(cursor, leaves_out=to_skip), cursor, done, to_skip)
 
-    def passes(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int, to_skip: int) -> Pairs[T]:
+    def loop(scope: Scope, pairs: Pairs[T], cursor: Cursor, first: int, to_skip: int) -> Pairs[T]:
         earlier_stages = list(scope.meter.inputs[0].walk())
-        empty_passes = items_read = 0
+        empty_epochs = items_read = 0
         for done in itertools.count(first):
             for item, cursor in pairs:
                 yield item, (*cursor, done)
@@ -104,24 +104,24 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
             # An epoch that is skipped whole is still opened: `set_epoch` may change its length.
             skipped = to_skip and min(to_skip, int(upstream.output.length() or 0))
             to_skip -= skipped
-            empty_passes = empty_passes + 1 if is_start(cursor) and not skipped else 0
+            empty_epochs = empty_epochs + 1 if is_start(cursor) and not skipped else 0
             read_before, items_read = items_read, sum(meter.items for meter in earlier_stages)
-            if empty_passes and ends(scope, done, empty_passes, items_read > read_before):
+            if empty_epochs and ends(scope, done, empty_epochs, items_read > read_before):
                 return
             cursor = start_of(epoch_of(cursor) + 1)
             pairs = scope.open(cursor, leaves_out=to_skip)
 
-    def ends(scope: Scope, done: int, empty_passes: int, source_has_items: bool) -> bool:
-        """Whether to stop after a pass that gave nothing."""
+    def ends(scope: Scope, done: int, empty_epochs: int, source_has_items: bool) -> bool:
+        """Whether to stop after an epoch that gave nothing."""
         if scope.run.rules == 1 and (count == ENDLESS or done == 0):
             return True
         if upstream.output.length() == 0 or any(each.order.single_pass for each in upstream.walk()):
             return True
         if not source_has_items:  # An empty source is how an endless repeat ends.
-            return count == ENDLESS or empty_passes >= _MOST_EMPTY_PASSES
-        if empty_passes >= _MOST_EMPTY_PASSES:
+            return count == ENDLESS or empty_epochs >= _MOST_EMPTY_EPOCHS
+        if empty_epochs >= _MOST_EMPTY_EPOCHS:
             raise ValueError(
-                f"The source has items, but none has reached {name} in {empty_passes} epochs. "
+                f"The source has items, but none has reached {name} in {empty_epochs} epochs. "
                 "Check the filters, and that the data fills a batch."
             )
         return False

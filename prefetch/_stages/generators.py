@@ -41,7 +41,7 @@ def is_generator(given: object) -> bool:
 
 
 def source(given: Any) -> Stage[Any]:
-    """The first stage of a pipeline that runs once, over something that `is_generator`."""
+    """The source stage of a single stream over a generator, or over a generator function."""
     is_function = callable(given)
     box = [given]  # The stage must not keep a generator alive.
 
@@ -113,7 +113,7 @@ def _close(generator: Generator[Any, Any, Any], name: str) -> None:
 
 
 class Counter:
-    """Gives each item of one pass its cursor, which is how many the source has given.
+    """Gives each item of one epoch its cursor, which is how many the source has given.
 
     Attributes:
         first: The fingerprint of the first items.

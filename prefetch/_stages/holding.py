@@ -1,4 +1,4 @@
-"""The input of a stage that holds items: it owns them, and knows the way back to them."""
+"""Lets a stage that holds items, such as `shuffle`, resume by reading those items again."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -19,8 +19,10 @@ Held = tuple[int, Cursor, T]
 
 
 class ReplayWindow(Generic[T]):
-    """A state holds no data. It has the cursor before the oldest item held, the number of items
-    read, and a little of the stage's own. On resume, the items since the oldest come again.
+    """The input of a stage that holds items.
+
+    A state holds no data: only the cursor before the oldest item held, the number of items read,
+    and a little stage state. On resume, the input is read again from that oldest item.
 
     Attributes:
         epoch: The epoch in which the stage started.
@@ -51,10 +53,10 @@ class ReplayWindow(Generic[T]):
         self.pairs: Pairs[Any] = scope.open(anchor)
 
     def segments(self) -> Iterator[Iterator[Held[T]]]:
-        """Runs of items. After each, the stage must hand out all that it holds.
+        """Yields the input in segments. After each, the stage must hand out all that it holds.
 
         There are several only if the input has grown since the state was saved, as when `repeat`
-        has a higher count. What had begun to be handed out at its old end is then finished first.
+        has a higher count. A stage that was draining then finishes before it reads new items.
         """
         while not self._exhausted:
             self._ended = False

@@ -45,7 +45,7 @@ class Options(NamedTuple):
     """`cycle` inputs are open, and each gives `block` items in its turn.
 
     Attributes:
-        gives_fresh_items: For an `open_fn` of ours, whose items need no snapshot.
+        gives_fresh_items: Whether `open_fn` is the library's, so that items need no snapshot.
     """
 
     name: str
@@ -211,7 +211,7 @@ class _Opening(NamedTuple):
 
     Attributes:
         first_epoch: The epoch in which the stage that opens it started.
-        epoch: The epoch of the item, in which a pipeline is run.
+        epoch: The item's epoch, in which an inner pipeline is read.
     """
 
     item: Any
@@ -247,7 +247,11 @@ def _read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: _Opening) 
 
 
 def _is_to_follow_epoch(made: object) -> bool:
-    """Not if the function's own call could go unseen, or ours reach a pass that is still open."""
+    """Whether to call `set_epoch` on an input.
+
+    Only if its `epoch` would show a call by the user. Never on a dataset, which an earlier input
+    may still be reading.
+    """
     return takes_epoch(made) and shown_epoch(made) is not None and not iterating.has_records(made)
 
 

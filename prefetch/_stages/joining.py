@@ -50,7 +50,7 @@ def zipped(inputs: Sequence[Stage[Any]], strict: bool) -> Stage[tuple[Any, ...]]
 
 
 def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
-    """Each try at an input is one step of its log, so that a replay finds each end where it was."""
+    """Logs the step at which each input ended, so that a replay ends each at the same item."""
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         cursor, log = scope.log(cursor)
@@ -90,7 +90,7 @@ def own_shards(num_shards: int, hosts: Hosts | None) -> range:
     if num_shards % count:
         raise ValueError(
             f"{count} hosts cannot share num_shards={num_shards} equally. Use a number of hosts "
-            "that divides it. A new run may pick any multiple of its hosts, such as "
+            "that divides it. A new training job may pick any multiple of its hosts, such as "
             f"{-(-num_shards // count) * count}."
         )
     return range(index * num_shards // count, (index + 1) * num_shards // count)

@@ -100,7 +100,7 @@ def _in_order(weights: Iterable[Any], names: Names) -> list[Any]:
 
 
 class _Mixer(Generic[T]):
-    """One pass of a mix. Each input goes on from its own cursor, whatever its weight has been.
+    """One epoch of a mix. Each input goes on from its own cursor, whatever its weight has been.
 
     A replay picks among the inputs that the mix had then, so `which` counts among `_names`.
     """

@@ -25,7 +25,7 @@ _METHODS = (("state_dict", "load_state_dict"), ("get_state", "set_state"))
 _NO_SNAPSHOT = Snapshot(0, "")
 
 
-# A source's state follows its newest iterator. This has the pass that made it.
+# A source's state follows its newest iterator. This maps it to that iterator's scope.
 _newest: ByIdentity[Scope] = ByIdentity()
 
 
@@ -58,7 +58,7 @@ def read_by_own_state(
             scope.check()
             continue
         after = (epoch, count, snapshot, *first.marks, *marks)
-        # Before the first item, some sources still give the state of their last pass.
+        # Before the first item, some sources still give the state of their last epoch.
         if is_exact and (count == 1 or one_item_ago is not None):
             text = _state_text(scope, get_state())
             # A state that stands still, or follows a newer iterator, is another reader's.
@@ -113,7 +113,7 @@ def _has_shuffle_buffer(thing: Any) -> bool:
 
 def _apart_from_other_readers(source: Any) -> Any:
     """All the iterators of a Hugging Face dataset write to one state, and start from the last that
-    was loaded. So a pass has its own copy of that library's objects, and shares the user's."""
+    was loaded. So each epoch gets a copy of that library's objects, and shares the user's."""
     if type(source) is list:
         return [_apart_from_other_readers(each) for each in source]
     if not _is_hugging_faces(source):

@@ -14,10 +14,10 @@ ITEMS_FINGERPRINTED = 8
 
 
 class FirstItems:
-    """A fingerprint of the first items of one pass, which a resume compares.
+    """A fingerprint of the first items of one epoch, which a resume compares.
 
     Attributes:
-        cursor: The pass's cursor, less the mark that this has taken from it.
+        cursor: The source's cursor, without the fingerprint's mark.
         marks: What to put in the cursor of each item.
     """
 
@@ -31,7 +31,7 @@ class FirstItems:
         self._expected = reached if reached and reached.epoch == self._epoch else self._saved
 
     def go_on_from_saved(self) -> None:
-        """For a pass that does not read its first items again."""
+        """Keeps the saved fingerprint, for a resume that does not read the first items again."""
         self.marks = () if self._saved is None else (self._saved,)
 
     def add(self, item: object) -> None:
@@ -50,10 +50,10 @@ def first_items_differ(scope: Scope) -> None:
 
 
 class InnerStream:
-    """For one pass of a source that is itself a stream of ours, made by a factory.
+    """Checks the resume of a source whose factory returns a `Pipeline` or `Stream`.
 
-    Such a source resumes by a count of items, and its own skips and weights are in no state. But it
-    has a position, which a replay must arrive at again.
+    Such a source resumes by a count of items, and no state has its skips or weights. So the replay
+    must arrive at the inner stream's saved position again.
     """
 
     def __init__(self, scope: Scope, cursor: Cursor, position: Position) -> None:

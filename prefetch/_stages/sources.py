@@ -1,4 +1,4 @@
-"""The first stage of a pipeline: it opens a factory, an iterable or a dataset for each pass."""
+"""The first stage of a pipeline: it opens a factory, an iterable or a dataset for each epoch."""
 
 import collections
 import contextlib
@@ -41,7 +41,7 @@ Marks = tuple[Mark, ...]
 
 
 class SourceOpener:
-    """A factory or an iterable. A second pass over an iterator is an error.
+    """A factory or an iterable. Opening a one-shot iterator twice is an error.
 
     Attributes:
         unresumable: Why no position in it can be restored, or "" if any can.
@@ -60,7 +60,7 @@ class SourceOpener:
         self.single_pass = isinstance(given, Iterator) and not _may_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
         self.takes_epoch = takes_epoch
-        # An iterator is handed to its one pass, so that the pipeline does not keep it alive.
+        # `make` takes an iterator out, so that the pipeline does not keep it alive.
         self._given = [given]
         self._previous: Callable[[], object] = lambda: None
 
@@ -76,17 +76,17 @@ class SourceOpener:
         return sharing.one_pass(scope, self._given[0])
 
     def make(self, epoch: int) -> list[Any]:
-        """The iterable of a new pass, in a box for `open`."""
+        """The iterable of a new epoch, in a box for `open`."""
         try:
             given = self._given.pop() if self.single_pass else self._given[0]
         except IndexError:
-            raise _second_pass() from None
+            raise _already_read() from None
         if self.takes_epoch:
             return [given(epoch)]
         return [given() if self.is_factory else given]
 
     def is_stable(self, scope: Scope, made: object) -> bool:
-        """Not the rows of an array that the next epoch's call may shuffle in place, or reuse."""
+        """Whether items need no snapshot. A repeated factory may overwrite the array it gave."""
         if isinstance(made, np.ndarray) and self.is_factory and scope.place.repeated:
             return False
         return isinstance(made, _SEQUENCES)
@@ -104,11 +104,11 @@ class SourceOpener:
         shared = is_shared(box)
         is_reused = shared and not self.single_pass and not rewinds and self._is_reused(box[0])
         if is_reused and not may_rewind:
-            raise _second_pass()
+            raise _already_read()
         reader = reader_of(box[0])
         if reader is not None:
             scope.meter.opened = reader.as_opened()
-        # What a stream of ours has buffered is its own already.
+        # An inner stream already owns the items that it has buffered.
         is_safe = is_stable or (reader is not None and reader.stopwatch.meter.is_plain_buffer)
         items, loan = generators.open_iterator(
             scope,
@@ -117,7 +117,7 @@ class SourceOpener:
             goes_on=goes_on and is_source,
             is_safe=is_safe or type(box[0]) in OF_SEQUENCES or not is_source,
         )
-        return itertools.chain(_first_of_second_pass(items), items) if is_reused else items, loan
+        return itertools.chain(_first_of_reused(items), items) if is_reused else items, loan
 
     def _is_reused(self, iterator: Iterator[Any]) -> bool:
         if iterator is self._previous():
@@ -129,11 +129,11 @@ class SourceOpener:
         return False
 
 
-def _first_of_second_pass(items: Iterator[Any]) -> Iterator[Any]:
+def _first_of_reused(items: Iterator[Any]) -> Iterator[Any]:
     """An iterator that is empty the second time has not rewound after all."""
     box = list(itertools.islice(items, 1))
     if not box:
-        raise _second_pass()
+        raise _already_read()
     yield box.pop()
 
 
@@ -155,9 +155,9 @@ def _why_unresumable(given: object) -> str:
     return ""
 
 
-def _second_pass() -> RuntimeError:
+def _already_read() -> RuntimeError:
     return RuntimeError(
-        "This pipeline has already made a pass over its source, a one-shot iterator. Build a "
+        "This pipeline has already read its source, a one-shot iterator. Build a "
         "fresh one in a factory, as in Pipeline(lambda: my_generator())."
     )
 
@@ -167,7 +167,7 @@ class SourceOptions(NamedTuple):
 
     Attributes:
         takes_epoch: Whether the factory is called with the epoch.
-        on_open: Sees each pass's iterable first. Gives the cursor less its marks, and new marks.
+        on_open: Gets each epoch's iterable. Returns the cursor without its marks, and new marks.
         wrap: Stands between that iterable and the stage.
         own_state: Whether it resumes by a state of its own, and not by its position.
     """
@@ -244,7 +244,7 @@ def adopted(stage: Stage[Any], name: str | None, has_options: bool) -> Stage[Any
 
 
 def _known_of(given: object) -> Output:
-    """A stream of ours knows how its batches lie among the hosts."""
+    """The traits of a source. A `Stream` knows how its batches are split among the hosts."""
     reader = reader_of(given)
     if reader is None:
         return Output(lists=pytorch.lists_in_batches(given))
@@ -256,7 +256,7 @@ def _known_of(given: object) -> Output:
 def _by_position(
     scope: Scope, cursor: Cursor, opener: SourceOpener, box: list[Any], marks: Marks
 ) -> Pairs[Any]:
-    """One pass of a source that resumes by its position. Indexed data jumps there."""
+    """One epoch of a source that resumes by its position. Indexed data jumps there."""
     counter = generators.Counter(scope, cursor, marks)
     indexed = iterating.is_indexed(box[0])
     in_memory = type(box[0]) in IN_MEMORY

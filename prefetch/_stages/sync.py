@@ -28,7 +28,7 @@ class _Status(NamedTuple):
     # The next checkpoint of the sequence that `for_host` splits, if any is waiting.
     waiting: int = 0
     point: int = 0
-    point_again: int = 0  # A second digest, since a long run has many points.
+    point_again: int = 0  # A second digest, since a long stream has many points.
     checksum: int = 0
 
     @property

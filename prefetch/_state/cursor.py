@@ -97,7 +97,7 @@ def epoch_of(cursor: Cursor) -> int:
 
 
 def items_from_source(cursor: Cursor) -> int:
-    """How many items the source has given in this pass, which is the first entry."""
+    """How many items the source has given in this epoch, which is the first entry."""
     count: int = 0 if is_start(cursor) else cursor[1]
     return count
 

@@ -72,7 +72,7 @@ class FunctionCall:
     """A `with` block that calls a pipeline's function, and reads the iterable that it returns.
 
     Args:
-        rules: Those of the run that makes the call.
+        rules: The state format of the stream that makes the call.
         restarts: False for a one-shot iterator, which no resume reads again.
     """
 
@@ -89,7 +89,7 @@ class FunctionCall:
 
 
 def inherited_rules() -> int:
-    """A stream that a pipeline's function starts follows the rules of that pipeline's run."""
+    """A stream that a pipeline's function starts follows the outer stream's state format."""
     stack = traceback.walk_stack(inspect.currentframe()) if _calls else ()
     return next((call.rules for frame, _ in stack if (call := _calls.get(id(frame)))), VERSION)
 

@@ -47,7 +47,8 @@ def seal(fields: Mapping[str, Any]) -> dict[str, Any]:
 def unseal_each(state: object) -> list[Fields]:
     """The fields of a state, or of each host's in a gathered state. Lists come back as tuples.
 
-    `recipe` comes back as the descriptions within each named input, and "" for the rest.
+    The field `recipe` holds the stages' descriptions. It comes back as a dict by named input, with
+    the key "" for all other stages.
     """
     given = _parsed(state)
     hosts = given.get("hosts") if isinstance(given, Mapping) else None

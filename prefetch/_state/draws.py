@@ -151,7 +151,7 @@ def seeds_of(keys: Sequence[Key]) -> list[Seed]:
 
 
 def numbered_seeds(key: Key, first: int) -> Iterator[Seed]:
-    """The seeds of `(*key, n)` from `first` on. The blocks grow, so a short run wastes little."""
+    """The seeds of `(*key, n)` from `first` on. The blocks grow, so a short epoch wastes little."""
     count = 1
     while True:
         yield from seeds_of([(*key, n) for n in range(first, first + count)])

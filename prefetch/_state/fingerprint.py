@@ -31,7 +31,7 @@ def fingerprint(item: object, checksum: int = 0, rules: int = 3) -> int:
     Args:
         rules: The format of the state that it is compared with.
     """
-    if type(item) in _PLAIN:  # The same as below, for a source whose passes are short and many.
+    if type(item) in _PLAIN:  # A fast path, for a source with many short epochs.
         return zlib.crc32(_sample(item), checksum)
     nodes = [item]
     for node in itertools.islice(nodes, _MOST_NODES):

@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 
 class History:
-    """The past of one stage, over all its passes in one run.
+    """The past of one stage, over all the epochs of one stream.
 
     Attributes:
         name: Says which stage it belongs to, in a saved state.
@@ -87,11 +87,11 @@ class Mark(NamedTuple):
 
 
 class PassLog:
-    """A history, as one pass of its stage sees it. Steps are plain numbers here.
+    """A history, as its stage sees it in one epoch. Steps are plain numbers here.
 
     Attributes:
         kept: Whether a later stage may read this one again. If not, nothing is noted.
-        first: The step that the pass starts from.
+        first: The step that the stage starts from.
         check: What the stage had put in its mark at that step.
         recalled: The steps at which something happened before the state was saved.
         replay_until: The steps below this one had been made when the state was saved.
@@ -108,7 +108,7 @@ class PassLog:
         self.recalled = frozenset(step for at, step in history.recalled if at == self.epoch)
         self.replay_until = 0.0
         if history.reached is not None:
-            self.replay_until = self._in_this_pass(history.reached.step)
+            self.replay_until = self._in_this_epoch(history.reached.step)
 
     def note(self, step: int) -> None:
         if self.kept:
@@ -118,7 +118,7 @@ class PassLog:
         """The setting for `step`, and the step at which it ends."""
         for span in self.history.earlier:
             if (self.epoch, step) < span.until:
-                return span.setting, self._in_this_pass(span.until)
+                return span.setting, self._in_this_epoch(span.until)
         return self.history.setting, math.inf
 
     def marked(self, cursor: tuple[Any, ...], steps: int, check: Any = None) -> tuple[Any, ...]:
@@ -126,7 +126,7 @@ class PassLog:
             return cursor
         return (*cursor, Mark(self.history, self.epoch, steps, check))
 
-    def _in_this_pass(self, step: Step) -> float:
+    def _in_this_epoch(self, step: Step) -> float:
         epoch, steps = step
         if epoch == self.epoch:
             return steps
