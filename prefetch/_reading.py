@@ -145,7 +145,7 @@ def _records(
             records: Any = formats.READERS[file.format](opened, file.name, columns, saved)
             with contextlib.closing(records):
                 if saved and next(records, (None, None))[1] != tuple(saved):
-                    scope.run.resume_differs(
+                    scope.context.resume_differs(
                         f"{file.name} has changed before the saved position. Restore it"
                     )
                 for record, bookmark in records:

@@ -11,8 +11,8 @@ from prefetch._report.report import Report, Reporter
 from prefetch._runtime.checkpointer import Checkpointer
 from prefetch._runtime.epochs import Epochs
 from prefetch._runtime.reader import Reader, ReaderHandle
-from prefetch._runtime.scope import Place, Run, Scope
-from prefetch._runtime.stage import RunLayout, Stage
+from prefetch._runtime.scope import Place, Scope, StreamContext
+from prefetch._runtime.stage import Stage, StreamLayout
 from prefetch._runtime.traits import ENDLESS, unknown_length
 from prefetch._stages.sync import check_thread
 from prefetch._state import document
@@ -47,26 +47,26 @@ class Stream(ReaderHandle[T_co]):
         epoch: int | None = None,
         strict: bool = True,
     ) -> None:
-        run = Run()
-        run.strict = strict
-        run.rules = inherited_rules()
-        layout = RunLayout(last, run, Place())
-        self._checkpointer = Checkpointer(layout, run)
+        context = StreamContext()
+        context.strict = strict
+        context.rules = inherited_rules()
+        layout = StreamLayout(last, context, Place())
+        self._checkpointer = Checkpointer(layout, context)
         saved = None if state is None else _load(self._checkpointer, state, layout, last)
         position, shifts = (
-            (run.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
+            (context.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
         )
-        run.epoch_named = position.named
+        context.epoch_named = position.named
         self._checkpointer.begin(layout, epoch_of(position.cursor))
         for stage, node in layout.nodes:
             if stage in shifts:
-                run.shifts[node.label] = shifts[stage]
+                context.shifts[node.label] = shifts[stage]
         output = last.output._replace(items_left=unknown_length)
-        self._reader = Reader(Scope(run, layout.root), position, output)
+        self._reader = Reader(Scope(context, layout.root), position, output)
         self._reporter = Reporter(self._reader.stopwatch)
         self._description = str(last)
         # What is read again with other sizes or weights cannot be counted without reading it.
-        has_changed = any(history.spans_after((0, 0)) for history in run.histories.values())
+        has_changed = any(history.spans_after((0, 0)) for history in context.histories.values())
         self._length = None if has_changed else last.items_left(position.cursor)
 
     def __iter__(self) -> Self:
@@ -180,7 +180,7 @@ def gather_state(stream: Stream[Any]) -> dict[str, Any]:
 
 
 def _load(
-    checkpointer: Checkpointer, state: object, layout: RunLayout, last: Stage[Any]
+    checkpointer: Checkpointer, state: object, layout: StreamLayout, last: Stage[Any]
 ) -> Position:
     """If one host lacks its position, all raise, or the others would wait for its steps."""
     differs_by_host = any(x.output.split_by_host or x.execution.collective for x in last.walk())

@@ -20,7 +20,7 @@ from prefetch._runtime.traits import Execution, Order, Output, resumable, size_s
 from prefetch._stages.batching import Group, group_count, groups
 from prefetch._stages.sources import SourceOpener
 from prefetch._stages.splitting import own_positions
-from prefetch._state import draws
+from prefetch._state import randomness
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
 from prefetch._state.default_seeds import FunctionCall
 from prefetch._state.history import Mark
@@ -44,7 +44,7 @@ def planned(config: Config) -> Stage[Rows]:
         _, done = pop(cursor, 0)
         epoch = epoch_of(cursor)
         total = examples()
-        order = epoch_order(scope.run.seed(config.seed), epoch, total)
+        order = epoch_order(scope.context.seed(config.seed), epoch, total)
         done += scope.leaves_out * log.setting_at(done)[0]
         while done < total:
             size, until = log.setting_at(done)
@@ -69,16 +69,16 @@ def planned(config: Config) -> Stage[Rows]:
             )
         return num_samples or count
 
-    def epoch_order(seed: int, epoch: int, total: int) -> draws.Permutation:
+    def epoch_order(seed: int, epoch: int, total: int) -> randomness.Permutation:
         if weights is not None:
-            key = draws.make_key("weights", seed, epoch)
-            return lambda positions: weights.pick(draws.uniform(key, positions))
+            key = randomness.make_key("weights", seed, epoch)
+            return lambda positions: weights.pick(randomness.uniform(key, positions))
         if given.shuffle:
-            return draws.permutation(draws.make_key("order", seed, epoch), total)
+            return randomness.permutation(randomness.make_key("order", seed, epoch), total)
         return lambda positions: positions
 
     def own_rows(
-        order: draws.Permutation, epoch: int, total: int, starts: range, size: int
+        order: randomness.Permutation, epoch: int, total: int, starts: range, size: int
     ) -> Iterator[Rows]:
         """This host's part of the global batches of `size` that begin at `starts`."""
         share = size // hosts.count
@@ -142,10 +142,10 @@ def sampled(config: Config) -> Stage[Rows]:
     opener = SourceOpener(sampler)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        with opener.one_pass(scope), FunctionCall(scope.run.rules):
-            yield from one_pass(scope, cursor)
+        with opener.in_use(scope), FunctionCall(scope.context.rules):
+            yield from one_epoch(scope, cursor)
 
-    def one_pass(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
+    def one_epoch(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
         epoch = epoch_of(cursor)
         box = opener.make(epoch)
         cursor, marks = config.relay.tell(scope, cursor, box[0], dataset)
@@ -157,7 +157,7 @@ def sampled(config: Config) -> Stage[Rows]:
         _, entry = pop(cursor, (0, 0, 0))
         drawn, _ = opener.open(scope, box, is_source=False)
         del box
-        tally = _Tally(dataset, size is not None, is_seeded and scope.run.rules > 1)
+        tally = _Tally(dataset, size is not None, is_seeded and scope.context.rules > 1)
         _draw_again(scope, drawn, tally, entry)
         if size is None:
             lists = (Group(indices, len(indices)) for indices in map(list, drawn))
@@ -183,7 +183,7 @@ def sampled(config: Config) -> Stage[Rows]:
         return f"sampler(length={count}, {batches}drop_last={drop_last})"
 
     setting = None if size is None else size_setting("its batch size", size)
-    order = Order(describe, opener.unresumable, setting, single_pass=opener.single_pass)
+    order = Order(describe, opener.unresumable, setting, is_one_shot=opener.is_one_shot)
     return Stage(f"sampler({name_of(sampler)})", run, (), order, Execution(), Output(items_left))
 
 
@@ -195,7 +195,8 @@ def _run_of_pipeline(
     cursor, mark = pop_mark(cursor, history)
     epoch = epoch_of(cursor)
     own_epoch = None
-    if scope.run.is_resumed and history.setting is None:  # Later passes follow on from this one.
+    # Later epochs follow on from the resumed one.
+    if scope.context.is_resumed and history.setting is None:
         mark = mark or history.reached
         own_epoch = history.setting = max(0, epoch + (mark.check - mark.epoch if mark else 0))
     stream = sampler.iterate(epoch=own_epoch)
@@ -256,7 +257,7 @@ def _draw_again(
         if format_1_size:
             format_1_checksum = zlib.crc32(repr(built_in(indices)).encode(), format_1_checksum)
     if expected != (format_1_checksum if format_1_size else tally.checksum):
-        scope.run.resume_differs(
+        scope.context.resume_differs(
             "the sampler gives other indices than it did before the state was saved. Make it "
             "depend only on a seed and on its set_epoch, or use shuffle=True"
         )

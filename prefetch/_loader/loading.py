@@ -35,13 +35,13 @@ from prefetch._stages import sources
 from prefetch._stages.batching import Group, collated, group_count, open_groups
 from prefetch._stages.epoch_relay import told_epoch
 from prefetch._stages.skipping import ErrorBudget
-from prefetch._state import draws
+from prefetch._state import randomness
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, pop, pop_mark
-from prefetch._state.history import Mark, PassLog
+from prefetch._state.history import EpochLog, Mark
 from prefetch._types import Batch
 from prefetch._workers.options import WorkerOptions
 from prefetch._workers.ordered_map import ordered_map
-from prefetch._workers.tasks import Failure, PassOptions
+from prefetch._workers.tasks import EpochOptions, Failure
 
 W = TypeVar("W", bound=LoaderWork)
 _Checked = tuple[TurnResult | Failure, Cursor, Mark]
@@ -65,7 +65,7 @@ def load(upstream: Stage[Rows], config: Config, first_worker: int = 0) -> Stage[
             layout_check.x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
             work.layout_check = layout_check
         tasks = _tasks(scope.open(budget.cursor), budget.log)
-        options = _pass_options(scope, config, cursor)
+        options = _epoch_options(scope, config, cursor)
         return deliver(scope, ordered_map(scope, workers, work, tasks, options), budget)
 
     def deliver(
@@ -105,7 +105,7 @@ def _make_work(scope: Scope, config: Config, kind: type[W]) -> W:
         worker_init=config.worker_init,
         worker_recv_fn=given.worker_recv_fn,
         max_errors=config.max_errors,
-        seed=scope.run.seed(config.seed),
+        seed=scope.context.seed(config.seed),
         branch=(scope.place.branch, scope.place.nesting),
         is_stable=config.is_data,
         is_held=scope.place.held,
@@ -113,7 +113,7 @@ def _make_work(scope: Scope, config: Config, kind: type[W]) -> W:
     )
 
 
-def _pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
+def _epoch_options(scope: Scope, config: Config, cursor: Cursor) -> EpochOptions:
     def dataset_epoch() -> int | None:
         dataset = config.dataset
         if config.given.relay_epoch is False or config.is_read_once or not takes_epoch(dataset):
@@ -123,9 +123,9 @@ def _pass_options(scope: Scope, config: Config, cursor: Cursor) -> PassOptions:
 
     # An iterable dataset that only draws at random must not give every host the same records.
     host = jax.process_index() if jax.distributed.is_initialized() else 0
-    seed = scope.run.seed(config.seed)
+    seed = scope.context.seed(config.seed)
     key = (seed, epoch_of(cursor), scope.place.branch, scope.place.nesting, host)
-    return PassOptions(key, config.max_errors, single_items=False, dataset_epoch=dataset_epoch)
+    return EpochOptions(key, config.max_errors, single_items=False, dataset_epoch=dataset_epoch)
 
 
 def _load_stage(
@@ -160,7 +160,7 @@ def _settled(scope: Scope, budget: ErrorBudget, outcome: Loaded, first: int) -> 
     return outcome.batches
 
 
-def _tasks(batches: Pairs[Rows], log: PassLog) -> Pairs[Rows]:
+def _tasks(batches: Pairs[Rows], log: EpochLog) -> Pairs[Rows]:
     """Each record is one step of the log."""
     first = log.first
     for rows, after in batches:
@@ -185,9 +185,10 @@ def streamed(config: Config) -> Stage[Batch]:
     has_init = config.given.worker_init_fn is not None and config.workers.count > 0
     is_worker = has_init and not config.workers.processes
     may_split = is_worker and not isinstance(dataset, BasePipeline | Generator | Sequence)
+    may_lose_parts = may_split and config.is_default and config.workers.count > 1
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Rows]:
-        if may_split and config.is_default and config.workers.count > 1 and scope.run.rules >= 3:
+        if may_lose_parts and scope.context.rules >= 3:
             raise ValueError(
                 "An iterable dataset is read once, so if worker_init_fn gives each worker a part "
                 "of it, the other parts would be lost. Pass processes=True for a copy of a torch "
@@ -241,11 +242,11 @@ def load_copies(config: Config) -> Stage[Batch]:
         cursor, saved = pop_mark(cursor, history)
         budget = ErrorBudget(scope, cursor, config.max_errors)
         work = _make_work(scope, config, IterableWork)
-        work.may_end_on_error = scope.run.rules < 3
+        work.may_end_on_error = scope.context.rules < 3
         reading = set(range(config.workers.count))
         unfinished = itertools.takewhile(lambda _: reading, scope.open(budget.cursor))
         tasks = (pair for pair in unfinished if pair[0].worker in reading)
-        options = _pass_options(scope, config, cursor)
+        options = _epoch_options(scope, config, cursor)
         results = ordered_map(scope, config.workers, work, tasks, options)
         start = Mark(history, epoch_of(cursor), 0)
         return deliver(scope, _checked(scope, results, start, saved), reading, budget)
@@ -286,12 +287,13 @@ def _checked(
             break
         beginnings[result.turn.worker] += result.fingerprints
         if len(held) == workers:
-            start = start._replace(check=draws.make_key(beginnings) % 2**32)
+            start = start._replace(check=randomness.make_key(beginnings) % 2**32)
             _check_resume(scope, start, saved or start.history.reached)
         if len(held) % workers:
             continue
         first = beginnings[0]
-        if workers == 1 or scope.run.rules < 3 or 0 in first or beginnings.count(first) < workers:
+        are_alike = workers > 1 and 0 not in first and beginnings.count(first) == workers
+        if not are_alike or scope.context.rules < 3:
             break
         if len(first) >= RECORDS_COMPARED or result.loaded is None:
             if len(first) == 1 or len(set(first)) > 1:  # Constant records prove nothing.
@@ -311,7 +313,7 @@ def _checked(
 
 def _check_resume(scope: Scope, now: Mark, saved: Mark | None) -> None:
     if saved is not None and saved.epoch == now.epoch and saved.check not in (None, now.check):
-        scope.run.resume_differs(
+        scope.context.resume_differs(
             f"{scope.meter.name} begins this epoch with other records than before. Make their "
             "order depend only on a seed and the epoch, and if worker_init_fn seeds it, pass "
             "persistent_workers=False"
@@ -324,8 +326,9 @@ def _open_here(
     """Readies a dataset for a pass that reads it once, in this process."""
     if config.shuffles_datapipe:
         place = (scope.place.branch, scope.place.nesting)
-        seed = scope.run.seed(config.seed)
-        pytorch.seed_datapipe(dataset, draws.make_key("datapipe", seed, epoch_of(cursor), place))
+        seed = scope.context.seed(config.seed)
+        key = randomness.make_key("datapipe", seed, epoch_of(cursor), place)
+        pytorch.seed_datapipe(dataset, key)
     return config.relay.tell(scope, cursor, dataset)
 
 
@@ -333,6 +336,6 @@ def _tolerant(scope: Scope, dataset: Any) -> Iterator[Any]:
     """`dataset`'s records, with a `Failure` for each error that `max_errors` may skip."""
 
     def may_end(count: int) -> bool:
-        return scope.run.rules < 3 or (isinstance(dataset, Sized) and len(dataset) == count)
+        return scope.context.rules < 3 or (isinstance(dataset, Sized) and len(dataset) == count)
 
     yield from with_failures(iterating.iterate(dataset), may_end)

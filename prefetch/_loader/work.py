@@ -24,13 +24,13 @@ from prefetch._loader.layouts import LayoutCheck
 from prefetch._loader.row_writer import RowWriter
 from prefetch._loader.rows import Loaded, Rows, built_in, some_of
 from prefetch._memory.memory import ORDINARY, Memory
-from prefetch._state import draws
+from prefetch._state import randomness
 from prefetch._types import Batch
 from prefetch._workers.tasks import Failure, Parts, Progress, Seeder, Work, attempt
 
 Transform = Callable[[Any, np.random.Generator], Any]
 
-_epoch_key = functools.lru_cache(maxsize=16)(draws.make_key)
+_epoch_key = functools.lru_cache(maxsize=16)(randomness.make_key)
 
 
 class EarlierSkip(Exception):
@@ -170,9 +170,9 @@ class LoaderWork(Work):
         if type(index) is int and not (rows.repeats and rows.repeats[row]):
             # Hashing for each record would cost as much as seeding does.
             key = _epoch_key(purpose, self.seed, self.branch, rows.epoch)
-            self.seeder(draws.random_bits(key, index))
+            self.seeder(randomness.random_bits(key, index))
         else:
-            self.seeder(draws.make_key(purpose, self.seed, self.branch, rows.key(row)))
+            self.seeder(randomness.make_key(purpose, self.seed, self.branch, rows.key(row)))
 
 
 class EachRecord(LoaderWork):
@@ -245,7 +245,8 @@ class _BatchInProgress:
             _, nesting = work.branch
             suffix = (nesting,) if nesting else ()
             keys = map(rows.key, range(len(self)))
-            self._seeds = draws.seeds_of([("transform", work.seed, *key, *suffix) for key in keys])
+            full_keys = [("transform", work.seed, *key, *suffix) for key in keys]
+            self._seeds = randomness.seeds_of(full_keys)
 
     def __len__(self) -> int:
         return len(self._rows.indices)
@@ -307,7 +308,7 @@ class _BatchInProgress:
     def _transform(self, transform: Transform, box: list[Any], row: int) -> None:
         """A transform may work in place, so it gets an example that the dataset does not hold."""
         began = perf_counter()
-        box[0] = transform(snapshot(box), draws.generator(self._seeds[row]))
+        box[0] = transform(snapshot(box), randomness.generator(self._seeds[row]))
         self._transform_seconds.append(perf_counter() - began)
 
     def _assemble(self) -> Loaded:

@@ -134,5 +134,5 @@ class Channel(Generic[T]):
         return (
             f"{self._meter.name} has waited {self._timeout:g} s for an item from "
             f"{self._meter.deepest_busy().name}. Fix what is stuck, or raise the timeout."
-            + threads.stacks(self._scope.run.threads.stuck())
+            + threads.stacks(self._scope.context.threads.stuck())
         )

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from absl import logging
 
-from prefetch._runtime.scope import Run
-from prefetch._runtime.stage import RunLayout
+from prefetch._runtime.scope import StreamContext
+from prefetch._runtime.stage import StreamLayout
 from prefetch._state import document
 from prefetch._state.cursor import Position, epoch_of, is_start, start_of
 from prefetch._state.default_seeds import Seed
@@ -22,13 +22,13 @@ _OF_ANOTHER_PIPELINE = "Build the pipeline as it was, or start afresh with itera
 class Checkpointer:
     """Saves and loads the states of one stream. It does not keep the stages alive."""
 
-    def __init__(self, layout: RunLayout, run: Run) -> None:
-        self._run = run
+    def __init__(self, layout: StreamLayout, context: StreamContext) -> None:
+        self._context = context
         labels = (node.label for stage, node in layout.nodes if stage.order.setting)
-        self._with_settings = list(map(run.history, labels))
+        self._with_settings = list(map(context.history, labels))
         self._descriptions: list[str] = []
 
-    def begin(self, layout: RunLayout, epoch: int) -> None:
+    def begin(self, layout: StreamLayout, epoch: int) -> None:
         """Records the stages' descriptions and seeds for later states. Call it after `load`."""
         for stage, node in layout.nodes:
             order = stage.order
@@ -36,13 +36,13 @@ class Checkpointer:
                 within = layout.named_inputs[node.label]
                 self._descriptions.append(f"{within}\t{text}" if within else text)
             if order.seed is not None:
-                self._run.seeds[order.seed] = order.seed.value
+                self._context.seeds[order.seed] = order.seed.value
             if order.setting and order.setting.is_epoch:
-                history = self._run.history(node.label)
+                history = self._context.history(node.label)
                 history.setting = epoch if history.setting is None else history.setting
 
     def save(self, position: Position) -> dict[str, Any]:
-        self._run.check_resumable()
+        self._context.check_resumable()
         ended = position.ended
         cursor = start_of(position.next_epoch) if ended else position.cursor
         fields = {
@@ -51,35 +51,35 @@ class Checkpointer:
             "epoch": epoch_of(cursor),
             "position": document.encode(cursor[1:]),
             "history": document.encode_histories(cursor),
-            "shifts": [] if ended else sorted(self._run.shifts.items()),
+            "shifts": [] if ended else sorted(self._context.shifts.items()),
             "named": position.named,
-            "rules": document.VERSION if ended else self._run.rules,
+            "rules": document.VERSION if ended else self._context.rules,
         }
         return document.seal(fields)
 
-    def load(self, state: object, layout: RunLayout) -> Position:
+    def load(self, state: object, layout: StreamLayout) -> Position:
         """Returns the position in `state`, and restores the seeds, settings and histories."""
-        self._run.check_resumable()
+        self._context.check_resumable()
         fields = _for_this_host(document.unseal_each(state), layout)
         seeds = _compare_stages(fields["recipe"], layout)
-        cursor = (fields["epoch"], *document.decode(fields["position"], self._run.history))
-        document.recall_histories(fields["history"], cursor, self._run.history)
-        self._run.is_resumed = True
-        self._run.rules = fields["rules"]
-        self._run.shifts = dict(fields["shifts"])
+        cursor = (fields["epoch"], *document.decode(fields["position"], self._context.history))
+        document.recall_histories(fields["history"], cursor, self._context.history)
+        self._context.is_resumed = True
+        self._context.rules = fields["rules"]
+        self._context.shifts = dict(fields["shifts"])
         self._change_settings(layout, dict(fields["settings"]), begun=not is_start(cursor))
         for seed, value in seeds.items():
             seed.restore(value)
         return Position(cursor, fields["named"])
 
-    def _change_settings(self, layout: RunLayout, settings: dict[str, Any], begun: bool) -> None:
+    def _change_settings(self, layout: StreamLayout, settings: dict[str, Any], begun: bool) -> None:
         """Applies each saved setting up to the saved position, and the new one after it."""
         for stage, node in layout.nodes:
             setting = stage.order.setting
             if setting is None or node.label not in settings:
                 continue
             saved = settings[node.label]
-            history = self._run.history(node.label)
+            history = self._context.history(node.label)
             if setting.is_epoch:
                 history.setting = saved
             if history.reached is not None:
@@ -89,8 +89,9 @@ class Checkpointer:
                 continue
             change = f"{node.meter.name} changes {setting.name} from {before} to {now}"
             if setting.check_change and (begun or not setting.is_host):
-                setting.check_change(saved, change, self._run, node.place)
-            if begun and node.place.replayed and self._run.rules == 1 and history.reached is None:
+                setting.check_change(saved, change, self._context, node.place)
+            is_replayed = begun and node.place.replayed
+            if is_replayed and self._context.rules == 1 and history.reached is None:
                 raise ValueError(
                     f"The state is from another pipeline: {change}, but a later stage must read "
                     "again the items that it held. Resume unchanged, take an item, and save again."
@@ -98,7 +99,7 @@ class Checkpointer:
             logging.info("prefetch: on resume, %s.", change)
 
 
-def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
+def _for_this_host(states: list[Fields], layout: StreamLayout) -> Fields:
     """Picks this host's state from a gathered one. If the hosts have changed, merges all."""
     if len(states) == 1:
         return states[0]
@@ -111,7 +112,7 @@ def _for_this_host(states: list[Fields], layout: RunLayout) -> Fields:
     return document.joined(states)
 
 
-def _compare_stages(saved: dict[str, list[str]], layout: RunLayout) -> dict[Seed, int]:
+def _compare_stages(saved: dict[str, list[str]], layout: StreamLayout) -> dict[Seed, int]:
     """Returns the state's seed for each loader that was given none.
 
     Named inputs may come and go, so only those that both sides have are compared.

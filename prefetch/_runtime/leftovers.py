@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from prefetch._runtime.meter import clock
-from prefetch._runtime.scope import Ending, Run
+from prefetch._runtime.scope import Ending, StreamContext
 from prefetch._state.cursor import items_from_source, marks_in
 from prefetch._state.history import History
 
@@ -41,16 +41,16 @@ class Loan:
         has_iterator: Whether the stream has yet to let go of the iterator.
     """
 
-    def __init__(self, run: Run, keeps: bool, history: History) -> None:
+    def __init__(self, context: StreamContext, keeps: bool, history: History) -> None:
         self.read = 0
         self.kept: dict[int, Any] | None = {} if keeps else None
         self.history = history
         self.ending: Ending | None = None
         self.has_iterator = True
-        self.run = run
+        self.context = context
         self.began = clock()
         self._forgotten = 0
-        run.on_end(self._settle)
+        context.on_end(self._settle)
 
     def add(self, item: Any) -> None:
         self.read += 1
@@ -78,7 +78,7 @@ class Loan:
         return items, 0
 
     def delivered(self) -> int:
-        cursor = self.run.position.cursor
+        cursor = self.context.position.cursor
         if self.kept is not None:
             return items_from_source(cursor)
         marks = marks_in(cursor, frontiers=False)
@@ -106,17 +106,17 @@ class Leftovers:
         self.loans: list[Loan] = []
         self._lost = 0
 
-    def take_over(self, run: Run) -> None:
+    def take_over(self, context: StreamContext) -> None:
         """Stops the streams that the program was reading when it made this one, and has left open.
 
         Streams that were made up front, or on different threads, share the iterator instead.
         """
         for loan in self.loans:
-            if loan.began > run.made_at or loan.run.made_on != run.made_on:
+            if loan.began > context.made_at or loan.context.made_on != context.made_on:
                 continue
             loans = _still_open(loan)
             if all(each.kept is not None for each in loans):
-                for reader in filter(None, (each.run.reader() for each in loans)):
+                for reader in filter(None, (each.context.reader() for each in loans)):
                     reader.give_way()
             elif any(each.read > each.delivered() for each in loans):
                 raise RuntimeError(
@@ -128,14 +128,14 @@ class Leftovers:
         """Takes back what stopped streams had read. False if one has yet to finish stopping."""
         for loan in reversed(self.loans.copy()):
             if loan.ending is None:
-                if loan.read and _may_be_stopping(loan.run):
+                if loan.read and _may_be_stopping(loan.context):
                     return False
                 continue
             items, lost = loan.undelivered(loan.ending)
             self.items.extendleft(reversed(items))
             self._lost += lost
             # As in `double_buffer(py_prefetch(generator))`, another stream may have read that one.
-            outer = loan.run.leftovers
+            outer = loan.context.leftovers
             if not self._collect_from(outer, loan.kept is None or loan.ending.has_placed):
                 return False
             if not outer.loans:
@@ -188,16 +188,16 @@ class Leftovers:
 
 def _still_open(loan: Loan) -> list[Loan]:
     """The open loans of the streams that wrap `loan`'s stream, followed by `loan`."""
-    if loan.ending is not None or _may_be_stopping(loan.run):
+    if loan.ending is not None or _may_be_stopping(loan.context):
         return []
-    outer_loans = loan.run.leftovers.loans.copy()
+    outer_loans = loan.context.leftovers.loans.copy()
     return [each for outer in outer_loans for each in _still_open(outer)] + [loan]
 
 
-def _may_be_stopping(run: Run) -> bool:
+def _may_be_stopping(context: StreamContext) -> bool:
     """Whether the stream is stopping, or is held by one that is and may be about to drop it."""
-    readers = [loan.run for loan in run.leftovers.loans.copy() if loan.has_iterator]
-    return any(map(_may_be_stopping, readers)) or run.is_stopping
+    readers = [loan.context for loan in context.leftovers.loans.copy() if loan.has_iterator]
+    return any(map(_may_be_stopping, readers)) or context.is_stopping
 
 
 def goes_on(iterator: object) -> bool:

@@ -75,10 +75,10 @@ class Reader(Generic[T]):
     _process: object = None  # The process that started it.
 
     def __init__(self, scope: Scope, position: Position, output: Output) -> None:
-        self.position = scope.run.position = position
-        self.run = scope.run
-        self.run.leftovers = Leftovers()
-        self.run.reader = weakref.ref(self)
+        self.position = scope.context.position = position
+        self.context = scope.context
+        self.context.leftovers = Leftovers()
+        self.context.reader = weakref.ref(self)
         self.memory = scope.memory = ForwardingMemory()
         self.output = output
         self.stopwatch = Stopwatch(scope.meter.inputs[0])
@@ -88,7 +88,7 @@ class Reader(Generic[T]):
         self.error: BaseException | None = None
         self.front: Channel[T] | OnDemand[T] | None = None
         self._scope = scope
-        self._threads = scope.run.threads
+        self._threads = scope.context.threads
         self._threads.stop_with(scope.cancel)
         self._lock = threading.RLock()  # Not for re-entry, but because it knows its owner.
         self._items: collections.deque[Pair[T]] = collections.deque()
@@ -122,7 +122,7 @@ class Reader(Generic[T]):
 
     def cancel(self) -> None:
         """Tells the threads to stop. Any thread may, at any moment."""
-        self.closed = self.run.is_stopping = True
+        self.closed = self.context.is_stopping = True
         self._scope.cancel()
 
     def abandon(self) -> None:
@@ -260,7 +260,7 @@ class Reader(Generic[T]):
         is_drained = self.exhausted and all(each.has_ended for each in holders)
         has_placed = any(each.execution.transfers for each in meters)
         # Before the user's clean-up, where Ctrl-C may land: the next stream waits for this.
-        self.run.end(Ending(self.error is not None, is_drained, has_placed))
+        self.context.end(Ending(self.error is not None, is_drained, has_placed))
         self._threads.settings.variables.run(self._scope.close)
         if front is not None:
             front.items.clear()

@@ -15,8 +15,8 @@ from prefetch._runtime.threads import ThreadGroup
 from prefetch._state.cursor import Cursor, Pairs, Position, epoch_of, pop_mark, start_of
 from prefetch._state.default_seeds import Seed
 from prefetch._state.document import VERSION
-from prefetch._state.draws import Shuffle
-from prefetch._state.history import History, PassLog
+from prefetch._state.history import EpochLog, History
+from prefetch._state.randomness import Shuffle
 
 # A `for_host`'s label, the epoch, a count of items or -1 for all, and the checksum of those items.
 SplitChecksum = tuple[str, int, int, int]
@@ -36,7 +36,7 @@ class Ending(NamedTuple):
     has_placed: bool
 
 
-class Run:
+class StreamContext:
     """What all the stages of one stream share. It keeps no stage, source or `Stream` alive.
 
     Attributes:
@@ -171,8 +171,8 @@ class Scope:
         on_input_stall: Set by a stage with a buffer, to take the timeouts of its inputs.
     """
 
-    def __init__(self, run: Run, node: StageNode) -> None:
-        self.run = run
+    def __init__(self, context: StreamContext, node: StageNode) -> None:
+        self.context = context
         self.meter = node.meter
         self.label = node.label
         self.place = node.place
@@ -225,18 +225,18 @@ class Scope:
     def history(self, topic: str = "") -> History:
         """The stage's history. One that needs several gives the others a topic."""
         name = self.label + topic
-        recalled = self.run.histories.get(name)
+        recalled = self.context.histories.get(name)
         return self._histories.setdefault(name, recalled or History(name))
 
-    def log(self, cursor: Cursor, topic: str = "") -> tuple[Cursor, PassLog]:
+    def log(self, cursor: Cursor, topic: str = "") -> tuple[Cursor, EpochLog]:
         """Takes the stage's mark out of `cursor`, and goes on with its history from there."""
         history = self.history(topic)
         cursor, mark = pop_mark(cursor, history)
-        return cursor, PassLog(history, epoch_of(cursor), mark, self.place.replayed)
+        return cursor, EpochLog(history, epoch_of(cursor), mark, self.place.replayed)
 
     def shift_of(self, which: int) -> int:
         """How many epochs an input is ahead of this stage."""
-        return self.run.shifts.get(self._inputs[which].label, 0)
+        return self.context.shifts.get(self._inputs[which].label, 0)
 
     def read_inputs_on_thread(self, name: str, target: Callable[[], None]) -> None:
         """Runs `target` on a new thread, which from now on reads the inputs and closes them."""
@@ -249,7 +249,7 @@ class Scope:
 
         self._inputs_on_thread = True
         try:
-            self.run.threads.spawn(name, read)
+            self.context.threads.spawn(name, read)
         except RuntimeError:  # The system has no thread to give.
             self._inputs_on_thread = False
             raise
@@ -294,7 +294,7 @@ class Scope:
             self._close_inputs()
 
     def _add(self, node: StageNode, family: set["Scope"]) -> "Scope":
-        child = Scope(self.run, node)
+        child = Scope(self.context, node)
         child._on_stall = self._on_stall
         family.add(child)
         child.on_close(lambda: family.discard(child))

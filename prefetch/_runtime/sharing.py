@@ -90,13 +90,13 @@ class Borrowed(Generic[T]):
         self.loan: Loan | None = None
         self._leftovers = Leftovers()
         if self._reader is not None:
-            self._leftovers = self._reader.run.leftovers
+            self._leftovers = self._reader.context.leftovers
         elif self._is_only_ours and self._known.get(box[0]) is None:
             self._take = None
         else:
             self._leftovers = self._known.keep_with(box[0], self._leftovers)
         if self._take is not None:
-            self.loan = Loan(scope.run, scope.place.one_for_one, History(scope.label + "l"))
+            self.loan = Loan(scope.context, scope.place.one_for_one, History(scope.label + "l"))
 
     def items(self) -> Iterator[T]:
         if self._reader is not None and self._is_only_ours:
@@ -124,7 +124,7 @@ class Borrowed(Generic[T]):
         leftovers = self._leftovers
         loan.forget_delivered()
         if not loan.read:
-            leftovers.take_over(loan.run)
+            leftovers.take_over(loan.context)
         if not loan.read or len(leftovers.loans) > 1:
             if not leftovers.collect():
                 return None
@@ -177,10 +177,10 @@ class Borrowed(Generic[T]):
 
 
 @contextlib.contextmanager
-def one_pass(scope: Scope, subject: object) -> Iterator[None]:
+def in_use(scope: Scope, subject: object) -> Iterator[None]:
     """Marks `subject` as in use, once the threads of cancelled scopes have left it."""
     with visiting(scope, subject):
-        wait_for_cancelled_passes(scope, subject)
+        wait_for_cancelled_readers(scope, subject)
         yield
 
 
@@ -196,7 +196,7 @@ def visiting(scope: Scope, subject: object) -> Iterator[None]:
         left.set()
 
 
-def wait_for_cancelled_passes(scope: Scope, subject: object) -> None:
+def wait_for_cancelled_readers(scope: Scope, subject: object) -> None:
     """Waits for cancelled threads to leave `subject`, whose readers may share one open file.
 
     A plain function has no state of its own, and what several workers share is thread-safe. So a

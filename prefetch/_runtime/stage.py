@@ -10,11 +10,11 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 
 from prefetch._runtime.meter import Meter
-from prefetch._runtime.scope import Place, Run, Scope, StageNode
+from prefetch._runtime.scope import Place, Scope, StageNode, StreamContext
 from prefetch._runtime.traits import Execution, Order, Output, unknown_length
 from prefetch._state.cursor import Cursor, Pairs
-from prefetch._state.draws import make_key
 from prefetch._state.history import History
+from prefetch._state.randomness import make_key
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -109,7 +109,7 @@ class Stage(Generic[T_co]):
         return self.name
 
 
-class RunLayout:
+class StreamLayout:
     """A pipeline's stages, made ready for one stream.
 
     A label is the number of stages that set the order, up to and including this one. So buffers,
@@ -122,10 +122,12 @@ class RunLayout:
         root: Stands for whoever reads the last stage.
     """
 
-    def __init__(self, last: Stage[Any], run: Run, place: Place, prefix: str = "") -> None:
+    def __init__(
+        self, last: Stage[Any], context: StreamContext, place: Place, prefix: str = ""
+    ) -> None:
         self.nodes: list[tuple[Stage[Any], StageNode]] = []
         self.named_inputs: dict[str, str] = {}
-        self._run = run
+        self._context = context
         self._within = ""
         self._input_path = ""  # Such as "books/", within the inputs of a mix that have names.
         self._prefix = prefix
@@ -152,13 +154,13 @@ class RunLayout:
         if stage.check is not None:
             stage.check()
         # An inner pipeline's one-shot iterator is made anew on resume.
-        if stage.order.unresumable and not (self._prefix and stage.order.single_pass):
-            self._run.obstacle = self._run.obstacle or stage.order.unresumable
+        if stage.order.unresumable and not (self._prefix and stage.order.is_one_shot):
+            self._context.obstacle = self._context.obstacle or stage.order.unresumable
         label = self._prefix + self._within + self._next_number(stage)
         self.named_inputs[label] = self._within
         meter = Meter(self._next_name(stage), stage.execution, [each.meter for each in inputs])
         histories = {}
-        if stage.order.seed and (self._run.rules < 3 or jax.distributed.is_initialized()):
+        if stage.order.seed and (self._context.rules < 3 or jax.distributed.is_initialized()):
             stage.order.seed.share()
         if stage.order.setting is not None:
             histories[label] = self._history(label)
@@ -169,8 +171,8 @@ class RunLayout:
 
     def _history(self, label: str) -> History:
         if self._prefix:  # A stream must not keep a history for every inner pipeline.
-            return self._run.histories.get(label) or History(label)
-        return self._run.history(label)
+            return self._context.histories.get(label) or History(label)
+        return self._context.history(label)
 
     def _next_number(self, stage: Stage[Any]) -> str:
         if stage.order.description:

@@ -63,7 +63,7 @@ class Order:
         is_permutable: Whether it is a source that can be read in any order.
         has_shards: Whether its state is by virtual shard, and so not tied to a number of hosts.
         count: For `take` and `repeat`, how many items or epochs. It may change on resume.
-        single_pass: Whether it is an iterator, which can be read only once.
+        is_one_shot: Whether it is an iterator, which can be read only once.
         splits_a_shuffle: Whether it splits a random order among hosts, which must share an epoch.
         input_names: Set if a state matches its inputs by name, rather than by their places.
     """
@@ -82,7 +82,7 @@ class Order:
     is_permutable: bool = False
     has_shards: bool = False
     count: float | None = None
-    single_pass: bool = False
+    is_one_shot: bool = False
     splits_a_shuffle: bool = False
     input_names: tuple[str, ...] = ()
 

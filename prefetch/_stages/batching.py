@@ -25,7 +25,7 @@ from prefetch._runtime.stage import Runner, Stage, name_of
 from prefetch._runtime.traits import ENDLESS, Lists, Output, resumable, size_setting
 from prefetch._stages.holding import Held, ReplayWindow, replaying
 from prefetch._state.cursor import Cursor, Pair, Pairs
-from prefetch._state.history import PassLog
+from prefetch._state.history import EpochLog
 from prefetch._types import Batch, Path
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def open_groups(
 
 
 def groups(
-    items: Iterator[T], log: PassLog, read: int, drop_last: bool
+    items: Iterator[T], log: EpochLog, read: int, drop_last: bool
 ) -> Iterator[tuple[Group[T], int]]:
     """Yields each group with the count of items read. A replay repeats the short groups."""
     earlier_ends = sorted(last + 1 for last in log.recalled)

@@ -66,7 +66,7 @@ class EpochRelay:
     ) -> tuple[Cursor, tuple[Mark, ...]]:
         """Sets the sources' epoch. Returns `cursor` without our mark, and marks for the items."""
         things = self._with_set_epoch(sources)
-        if not things or scope.run.rules == 1:
+        if not things or scope.context.rules == 1:
             return cursor, ()
         history = scope.history("e")
         cursor, mark = pop_mark(cursor, history)
@@ -87,8 +87,8 @@ class EpochRelay:
             saved = (None, 0)
         elif saved is None:
             # An input of `flat_map` is read in the epoch of its item.
-            is_input_of_later_epoch = scope.place.nesting and (epoch or record.told)
-            is_asked_for = scope.place.repeated or scope.run.epoch_named or is_input_of_later_epoch
+            is_later_input = scope.place.nesting and (epoch or record.told)
+            is_asked_for = scope.place.repeated or scope.context.epoch_named or is_later_input
             is_the_programs = record.is_the_programs or shown not in (None, record.shown)
             saved = (shown, None if is_the_programs else 0 if is_asked_for else epoch + 1)
         own_epoch, first_told = saved

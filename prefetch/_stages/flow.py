@@ -55,7 +55,7 @@ def skip(upstream: Stage[T], n: int) -> Stage[T]:
         scope.shuffles = tuple(x._replace(first=x.first + n) for x in scope.shuffles)
         if not is_start(cursor):
             return scope.open(cursor)
-        if can_jump or (scope.run.rules < 3 and upstream.output.indexed and has_length):
+        if can_jump or (scope.context.rules < 3 and upstream.output.indexed and has_length):
             return scope.open(cursor, leaves_out=n)
         return itertools.islice(scope.open(cursor), n, None)
 
@@ -113,9 +113,9 @@ def repeat(upstream: Stage[T], epochs: int | None) -> Stage[T]:
 
     def ends(scope: Scope, done: int, empty_epochs: int, source_has_items: bool) -> bool:
         """Whether to stop after an epoch that gave nothing."""
-        if scope.run.rules == 1 and (count == ENDLESS or done == 0):
+        if scope.context.rules == 1 and (count == ENDLESS or done == 0):
             return True
-        if upstream.output.length() == 0 or any(each.order.single_pass for each in upstream.walk()):
+        if upstream.output.length() == 0 or any(each.order.is_one_shot for each in upstream.walk()):
             return True
         if not source_has_items:  # An empty source is how an endless repeat ends.
             return count == ENDLESS or empty_epochs >= _MOST_EMPTY_EPOCHS

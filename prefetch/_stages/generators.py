@@ -46,13 +46,13 @@ def source(given: Any) -> Stage[Any]:
     box = [given]  # The stage must not keep a generator alive.
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        alone = sharing.one_pass(scope, box[0]) if is_function else contextlib.nullcontext()
-        with alone, FunctionCall(scope.run.rules, restarts=is_function):
+        alone = sharing.in_use(scope, box[0]) if is_function else contextlib.nullcontext()
+        with alone, FunctionCall(scope.context.rules, restarts=is_function):
             opened = [box[0]() if is_function else box.pop()]
             items, loan = open_iterator(scope, opened, is_borrowed=not is_function)
             yield from Counter(scope, cursor).pairs(items, loan, fingerprinted=is_function)
 
-    order = Order("source", "" if is_function else ONE_SHOT, single_pass=not is_function)
+    order = Order("source", "" if is_function else ONE_SHOT, is_one_shot=not is_function)
     return Stage(f"source({name_of(given)})", run, (), order)
 
 

@@ -97,7 +97,7 @@ class ReplayWindow(Generic[T]):
         frontier = self._saved_frontier
         expected = digest(frontier.cursor) if isinstance(frontier, Frontier) else frontier.digest
         if expected is not None and digest(self._latest) != expected:
-            self.scope.run.resume_differs(
+            self.scope.context.resume_differs(
                 f"{self.scope.meter.name} has read again the items that it held, and they are "
                 "others. Make every filter and source before it deterministic, and leave them "
                 "unchanged until the epoch ends"

@@ -16,7 +16,7 @@ from prefetch._runtime.epochs import BasePipeline, stage_of
 from prefetch._runtime.meter import Opened
 from prefetch._runtime.reader import reader_of
 from prefetch._runtime.scope import Scope
-from prefetch._runtime.stage import RunLayout, Stage
+from prefetch._runtime.stage import Stage, StreamLayout
 from prefetch._runtime.traits import Execution, resumable
 from prefetch._stages import generators, maps
 from prefetch._stages.epoch_relay import EpochRelay
@@ -223,7 +223,7 @@ class _Opening(NamedTuple):
 def _read_input(scope: Scope, open_fn: Callable[[Any], Any], opening: _Opening) -> Items:
     """Each item with the place after it. The input is closed when it ends, fails or is dropped."""
     try:
-        with FunctionCall(scope.run.rules):
+        with FunctionCall(scope.context.rules):
             box = [open_fn(opening.item)]
             is_sequence = type(box[0]) in iterating.IN_MEMORY
             made = snapshot(box) if is_sequence and scope.place.held else box[0]
@@ -267,7 +267,7 @@ def _read_iterable(
             items = iterating.by_index(made, range(done, len(made)))
             rest = own(items)
             # A dataset is not asked again for a record that it has given.
-            first = fingerprint(made[0], 0, scope.run.rules) if is_in_memory else saved[0]
+            first = fingerprint(made[0], 0, scope.context.rules) if is_in_memory else saved[0]
         else:
             items = iterating.iterate(made)
             rest = own(items)
@@ -275,7 +275,7 @@ def _read_iterable(
             if item is _END:
                 generators.skip(scope, items, 0, done)
                 return
-            first = fingerprint(item, 0, scope.run.rules)
+            first = fingerprint(item, 0, scope.context.rules)
             if done:
                 generators.skip(scope, items, 1, done)
             else:
@@ -317,7 +317,7 @@ def _read_pipeline(scope: Scope, stage: Stage[Any], opening: _Opening) -> Items:
                 scope.meter.nested_skips.append(skips)
 
 
-def _checksum_of(layout: RunLayout) -> int:
+def _checksum_of(layout: StreamLayout) -> int:
     """Its earlier settings are not saved, so those that a replay needs must not change."""
     parts = []
     for stage, node in layout.nodes:
@@ -328,9 +328,10 @@ def _checksum_of(layout: RunLayout) -> int:
     return zlib.crc32("".join(parts).encode())
 
 
-def _lay_out(scope: Scope, last: Stage[Any], opening: _Opening) -> RunLayout:
+def _lay_out(scope: Scope, last: Stage[Any], opening: _Opening) -> StreamLayout:
     if any(stage.execution.collective for stage in last.walk()):
         raise ValueError(f"An input of {scope.meter.name} has sync_hosts. Move it to the end.")
     index = opening.place[0]
     place = scope.place._replace(nesting=(*scope.place.nesting, index), one_for_one=False)
-    return RunLayout(last, scope.run, place, prefix=f"{scope.label}/{opening.first_epoch}.{index}/")
+    prefix = f"{scope.label}/{opening.first_epoch}.{index}/"
+    return StreamLayout(last, scope.context, place, prefix)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from prefetch._devices.hosts import Hosts, Share
-from prefetch._runtime.scope import Place, Run, Scope
+from prefetch._runtime.scope import Place, Scope, StreamContext
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ONE_AT_A_TIME, Execution, Setting, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, expanded, pop, start_of
 from prefetch._state.document import by_shard
-from prefetch._state.history import PassLog
+from prefetch._state.history import EpochLog
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ def concat(inputs: Sequence[Stage[Any]]) -> Stage[Any]:
         return items(scope, log, scope.open(inner, which), which, first_epoch, epoch)
 
     def items(
-        scope: Scope, log: PassLog, pairs: Pairs[Any], which: int, first_epoch: int, epoch: int
+        scope: Scope, log: EpochLog, pairs: Pairs[Any], which: int, first_epoch: int, epoch: int
     ) -> Pairs[Any]:
         for step in itertools.count(log.first):
             pair = None if step in log.recalled else next(pairs, None)
@@ -116,7 +116,7 @@ def from_shards(inputs: Mapping[int, Stage[T]], num_shards: int, hosts: Hosts | 
         cursors = (at for _, _, at in progress_at(cursor, [0] * len(stages)))
         return combined(sum, map(Stage.items_left, stages, cursors))
 
-    def check_change(saved: tuple[Any, ...], change: str, _: Run, place: Place) -> None:
+    def check_change(saved: tuple[Any, ...], change: str, _: StreamContext, place: Place) -> None:
         if not set(setting[2]) <= set(saved[2]):
             raise ValueError(
                 f"The state has the positions of shards {_text(saved)}, but this host reads "

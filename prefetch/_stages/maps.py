@@ -13,8 +13,8 @@ from prefetch._runtime.stage import Runner, Stage, name_of
 from prefetch._runtime.traits import ONE_AT_A_TIME, PASSES_CURSORS_ON, Order, Output, resumable
 from prefetch._stages.skipping import ErrorBudget
 from prefetch._state.cursor import Cursor, Pairs, digest, epoch_of, is_start, pop
-from prefetch._state.draws import Key, Seed, numbered_seeds
 from prefetch._state.history import Mark
+from prefetch._state.randomness import Key, Seed, numbered_seeds
 from prefetch._workers.calls import (
     Call,
     CallWithGenerator,
@@ -25,7 +25,7 @@ from prefetch._workers.calls import (
 )
 from prefetch._workers.options import WorkerOptions
 from prefetch._workers.ordered_map import ordered_map
-from prefetch._workers.tasks import Failure, PassOptions
+from prefetch._workers.tasks import EpochOptions, Failure
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -134,7 +134,7 @@ def listed(upstream: Stage[T], fn: Callable[[T], Iterable[U]], options: MapOptio
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
         tasks = _tasks(scope, scope.open(cursor), upstream.output, options.workers.processes)
         listing = Listing(fn, options.name, False)
-        listing.rules = scope.run.rules
+        listing.rules = scope.context.rules
         outcomes = _on_workers(scope, options, listing, tasks)
         return ((Listed("an item", [x]) if type(x) is Failure else x, at) for x, at in outcomes)
 
@@ -191,8 +191,8 @@ def _takes_snapshots(scope: Scope) -> bool:
 def _on_workers(
     scope: Scope, options: MapOptions, call: Call, tasks: Pairs[ItemTask]
 ) -> Pairs[Any]:
-    pass_options = PassOptions((scope.label,), options.max_errors, single_items=True)
-    return ordered_map(scope, options.workers, call, tasks, pass_options)
+    epoch_options = EpochOptions((scope.label,), options.max_errors, single_items=True)
+    return ordered_map(scope, options.workers, call, tasks, epoch_options)
 
 
 def _tasks(scope: Scope, pairs: Pairs[Any], output: Output, processes: bool) -> Pairs[ItemTask]:

@@ -12,7 +12,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, ONE_AT_A_TIME, Setting, combined, joined, resumable
 from prefetch._state.cursor import Cursor, Pairs, SharedTuple, epoch_of, is_start, pop, start_of
-from prefetch._state.draws import make_key, random_bits
+from prefetch._state.randomness import make_key, random_bits
 
 T = TypeVar("T")
 
@@ -215,7 +215,7 @@ class _Mixer(Generic[T]):
         if pair is None:
             self._log.note(self._picks - 1)
             self._ended += ((which, self._counts[which]),)
-            if not ended_before and self._scope.run.rules >= 3:
+            if not ended_before and self._scope.context.rules >= 3:
                 self._check_not_empty(which)
             return None
         item, after = pair

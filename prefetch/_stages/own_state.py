@@ -127,7 +127,7 @@ def _apart_from_other_readers(source: Any) -> Any:
 def _state_text(scope: Scope, state: object) -> str:
     """A state that cannot be saved stops `state()`, but not a stream that never asks for one."""
     if fault := json_fault(state):
-        scope.run.obstacle = (
+        scope.context.obstacle = (
             f"JSON cannot hold the state of {scope.meter.name}, since {fault}. Leave own_state "
             "out, or wrap the source so that its state is plain data"
         )

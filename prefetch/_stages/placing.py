@@ -73,7 +73,7 @@ def place(upstream: Stage[Batch], placement: Placement, ahead: int, copy: bool) 
         placer = Placer(placement, memory, ahead, owner, find_share)
         put: Callable[[Batch], Batch] = placer
         if not ahead:  # The settings decide the dtypes, so they must hold on the caller's thread.
-            put = partial(scope.run.threads.settings.call, put)
+            put = partial(scope.context.threads.settings.call, put)
         batches = scope.open(cursor, memory=CutMemory(memory, placer.cuts_of))
         if scope.place.held and owner is Owner.CALLER:  # Host fields have not been copied.
             return ((snapshot([put(batch)]), after) for batch, after in batches)

@@ -36,14 +36,14 @@ class FirstItems:
 
     def add(self, item: object) -> None:
         count, checksum = (self.marks[0].steps + 1, self.marks[0].check) if self.marks else (1, 0)
-        checksum = fingerprint(item, checksum, self._scope.run.rules)
+        checksum = fingerprint(item, checksum, self._scope.context.rules)
         self.marks = (Mark(self._history, self._epoch, count, checksum),)
         if self._expected and self._expected.steps == count and self._expected.check != checksum:
             first_items_differ(self._scope)
 
 
 def first_items_differ(scope: Scope) -> None:
-    scope.run.resume_differs(
+    scope.context.resume_differs(
         f"{scope.meter.name} gives other items than it did before the state was saved. Make it "
         "deterministic: seed its shuffle, or let that depend on the epoch with Pipeline.per_epoch"
     )
@@ -67,7 +67,7 @@ class InnerStream:
     def checked(self, items: Iterator[T]) -> Iterator[T]:
         for count, item in enumerate(items, 1):
             if count in self._digests and self._digests[count] != digest(self._position.cursor):
-                self._scope.run.resume_differs(
+                self._scope.context.resume_differs(
                     f"the pipeline that {self._scope.meter.name} returns has made other skips, or "
                     "has other weights or sizes. Pass the pipeline itself, not a function"
                 )

@@ -8,7 +8,7 @@ from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import HANDS_ON_MEMORY, resumable
 from prefetch._stages.holding import Held, ReplayWindow, replaying, unread_items
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, pop
-from prefetch._state.draws import Shuffle, make_key, random_bits
+from prefetch._state.randomness import Shuffle, make_key, random_bits
 
 T = TypeVar("T")
 

@@ -28,7 +28,7 @@ class ErrorBudget:
         # A stage that has never been allowed to skip has nothing to remember.
         self.log.kept &= max_errors > 0 or self.log.history.reached is not None
         self._meter = scope.meter
-        self._is_before_split = scope.place.before_split and scope.run.rules >= 3
+        self._is_before_split = scope.place.before_split and scope.context.rules >= 3
         self._most = max_errors
         self._used = 0
 

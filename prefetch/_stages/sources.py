@@ -27,8 +27,8 @@ from prefetch._stages.replay_checks import ITEMS_FINGERPRINTED, InnerStream
 from prefetch._stages.splitting import log_whole_sequence, own_positions
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, items_from_source, start_of
 from prefetch._state.default_seeds import FunctionCall
-from prefetch._state.draws import shuffled_indices
 from prefetch._state.history import Mark
+from prefetch._state.randomness import shuffled_indices
 
 _SEQUENCES = (list, tuple, range, str, np.ndarray, collections.deque)
 _OWN_EPOCHS = (
@@ -45,7 +45,7 @@ class SourceOpener:
 
     Attributes:
         unresumable: Why no position in it can be restored, or "" if any can.
-        single_pass: Whether it is a one-shot iterator.
+        is_one_shot: Whether it is a one-shot iterator.
         indexed: Whether any item can be read alone.
     """
 
@@ -57,7 +57,7 @@ class SourceOpener:
             )
         self.is_factory = takes_epoch or (callable(given) and not iterating.has_records(given))
         self.unresumable = "" if self.is_factory else _why_unresumable(given)
-        self.single_pass = isinstance(given, Iterator) and not _may_rewind(given)
+        self.is_one_shot = isinstance(given, Iterator) and not _may_rewind(given)
         self.indexed = not self.is_factory and is_indexed(given)
         self.takes_epoch = takes_epoch
         # `make` takes an iterator out, so that the pipeline does not keep it alive.
@@ -65,20 +65,20 @@ class SourceOpener:
         self._previous: Callable[[], object] = lambda: None
 
     def length(self) -> int | None:
-        if not self.single_pass and not self.is_factory:
+        if not self.is_one_shot and not self.is_factory:
             with contextlib.suppress(Exception):  # Each library has its own way to say "unknown".
                 return len(self._given[0])
         return None
 
-    def one_pass(self, scope: Scope) -> contextlib.AbstractContextManager[None]:
-        if self.single_pass or type(self._given[0]) in IN_MEMORY:
+    def in_use(self, scope: Scope) -> contextlib.AbstractContextManager[None]:
+        if self.is_one_shot or type(self._given[0]) in IN_MEMORY:
             return contextlib.nullcontext()
-        return sharing.one_pass(scope, self._given[0])
+        return sharing.in_use(scope, self._given[0])
 
     def make(self, epoch: int) -> list[Any]:
         """The iterable of a new epoch, in a box for `open`."""
         try:
-            given = self._given.pop() if self.single_pass else self._given[0]
+            given = self._given.pop() if self.is_one_shot else self._given[0]
         except IndexError:
             raise _already_read() from None
         if self.takes_epoch:
@@ -102,7 +102,7 @@ class SourceOpener:
         box[0] = iterate(box[0])
         goes_on = goes_on or isinstance(box[0], types.GeneratorType)
         shared = is_shared(box)
-        is_reused = shared and not self.single_pass and not rewinds and self._is_reused(box[0])
+        is_reused = shared and not self.is_one_shot and not rewinds and self._is_reused(box[0])
         if is_reused and not may_rewind:
             raise _already_read()
         reader = reader_of(box[0])
@@ -113,7 +113,7 @@ class SourceOpener:
         items, loan = generators.open_iterator(
             scope,
             box,
-            is_borrowed=shared or self.single_pass or reader is not None,
+            is_borrowed=shared or self.is_one_shot or reader is not None,
             goes_on=goes_on and is_source,
             is_safe=is_safe or type(box[0]) in OF_SEQUENCES or not is_source,
         )
@@ -184,8 +184,8 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
     opener = SourceOpener(given, takes_epoch=options.takes_epoch)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        call = FunctionCall(scope.run.rules, restarts=not opener.single_pass)
-        with opener.one_pass(scope), NamingErrors(options.name), call:
+        call = FunctionCall(scope.context.rules, restarts=not opener.is_one_shot)
+        with opener.in_use(scope), NamingErrors(options.name), call:
             box = opener.make(epoch_of(cursor))
             marks: Marks = ()
             if options.on_open is not None:
@@ -194,7 +194,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
                 box[0] = options.wrap(scope, box[0])
             if options.own_state:
                 if pytorch.has_unsaved_draws(box[0]):
-                    scope.run.obstacle = _why_unresumable(box[0])
+                    scope.context.obstacle = _why_unresumable(box[0])
                 pairs = read_by_own_state(scope, cursor, box.pop(), marks)
             else:
                 pairs = _by_position(scope, cursor, opener, box, marks)
@@ -224,7 +224,7 @@ def source(given: object, options: SourceOptions) -> Stage[Any]:
     order = Order(
         describe,
         "" if options.own_state else opener.unresumable,
-        single_pass=opener.single_pass,
+        is_one_shot=opener.is_one_shot,
         is_permutable=opener.indexed,
         varies_by_epoch=options.takes_epoch,
     )
@@ -288,9 +288,9 @@ def _by_position(
         inner = InnerStream(scope, counter.first.cursor, reader.position)
         items, counter.finish = inner.checked(items), inner.marked
     elif reader is not None and not opener.takes_epoch:
-        scope.run.obstacle = _OWN_EPOCHS
+        scope.context.obstacle = _OWN_EPOCHS
         if counter.done:
-            scope.run.check_resumable()
+            scope.context.check_resumable()
     return counter.pairs(items, loan, fingerprinted and not in_memory)
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from prefetch._devices.hosts import Hosts, Share
-from prefetch._runtime.scope import Place, Run, Scope, SplitChecksum
+from prefetch._runtime.scope import Place, Scope, SplitChecksum, StreamContext
 from prefetch._runtime.stage import Stage
 from prefetch._runtime.traits import ENDLESS, Execution, Setting, resumable
 from prefetch._state.cursor import Cursor, Pairs, epoch_of, is_start
@@ -35,7 +35,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     split_early = None if is_indexed or hosts.count == 1 else _split_before_skips(upstream, hosts)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[T]:
-        if hosts.count == 1 or (split_early and scope.run.rules >= 3):
+        if hosts.count == 1 or (split_early and scope.context.rules >= 3):
             return scope.open(cursor)
         if not is_indexed:
             return _from_each_round(scope, cursor, upstream, hosts)
@@ -48,7 +48,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
     def length(total: float) -> float:
         return ENDLESS if total == ENDLESS else len(range(hosts.index, int(total), hosts.count))
 
-    def check_change(_: object, change: str, run: Run, place: Place) -> None:
+    def check_change(_: object, change: str, context: StreamContext, place: Place) -> None:
         remedy = (
             "Save every host's position with gather_state. To change the number of hosts, use "
             "from_shards, or wait for the start of an epoch"
@@ -56,7 +56,7 @@ def for_host(upstream: Stage[T], hosts: Hosts) -> Stage[T]:
         if place.replayed:
             raise ValueError(f"{change}, but a later stage holds that host's items. {remedy}.")
         if place.drifts:
-            run.resume_differs(
+            context.resume_differs(
                 f"{change}, but after a later filter, repeat or max_errors each host has a "
                 f"position of its own. {remedy}"
             )
@@ -93,7 +93,7 @@ def _split_before_skips(stage: Stage[T], hosts: Hosts) -> Stage[T] | None:
     split = _split_before_skips(upstream, hosts)
 
     def run(scope: Scope, cursor: Cursor) -> Pairs[Any]:
-        if scope.run.rules < 3:
+        if scope.context.rules < 3:
             return scope.open(cursor)
         return _from_each_round(scope, cursor, upstream, hosts)
 
@@ -132,10 +132,10 @@ def log_whole_sequence(scope: Scope, epoch: int, items: Sequence[Any]) -> None:
 
 def _sequence_log(scope: Scope, epoch: int) -> "SequenceLog | None":
     """None if nothing would compare it. Each host may open other inputs."""
-    if scope.run.splits is None or scope.place.nesting:
+    if scope.context.splits is None or scope.place.nesting:
         return None
     # All the shards of `from_shards` must split one sequence too.
-    return SequenceLog(scope.run.splits, re.sub(r'"shard \d+"', "", scope.label), epoch)
+    return SequenceLog(scope.context.splits, re.sub(r'"shard \d+"', "", scope.label), epoch)
 
 
 class SequenceLog:

@@ -49,7 +49,7 @@ class _StatusExchange:
         self._checksums: dict[object, tuple[int, int]] = {}
         self._checkpoints = collections.deque[SplitChecksum](maxlen=_MOST_WAITING)
         if jax.process_count() > 1:
-            scope.run.splits = self._checkpoints
+            scope.context.splits = self._checkpoints
 
     def __call__(self, status: int, layout: str) -> list[_Status]:
         own = (status, collectives.text_digest(layout), *self._next_checkpoint())
@@ -93,7 +93,7 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
     def run(scope: Scope, cursor: Cursor) -> Pairs[Batch]:
         # The previous cursor is saved too, so that a finished host can read a batch to copy.
         cursor, before = pop(cursor, None)
-        exchange = _StatusExchange(scope, 0 if scope.run.is_resumed else epoch_of(cursor))
+        exchange = _StatusExchange(scope, 0 if scope.context.is_resumed else epoch_of(cursor))
         return steps(_Host(scope, cursor, before, padded), exchange)
 
     def steps(host: _Host, exchange: _StatusExchange) -> Pairs[Batch]:

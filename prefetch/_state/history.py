@@ -86,7 +86,7 @@ class Mark(NamedTuple):
         return self.epoch, self.steps
 
 
-class PassLog:
+class EpochLog:
     """A history, as its stage sees it in one epoch. Steps are plain numbers here.
 
     Attributes:

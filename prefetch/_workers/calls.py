@@ -8,7 +8,7 @@ from prefetch._batch.ownership import IMMUTABLE, snapshot, snapshots
 from prefetch._errors import add_note, short_repr
 from prefetch._interop import iterating
 from prefetch._memory.memory import Memory
-from prefetch._state import draws
+from prefetch._state import randomness
 from prefetch._state.default_seeds import FunctionCall
 from prefetch._workers.tasks import Failure, Progress, Seeder, Work
 
@@ -41,7 +41,7 @@ class Call(Work):
 
     def run(self, task: ItemTask, memory: Memory, progress: Progress) -> object:
         if self._seeder is not None:
-            self._seeder(draws.make_key("globals", *task[1]))
+            self._seeder(randomness.make_key("globals", *task[1]))
         try:
             result = [self._call(task)]
         except Exception as error:
@@ -64,7 +64,8 @@ class Call(Work):
 class CallWithGenerator(Call):
     def _call(self, task: ItemTask) -> object:
         box, key, seed = task
-        return self.fn(box[0], draws.generator(draws.seed_of(key) if seed is None else seed))
+        rng = randomness.generator(randomness.seed_of(key) if seed is None else seed)
+        return self.fn(box[0], rng)
 
 
 def snapshot_of_result(result: list[Any], given: Sequence[Any], memory: Memory) -> Any:

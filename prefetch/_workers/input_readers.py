@@ -137,7 +137,7 @@ class InputReaders(Generic[T]):
     def add(self, generator: Generator[T, None, None]) -> BufferedInput[T]:
         """Begins to read `generator`."""
         if not self._turns.size:
-            sharing.wait_for_cancelled_passes(self._scope, self._subject)
+            sharing.wait_for_cancelled_readers(self._scope, self._subject)
         if self._turns.size < self._scope.meter.workers:
             self._turns.add_thread(self._work)
         buffered = BufferedInput(self._scope, generator, self._turns, self._item_available)

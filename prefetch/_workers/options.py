@@ -14,7 +14,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._runtime.threads import Wakeup
 from prefetch._runtime.traits import Execution
 from prefetch._workers import sizing
-from prefetch._workers.tasks import Future, PassOptions, Work
+from prefetch._workers.tasks import EpochOptions, Future, Work
 
 WorkerCount = int | Literal["auto"]
 
@@ -71,7 +71,7 @@ class Pass(NamedTuple):
 
     scope: Scope
     work: Work
-    options: PassOptions
+    options: EpochOptions
     look_ahead: LookAhead
 
 

@@ -11,7 +11,7 @@ from prefetch._runtime.scope import Scope
 from prefetch._state.cursor import Pairs
 from prefetch._workers.options import LookAhead, Pass, WorkerOptions, Workers
 from prefetch._workers.self_sizing import SelfSizingWorkers
-from prefetch._workers.tasks import Future, PassOptions, Unsendable, Work, attempt
+from prefetch._workers.tasks import EpochOptions, Future, Unsendable, Work, attempt
 from prefetch._workers.thread_pool import ThreadWorkers, until_cancelled
 
 # After the first, every input and result with a number that is a multiple of this is weighed.
@@ -19,21 +19,21 @@ _WEIGH_EVERY = 32
 
 
 def ordered_map(
-    scope: Scope, options: WorkerOptions, work: Work, tasks: Pairs[Any], pass_options: PassOptions
+    scope: Scope, options: WorkerOptions, work: Work, tasks: Pairs[Any], epoch_options: EpochOptions
 ) -> Pairs[Any]:
     """The result of each task, or a `Failure`."""
     if not options.count:
         return _on_this_thread(scope, work, tasks)
     futures: Channel[Future] = Channel(scope, scope.meter.execution.buffer)
     scope.on_close(futures.close)
-    look_ahead = LookAhead(futures, scope.meter, pass_options.single_items)
-    pool = _OnWorkers(options, Pass(scope, work, pass_options, look_ahead))
+    look_ahead = LookAhead(futures, scope.meter, epoch_options.single_items)
+    pool = _OnWorkers(options, Pass(scope, work, epoch_options, look_ahead))
     return pool.results(futures.feed(pool.submitted(tasks)))
 
 
 def _on_this_thread(scope: Scope, work: Work, tasks: Pairs[Any]) -> Pairs[Any]:
     progress = partial(until_cancelled, scope)
-    with sharing.one_pass(scope, work.subject):
+    with sharing.in_use(scope, work.subject):
         for task, cursor in tasks:
             yield attempt(work.run, task, scope.memory.for_next_batch(), progress), cursor
 

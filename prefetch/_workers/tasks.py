@@ -35,7 +35,7 @@ class Failure(NamedTuple):
     error: BaseException
 
 
-class PassOptions(NamedTuple):
+class EpochOptions(NamedTuple):
     """How one pass uses its workers.
 
     Attributes:

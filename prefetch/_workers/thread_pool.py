@@ -32,7 +32,7 @@ class ThreadPool(Generic[T]):
     """
 
     def __init__(self, scope: Scope, name: str) -> None:
-        self._threads = scope.run.threads
+        self._threads = scope.context.threads
         self._name = name
         self._queue: queue.SimpleQueue[T | None] = queue.SimpleQueue()
         self.size = 0
@@ -94,7 +94,7 @@ class ThreadWorkers(Workers):
 
     def start(self) -> None:
         """Returns once every worker has called the work's `start`."""
-        sharing.wait_for_cancelled_passes(self._scope, self._work.subject)
+        sharing.wait_for_cancelled_readers(self._scope, self._work.subject)
         for worker in range(self._count):
             self._scope.check()
             self._pool.add_thread(partial(self._serve, worker))

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from prefetch import ArrayDataset, Collate, Concat, DataLoader, Hosts, Pad, Pipeline
-from prefetch._state import draws
+from prefetch._state import randomness
 from tests.loader.support import Records, ids, joined, workers
 from tests.runtime.support import state_after
 from tests.stages.support import run_for
@@ -59,13 +59,13 @@ def test_bad_records_are_masked_on_every_host_and_counted_once():
 
 def test_1024_hosts_and_a_billion_examples(monkeypatch):
     n, share, work = 10**9, 8, collections.Counter()
-    permutation = draws.permutation
+    permutation = randomness.permutation
 
     def counting(key, n):
         order = permutation(key, n)
         return lambda positions: work.update(positions=len(positions)) or order(positions)
 
-    monkeypatch.setattr(draws, "permutation", counting)
+    monkeypatch.setattr(randomness, "permutation", counting)
 
     def first_batch(index, count):
         work.clear()

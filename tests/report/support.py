@@ -3,8 +3,8 @@
 from prefetch import Pipeline
 from prefetch._report import report
 from prefetch._runtime.epochs import stage_of
-from prefetch._runtime.scope import Place, Run
-from prefetch._runtime.stage import RunLayout
+from prefetch._runtime.scope import Place, StreamContext
+from prefetch._runtime.stage import StreamLayout
 
 
 def decode(x):
@@ -30,7 +30,7 @@ def judge(pipeline, own, *, step=0.0, waited=1.0, cpu=0.0, items=None):
         meter.seconds = 0 if meter.buffer else below + seconds
         return meter.seconds
 
-    (meter,) = RunLayout(stage_of(pipeline), Run(), Place()).root.meter.inputs
+    (meter,) = StreamLayout(stage_of(pipeline), StreamContext(), Place()).root.meter.inputs
     fill_in(meter)
     counts = {each: each.counts() for each in meter.walk()}
     return report.build(meter, report.Period({}, {}, counts, waited, waited + step))

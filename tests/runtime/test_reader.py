@@ -12,8 +12,8 @@ import pytest
 import prefetch
 from prefetch import DataLoader, Pipeline, prefetch_to_device, py_prefetch
 from prefetch._runtime.epochs import stage_of
-from prefetch._runtime.scope import Place, Run, Scope
-from prefetch._runtime.stage import RunLayout
+from prefetch._runtime.scope import Place, Scope, StreamContext
+from prefetch._runtime.stage import StreamLayout
 from tests import support
 from tests.runtime.support import fail, row
 from tests.support import Boom, Tracked
@@ -273,8 +273,8 @@ def test_a_source_that_reads_its_own_stream_gets_an_error():
 def test_a_finaliser_leaves_closing_to_the_thread_that_reads():
     """On free-threaded Python it runs on the thread that opened the stage, at any moment."""
     source = Tracked(5)
-    run = Run()
-    scope = Scope(run, RunLayout(stage_of(Pipeline(source)), run, Place()).root)
+    context = StreamContext()
+    scope = Scope(context, StreamLayout(stage_of(Pipeline(source)), context, Place()).root)
     pairs = scope.open((0,))
     next(pairs)
     del pairs

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prefetch
-from prefetch._state import draws
-from prefetch._state.draws import numbered_seeds, seed_of, seeds_of
+from prefetch._state import randomness
+from prefetch._state.randomness import numbered_seeds, seed_of, seeds_of
 
 
 def state(seed):
@@ -25,7 +25,7 @@ def test_many_seeds_are_the_same_as_each_alone(keys):
 
 @pytest.mark.parametrize("entropy", [0, 1, 2**32, 2**96 - 1, 2**128 - 1])
 def test_an_integer_of_fewer_words_is_hashed_as_numpy_does(entropy, monkeypatch):
-    monkeypatch.setattr(draws, "hash_of", lambda key, size: entropy.to_bytes(size, "big"))
+    monkeypatch.setattr(randomness, "hash_of", lambda key, size: entropy.to_bytes(size, "big"))
     assert state(seeds_of([()] * 8)[0]) == state(entropy)
 
 
@@ -47,7 +47,7 @@ def test_numbered_seeds_go_on_across_blocks():
     ],
 )
 def test_the_generator_does_all_that_an_ordinary_one_does(use):
-    fast = draws.generator(seeds_of([("a",)] * 8)[0])
+    fast = randomness.generator(seeds_of([("a",)] * 8)[0])
     assert use(fast) == use(np.random.default_rng(seed_of(("a",))))
 
 

@@ -53,7 +53,7 @@ class Dispatcher(Workers):
 
     def start(self) -> None:
         stacks = partial(_stacks, weakref.ref(self))
-        self._scope.run.threads.spawn(f"{self._name} processes", self._drive, stacks)
+        self._scope.context.threads.spawn(f"{self._name} processes", self._drive, stacks)
         while not self._is_ready:
             self.wait(self._started)
 

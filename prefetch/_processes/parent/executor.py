@@ -71,7 +71,7 @@ class ExecutorWorkers(Workers):
         packet = shipment.packet._replace(blobs=list(map(np.array, shipment.packet.blobs)))
         shipment, theirs = shipment._replace(packet=packet), settings.for_another_machine()
         self._begin = protocol.Begin(shipment, theirs, 0, self._count, self._options.key, None)
-        self._scope.run.threads.spawn(f"{self._name} executor", self._drive)
+        self._scope.context.threads.spawn(f"{self._name} executor", self._drive)
 
     def submit(self, task: Any) -> Future:
         future = Future(task, self.finished.ring)

@@ -19,7 +19,7 @@ from prefetch._processes.wire.pickling import Bytes, Extent, Packer, Packet
 from prefetch._processes.wire.protocol import COLLATING, LEAST_SHARED, Reply, Status
 from prefetch._processes.wire.shipping import Shipment
 from prefetch._processes.worker.seeding import OwnedRng, Seeder
-from prefetch._state import draws
+from prefetch._state import randomness
 from prefetch._workers.tasks import Failure, Unsendable, Work
 
 # Each costs every record a look or a seed. A dataset with more has one for each record or file.
@@ -95,11 +95,11 @@ class WorkCopy:
 
     def _seed_and_identify(self, request: protocol.Begin) -> None:
         # As in torch, the workers' seeds are consecutive. These also suit `np.random.seed`.
-        seed = draws.make_key(request.key) % 2**31 + request.worker
-        low_bits = draws.make_key(request.key, request.worker) % 2**32
+        seed = randomness.make_key(request.key) % 2**31 + request.worker
+        low_bits = randomness.make_key(request.key, request.worker) % 2**32
         self._seeder(seed << 32 | low_bits, globals_only=True)
         if self.work.dataset is not None:
-            pytorch.seed_datapipe(self.work.dataset, draws.make_key("datapipe", request.key))
+            pytorch.seed_datapipe(self.work.dataset, randomness.make_key("datapipe", request.key))
             identity = {"id": request.worker, "num_workers": request.workers, "seed": seed}
             self._mirror.identify({**identity, "dataset": self.work.dataset})
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from prefetch import DataLoader, Pipeline
-from prefetch._state import draws
+from prefetch._state import randomness
 from tests.stages.support import draw, run_for
 
 
@@ -25,9 +25,9 @@ def test_an_index_that_comes_again_gets_draws_of_its_own(index):
 
 
 def test_draw_is_splitmix64():
-    assert draws.random_bits(0, 0) == 0xE220A8397B1DCDAF
-    assert draws._random_bits_of(7, np.arange(3, dtype=np.uint64)).tolist() == [
-        draws.random_bits(7, i) for i in range(3)
+    assert randomness.random_bits(0, 0) == 0xE220A8397B1DCDAF
+    assert randomness._random_bits_of(7, np.arange(3, dtype=np.uint64)).tolist() == [
+        randomness.random_bits(7, i) for i in range(3)
     ]
 
 
@@ -49,12 +49,12 @@ def test_the_order_never_changes(n, first):
 
 @hypothesis.given(st.integers(1, 20_000) | st.sampled_from([4096, 4097, 8192]), st.integers(0, 99))
 def test_it_is_a_permutation(n, key):
-    assert (np.sort(draws.permutation(key, n)(np.arange(n))) == np.arange(n)).all()
+    assert (np.sort(randomness.permutation(key, n)(np.arange(n))) == np.arange(n)).all()
 
 
 def orders(n, positions, count):
-    keys = (draws.make_key("order", 0, epoch) for epoch in range(count))
-    return np.array([draws.permutation(key, n)(np.array(positions)) for key in keys])
+    keys = (randomness.make_key("order", 0, epoch) for epoch in range(count))
+    return np.array([randomness.permutation(key, n)(np.array(positions)) for key in keys])
 
 
 def test_every_order_of_five_is_equally_likely():
