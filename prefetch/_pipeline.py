@@ -64,8 +64,8 @@ class Pipeline(BasePipeline, Generic[T_co]):
             change: containers, and writable arrays, tensors and images that your code can still
             reach. It never copies the items of a list or array source, read-only memory,
             broadcasts, JAX arrays, objects of other classes, or a part that contains itself. False
-            promises that the source and the maps change nothing. True copies every array of the
-            source's, also within an object of your own class.
+            promises that the source and the maps change nothing. True makes a deep copy of each
+            item of the source, also of an object of your own class.
         length: How many items an epoch has, for `len()`. Any other number raises.
         own_state: Whether to resume through the `state_dict` and `load_state_dict`, or `get_state`
             and `set_state`, of the source or its iterator, rather than by reading it again. That

@@ -17,8 +17,6 @@ _EXACT_IN_FLOAT32 = 2**24
 
 def to_numpy(value: Any, path: Path) -> Array | None:
     """None if `value` is no kind of array."""
-    if type(value) is np.ndarray:
-        return value
     if pytorch.is_opaque(value):
         return None
     if pytorch.is_tensor(value):

@@ -54,13 +54,11 @@ def _check_nodes(values: list[Any], path: Path = (), lists: int = 0) -> Iterator
     """Checks that constants and labels agree. Yields how many lists lie around each field."""
     nodes = [node for x in values if not leaves.is_column(x) and (node := tree.split(x))]
     if len(nodes) < len(values):
-        if set(map(type, values)) != {np.ndarray}:
-            labels = [foreign.labels_of(value, 1) for value in values]
-            foreign.check_labels(labels, tree.describe(path), "batch")
+        labels = [foreign.labels_of(value, 1) for value in values]
+        foreign.check_labels(labels, tree.describe(path), "batch")
         yield path, lists
         return
-    if set(map(type, values)) != {dict}:
-        tree.check_constants(values, nodes, tree.describe(path), "batch")
+    tree.check_constants(values, nodes, tree.describe(path), "batch")
     children = [dict(zip(node.keys, node.children)) for node in nodes]
     lists += isinstance(values[0], list)
     for key in nodes[0].keys:

@@ -11,7 +11,6 @@ from prefetch._types import Array, DType
 RunSliced = Callable[[Callable[[slice], None], int, int], None]
 
 _EXACT_IN_FLOAT32 = 2.0**24
-_FIRST_VALUES = 64
 _LARGE = 2**20  # Bytes.
 
 
@@ -80,24 +79,13 @@ def _loss_in_float32(array: Array) -> str:
     changed = large[changes.argmax()]
     if np.isinf(narrow).any():
         return f"its value {large[np.isinf(narrow)][0]} would overflow"
-    if _are_whole(array.flat[:_FIRST_VALUES]) and _are_whole(array):
-        if np.abs(large).max() < 2.0**63:
-            return f"its whole number {changed:.0f} would become {np.float32(changed):.0f}"
-    kept = _distinct(narrow)
-    if len(large) < 2 * kept or (lost := _distinct(large) - kept) < kept:
+    if not (np.floor(array) < array).any() and np.abs(large).max() < 2.0**63:
+        return f"its whole number {changed:.0f} would become {np.float32(changed):.0f}"
+    kept = len(np.unique(narrow))
+    if len(large) < 2 * kept or (lost := len(np.unique(large)) - kept) < kept:
         return ""
     # Enough distinct small values are usually among the first, which saves sorting them all.
     small = array[(size > 0) & (size <= _EXACT_IN_FLOAT32)]
-    if any(lost < kept + _distinct(some) for some in (small[: 4 * lost], small)):
+    if any(lost < kept + len(np.unique(some)) for some in (small[: 4 * lost], small)):
         return ""
     return f"{kept + lost} of its distinct values, such as {changed}, would merge into {kept}"
-
-
-def _distinct(values: Array) -> int:
-    """A third of the cost of `np.unique`."""
-    ordered = np.sort(values)
-    return min(1, len(values)) + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
-
-
-def _are_whole(values: Array) -> bool:
-    return not (np.floor(values) < values).any()

@@ -139,17 +139,15 @@ class StackMemory(WrappedMemory):
     def __init__(self, outer: Memory, n: int) -> None:
         super().__init__(outer)
         self._n = n
-        self._batches = 0
-        self._blocks = _Blocks(outer, n)
+        self._unused_rows: list[_Row] = []
         self._lock = Lock()  # A cancelled pass may still be asking as the next one starts.
 
     def for_next_batch(self) -> Memory:
         with self._lock:
-            row = _Row(self._outer, self._blocks, self._batches % self._n)
-            self._batches += 1
-            if self._batches % self._n == 0:
-                self._blocks = _Blocks(self._outer, self._n)
-            return row
+            if not self._unused_rows:
+                blocks = _Blocks(self._outer, self._n)
+                self._unused_rows = [_Row(self._outer, blocks, row) for row in range(self._n)]
+            return self._unused_rows.pop(0)
 
 
 class _Blocks:
