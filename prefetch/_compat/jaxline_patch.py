@@ -4,7 +4,6 @@ import importlib
 from typing import Any
 
 import jax
-from absl import logging
 
 from prefetch import _shortcuts
 from prefetch._compat import trees
@@ -46,4 +45,3 @@ def _save(self: Any, ckpt_series: str) -> None:
     history = [*series.history, utils.SnapshotNT(number, snapshot)]
     kept = history[-self._max_checkpoints_to_keep :]
     utils.GLOBAL_CHECKPOINT_DICT[ckpt_series] = series._replace(history=kept)
-    logging.info("prefetch: checkpoint %s of series %r is in memory.", number, ckpt_series)

@@ -157,7 +157,7 @@ def _from_host(
 ) -> AnyArray:
     # Unlike `device_put`, `make_array_from_callback` never runs a collective, and is the faster.
     if array.nbytes >= LARGE and pieces.are_strided(cuts_of(route), array.shape):
-        narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
+        narrowing.check(leaf.name, array, route.dtype)
         block = pieces.cut_array(array, cuts_of(route), route.dtype, memory or ORDINARY)
         return _send_pieces(block if memory is None else memory.prepare(block), route)
     array = _on_host(leaf, array, route, memory, owner)
@@ -179,7 +179,7 @@ def _on_host(
     device's memory. So an aligned copy is both safe and, on CPU, the only copy made.
     """
     if array.itemsize > route.dtype.itemsize:
-        narrowing.check(leaf.name, array, route.dtype, (memory or ORDINARY).share)
+        narrowing.check(leaf.name, array, route.dtype)
     if array.nbytes < _WORTH_ALIGNING and owner is Owner.CALLER:
         return array.astype(route.dtype, order="C")
     if array.dtype != route.dtype or _needs_copy(array, memory, owner):

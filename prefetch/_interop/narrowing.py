@@ -1,17 +1,12 @@
 """Raises where JAX's 32-bit dtypes would change the meaning of 64-bit data."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
 from prefetch._types import Array, DType
 
-# `Memory.share`: runs a function on slices of so many rows and bytes, perhaps in parallel.
-RunSliced = Callable[[Callable[[slice], None], int, int], None]
-
 _EXACT_IN_FLOAT32 = 2.0**24
-_LARGE = 2**20  # Bytes.
 
 
 def is_narrowed(given: DType, dtype: DType) -> bool:
@@ -31,22 +26,22 @@ def _safe_range(dtype: DType) -> tuple[float, float]:
     return -_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32
 
 
-def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -> None:
+def check(name: str, array: Array, dtype: DType) -> None:
     """Raises `ValueError` if `array` cannot become `dtype`. Most data costs a min and a max."""
     if not array.size or not is_narrowed(array.dtype, dtype):
         return
     for values in (array.real, array.imag) if dtype.kind == "c" else (array,):
-        ranges = _ranges(values, run) if run and values.nbytes > _LARGE else [_range(values)]
-        unsafe = [(low, high) for low, high in ranges if not is_safe(low, high, dtype)]
-        if unsafe and dtype.kind in "iu":
-            low, high = unsafe[0]
+        low, high = _range(values)
+        if is_safe(low, high, dtype):
+            continue
+        if dtype.kind in "iu":
             value = high if is_safe(low, low, dtype) else low
             raise ValueError(
                 f"{name} is {array.dtype.name} and holds {value}, which would "
                 f"wrap in JAX's {dtype}. Turn on jax_enable_x64, or keep this field on the host, "
                 "with on_host=."
             )
-        if unsafe and (loss := _loss_in_float32(values)):
+        if loss := _loss_in_float32(values):
             raise ValueError(
                 f"{name} is {array.dtype.name}, and in JAX's {dtype} {loss}. Subtract an origin "
                 "first, keep this field on the host with on_host=, or turn on jax_enable_x64. To "
@@ -57,14 +52,6 @@ def check(name: str, array: Array, dtype: DType, run: RunSliced | None = None) -
 def _range(values: Array) -> tuple[float, float]:
     """Unlike min and max, it ignores NaN."""
     return np.fmin.reduce(values, None).item(), np.fmax.reduce(values, None).item()
-
-
-def _ranges(array: Array, run: RunSliced) -> list[tuple[float, float]]:
-    """The range of each thread's part of a large array."""
-    values = array.reshape(-1) if array.flags.c_contiguous else array
-    ranges: list[tuple[float, float]] = []
-    run(lambda rows: ranges.append(_range(values[rows])), len(values), values.nbytes)
-    return ranges
 
 
 def _loss_in_float32(array: Array) -> str:
