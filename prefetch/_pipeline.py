@@ -90,7 +90,6 @@ class Pipeline(BasePipeline, Generic[T_co]):
         name: str | None = None,
         relay_epoch: bool | None = None,
     ) -> None:
-        _checks.optional_text("name", name)
         _checks.optional_flag("relay_epoch", relay_epoch)
         length = _checks.optional_integer("length", length)
         if isinstance(source, Pipeline):  # Its own stages know how to resume it.
@@ -247,7 +246,6 @@ class Pipeline(BasePipeline, Generic[T_co]):
     ) -> "Pipeline[T_co]":
         """Keeps the items for which `predicate` is true."""
         _checks.function("predicate", predicate)
-        _checks.optional_text("name", name)
         return self._with(maps.keep(self._stage, predicate, name))
 
     def apply(
@@ -280,7 +278,6 @@ class Pipeline(BasePipeline, Generic[T_co]):
             name: What reports and errors call this stage.
         """
         _checks.function("fn", fn)
-        _checks.optional_text("name", name)
         return self._with(applying.apply(self._stage, fn, state, name))
 
     def for_host(self, hosts: Hosts) -> "Pipeline[T_co]":
@@ -748,7 +745,6 @@ def _map_options(
     method: str, fn: object, pool: WorkerOptions, max_errors: int, name: str | None
 ) -> maps.MapOptions:
     _checks.function("fn", fn)
-    _checks.optional_text("name", name)
     name = name or f"{method}({name_of(fn)})"
     return maps.MapOptions(name, pool, _checks.integer("max_errors", max_errors))
 

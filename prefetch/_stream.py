@@ -47,20 +47,15 @@ class Stream(ReaderHandle[T_co]):
         epoch: int | None = None,
         strict: bool = True,
     ) -> None:
-        context = StreamContext()
-        context.strict = strict
-        context.rules = inherited_rules()
+        context = StreamContext(strict, inherited_rules())
         layout = StreamLayout(last, context, Place())
         self._checkpointer = Checkpointer(layout, context)
         saved = None if state is None else _load(self._checkpointer, state, layout, last)
-        position, shifts = (
-            (context.position, {}) if epochs is None else epochs.begin(last, saved, epoch)
-        )
-        context.epoch_named = position.named
+        position = context.position
+        if epochs is not None:
+            position, shifts = epochs.begin(last, saved, epoch)
+            context.shifts |= {node.label: shifts[x] for x, node in layout.nodes if x in shifts}
         self._checkpointer.begin(layout, epoch_of(position.cursor))
-        for stage, node in layout.nodes:
-            if stage in shifts:
-                context.shifts[node.label] = shifts[stage]
         output = last.output._replace(items_left=unknown_length)
         self._reader = Reader(Scope(context, layout.root), position, output)
         self._reporter = Reporter(self._reader.stopwatch)
@@ -168,8 +163,6 @@ def gather_state(stream: Stream[Any]) -> dict[str, Any]:
     step. If it fails on one host, it fails on all. With one process it is `stream.state()`.
     Resuming from a state that lacks some host's position raises on every host.
     """
-    if not isinstance(stream, Stream):
-        raise TypeError(f"gather_state takes a Stream, such as iter(pipeline), not {stream!r}.")
     if jax.process_count() == 1:
         return stream.state()
     check_thread("gather_state")

@@ -41,7 +41,6 @@ class StreamContext:
 
     Attributes:
         threads: Every thread that the stream has started.
-        epoch_named: Whether the program picked the epoch, here or before a resume.
         strict: Whether a resume that is seen to differ is an error.
         is_resumed: Whether the stream started from a saved state.
         rules: The state format in which the stream first started. That format's behaviour is kept
@@ -58,12 +57,11 @@ class StreamContext:
         splits: What `for_host` has seen, if a later `sync_hosts` is to compare it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, strict: bool = True, rules: int = VERSION) -> None:
         self.threads = ThreadGroup()
-        self.epoch_named = False
-        self.strict = True
+        self.strict = strict
         self.is_resumed = False
-        self.rules = VERSION
+        self.rules = rules
         self.shifts: dict[str, int] = {}
         self.seeds: dict[Seed, int] = {}
         self.histories: dict[str, History] = {}

@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
+from prefetch import _checks
 from prefetch._runtime.meter import Meter
 from prefetch._runtime.scope import Place, Scope, StageNode, StreamContext
 from prefetch._runtime.traits import Execution, Order, Output, unknown_length
@@ -52,6 +53,7 @@ class Stage(Generic[T_co]):
     depth: int = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
+        _checks.optional_text("name", self.name)
         if self.execution.buffer and any(stage.execution.collective for stage in self.walk()):
             raise ValueError(
                 f"{self.name} would run sync_hosts on a background thread, where a collective can "

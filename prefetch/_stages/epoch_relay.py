@@ -88,7 +88,7 @@ class EpochRelay:
         elif saved is None:
             # An input of `flat_map` is read in the epoch of its item.
             is_later_input = scope.place.nesting and (epoch or record.told)
-            is_asked_for = scope.place.repeated or scope.context.epoch_named or is_later_input
+            is_asked_for = scope.place.repeated or scope.context.position.named or is_later_input
             is_the_programs = record.is_the_programs or shown not in (None, record.shown)
             saved = (shown, None if is_the_programs else 0 if is_asked_for else epoch + 1)
         own_epoch, first_told = saved
