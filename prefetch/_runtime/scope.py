@@ -183,6 +183,7 @@ class Scope:
         self._on_stall: Callable[[str], None] | None = None
         self._histories = node.histories
         self._inputs = node.inputs
+        self._family: set[Scope] = set()  # Where its parent lists it.
         self._children: set[Scope] = set()
         self._guests: set[Scope] = set()
         self._wakers: list[Callable[[], None]] = []
@@ -290,12 +291,13 @@ class Scope:
         self.memory = ORDINARY
         if not self._inputs_on_thread:
             self._close_inputs()
+        self._family.discard(self)  # Last, so that a close which Ctrl-C cut short can be finished.
 
     def _add(self, node: StageNode, family: set["Scope"]) -> "Scope":
         child = Scope(self.context, node)
         child._on_stall = self._on_stall
         family.add(child)
-        child.on_close(lambda: family.discard(child))
+        child._family = family
         self.check()  # `cancel` may have run before the child was listed.
         return child
 

@@ -282,6 +282,7 @@ def test_ctrl_c_in_a_clean_up_does_not_hold_up_the_next_stream():
     assert next(stream) == (0, 0)
     with pytest.raises(KeyboardInterrupt):
         stream.close()
+    assert not sharing._visits  # Every stage was closed all the same.
     assert next(prefetch.py_prefetch(generator, timeout=support.LIMIT)) == 1
 
 
