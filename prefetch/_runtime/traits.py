@@ -61,7 +61,6 @@ class Order:
         drifts: Whether hosts at the same step may have read different numbers of its inputs.
         seed: For a loader, its seed.
         is_permutable: Whether it is a source that can be read in any order.
-        has_shards: Whether its state is by virtual shard, and so not tied to a number of hosts.
         count: For `take` and `repeat`, how many items or epochs. It may change on resume.
         is_one_shot: Whether it is an iterator, which can be read only once.
         splits_a_shuffle: Whether it splits a random order among hosts, which must share an epoch.
@@ -80,7 +79,6 @@ class Order:
     drifts: bool = False
     seed: Seed | None = None
     is_permutable: bool = False
-    has_shards: bool = False
     count: float | None = None
     is_one_shot: bool = False
     splits_a_shuffle: bool = False

@@ -45,6 +45,8 @@ class ReplayWindow(Generic[T]):
         self.scope = scope
         self._latest: Cursor = anchor
         self._frontier = Frontier(anchor)
+        self._marked_at = -1
+        self._marks: Cursor = ()
         self._ended = False
         self._ended_at_save: bool = ended
         self._exhausted = False
@@ -70,7 +72,10 @@ class ReplayWindow(Generic[T]):
         index, anchor, _ = oldest or (self.read, latest, None)
         entry = (self.epoch, anchor, index, self.read, stage_state, self._ended, self._frontier)
         # The end counts as a step, so that a state has it only once an output has followed it.
-        return self._log.marked((latest[0], entry), self.read + self._ended)
+        steps = self.read + self._ended
+        if steps != self._marked_at:  # Many outputs may share one step, and a new mark is slow.
+            self._marked_at, self._marks = steps, self._log.marked((), steps)
+        return (latest[0], entry, *self._marks)
 
     def _segment(self) -> Iterator[Held[T]]:
         for item, cursor in self.pairs:

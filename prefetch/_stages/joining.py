@@ -133,7 +133,6 @@ def from_shards(inputs: Mapping[int, Stage[T]], num_shards: int, hosts: Hosts | 
         f"from_shards({num_shards})",
         setting=Setting("its shards", lambda: setting, _text, check_change, is_host=True),
         input_names=tuple(f"shard {index}" for index in inputs),
-        has_shards=True,
     )
     outputs = [stage.output for stage in stages]
     output = joined(outputs, items_left)

@@ -122,7 +122,8 @@ def sync_hosts(upstream: Stage[Batch], on_end: str) -> Stage[Batch]:
             yield batch, (*host.cursor, host.before)
 
     def order() -> str:
-        if any(stage.order.has_shards for stage in upstream.walk()):
+        # A state by virtual shard is not tied to a number of hosts.
+        if any(stage.order.describe().startswith("from_shards") for stage in upstream.walk()):
             return f"sync_hosts({on_end})"
         return f"sync_hosts({on_end}, host {jax.process_index()} of {jax.process_count()})"
 
