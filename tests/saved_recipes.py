@@ -136,7 +136,9 @@ RECIPES_SINCE_2 = {
     "input with set_epoch": lambda: Pipeline([0]).flat_map(lambda _: Rotating()).repeat(3),
     "apply": lambda: numbers().shuffle(3).apply(totals, 0),
     "unbatch, skip": lambda: numbers().skip(1).batch(5).unbatch().skip(2),
-    "own state, held from its first item": lambda: Pipeline(Bookmarked(), own_state=True).cache().take(9),
+    "own state, held from its first item": lambda: (
+        Pipeline(Bookmarked(), own_state=True).cache().take(9)
+    ),
     "concat": lambda: Pipeline.concat([numbers().take(4), numbers().shuffle(3)]),
     "named mix": lambda: Pipeline.mix({"a": numbers(), "b": numbers().shuffle(3)}).shuffle(2),
     "unseeded loaders from a factory": lambda: Pipeline(unseeded_loaders).repeat(2),

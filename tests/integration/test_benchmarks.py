@@ -31,7 +31,9 @@ def smoke(tmp_path, *arguments):
 @pytest.mark.subprocess
 def test_the_gpu_rows_need_only_flax_optax_and_torch(tmp_path):
     runners = smoke(tmp_path, "-c", BARE, "--gpu")
-    assert {"154 MB from a generator", "154 MB through py_prefetch and double_buffer"} < set(runners)
+    assert {"154 MB from a generator", "154 MB through py_prefetch and double_buffer"} < set(
+        runners
+    )
     assert {"prefetch, double_buffer", "torch", "flax"} < runners["ResNet-50"]
     assert "grain" not in runners["ResNet-50"]
 
