@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import devices, harness
@@ -65,8 +64,8 @@ def light_image_model(side: int) -> Trainer:
 
     def features(batch: Any) -> tuple[jax.Array, jax.Array]:
         images, labels = batch
-        rows = images.reshape(len(images), side, side * 3)
-        return jnp.full(side, 1 / side) @ rows, labels
+        # A matrix product would need scratch memory, and its page faults would swamp the figures.
+        return images.reshape(len(images), side, side * 3).mean(axis=1), labels
 
     return light_model(features, side * 3)
 
