@@ -57,19 +57,25 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 
 
 def _snapshots(settings: Settings) -> Workload:
-    """What it costs `py_prefetch` to own an array of 4 MB."""
+    """What it costs `py_prefetch` to own an array of 4 MB.
+
+    The source writes one value, since filling new memory would only time the allocator.
+    """
     count, shape = settings.size(200, 2), (settings.fixed(2**20, 8),)
     rate = Column("Items a second", more_is_better=True)
 
+    def numbered(array: Any, i: int) -> Any:
+        array[0] = i
+        return array
+
     def fresh() -> Iterator[Any]:
         for i in range(count):
-            yield np.full(shape, i, np.float32)
+            yield numbered(np.empty(shape, np.float32), i)
 
     def reused() -> Iterator[Any]:
         buffer = np.empty(shape, np.float32)
         for i in range(count):
-            buffer[:] = i
-            yield buffer
+            yield numbered(buffer, i)
 
     return Workload(
         "Arrays of 4 MB through py_prefetch",
