@@ -19,7 +19,7 @@ def test_the_batch_modules_work_without_importing_jax():
 
         Pair = collections.namedtuple("Pair", "x y")
         rows = dataset.ArrayDataset({"pair": Pair(np.eye(2), ["a", "b"])})
-        batch = collate.Collate()([ownership.copy_arrays(rows[0]), rows[1]])
+        batch = collate.Collate()([ownership.deep_copy(rows[0]), rows[1]])
         assert padding.pad_and_mask(batch, 3)["pair"].x.shape == (3, 2)
         assert not {"jax", "chex", "absl", "torch"} & set(sys.modules)
         """
